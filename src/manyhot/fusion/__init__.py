@@ -1,0 +1,1 @@
+"""From a rule written on whole arrays to the source of one kernel."""

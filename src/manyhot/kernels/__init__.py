@@ -1,0 +1,1 @@
+"""Compiled loops. Callers check arguments; kernels trust them."""
