@@ -1,0 +1,1 @@
+"""Saved state: safetensors files and a JSON manifest, in a folder."""

@@ -1,0 +1,69 @@
+"""One safetensors file of a checkpoint, with its checksum."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from manyhot.arrays import Array
+from manyhot.errors import CheckpointError
+
+Part = Mapping[str, Array]
+
+
+def write_part(path: Path, part: Part) -> int:
+    """Write the file and return its checksum.
+
+    Of the library's two writers, one copies every array and so doubles the time; the other
+    ignores the umask and leaves stray files when killed.
+    """
+    # Widest first keeps every array aligned.
+    names = sorted(part, key=lambda name: -part[name].itemsize)
+    arrays = {name: np.asarray(part[name], order="C") for name in names}
+    header, start = {}, 0
+    for name, array in arrays.items():
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{array.itemsize * 8}"
+        span = [start, start + array.nbytes]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+        start += array.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    write_durably(path, [len(text).to_bytes(8, "little"), text, *map(_bytes_of, arrays.values())])
+    return _checksum(arrays)
+
+
+def read_part(path: Path, checksum: int) -> dict[str, Array]:
+    try:
+        part = load_file(path)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing, so the model is damaged") from None
+    except (SafetensorError, TypeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
+    if _checksum(part) != checksum:
+        raise CheckpointError(f"{path} is damaged: its checksum does not match")
+    return part
+
+
+def write_durably(path: Path, pieces: Iterable[Any]) -> None:
+    with path.open("xb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _checksum(part: Part) -> int:
+    checksum = 0
+    for name, array in sorted(part.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(_bytes_of(array), checksum)
+    return checksum
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

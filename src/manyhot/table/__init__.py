@@ -1,0 +1,1 @@
+"""IDs to rows: the growing table, its entry rules and its eviction."""

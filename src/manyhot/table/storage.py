@@ -1,0 +1,79 @@
+"""Memory for rows that grows without holding them twice."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manyhot.arrays import Array
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_MAX_PADDING = 16
+
+
+class RowStorage:
+    """`array` is a matrix of zeros at first, and `resize` replaces it: keep no view of it."""
+
+    def __init__(self, width: int, dtype: DTypeLike, capacity: int = 0) -> None:
+        self._dtype = np.dtype(dtype)
+        size = width * self._dtype.itemsize
+        # Rows start on cache lines unless the padding would cost more than it saves.
+        padding = -size % (_CACHE_LINE if size >= _CACHE_LINE else 1 << (size - 1).bit_length())
+        self.row_bytes = size + (padding if padding <= _MAX_PADDING else 0)
+        self._memory = _map(self._bytes_for(capacity))
+        self.array = self._view()
+
+    def resize(self, capacity: int) -> None:
+        """Make room for at least `capacity` rows, and return any more to the system."""
+        size = self._bytes_for(capacity)
+        del self.array
+        try:
+            self._memory.resize(size)
+            _prefer_huge_pages(self._memory)
+        except (BufferError, SystemError):
+            # A view is still alive, or the system cannot remap (macOS).
+            self._move(size)
+        except OSError as error:
+            raise MemoryError(f"no memory for a table of {size:,} bytes") from error
+        finally:
+            self.array = self._view()
+
+    def _move(self, size: int) -> None:
+        old, new = self._memory, _map(size)
+        kept = min(size, len(old))
+        for start in range(0, kept, _HUGE_PAGE):
+            stop = min(start + _HUGE_PAGE, kept)
+            new[start:stop] = old[start:stop]
+            old.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        self._memory = new
+
+    def _bytes_for(self, capacity: int) -> int:
+        size = max(capacity, 1) * self.row_bytes
+        return size + -size % (_HUGE_PAGE if size > _HUGE_PAGE else mmap.PAGESIZE)
+
+    def _view(self) -> Array:
+        stride = self.row_bytes // self._dtype.itemsize
+        count = len(self._memory) // self.row_bytes * stride
+        return np.frombuffer(self._memory, self._dtype, count).reshape(-1, stride)
+
+
+def zeros(length: int, dtype: DTypeLike) -> Array:
+    """Like `np.zeros`, but the memory goes back to the system as soon as it is dropped."""
+    return np.frombuffer(_map(max(length, 1) * np.dtype(dtype).itemsize), dtype, length)
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"no memory for a table of {size:,} bytes") from error
+    _prefer_huge_pages(memory)
+    return memory
+
+
+def _prefer_huge_pages(memory: mmap.mmap) -> None:
+    # Lookups are scattered, so with small pages nearly each one would miss the TLB too.
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
