@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from manyhot.ragged import Ragged as Ragged
     from manyhot.table.entry import CountFilterEntry as CountFilterEntry
     from manyhot.table.entry import Entry as Entry
     from manyhot.table.entry import ProbabilityEntry as ProbabilityEntry
@@ -13,6 +14,7 @@ _HOMES = {
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",
+    "Ragged": "manyhot.ragged",
 }
 _SUBPACKAGES = ("nn", "optim")
 
