@@ -23,6 +23,8 @@ ELEMENTWISE = frozenset(
     | {"sign", "minimum", "maximum", "where"}
     | {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 )
+# These run along a row, the last axis, and leave one number for it.
+REDUCTIONS = frozenset({"sum", "mean"})
 
 
 def _method(operation: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
@@ -62,10 +64,25 @@ class Traced:
     def __array_function__(self, function: Any, _: Any, inputs: Any, options: Any) -> Any:
         if function is np.clip:
             return self.clip(*inputs[1:], **options)
+        if function.__name__ in REDUCTIONS:
+            return getattr(self, function.__name__)(*inputs[1:], **options)
         return NotImplemented if options else apply(function.__name__, *inputs)
 
     def clip(self, low: Any, high: Any) -> "Traced":
         return apply("minimum", apply("maximum", self, low), high)
+
+    def sum(self, axis: int | None = None, *, keepdims: bool = False) -> "Traced":
+        return self._reduce("sum", axis, keepdims)
+
+    def mean(self, axis: int | None = None, *, keepdims: bool = False) -> "Traced":
+        return self._reduce("mean", axis, keepdims)
+
+    def _reduce(self, operation: str, axis: int | None, keepdims: bool) -> "Traced":
+        if axis != -1 or not keepdims:
+            raise TypeError(
+                f"a fused rule reduces rows only: x.{operation}(axis=-1, keepdims=True)"
+            )
+        return Traced(Node(operation, (self.node,)))
 
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
     __sub__, __rsub__ = _method("subtract"), _method("subtract", reflected=True)

@@ -30,6 +30,8 @@ _FORMS = {
     "greater_equal": "simd.where({0} >= {1}, real(1), real(0))",
     "equal": "simd.where({0} == {1}, real(1), real(0))",
     "not_equal": "simd.where({0} != {1}, real(1), real(0))",
+    "sum": "simd.lane_sum({0})",
+    "mean": "simd.lane_sum({0}) / real(simd.lane_count({0}))",
 }
 
 _MODULE = """\
@@ -49,7 +51,11 @@ def rule({arguments}):
 
 
 def print_rule(program: Program, dtype: str) -> str:
-    """A module whose `rule` takes numbers or vectors and returns the written values, in order."""
+    """A module whose `rule` takes numbers or vectors and returns the written values, in order.
+
+    A rule that reduces needs each row as one vector. A value that a row has just one of is a
+    number, and each result has the type of the argument that it replaces.
+    """
     lines: list[str] = []
     names: dict[Node, str] = {}
 
@@ -64,7 +70,9 @@ def print_rule(program: Program, dtype: str) -> str:
             lines.append(f"    {names[node]} = {text}")
         return names[node]
 
-    results = ", ".join(map(name_of, program.writes.values()))
+    results = ", ".join(
+        f"simd.like({name}_, {name_of(node)})" for name, node in program.writes.items()
+    )
     arguments = ", ".join(f"{name}_" for name in program.arguments)
     return _MODULE.format(dtype=dtype, arguments=arguments, body="\n".join(lines), results=results)
 

@@ -176,6 +176,8 @@ def where(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
 @instruction
 def lane_sum(_: Any, x: Any) -> Any:
     """Add the lanes of a float vector by halves, in an order that is the same on every host."""
+    if not isinstance(x, Vector):
+        return x(x), lambda context, builder, _, values: values[0]
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         def pick(vector: Any, lanes: list[int]) -> Any:
@@ -191,6 +193,22 @@ def lane_sum(_: Any, x: Any) -> Any:
         return builder.extract_element(total, _INT32(0))
 
     return x.dtype(x), emit
+
+
+@instruction
+def lane_count(_: Any, x: Any) -> Any:
+    """How many lanes `x` has; a number has one."""
+    return types.intp(x), lambda *_: cgutils.intp_t(getattr(x, "lanes", 1))
+
+
+@instruction
+def like(_: Any, model: Any, x: Any) -> Any:
+    """`x` in the type of `model`: a number fills a vector, and a vector of one lane is a number."""
+    if isinstance(x, Vector) and not isinstance(model, Vector):
+        if x.lanes != 1:
+            return None
+        return x.dtype(model, x), lambda _, builder, __, v: builder.extract_element(v[1], _INT32(0))
+    return model(model, x), lambda context, builder, _, v: _coerce(context, builder, v[1], x, model)
 
 
 @instruction
