@@ -59,6 +59,7 @@ def load_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
+@functools.cache
 def on_first_compile(notify: Callable[[], None]) -> None:
     """Call `notify` once, when a kernel is first missing from the cache."""
     notify_once = functools.cache(notify)

@@ -1,0 +1,3 @@
+from manyhot.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Training and scoring: the one path that the commands call."""

@@ -1,0 +1,44 @@
+"""Train on a synthetic log, where the best possible loss is known."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from manyhot.api.progress import Report
+from manyhot.api.scoring import evaluate
+from manyhot.api.training import Training, train
+from manyhot.arrays import Array
+from manyhot.data.log import Log
+from manyhot.data.schema import Declared
+from manyhot.data.synthetic import write_synthetic_log
+from manyhot.evaluation.metrics import Metrics
+
+TRAINING_ROWS = 500_000
+HELD_OUT_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class HeldOutLosses:
+    constant: float | None
+    model: float | None
+    best: float | None
+
+
+def run_demo(report: Report) -> tuple[dict[str, Any], HeldOutLosses]:
+    with tempfile.TemporaryDirectory() as folder:
+        first, second, model = (Path(folder, name) for name in ("day1.csv", "day2.csv", "model"))
+        rate = write_synthetic_log(first, TRAINING_ROWS, day=1)[1].mean()
+        true_logits, labels = write_synthetic_log(second, HELD_OUT_ROWS, day=2)
+        summary = train(Log([first]), model, Training(Declared("click")), report=report)
+        loss = evaluate(model, Log([second]), report)["log_loss"]
+    constant = np.full(len(labels), np.log(rate / (1 - rate)))
+    return summary, HeldOutLosses(_log_loss(constant, labels), loss, _log_loss(true_logits, labels))
+
+
+def _log_loss(logits: Array, labels: Array) -> float | None:
+    metrics = Metrics()
+    metrics.add(logits, labels, np.ones(len(labels)))
+    return metrics.log_loss

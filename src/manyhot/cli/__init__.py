@@ -1,0 +1,61 @@
+"""The `manyhot` command. Commands import their work when they run, so that help is quick."""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from manyhot.cli.demo import demo
+from manyhot.cli.evaluate import evaluate
+from manyhot.cli.inspect import inspect
+from manyhot.cli.predict import predict
+from manyhot.cli.printing import printable
+from manyhot.cli.train import train
+from manyhot.errors import CheckpointError, InputError
+
+app = typer.Typer(help="Learn from features too many to list.", add_completion=False)
+app.command()(train)
+app.command("eval")(evaluate)
+app.command()(predict)
+app.command()(inspect)
+app.command()(demo)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Returns the exit status. A fault that the user can mend is one line on standard error."""
+    try:
+        command = typer.main.get_command(app)
+        status = command.main(list(arguments or ["--help"]), "manyhot", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except typer.TyperException as error:
+        return _fail(error.format_message(), 2)
+    except (InputError, CheckpointError, OSError) as error:
+        return _fail(str(error), 1)
+    except MemoryError:
+        return _fail("out of memory; bound the model with --max-rows or --entry", 1)
+    return int(status or 0)
+
+
+def main() -> NoReturn:
+    # Nothing here multiplies matrices, and OpenBLAS's idle threads spin on the cores that we need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = run(sys.argv[1:])
+    # A normal exit can abort while a reader still waits on a pipe, and spends time on teardown.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"manyhot: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,27 @@
+"""manyhot demo"""
+
+from manyhot.cli.printing import metric_text, print_table
+from manyhot.cli.progress_bar import announce_compiling, progress_bar
+from manyhot.cli.train import print_summary
+
+
+def demo() -> None:
+    """Train and evaluate on a generated log."""
+    from manyhot.api.demo import HELD_OUT_ROWS, TRAINING_ROWS, run_demo
+
+    print(
+        f"This log is synthetic: {TRAINING_ROWS:,} training rows, {HELD_OUT_ROWS:,} held out.\n",
+        flush=True,
+    )
+    announce_compiling()
+    with progress_bar() as report:
+        summary, losses = run_demo(report)
+    print_summary(summary)
+    print()
+    rows = [
+        ("Always the average rate", metric_text(losses.constant)),
+        ("This model", metric_text(losses.model)),
+        ("Best possible (the true probabilities)", metric_text(losses.best)),
+    ]
+    print_table(rows, ("Held-out rows", "Log loss"), numbers_from=1)
+    print("\nOn your own log: manyhot train clicks.csv --label click --out model")

@@ -1,0 +1,61 @@
+"""Progress on standard error, where that is a terminal."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from manyhot.api.progress import Progress, Report, ignore_progress
+
+_COMPILING = "Compiling kernels for this machine. Later runs start at once."
+
+
+@contextlib.contextmanager
+def progress_bar(*, hidden: bool = False) -> Iterator[Report]:
+    if hidden or not sys.stderr.isatty():
+        yield ignore_progress
+        return
+    from rich import progress
+    from rich.console import Console
+
+    announce_compiling()
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(bar_width=20),
+        progress.TextColumn("{task.fields[figures]}"),
+        progress.TimeRemainingColumn(compact=True),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        stage, task, started = "", bar.add_task("Starting", total=None, figures=""), 0.0
+        first_rows = 0
+
+        def report(now: Progress) -> None:
+            nonlocal stage, task, started, first_rows
+            figures = f"{now.rows:,} rows"
+            if now.stage != stage:
+                bar.remove_task(task)
+                task = bar.add_task(
+                    now.stage, total=None if now.share is None else 1, figures=figures
+                )
+                stage, started, first_rows = now.stage, time.perf_counter(), now.rows
+            else:
+                figures += (
+                    f"  {(now.rows - first_rows) / (time.perf_counter() - started):,.0f} rows/s"
+                )
+            if now.log_loss is not None:
+                figures += f"  loss {now.log_loss:.4f}"
+            bar.update(task, completed=now.share, figures=figures)
+
+        yield report
+
+
+def announce_compiling() -> None:
+    from manyhot.kernels.cpu.jit import on_first_compile
+
+    on_first_compile(_say_compiling)
+
+
+def _say_compiling() -> None:
+    print(_COMPILING, file=sys.stderr)

@@ -1,0 +1,56 @@
+"""A block of rows as text, which is what every table format is read into."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.errors import InputError
+from manyhot.kernels.cpu.text_values import MAX_NUMBER_LENGTH, read_column
+from manyhot.kernels.cpu.text_words import PADDING
+
+_MAX_QUOTED = 200
+
+
+@dataclass(frozen=True)
+class Cells:
+    text: Array  # uint8, UTF-8, ending in PADDING spare bytes
+    spans: Array  # int32 (rows, columns, 2): where each cell starts and ends in `text`
+    columns: dict[str, int]  # the place in `spans` of each column that was asked for
+    records: Array  # each row's number in its source
+    source: str
+    number_style: int
+    share_read: float = 0.0  # of the source, once this block was read
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def slice(self, start: int, stop: int | None = None) -> "Cells":
+        return replace(self, spans=self.spans[start:stop], records=self.records[start:stop])
+
+    def cell(self, row: int, column: str) -> str:
+        start, end = self.spans[row, self.columns[column]]
+        return str(self.text[start:end].data, "utf-8", "replace")
+
+    def numbers(self, column: str) -> tuple[Array, Array, Array]:
+        """Each cell's kind, amount and ID."""
+        out = tuple(np.empty(len(self), dtype) for dtype in (np.int8, np.float64, np.int64))
+        kinds, amounts, ids = out
+        place = self.columns[column]
+        read_column(self.text, self.spans, place, self.number_style, number_room(), *out)
+        return kinds, amounts, ids
+
+    def fault(self, row: int, column: str, problem: str) -> InputError:
+        return InputError(
+            f"{self.source}, record {self.records[row]}: column {column!r} holds "
+            f"{excerpt(self.cell(row, column))}, {problem}"
+        )
+
+
+def number_room() -> Array:
+    return np.zeros(MAX_NUMBER_LENGTH + PADDING, np.uint8)
+
+
+def excerpt(text: str) -> str:
+    """Users' text for a message: quoted, on one line, and short."""
+    return repr(text[:_MAX_QUOTED]) + ("..." if len(text) > _MAX_QUOTED else "")

@@ -1,0 +1,116 @@
+"""Open a file or a stream as plain bytes, whatever it was compressed with."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from manyhot.errors import InputError
+
+STANDARD_INPUT = "-"
+_MAGIC_LENGTH = 10
+
+
+class Source:
+    """One input, named by its path or by `-`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self.name = "standard input" if self.path == STANDARD_INPUT else self.path
+        try:
+            status = os.fstat(0) if self.path == STANDARD_INPUT else os.stat(self.path)  # noqa: PTH116
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
+        if stat.S_ISDIR(status.st_mode):
+            raise InputError(f"{self.name} is a folder; name the files in it")
+        # A stream can be read only once, and its size is unknown.
+        self.is_stream = self.path == STANDARD_INPUT or not stat.S_ISREG(status.st_mode)
+        self.size = 0 if self.is_stream else status.st_size
+        self._status = status
+        self._file: IO[bytes] | None = None
+
+    def is_file(self, path: Path) -> bool:
+        return os.path.samestat(self._status, path.stat())
+
+    @property
+    def share_read(self) -> float:
+        return self._file.tell() / self.size if self._file and self.size else 0.0
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple[bytes, IO[bytes]]]:
+        """The first bytes of the content, and all of it. A fault in reading names the file."""
+        try:
+            with contextlib.ExitStack() as stack:
+                target = 0 if self.path == STANDARD_INPUT else self.path
+                self._file = stack.enter_context(open(target, "rb", closefd=target != 0))
+                magic, content = _peek(self._file, rewind=not self.is_stream)
+                if (unpacked := self._unpack(magic, content)) is not None:
+                    magic, content = _peek(stack.enter_context(unpacked), rewind=False)
+                yield magic, content
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+            if reason := getattr(error, "strerror", None):
+                raise InputError(f"cannot read {self.name}: {reason}") from None
+            raise InputError(f"{self.name} is truncated or damaged: {error}") from None
+        finally:
+            self._file = None
+
+    def _unpack(self, magic: bytes, content: IO[bytes]) -> Any:
+        if magic.startswith(b"\x1f\x8b"):
+            return gzip.open(content)
+        if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
+            return bz2.open(content)
+        if magic.startswith(b"\xfd7zXZ\x00"):
+            return lzma.open(content)
+        if codec := {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(magic[:4]):
+            import pyarrow  # Slow to import, and plain text does without it.
+
+            return pyarrow.CompressedInputStream(content, codec)
+        if magic.startswith(b"PK\x03\x04"):
+            return self._only_member(content)
+        return None
+
+    def _only_member(self, content: IO[bytes]) -> IO[bytes]:
+        if self.is_stream:
+            raise InputError(f"{self.name} is a zip archive, which cannot stream; name the file")
+        archive = zipfile.ZipFile(content)
+        names = [name for name in archive.namelist() if not name.endswith("/")]
+        names = [name for name in names if not name.startswith("__MACOSX/")]
+        if len(names) != 1:
+            raise InputError(
+                f"{self.name} is a workbook or a zip archive of {len(names)} files; "
+                "save it as CSV or unpack it"
+            )
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:
+            raise InputError(f"cannot read {self.name}: {error}") from None
+
+
+def _peek(content: IO[bytes], *, rewind: bool) -> tuple[bytes, Any]:
+    magic = content.read(_MAGIC_LENGTH)
+    if not rewind:
+        return magic, io.BufferedReader(_Replay(magic, content))
+    content.seek(0)
+    return magic, content
+
+
+class _Replay(io.RawIOBase):
+    """A stream with its first bytes put back. `peek` would not do: a pipe may give fewer."""
+
+    def __init__(self, first: bytes, rest: Any) -> None:
+        self._first = io.BytesIO(first)
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._first.readinto(buffer) or int(self._rest.readinto(buffer))

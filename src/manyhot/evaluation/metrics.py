@@ -1,0 +1,45 @@
+"""Log loss and AUC over any number of rows, in fixed memory."""
+
+import numpy as np
+
+from manyhot.arrays import Array
+
+# Predictions stay within 1.1e-7 of 0 and 1, which float32 still tells apart from them.
+MAX_LOGIT = 16.0
+_BINS = 1 << 19
+
+
+def probabilities(logits: Array) -> Array:
+    chances: Array = 1 / (1 + np.exp(-np.clip(logits, -MAX_LOGIT, MAX_LOGIT)))
+    return chances
+
+
+class Metrics:
+    """Weighted by row. AUC counts logits less than 6e-5 apart as ties."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._weight = 0.0
+        self._loss = 0.0
+        self._histogram = np.zeros(2 * _BINS)
+
+    def add(self, logits: Array, labels: Array, weights: Array) -> None:
+        logits = np.clip(logits, -MAX_LOGIT, MAX_LOGIT)
+        self.rows += len(labels)
+        self._weight += float(weights.sum())
+        self._loss += float((weights * np.log1p(np.exp(logits * (1 - 2 * labels)))).sum())
+        bins = ((logits + MAX_LOGIT) * ((_BINS - 1) / (2 * MAX_LOGIT))).astype(np.int64)
+        np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
+
+    @property
+    def log_loss(self) -> float | None:
+        return self._loss / self._weight if self._weight else None
+
+    @property
+    def auc(self) -> float | None:
+        """None unless both labels occur."""
+        negatives, positives = self._histogram[0::2], self._histogram[1::2]
+        if not negatives.any() or not positives.any():
+            return None
+        below = (np.cumsum(negatives) - negatives / 2) / negatives.sum()
+        return float((positives * below).sum() / positives.sum())

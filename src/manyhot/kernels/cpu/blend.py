@@ -1,0 +1,81 @@
+"""A ridge logistic regression on the lanes' logits, fitted as they stream past.
+
+Each example adds its term of the Newton system, taken at the coefficients of the moment, and
+the system is solved again every few examples. So the memory is fixed, and every blended logit
+is a true prediction, made before its label was seen.
+"""
+
+import math
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.cpu.linear import LANES
+
+TERMS = LANES + 1
+_INTERVAL = 64
+_MAX_LOGIT = 16.0
+
+
+@inline
+def _solve(system: Array, prior: Array, ridge: float, work: Array, coefficients: Array) -> None:
+    for i in range(TERMS):
+        for j in range(TERMS + 1):
+            work[i, j] = system[i, j]
+        work[i, i] += ridge
+        work[i, TERMS] += ridge * prior[i]
+    # The ridge keeps the matrix positive definite, so it needs no pivoting.
+    for i in range(TERMS):
+        for other in range(TERMS):
+            if other != i:
+                factor = work[other, i] / work[i, i]
+                for j in range(i, TERMS + 1):
+                    work[other, j] -= factor * work[i, j]
+    for i in range(TERMS):
+        coefficients[i] = work[i, TERMS] / work[i, i]
+
+
+@kernel
+def blend(
+    lane_logits: Array,
+    labels: Array,
+    weights: Array,
+    seen: int,
+    system: Array,
+    coefficients: Array,
+    prior: Array,
+    ridge: float,
+    recency: float,
+    work: Array,
+    logits: Array,
+) -> None:
+    """Write blended logits, and update `system` and `coefficients`, whose last is the intercept.
+
+    The t-th example counts in proportion to t**recency, since early lanes say little of late ones.
+    """
+    x = work[TERMS]
+    x[LANES] = 1
+    for example in range(len(labels)):
+        logit = coefficients[LANES]
+        for lane in range(LANES):
+            x[lane] = lane_logits[example, lane]
+            logit += coefficients[lane] * x[lane]
+        logits[example] = logit
+        chance = 1 / (1 + math.exp(-min(max(logit, -_MAX_LOGIT), _MAX_LOGIT)))
+        error = labels[example] - chance
+        # The two terms agree on average. The first alone is near zero for a confident mistake,
+        # which would then throw the coefficients far.
+        curvature = weights[example] * (chance * (1 - chance) + error * error) / 2
+        target = curvature * logit + weights[example] * error
+        for i in range(TERMS):
+            scaled = curvature * x[i]
+            for j in range(TERMS):
+                system[i, j] += scaled * x[j]
+            system[i, TERMS] += target * x[i]
+
+        seen += 1
+        if seen % _INTERVAL == 0:
+            _solve(system, prior, ridge, work, coefficients)
+            decay = (seen / (seen + _INTERVAL)) ** recency
+            for i in range(TERMS):
+                for j in range(TERMS + 1):
+                    system[i, j] *= decay

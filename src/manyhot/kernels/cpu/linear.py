@@ -1,0 +1,86 @@
+"""Logistic regression, one example at a time, in LANES copies that differ in their settings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.jit import kernel
+from manyhot.kernels.cpu.simd import exp, lane_sum, load, prefetch, store
+
+LANES = 8
+_AHEAD = 64
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+
+@functools.cache
+def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]:
+    """Specialise on the printed FTRL rule. A row is weights, accumulators and, with L1, terms."""
+
+    @kernel
+    def learn(
+        table: Array,
+        bias: Array,
+        rows: Array,
+        values: Array,
+        offsets: Array,
+        labels: Array,
+        weights: Array,
+        settings: Array,
+        l1: np.float32,
+        logits: Array,
+    ) -> None:
+        """Write each example's logits, one per lane, and only then learn from it."""
+        lr, beta = load(settings, 0, LANES), load(settings, LANES, LANES)
+        stride = table.shape[1]
+
+        def update(memory: Array, at: int, grad: Any) -> None:
+            weight, accumulator = load(memory, at, LANES), load(memory, at + LANES, LANES)
+            if with_l1:
+                linear = load(memory, at + 2 * LANES, LANES)
+                weight, accumulator, linear = rule(
+                    weight, grad, accumulator, linear, lr, beta, l1, _ZERO
+                )
+                store(memory, at + 2 * LANES, linear)
+            else:
+                weight, accumulator = rule(weight, grad, accumulator, lr, beta, _ZERO)
+            store(memory, at, weight)
+            store(memory, at + LANES, accumulator)
+
+        for example in range(len(labels)):
+            first, last = np.uint64(offsets[example]), np.uint64(offsets[example + 1])
+            logit = load(bias, 0, LANES)
+            for i in range(first, last):
+                if rows[i] >= 0:
+                    logit += load(table, rows[i] * stride, LANES) * values[i]
+            store(logits, example * LANES, logit)
+            error = (_ONE / (_ONE + exp(_ZERO - logit)) - labels[example]) * weights[example]
+            update(bias, 0, error)
+            for i in range(first, last):
+                coming = rows[min(i + np.uint64(_AHEAD), np.uint64(len(rows) - 1))] * stride
+                prefetch(table, coming)
+                if with_l1:
+                    prefetch(table, coming + 2 * LANES)
+                if rows[i] >= 0:
+                    update(table, rows[i] * stride, error * values[i])
+
+    return learn
+
+
+@kernel
+def fold_lanes(lanes: Array, coefficients: Array, out: Array) -> None:
+    """Blend each row's lanes into one weight."""
+    for row in range(len(lanes)):
+        out[row] = lane_sum(load(lanes, row * LANES, LANES) * load(coefficients, 0, LANES))
+
+
+@kernel
+def score(weights: Array, rows: Array, values: Array, offsets: Array, logits: Array) -> None:
+    """Add each example's weighted features to its logit. `weights` has one per row."""
+    for example in range(len(logits)):
+        for i in range(offsets[example], offsets[example + 1]):
+            prefetch(weights, rows[min(i + _AHEAD, len(rows) - 1)])
+            if rows[i] >= 0:
+                logits[example] += weights[rows[i], 0] * values[i]
