@@ -4,7 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from manyhot.nn.parameter import split_parameters as split_parameters
+    from manyhot.ops.attention import csr_attention as csr_attention
+    from manyhot.ops.ftrl import sparse_apply_ftrl as sparse_apply_ftrl
+    from manyhot.ops.fun_hash import fun_hash as fun_hash
+    from manyhot.ops.fuse import fuse as fuse
+    from manyhot.ops.fuse import rows as rows
+    from manyhot.ops.pooling import pool as pool
+    from manyhot.ops.softmax import csr_softmax as csr_softmax
+    from manyhot.ops.softmax import sparse_matrix_softmax as sparse_matrix_softmax
     from manyhot.ragged import Ragged as Ragged
+    from manyhot.saving import load as load
+    from manyhot.saving import save as save
     from manyhot.table.entry import CountFilterEntry as CountFilterEntry
     from manyhot.table.entry import Entry as Entry
     from manyhot.table.entry import ProbabilityEntry as ProbabilityEntry
@@ -15,6 +26,17 @@ _HOMES = {
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",
     "Ragged": "manyhot.ragged",
+    "csr_attention": "manyhot.ops.attention",
+    "csr_softmax": "manyhot.ops.softmax",
+    "fun_hash": "manyhot.ops.fun_hash",
+    "fuse": "manyhot.ops.fuse",
+    "pool": "manyhot.ops.pooling",
+    "rows": "manyhot.ops.fuse",
+    "sparse_apply_ftrl": "manyhot.ops.ftrl",
+    "sparse_matrix_softmax": "manyhot.ops.softmax",
+    "load": "manyhot.saving",
+    "save": "manyhot.saving",
+    "split_parameters": "manyhot.nn.parameter",
 }
 _SUBPACKAGES = ("nn", "optim")
 

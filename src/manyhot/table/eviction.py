@@ -1,14 +1,35 @@
-"""Which IDs a table drops."""
+"""Which IDs a table drops when it is over `max_rows`."""
 
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.cpu import index
+from manyhot.table.storage import zeros
 
 
-def coldest(slots: Array, number: int) -> Array:
-    """The first `number` slots by last step, count, field and ID, whatever their order."""
-    warmth = slots["step"].astype(np.uint64) << np.uint64(32) | slots["count"]
-    threshold = np.partition(warmth, number - 1)[number - 1]
-    colder, tied = slots[warmth < threshold], slots[warmth == threshold]
-    order = np.lexsort((tied["id"], tied["tag"]))
-    return np.concatenate([colder, tied[order[: number - len(colder)]]])
+def coldest(slots: Array, admitted: bool, size: int, number: int) -> tuple[Array, Array]:
+    """The fields and IDs of the first `number` by last step, count, field and ID.
+
+    They are chosen among the `size` admitted or waiting IDs of the index `slots`, without sorting,
+    and come in the order of the index, which is the quickest to remove them in.
+    """
+    warmth = zeros(size + 1, np.uint64)
+    index.list_warmth(slots, admitted, warmth)
+    warmth = warmth[:size]
+    warmth.partition(number - 1)
+    threshold = warmth[number - 1]
+    candidates = zeros(int(np.count_nonzero(warmth <= threshold)) + 1, index.SLOT)
+    del warmth
+    candidates = candidates[: index.select(slots, admitted, threshold, candidates)]
+    fields, ids = candidates["tag"] - 1, np.ascontiguousarray(candidates["id"])
+
+    # Of the IDs that tie at the threshold, whole fields go, and then the low IDs of one more.
+    step, count = divmod(int(threshold), 2**32)
+    tied = (candidates["step"] == step) & (candidates["count"] == count)
+    rank = np.where(tied, fields, -1)
+    last_field = np.partition(rank, number - 1)[number - 1]
+    dropped, split = rank < last_field, rank == last_field
+    lacking = number - np.count_nonzero(dropped)
+    last_id = np.partition(ids[split], lacking - 1)[lacking - 1]
+    chosen = (dropped | (split & (ids <= last_id))).nonzero()[0]
+    return fields[chosen], ids[chosen]

@@ -1,7 +1,9 @@
 """Memory for rows that grows without holding them twice."""
 
 import contextlib
+import ctypes
 import mmap
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -40,6 +42,14 @@ class RowStorage:
         finally:
             self.array = self._view()
 
+    def drain(self, count: int) -> Iterator[slice]:
+        """The first `count` rows in pieces. Each is freed once the caller asks for the next."""
+        # A multiple of the page size, so that each piece starts on a page.
+        step = max(8 * _HUGE_PAGE // self.row_bytes // mmap.PAGESIZE, 1) * mmap.PAGESIZE
+        for start in range(0, count, step):
+            yield slice(start, min(start + step, count))
+            self._memory.madvise(mmap.MADV_DONTNEED, start * self.row_bytes, step * self.row_bytes)
+
     def _move(self, size: int) -> None:
         old, new = self._memory, _map(size)
         kept = min(size, len(old))
@@ -62,6 +72,13 @@ class RowStorage:
 def zeros(length: int, dtype: DTypeLike) -> Array:
     """Like `np.zeros`, but the memory goes back to the system as soon as it is dropped."""
     return np.frombuffer(_map(max(length, 1) * np.dtype(dtype).itemsize), dtype, length)
+
+
+def aligned(length: int, width: int, dtype: np.dtype) -> Array:
+    """Like `np.empty`, for a matrix that starts on a cache line."""
+    raw = np.empty(length * width * dtype.itemsize + _CACHE_LINE, np.uint8)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _CACHE_LINE
+    return np.ndarray((length, width), dtype, raw, offset)
 
 
 def _map(size: int) -> mmap.mmap:

@@ -1,13 +1,13 @@
 """A growing, collision-free table from (field, 64-bit ID) to a row of numbers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import index
-from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED
+from manyhot.kernels.cpu import index, parallel
+from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.eviction import coldest
 from manyhot.table.storage import RowStorage, zeros
@@ -16,16 +16,21 @@ MAX_IDS = 2**31 - 1
 # Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
 _MAX_LOAD = 0.8
 _LOAD_AFTER_GROWTH = 0.535
+# Below this load, which removals can bring about, a slot would cost over 48.
+_MIN_LOAD = 0.5
 _MIN_SLOTS = 64
 _SLOTS_PER_PIECE = 1 << 19
+_BYTES_PER_PIECE = 64 << 20
+_ANY_WARMTH = np.uint64(2**64 - 1)
 
 
 class Table:
     """Each row holds the named `columns` side by side, such as weights and optimizer state.
 
     Methods take `fields` (int32, not negative) and `ids` (int64) as contiguous vectors of one
-    length, and give row numbers into `rows`, with NO_ROW for an ID that has none. A new row is
-    zeros, and follows all earlier rows. Row numbers hold until `removals` changes.
+    length, and give row numbers into `rows`, with NO_ROW for an ID that has none. A new row
+    follows all earlier rows. It is zeros, but for a first column drawn with deviation `init_std`
+    and the columns named in `initial`. Row numbers hold until `removals` changes.
     """
 
     def __init__(
@@ -36,10 +41,13 @@ class Table:
         entry: Entry | None = None,
         max_rows: int | None = None,
         seed: int = 0,
+        init_std: float = 0.0,
     ) -> None:
         self.entry = entry
         self.max_rows = max_rows
         self.seed = seed
+        self.init_std = init_std
+        self.initial: dict[str, float] = {}
         self.step = 0
         self.lookups = 0
         self.removals = 0
@@ -59,7 +67,12 @@ class Table:
     @property
     def nbytes(self) -> int:
         """Memory in use. Room for future rows takes none until it is written."""
-        return self._slots.nbytes + int(self._sizes[ROWS_USED]) * self._storage.row_bytes
+        return self._slots.nbytes + self.next_row * self._storage.row_bytes
+
+    @property
+    def next_row(self) -> int:
+        """The number that the next new row gets."""
+        return int(self._sizes[ROWS_USED])
 
     @property
     def rows(self) -> Array:
@@ -74,28 +87,88 @@ class Table:
 
     def admit(self, fields: Array, ids: Array) -> Array:
         """Treat each occurrence as a lookup of its own: count it and apply the entry rule."""
-        count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
-        chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
-        rows = self._admit(fields, ids, 1, min(count, index.MAX_COUNT + 1), chance)
+        rows = self._admit(fields, ids, 1, None, *self._entry_terms())
         self.lookups += len(ids)
+        return rows
+
+    def look_up(
+        self,
+        fields: Array,
+        ids: Array,
+        repeats: Array,
+        *,
+        action: int,
+        padding_id: int | None = None,
+        threads: int = 1,
+    ) -> Array:
+        """One lookup of distinct IDs that occur `repeats` (int32) times each.
+
+        `action` is READ, REFRESH or COUNT. Only COUNT admits. The padding ID gives PADDING.
+        """
+        rows = np.empty(len(ids), np.int64)
+        padding = np.array([] if padding_id is None else [padding_id], np.int64)
+        min_count, chance = self._entry_terms()
+        parallel.run(
+            index.touch,
+            len(ids),
+            parallel.threads_for(len(ids) * 16, threads),
+            *(self._slots, fields, ids, repeats, rows, padding, action, self.step, min_count),
+        )
+        if action == index.COUNT:
+            if len(new := (rows == UNDECIDED).nonzero()[0]):
+                newcomers = fields[new], ids[new], 0, repeats[new]
+                rows[new] = self._admit(*newcomers, min_count, chance, threads)
+            self.lookups += 1
         return rows
 
     def insert(self, fields: Array, ids: Array) -> Array:
         """Give every ID a row, whatever the entry rule, without counting it."""
-        return self._admit(fields, ids, 0, 0, 1.0)
+        return self._admit(fields, ids, 0, None, 0, 1.0)
 
     def remove(self, fields: Array, ids: Array) -> None:
         """Forget the rows and counters of these IDs."""
         before = len(self)
         index.remove(self._slots, self._sizes, fields, ids)
         self.removals += len(self) != before
-        # Tidying reads the whole index, so it waits for enough removals to pay for it.
-        if self._sizes[HOLES] * 16 > self._sizes[ROWS_USED]:
-            taken = np.zeros(len(self), np.bool_)
-            index.fill_holes(self._slots, self._sizes, self.rows, taken)
+        # Tidying reads the whole index, so it waits until holes cost 1/16, or 8 bytes per ID.
+        holes = int(self._sizes[HOLES])
+        if holes * max(16, self._storage.row_bytes // 8) > self.next_row:
+            taken, moving = zeros(len(self) + 1, np.bool_), zeros(holes + 1, np.int64)
+            index.fill_holes(self._slots, self._sizes, self.rows, taken, moving)
             self._storage.resize(len(self))
-        if _MIN_SLOTS < len(self._slots) > self._sizes[SLOTS_USED] / 0.45:
+        if _MIN_SLOTS < len(self._slots) > self._sizes[SLOTS_USED] / _MIN_LOAD:
             self._resize_index(int(self._sizes[SLOTS_USED] / 0.6))
+
+    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+        """Forget IDs unseen in the last `idle_steps` steps, and those counted too seldom."""
+        first_step = 0 if idle_steps is None else self.step - idle_steps
+        fields, ids = [], []
+        for admitted in (True, False):
+            for slots in self.slots(admitted=admitted):
+                dropped = (slots["step"] < first_step) | (slots["count"] < (min_count or 0))
+                fields.append(slots["tag"][dropped] - 1)
+                ids.append(slots["id"][dropped])
+        self.remove(np.concatenate(fields), np.concatenate(ids))
+
+    def change_columns(
+        self,
+        columns: Mapping[str, int],
+        initial: Mapping[str, float],
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
+        spans = _lay_out(columns)
+        initial = {
+            name: x for name, x in {**self.initial, **initial}.items() if name in spans and x
+        }
+        storage = RowStorage(sum(columns.values()), dtype or self.rows.dtype, self.next_row)
+        for piece in self._storage.drain(self.next_row):
+            for name, span in spans.items():
+                if name in self.columns:
+                    storage.array[piece, span] = self.rows[piece, self.columns[name]]
+                elif name in initial:
+                    storage.array[piece, span] = initial[name]
+        self._storage, self.columns, self.initial = storage, spans, initial
 
     def end_step(self) -> None:
         """Enforce `max_rows` and move the clock by which IDs age."""
@@ -106,27 +179,32 @@ class Table:
         """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
         for admitted, size in ((True, len(self)), (False, self.waiting)):
             if self.max_rows is not None and size > self.max_rows:
-                slots = np.concatenate(list(self.slots(admitted=admitted)))
-                dropped = coldest(slots, size - max(self.max_rows * 9 // 10, 1))
-                self.remove(dropped["tag"] - 1, np.ascontiguousarray(dropped["id"]))
+                excess = size - max(self.max_rows * 9 // 10, 1)
+                self.remove(*coldest(self._slots, admitted, size, excess))
 
     def slots(self, *, admitted: bool) -> Iterator[Array]:
         """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size."""
-        for start in range(0, len(self._slots), _SLOTS_PER_PIECE):
-            piece = self._slots[start : start + _SLOTS_PER_PIECE]
+        length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
+        for start in range(0, len(self._slots), length):
+            piece = self._slots[start : start + length]
             out = np.empty_like(piece)
-            yield out[: index.select(piece, admitted, out)]
+            yield out[: index.select(piece, admitted, _ANY_WARMTH, out)]
 
-    def parts(self) -> Iterator[dict[str, Array]]:
+    def read(self, slots: Array, column: str) -> Array:
+        """A copy of one column of these admitted slots' rows."""
+        span = self.columns[column]
+        values = np.empty((len(slots), span.stop - span.start), self.rows.dtype)
+        index.gather(self.rows, slots, span.start, values)
+        return values
+
+    def parts(self, columns: Collection[str] | None = None) -> Iterator[dict[str, Array]]:
         """Everything held, by ID, in parts of bounded size. Those of waiting IDs lack columns."""
         for admitted in (True, False) if self.waiting else (True,):
             for slots in self.slots(admitted=admitted):
                 part = {name: np.ascontiguousarray(slots[name]) for name in ("id", "count", "step")}
                 part["field"] = slots["tag"] - 1
                 if admitted:
-                    for name, span in self.columns.items():
-                        part[name] = np.empty((len(slots), span.stop - span.start), self.rows.dtype)
-                        index.gather(self.rows, slots, span.start, part[name])
+                    part |= {name: self.read(slots, name) for name in columns or self.columns}
                 yield part
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
@@ -144,7 +222,7 @@ class Table:
 
     def restore(self, part: Mapping[str, Array]) -> None:
         """Add one of another table's `parts`. A column that the part lacks stays zero."""
-        size, first = len(part["id"]), int(self._sizes[ROWS_USED])
+        size, first = len(part["id"]), self.next_row
         shapes = dict.fromkeys(("id", "field", "count", "step"), (size,))
         present = {name: span for name, span in self.columns.items() if name in part}
         wanted = shapes | {name: (size, span.stop - span.start) for name, span in present.items()}
@@ -168,13 +246,27 @@ class Table:
         if added != size:
             raise ValueError("an ID occurs twice")
 
+    def _entry_terms(self) -> tuple[int, float]:
+        """The count at which an ID may enter, and its chance at each occurrence."""
+        count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
+        chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
+        return min(count, index.MAX_COUNT + 1), chance
+
     def _admit(
-        self, fields: Array, ids: Array, increment: int, min_count: int, probability: float
+        self,
+        fields: Array,
+        ids: Array,
+        increment: int,
+        repeats: Array | None,
+        min_count: int,
+        probability: float,
+        threads: int = 1,
     ) -> Array:
         rows = np.empty(len(ids), np.int64)
         done = 0
         while True:
             max_slots = min(int(len(self._slots) * _MAX_LOAD), MAX_IDS)
+            first, first_new = done, self.next_row
             done += index.admit(
                 self._slots,
                 self._sizes,
@@ -185,11 +277,16 @@ class Table:
                 rows[done:],
                 self.step,
                 increment,
+                None if repeats is None else repeats[done:],
                 min_count,
                 probability,
                 np.uint64(self.seed % 2**64),
-                self.lookups + done,
+                self.lookups + (done if repeats is None else 0),
             )
+            # Before growing, which can fail, so that every admitted ID has a whole row.
+            if self.init_std or self.initial:
+                new = slice(first, done)
+                self._initialise(fields[new], ids[new], rows[new], first_new, threads)
             if done == len(ids):
                 return rows
             if self._sizes.max() >= MAX_IDS:
@@ -198,6 +295,21 @@ class Table:
                 self._resize_index(int(max_slots / _LOAD_AFTER_GROWTH))
             else:
                 self._storage.resize(len(self.rows) * 5 // 4 + 1)
+
+    def _initialise(
+        self, fields: Array, ids: Array, rows: Array, first_new: int, threads: int
+    ) -> None:
+        if self.init_std and self.next_row > first_new:
+            width = next(iter(self.columns.values())).stop
+            parallel.run(
+                index.draw_rows,
+                len(ids),
+                parallel.threads_for((self.next_row - first_new) * width, threads),
+                *(self.rows, fields, ids, rows, first_new, width),
+                *(np.uint64(self.seed % 2**64), self.init_std),
+            )
+        for name, value in self.initial.items():
+            self.rows[first_new : self.next_row, self.columns[name]] = value
 
     def _resize_index(self, capacity: int) -> None:
         slots = zeros(max(capacity, _MIN_SLOTS), SLOT)

@@ -13,10 +13,15 @@ from manyhot.kernels.cpu.simd import prefetch
 
 SLOT = np.dtype([("id", "i8"), ("tag", "i4"), ("row", "i4"), ("count", "u4"), ("step", "u4")])
 NO_ROW = -1
+# What `touch` writes for the padding ID, and for an ID that `admit` has yet to see.
+PADDING, UNDECIDED = -2, -3
+# What `touch` does to an ID: nothing, mark it as seen at this step, or count it as well.
+READ, REFRESH, COUNT = range(3)
 MAX_COUNT = 2**32 - 1
 # Places in the `sizes` array, which kernels keep current even if Python is interrupted.
 SLOTS_USED, ROWS_USED, HOLES = range(3)
 _AHEAD = 24
+_PER_DEVIATION = 1 / (65536 * (32 / 4 + 2 / 12) ** 0.5)
 
 
 @inline
@@ -64,6 +69,49 @@ def find(slots: Array, fields: Array, ids: Array, rows: Array) -> None:
 
 
 @kernel
+def touch(
+    start: int,
+    stop: int,
+    slots: Array,
+    fields: Array,
+    ids: Array,
+    counts: Array,
+    rows: Array,
+    padding: Array,
+    action: int,
+    step: int,
+    min_count: int,
+) -> None:
+    """Look distinct IDs up, and count those that need no new slot or row.
+
+    No slot moves, so threads can share the index. `padding` holds one ID or none.
+    """
+    fields, ids = fields[start:stop], ids[start:stop]
+    counts, rows = counts[start:stop], rows[start:stop]
+    _write_homes(slots, fields, ids, rows)
+    for i in range(min(_AHEAD, len(ids))):
+        prefetch(slots, rows[i])
+    for i in range(len(ids)):
+        _prefetch_ahead(slots, rows, i)
+        if len(padding) and ids[i] == padding[0]:
+            rows[i] = PADDING
+            continue
+        slot = slots[probe(slots, rows[i], fields[i], ids[i])]
+        if slot["tag"] == 0:
+            rows[i] = UNDECIDED if action == COUNT else NO_ROW
+            continue
+        rows[i] = slot["row"]
+        if action == COUNT:
+            count = np.int64(slot["count"]) + counts[i]
+            if slot["row"] == NO_ROW and count >= min_count:
+                rows[i] = UNDECIDED
+                continue
+            slot["count"] = min(count, MAX_COUNT)
+        if action != READ:
+            slot["step"] = step
+
+
+@kernel
 def admit(
     slots: Array,
     sizes: Array,
@@ -74,6 +122,7 @@ def admit(
     rows: Array,
     step: int,
     increment: int,
+    repeats: Array | None,
     min_count: int,
     probability: float,
     seed: np.uint64,
@@ -81,6 +130,7 @@ def admit(
 ) -> int:
     """Count each occurrence in turn and write its row, or NO_ROW while the ID waits.
 
+    With `repeats`, the IDs are the distinct ones of a single lookup, and each occurs that often.
     Stops before an ID that needs more room than there is, and returns how many are done.
     """
     _write_homes(slots, fields, ids, rows)
@@ -89,10 +139,15 @@ def admit(
         start = np.uint64(rows[i])
         place = probe(slots, rows[i], fields[i], ids[i])
         slot = slots[place]
+        if repeats is not None:
+            increment = repeats[i]
         if slot["tag"] == 0 or slot["row"] == NO_ROW:
             if probability < 1:
-                draw = combine(combine(combine(mix(seed), fields[i]), ids[i]), first_draw + i)
-                if unit_interval(draw) >= probability:
+                lookup, chance = first_draw + i, probability
+                if repeats is not None:
+                    lookup, chance = first_draw, 1 - (1 - probability) ** increment
+                draw = combine(combine(combine(mix(seed), fields[i]), ids[i]), lookup)
+                if unit_interval(draw) >= chance:
                     rows[i] = NO_ROW
                     continue
             enters = slot["count"] + increment >= min_count
@@ -143,54 +198,92 @@ def remove(slots: Array, sizes: Array, fields: Array, ids: Array) -> None:
     """Forget IDs, admitted or waiting. Their rows stay behind as holes."""
     capacity = len(slots)
     for i in range(len(ids)):
+        if i + _AHEAD < len(ids):
+            prefetch(slots, home(fields[i + _AHEAD], ids[i + _AHEAD], capacity))
         gap = np.int64(probe(slots, home(fields[i], ids[i], capacity), fields[i], ids[i]))
         if slots[gap]["tag"] == 0:
             continue
         sizes[SLOTS_USED] -= 1
         sizes[HOLES] += slots[gap]["row"] != NO_ROW
         # Later slots of the run move back, so that no probe stops early at the gap.
-        place = (gap + 1) % capacity
-        while slots[place]["tag"]:
-            start = home(slots[place]["tag"] - 1, slots[place]["id"], capacity)
-            if (place - start) % capacity >= (place - gap) % capacity:
-                slots[gap] = slots[place]
-                gap = place
-            place = (place + 1) % capacity
+        place = gap
+        while True:
+            place = place + 1 if place + 1 < capacity else 0
+            later = slots[np.uint64(place)]
+            if later["tag"] == 0:
+                break
+            start = home(later["tag"] - 1, later["id"], capacity)
+            # Copying a slot that stays does no harm, and saves a branch that is hard to predict.
+            slots[np.uint64(gap)] = later
+            moves = np.uint64(place - start) >= np.uint64(place - gap)
+            gap = place if moves else gap
         slot = slots[gap]
         slot["id"] = slot["tag"] = slot["row"] = slot["count"] = slot["step"] = 0
 
 
 @kernel
-def fill_holes(slots: Array, sizes: Array, rows: Array, taken: Array) -> None:
-    """Move the last rows into the holes. `taken` is a False for each row that stays."""
-    kept = len(taken)
-    for i in range(len(slots)):
-        if slots[i]["tag"] and 0 <= slots[i]["row"] < kept:
-            taken[slots[i]["row"]] = True
-    hole = 0
+def fill_holes(slots: Array, sizes: Array, rows: Array, taken: Array, moving: Array) -> None:
+    """Move the last rows into the holes.
+
+    `taken` is a False for each row that stays and one more; `moving` has one place more than
+    there are holes.
+    """
+    kept, moves = len(taken) - 1, 0
     for i in range(len(slots)):
         row = slots[i]["row"]
-        if row >= kept:
-            while taken[hole]:
-                hole += 1
-            for column in range(rows.shape[1]):
-                rows[hole, column] = rows[row, column]
-            slots[i]["row"] = hole
+        stays = (slots[i]["tag"] != 0) & (row >= 0) & (row < kept)
+        taken[np.uint64(kept + (row - kept) * stays)] = True
+        moving[np.uint64(moves)] = i
+        moves += (slots[i]["tag"] != 0) & (row >= kept)
+    hole = 0
+    for i in range(moves):
+        if i + 2 * _AHEAD < moves:
+            prefetch(slots, moving[i + 2 * _AHEAD])
+            prefetch(rows, slots[moving[i + _AHEAD]]["row"] * rows.shape[1])
+        while taken[hole]:
             hole += 1
+        slot = slots[moving[i]]
+        source, target = rows[slot["row"]], rows[hole]
+        for column in range(len(source)):
+            target[column] = source[column]
+        slot["row"] = hole
+        hole += 1
     # New IDs count on finding zeros past the last row.
     for row in range(kept, sizes[ROWS_USED]):
         for column in range(rows.shape[1]):
-            rows[row, column] = 0
+            rows[np.uint64(row), column] = 0
     sizes[ROWS_USED], sizes[HOLES] = kept, 0
 
 
+@inline
+def _is_kind(slots: Array, i: int, admitted: bool) -> bool:
+    return bool((slots[i]["tag"] != 0) & ((slots[i]["row"] != NO_ROW) == admitted))
+
+
+@inline
+def _warmth(slots: Array, i: int) -> np.uint64:
+    return np.uint64(slots[i]["step"]) << np.uint64(32) | np.uint64(slots[i]["count"])
+
+
 @kernel
-def select(slots: Array, admitted: bool, out: Array) -> int:
-    """Copy the slots of admitted IDs, or of waiting ones, to `out`. Returns their number."""
+def list_warmth(slots: Array, admitted: bool, out: Array) -> None:
+    """Write the last step and the count of each such ID as one number. `out` has a spare place."""
     size = 0
     for i in range(len(slots)):
-        out[size] = slots[i]
-        size += (slots[i]["tag"] != 0) & ((slots[i]["row"] != NO_ROW) == admitted)
+        out[np.uint64(size)] = _warmth(slots, i)
+        size += _is_kind(slots, i, admitted)
+
+
+@kernel
+def select(slots: Array, admitted: bool, max_warmth: np.uint64, out: Array) -> int:
+    """Copy the slots of admitted IDs, or of waiting ones, to `out`, which has a spare place.
+
+    Returns their number.
+    """
+    size = 0
+    for i in range(len(slots)):
+        out[np.uint64(size)] = slots[i]
+        size += _is_kind(slots, i, admitted) & (_warmth(slots, i) <= max_warmth)
     return size
 
 
@@ -203,3 +296,43 @@ def gather(rows: Array, slots: Array, first_column: int, out: Array) -> None:
         row = rows[slots[i]["row"], first_column:]
         for column in range(out.shape[1]):
             out[i, column] = row[column]
+
+
+@kernel
+def draw_rows(
+    start: int,
+    stop: int,
+    matrix: Array,
+    fields: Array,
+    ids: Array,
+    rows: Array,
+    first_new: int,
+    width: int,
+    seed: np.uint64,
+    std: float,
+) -> None:
+    """Fill the first columns of each new row with a draw that depends on its ID alone."""
+    for i in range(start, stop):
+        if rows[i] >= first_new:
+            # The complement keeps these draws apart from those of admission.
+            state = combine(combine(mix(~seed), fields[i]), ids[i])
+            row = matrix[rows[i]]
+            for column in range(width):
+                row[column] = std * _normal(combine(state, column))
+
+
+@inline
+def _normal(bits: np.uint64) -> float:
+    """Read a hash as a standard normal number, using no function that differs between hosts.
+
+    It is the heads among 32 coins, smoothed by two uniform numbers. That sum has a kurtosis of
+    2.94, which the cubic term raises to 3.
+    """
+    coins = bits >> np.uint64(32)
+    coins -= (coins >> np.uint64(1)) & np.uint64(0x55555555)
+    coins = (coins & np.uint64(0x33333333)) + ((coins >> np.uint64(2)) & np.uint64(0x33333333))
+    coins = (coins + (coins >> np.uint64(4))) & np.uint64(0x0F0F0F0F)
+    heads = (coins * np.uint64(0x01010101) >> np.uint64(8)) & np.uint64(0xFF0000)
+    total = heads + (bits & np.uint64(0xFFFF)) + ((bits >> np.uint64(16)) & np.uint64(0xFFFF))
+    x = float(np.int32(total) - (17 * 65536 - 1)) * _PER_DEVIATION
+    return x * (0.9925 + 0.0025 * x * x)

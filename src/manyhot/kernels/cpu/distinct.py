@@ -1,0 +1,155 @@
+"""Find the distinct IDs of a batch, so that each meets the index and the optimizer only once.
+
+A batch is `samples` by `fields` bags, and its input runs sample by sample. Kernels go through it
+field by field instead, because one field's IDs and rows fit in the cache. A *position* counts IDs
+in that order, and a *source* in the order of the input.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.hashing import mix
+from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.cpu.simd import prefetch
+
+_BAGS_AHEAD = 8
+BLOCK = 1024
+
+
+class Bags(NamedTuple):
+    """Either each bag has `length` IDs, or `length` is -1 and the arrays describe the bags."""
+
+    samples: int
+    fields: int
+    length: int
+    positions: Array
+    sources: Array
+
+
+@inline
+def position_of(bags: Bags, bag: int) -> int:
+    """Where a bag starts. Bags too are counted field by field."""
+    return bag * bags.length if bags.length >= 0 else int(bags.positions[np.uint64(bag)])
+
+
+@inline
+def source_of(bags: Bags, field: int, sample: int) -> int:
+    if bags.length >= 0:
+        return (sample * bags.fields + field) * bags.length
+    return int(bags.sources[np.uint64(field * bags.samples + sample)])
+
+
+@kernel
+def find_distinct(
+    start: int,
+    stop: int,
+    bags: Bags,
+    ids: Array,
+    scratch: Array,
+    blocks: Array,
+    distinct: Array,
+    repeats: Array,
+    sizes: Array,
+    inverse: Array,
+) -> None:
+    """List each field's IDs in order of first occurrence, from the field's first position on.
+
+    `inverse` gets each position's place in that list. Worker i has `scratch[i]`, a hash table
+    of at least `slots_for` a field's IDs, and `blocks[i]`, two rows of `BLOCK`.
+    """
+    for worker in range(start, stop):
+        block, homes = blocks[worker, 0], blocks[worker, 1]
+        for field in range(worker, bags.fields, len(scratch)):
+            first = position_of(bags, field * bags.samples)
+            last = position_of(bags, (field + 1) * bags.samples)
+            slots = scratch[worker, : slots_for(last - first)]
+            for i in range(len(slots)):
+                slots[i] = -1
+            found, counts = distinct[first:last], repeats[first:last]
+            size, position, sample, taken = 0, first, 0, 0
+            while position < last:
+                filled, sample, taken = _fill(bags, ids, field, sample, taken, block)
+                for i in range(filled):
+                    homes[i] = mix(np.uint64(block[i])) & np.uint64(len(slots) - 1)
+                out = inverse[position : position + filled]
+                size = _insert(block, homes, slots, found, counts, size, out)
+                position += filled
+            sizes[field] = size
+
+
+@inline
+def _fill(
+    bags: Bags, ids: Array, field: int, sample: int, taken: int, block: Array
+) -> tuple[int, int, int]:
+    """Copy a field's next IDs to `block`, going on after the first `taken` of this sample's."""
+    filled = 0
+    while sample < bags.samples and filled < len(block):
+        bag = field * bags.samples + sample
+        length = position_of(bags, bag + 1) - position_of(bags, bag)
+        ahead = source_of(bags, field, min(sample + _BAGS_AHEAD, bags.samples - 1))
+        for i in range(0, min(length + 7, 64), 8):
+            prefetch(ids, ahead + i)
+        source, count = source_of(bags, field, sample) + taken, length - taken
+        count = min(count, len(block) - filled)
+        for i in range(count):
+            block[np.uint64(filled + i)] = ids[np.uint64(source + i)]
+        filled, taken = filled + count, taken + count
+        if taken == length:
+            sample, taken = sample + 1, 0
+    return filled, sample, taken
+
+
+@inline
+def _insert(
+    block: Array, homes: Array, slots: Array, found: Array, counts: Array, size: int, out: Array
+) -> int:
+    for i in range(len(out)):
+        prefetch(slots, homes[np.uint64(min(i + 16, len(out) - 1))])
+        id_, slot = block[i], np.uint64(homes[i])
+        # Listing the ID before knowing whether it is new saves a branch that is hard to predict.
+        found[np.uint64(size)], counts[np.uint64(size)] = id_, 0
+        while True:
+            place = min(np.uint64(np.uint32(slots[slot])), np.uint64(size))
+            if found[place] == id_:
+                break
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        slots[slot] = out[i] = place
+        counts[place] += 1
+        size += place == np.uint64(size)
+    return size
+
+
+@inline
+def slots_for(count: int) -> int:
+    slots = 16
+    while slots * 2 < count * 3:
+        slots *= 2
+    return slots
+
+
+@kernel
+def pack(
+    start: int,
+    stop: int,
+    bags: Bags,
+    distinct: Array,
+    repeats: Array,
+    starts: Array,
+    inverse: Array,
+    fields_out: Array,
+    ids_out: Array,
+    repeats_out: Array,
+) -> None:
+    """Join the fields' lists, each at its place in `starts`, and renumber `inverse` to match."""
+    for field in range(start, stop):
+        first = position_of(bags, field * bags.samples)
+        base = starts[field]
+        for i in range(starts[field + 1] - base):
+            source, target = np.uint64(first + i), np.uint64(base + i)
+            fields_out[target], ids_out[target] = field, distinct[source]
+            repeats_out[target] = repeats[source]
+        places = inverse[first : position_of(bags, (field + 1) * bags.samples)]
+        for i in range(len(places)):
+            places[i] += np.int32(base)

@@ -1,0 +1,5 @@
+"""Layers for PyTorch models."""
+
+from manyhot.nn.embedding import DynamicEmbedding as DynamicEmbedding
+from manyhot.nn.embedding import DynamicEmbeddingBag as DynamicEmbeddingBag
+from manyhot.nn.table import EmbeddingTable as EmbeddingTable

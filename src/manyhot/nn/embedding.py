@@ -1,0 +1,227 @@
+"""Embedding layers that take raw 64-bit IDs and grow."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from manyhot.nn import inputs
+from manyhot.nn.lookup import look_up
+from manyhot.nn.parameter import TableParameter
+from manyhot.nn.table import NUMPY_TYPES, STATE_KEYS, TABLES_LEFT_OUT, EmbeddingTable
+from manyhot.ragged import Ragged
+from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.table.pooling import CHOICES, MODES
+from manyhot.table.table import Table
+
+
+class _TableLayer(nn.Module):
+    """A module around one table: its settings, its type and its place in `state_dict`."""
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        fields: int | None = None,
+        entry: Entry | str | None = None,
+        max_rows: int | None = None,
+        padding_id: int | None = None,
+        init_std: float = 0.01,
+        seed: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        dtype = dtype or torch.get_default_dtype()
+        _check_placement(dtype, torch.device("cpu" if device is None else device))
+        entry = Entry.parse(entry) if isinstance(entry, str) else entry
+        if not isinstance(entry, CountFilterEntry | ProbabilityEntry | None):
+            raise TypeError(f"entry must be a CountFilterEntry or ProbabilityEntry, not {entry!r}")
+        deviation: object = init_std
+        if not isinstance(deviation, Real) or not 0 <= init_std < math.inf:
+            raise ValueError(f"init_std must be a finite number of at least 0, not {init_std!r}")
+        if fields is not None:
+            fields = inputs.whole_number("fields", fields, 1, 2**24)
+        if padding_id is not None:
+            padding_id = inputs.signed_bits("padding_id", padding_id)
+        if seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        core = Table(
+            {"weight": inputs.whole_number("dim", dim, 1)},
+            dtype=NUMPY_TYPES[dtype],
+            entry=entry,
+            max_rows=None if max_rows is None else inputs.whole_number("max_rows", max_rows, 1),
+            seed=inputs.signed_bits("seed", seed),
+            init_std=float(init_std),
+        )
+        self.weight = TableParameter(EmbeddingTable(core, fields, padding_id))
+
+    @property
+    def table(self) -> EmbeddingTable:
+        return self.weight.table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def extra_repr(self) -> str:
+        names = "fields", "entry", "max_rows", "padding_id"
+        settings = {name: getattr(self.table, name) for name in names}
+        shown = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        return ", ".join([str(self.table.dim), *shown])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, TableParameter):
+            raise TypeError("a growing table's weight cannot be replaced; use layer.table.set")
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        moved = fn(torch.zeros(1, dtype=self.table.dtype, device="cpu"))
+        _check_placement(moved.dtype, moved.device)
+        if moved.is_shared():
+            raise RuntimeError("a growing table cannot be shared between processes")
+        if moved.dtype != self.table.dtype:
+            self.weight.cast(moved.dtype)
+        # The base class serves whatever else a subclass has added.
+        weight, self._parameters["weight"] = self.weight, None
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["weight"] = weight
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        own: dict[str, Any] = {}
+        super()._save_to_state_dict(own, prefix, keep_vars=True)  # type: ignore[no-untyped-call]
+        del own[prefix + "weight"]
+        for key, value in own.items():
+            detach = isinstance(value, Tensor) and not keep_vars
+            destination[key] = value.detach() if detach else value
+        if not TABLES_LEFT_OUT.get():
+            for name, value in self.table.state_dict().items():
+                destination[f"{prefix}table.{name}"] = value
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {name: f"{prefix}table.{name}" for name in STATE_KEYS}
+        rest = dict(state_dict)
+        saved = {name: rest.pop(key) for name, key in keys.items() if key in rest}
+        if rest.pop(prefix + "weight", None) is not None:
+            unexpected_keys.append(prefix + "weight")
+        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if prefix + "weight" in missing_keys:
+            missing_keys.remove(prefix + "weight")
+        lacking = [key for name, key in keys.items() if name not in saved]
+        if not saved:
+            missing_keys.extend([] if TABLES_LEFT_OUT.get() else lacking)
+        elif lacking:
+            error_msgs.append(f"cannot load {prefix}table without {', '.join(lacking)}")
+        else:
+            try:
+                self.table.load_state_dict(saved)
+            except ValueError as error:
+                error_msgs.append(f"cannot load {prefix}table: {error}")
+
+
+class DynamicEmbedding(_TableLayer):
+    """`nn.Embedding` for raw IDs: any 64-bit integer gets a row of its own when first trained on.
+
+    Args:
+        dim: the width of a row.
+        fields: how many separate ID spaces there are. Input then has shape `(batch, fields)`.
+        entry: when an ID earns a row; by default at once. Until then it reads as zeros.
+        max_rows: an optimizer's step that ends with more rows drops the coldest, down to 90%.
+        padding_id: an ID that reads as zeros and never gets a row.
+        init_std: the deviation of a new row's normally distributed numbers.
+        seed: decides, with field and ID, a new row; by default drawn from torch's generator.
+        dtype: float32 or float64.
+        device: the CPU.
+
+    >>> layer = mh.nn.DynamicEmbedding(8, entry=mh.CountFilterEntry(2))
+    >>> layer(torch.tensor([2**60, -5, 2**60])).shape
+    torch.Size([3, 8])
+    >>> layer, layer.table.ids().tolist()
+    (DynamicEmbedding(8, entry=count_filter_entry:2), [1152921504606846976])
+    """
+
+    # Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
+    @torch._disable_dynamo
+    def forward(self, input: Tensor | Ragged) -> Any:
+        """A row for each ID: a tensor with one more axis, or a Ragged of rows."""
+        request = inputs.single_ids(input, self.table.fields)
+        rows = look_up(self.weight, request, None, None, self.training)
+        return Ragged(rows, input.offsets, input.shape) if isinstance(input, Ragged) else rows
+
+
+class DynamicEmbeddingBag(_TableLayer):
+    """`nn.EmbeddingBag` for raw IDs. It takes the keywords of `DynamicEmbedding` too.
+
+    Args:
+        dim: the width of a row.
+        mode: sum, mean, sqrtn (the sum over the root of the length), max, first or last.
+        include_last_offset: whether `offsets` ends with the number of IDs.
+
+    The padding ID is left out of its bag, and an empty bag gives zeros. With weights w, a mean
+    divides by Σw and sqrtn by √Σw².
+
+    >>> bag = mh.nn.DynamicEmbeddingBag(8, "mean", fields=2)
+    >>> bag(mh.Ragged.from_lists([[[1, 2, 3], []], [[2], [2, 9]]])).shape
+    torch.Size([2, 2, 8])
+    >>> len(bag.table)
+    5
+    """
+
+    def __init__(
+        self, dim: int, mode: str = "sum", *, include_last_offset: bool = False, **settings: Any
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+        super().__init__(dim, **settings)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    @torch._disable_dynamo
+    def forward(
+        self,
+        input: Tensor | Ragged,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | Ragged | None = None,
+    ) -> Tensor:
+        """A row for each bag."""
+        request = inputs.bagged_ids(input, offsets, self.table.fields, self.include_last_offset)
+        weights = None
+        if per_sample_weights is not None:
+            if self.mode in CHOICES:
+                raise ValueError(f"per_sample_weights need sum, mean or sqrtn, not {self.mode}")
+            weights = inputs.sample_weights(per_sample_weights, input)
+        return look_up(self.weight, request, self.mode, weights, self.training)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _check_placement(dtype: torch.dtype, device: torch.device) -> None:
+    if dtype not in NUMPY_TYPES:
+        raise TypeError(
+            f"a growing table is float32 or float64, not {dtype}; for half precision use autocast"
+        )
+    if device.type != "cpu":
+        raise ValueError(
+            f"a growing table lives on the CPU, not on {device}; "
+            "move the rest of the model, and the rows that a lookup returns"
+        )

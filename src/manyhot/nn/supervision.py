@@ -1,0 +1,79 @@
+"""Raise at an optimizer's step if a table would silently go untrained."""
+
+import functools
+import gc
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+# Autograd numbers its nodes as each thread makes them, which serves as a clock.
+Moment = tuple[int, int]
+
+_unheld: dict[int, tuple[weakref.ref[Any], Moment]] = {}
+_last_steps: weakref.WeakKeyDictionary[Optimizer, Moment] = weakref.WeakKeyDictionary()
+
+_REMEDY = (
+    "Give it to an optimizer of mh.optim, which can train the whole model; "
+    "mh.split_parameters(model) separates the tables from the rest. "
+    "Or freeze it with requires_grad_(False)."
+)
+
+
+@functools.cache
+def supervise_steps(table_type: type[Any]) -> None:
+    """From the first table on, check before every step of any optimizer."""
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for group in optimizer.param_groups:
+            for held in group["params"]:
+                if type(held) is table_type and held.requires_grad:
+                    _check_holder(optimizer, held)
+        # A model that the program has dropped may linger in a cycle, so look twice.
+        if _unheld and _missed(optimizer) and gc.collect() >= 0 and (missed := _missed(optimizer)):
+            raise RuntimeError(f"{missed} has a gradient, but no optimizer holds it. {_REMEDY}")
+        note_step(optimizer)
+
+    register_optimizer_step_pre_hook(check)
+
+
+def note_unheld(parameter: Any) -> None:
+    """A table that no optimizer holds has just received a gradient."""
+    key = id(parameter)
+    _unheld[key] = weakref.ref(parameter, lambda _: _unheld.pop(key, None)), _now()
+
+
+def note_step(optimizer: Optimizer) -> None:
+    """Gradients from before this moment are none of the optimizer's concern."""
+    _last_steps[optimizer] = _now()
+
+
+def _check_holder(optimizer: Optimizer, parameter: Any) -> None:
+    if optimizer not in parameter.optimizers:
+        kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+        raise RuntimeError(f"{kind} cannot train a growing table. {_REMEDY}")
+
+
+def _missed(optimizer: Optimizer) -> str | None:
+    """An unheld table that shares this optimizer's loop, as opposed to one left from earlier.
+
+    Its gradient came after the optimizer's last step, or with no forward pass since.
+    """
+    now = _now()
+    last_step = _last_steps.get(optimizer, now)
+    for reference, moment in list(_unheld.values()):
+        parameter = reference()
+        recent = moment == now or (moment[0] == now[0] == last_step[0] and moment > last_step)
+        unheld = parameter is not None and not parameter.optimizers and parameter.requires_grad
+        if recent and unheld and parameter.grad is not None:
+            return repr(parameter.table)
+    return None
+
+
+def _now() -> Moment:
+    return threading.get_ident(), torch.autograd._get_sequence_nr()

@@ -1,0 +1,250 @@
+"""What `layer.table` is: the rows of an embedding layer, by ID."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.nn.inputs import any_ids, whole_number
+from manyhot.nn.replay import LookupLog
+from manyhot.table import snapshot
+from manyhot.table.entry import Entry
+from manyhot.table.state import RowStates
+from manyhot.table.table import Table
+
+_CLOCK = ("num_fields", "seed", "step", "lookups")
+STATE_KEYS = (*snapshot.NAMES, *_CLOCK)
+NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+# While this is set, `state_dict` and `load_state_dict` pass over tables.
+TABLES_LEFT_OUT = contextvars.ContextVar("tables_left_out", default=False)
+
+
+@contextlib.contextmanager
+def tables_left_out() -> Iterator[None]:
+    token = TABLES_LEFT_OUT.set(True)
+    try:
+        yield
+    finally:
+        TABLES_LEFT_OUT.reset(token)
+
+
+class EmbeddingTable:
+    """The rows of a `DynamicEmbedding` or `DynamicEmbeddingBag`.
+
+    Methods take IDs as a tensor, an array or a list, of any shape. Set `counting` to False to stop
+    lookups from counting and admitting, as in a second pass over the same data.
+
+    >>> table = mh.nn.DynamicEmbedding(2).table
+    >>> table.set([7, -1], torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
+    >>> table.ids().tolist(), table.get([7, 8]).tolist()
+    ([-1, 7], [[1.0, 2.0], [0.0, 0.0]])
+    """
+
+    def __init__(self, core: Table, fields: int | None, padding_id: int | None) -> None:
+        self.fields = fields
+        self.padding_id = padding_id
+        self.counting = True
+        # The rest is for the layers, optimizers and checkpoints of this package.
+        self.core = core
+        self.states = RowStates()
+        self.log = LookupLog()
+        self.writes = 0
+        # Kernels release the GIL, and growth moves the memory that they read.
+        self.lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self.core)
+
+    def __repr__(self) -> str:
+        return f"EmbeddingTable({len(self):,} rows of {self.dim}, {self.waiting:,} IDs waiting)"
+
+    @property
+    def dim(self) -> int:
+        return int(self.core.columns["weight"].stop)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        with self.lock:
+            return torch.float32 if self.core.rows.itemsize == 4 else torch.float64
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.core.entry
+
+    @property
+    def max_rows(self) -> int | None:
+        return self.core.max_rows
+
+    @property
+    def waiting(self) -> int:
+        """How many IDs have a counter but no row yet."""
+        return self.core.waiting
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of rows, their optimizer state, counters and the index."""
+        return self.core.nbytes
+
+    def ids(self, field: int = 0) -> Tensor:
+        """The field's IDs that have a row, in rising order."""
+        tag = self._checked(field) + 1
+        with self.lock:
+            pieces = [slots["id"][slots["tag"] == tag] for slots in self.core.slots(admitted=True)]
+        return torch.from_numpy(np.sort(np.concatenate(pieces)))
+
+    def contains(self, ids: Any, field: int = 0) -> Tensor:
+        """Whether each ID has a row."""
+        fields, flat, shape = self._keys(ids, field)
+        with self.lock:
+            return torch.from_numpy((self.core.find(fields, flat) >= 0).reshape(shape))
+
+    def get(self, ids: Any, field: int = 0) -> Tensor:
+        """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
+        fields, flat, shape = self._keys(ids, field)
+        with self.lock:
+            rows = self.core.find(fields, flat)
+            values = self.core.rows[rows.clip(0), : self.dim]
+        values[rows < 0] = 0
+        return torch.from_numpy(values.reshape(*shape, self.dim))
+
+    def set(self, ids: Any, rows: Any, field: int = 0) -> None:
+        """Give IDs these rows, whatever the entry rule. Of a repeated ID, the last row stays.
+
+        Counts and optimizer state are kept. The padding ID is passed over.
+        """
+        fields, flat, shape = self._keys(ids, field)
+        values = torch.as_tensor(rows, dtype=self.dtype).detach()
+        if not values.is_cpu:
+            raise ValueError(f"the table is on the CPU, but the rows are on {values.device}")
+        if values.shape != (*shape, self.dim):
+            raise ValueError(
+                f"rows must have shape {(*shape, self.dim)}, not {tuple(values.shape)}"
+            )
+        matrix = values.numpy().reshape(-1, self.dim)
+        if self.padding_id is not None:
+            kept = flat != self.padding_id
+            fields, flat, matrix = fields[kept], flat[kept], matrix[kept]
+        with self.lock:
+            numbers = self.core.insert(fields, flat)
+            self.core.rows[numbers, : self.dim] = matrix
+            self.writes += 1
+
+    def remove(self, ids: Any, field: int = 0) -> int:
+        """Forget these IDs' rows, state and counts. Returns how many rows went."""
+        fields, flat, _ = self._keys(ids, field)
+        with self.lock:
+            before = len(self)
+            self.core.remove(fields, flat)
+            return before - len(self)
+
+    def evict(self, idle_steps: int | None = None, min_count: int | None = None) -> int:
+        """Forget cold IDs, waiting ones too, in all fields. Returns how many rows went.
+
+        An ID goes if no training lookup held it in the last `idle_steps` optimizer steps or since,
+        or if it has occurred fewer than `min_count` times.
+        """
+        if idle_steps is None and min_count is None:
+            raise ValueError("give idle_steps, min_count or both")
+        if idle_steps is not None:
+            idle_steps = whole_number("idle_steps", idle_steps, 0)
+        if min_count is not None:
+            min_count = whole_number("min_count", min_count, 0)
+        with self.lock:
+            before = len(self)
+            self.core.evict(idle_steps, min_count)
+            return before - len(self)
+
+    def clock(self) -> dict[str, int]:
+        """The numbers that are saved beside the rows."""
+        numbers = self.fields or 1, self.core.seed, self.core.step, self.core.lookups
+        return dict(zip(_CLOCK, numbers, strict=True))
+
+    def blank(self, clock: Mapping[str, int]) -> Table:
+        """An empty core with this table's settings, for saved rows to be loaded into."""
+        if clock["num_fields"] != (self.fields or 1):
+            raise ValueError(f"it has {clock['num_fields']} fields, not {self.fields or 1}")
+        if not 0 <= clock["step"] <= MAX_COUNT or clock["lookups"] < 0:
+            raise ValueError("its step or number of lookups is out of range")
+        core = Table(
+            {"weight": self.dim},
+            dtype=NUMPY_TYPES[self.dtype],
+            entry=self.entry,
+            max_rows=self.max_rows,
+            seed=clock["seed"],
+            init_std=self.core.init_std,
+        )
+        core.step, core.lookups = clock["step"], clock["lookups"]
+        return core
+
+    def replace_core(self, core: Table) -> None:
+        with self.lock:
+            core.removals = self.core.removals + 1
+            self.core = core
+            self.log.clear()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the weights, counts and ages. Optimizers save their own state."""
+        with self.lock:
+            clock = {name: np.array(number, np.int64) for name, number in self.clock().items()}
+            arrays = snapshot.snapshot(self.core) | clock
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Replace all rows, or raise ValueError and change nothing."""
+        arrays = {name: as_array(name, state[name]) for name in STATE_KEYS}
+        if any(arrays[name].shape or arrays[name].dtype != np.int64 for name in _CLOCK):
+            raise ValueError(f"each of {', '.join(_CLOCK)} must be one integer")
+        core = self.blank({name: int(arrays[name]) for name in _CLOCK})
+        snapshot.restore(core, arrays, self.fields or 1)
+        with self.lock:
+            self.states.move_to(core)
+            self.replace_core(core)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self.dim, self.dtype, self.entry, self.max_rows, self.core.init_std
+        saved = self.state_dict(), self.counting
+        return _empty_table, (*settings, self.fields, self.padding_id), saved
+
+    def __setstate__(self, saved: tuple[Mapping[str, Tensor], bool]) -> None:
+        state, self.counting = saved
+        self.load_state_dict(state)
+
+    def _checked(self, field: int) -> int:
+        number = whole_number("field", field, -(2**63))
+        if not 0 <= number < (self.fields or 1):
+            raise IndexError(f"field {number} is out of range: the table has {self.fields or 1}")
+        return number
+
+    def _keys(self, ids: Any, field: int) -> tuple[Array, Array, tuple[int, ...]]:
+        flat, shape = any_ids(ids)
+        return np.full(len(flat), self._checked(field), np.int32), flat, shape
+
+
+def as_array(name: str, value: object) -> Array:
+    """A saved tensor as an array, wherever it was loaded to."""
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def _empty_table(
+    dim: int,
+    dtype: torch.dtype,
+    entry: Entry | None,
+    max_rows: int | None,
+    init_std: float,
+    fields: int | None,
+    padding_id: int | None,
+) -> EmbeddingTable:
+    core = Table(
+        {"weight": dim}, dtype=NUMPY_TYPES[dtype], entry=entry, max_rows=max_rows, init_std=init_std
+    )
+    return EmbeddingTable(core, fields, padding_id)

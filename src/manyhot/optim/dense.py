@@ -1,0 +1,123 @@
+"""Apply a rule to an ordinary parameter, whose gradient is dense or has sparse rows."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.fusion.expression import REDUCTIONS, Node
+from manyhot.nn.table import NUMPY_TYPES
+from manyhot.table.pooling import MAX_LANES
+from manyhot.table.state import State
+from manyhot.table.update import Update
+
+_TORCH_NAMES = {"power": "pow", "equal": "eq"}
+
+
+def state_shape(parameter: Tensor, state: State) -> tuple[int, ...]:
+    return (_count_rows(parameter), 1) if state.per_row else tuple(parameter.shape)
+
+
+def state_dtype(parameter: Tensor) -> torch.dtype:
+    """Sums of squares overflow or stall in half precision."""
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def fit_state(parameter: Tensor, held: dict[str, Tensor], states: Mapping[str, State]) -> None:
+    """Make `held` have exactly these states."""
+    if held.keys() != states.keys():
+        for name in held.keys() - states.keys():
+            del held[name]
+        for name, state in states.items():
+            if name not in held:
+                shape, dtype = state_shape(parameter, state), state_dtype(parameter)
+                held[name] = parameter.new_full(shape, state.initial, dtype=dtype)
+
+
+def update_dense(
+    parameter: Tensor,
+    grad: Tensor,
+    held: dict[str, Tensor],
+    update: Update,
+    states: Mapping[str, State],
+    settings: Mapping[str, float],
+) -> None:
+    if not parameter.is_floating_point():
+        raise TypeError(f"mh.optim trains real parameters, not {parameter.dtype}")
+    fit_state(parameter, held, states)
+    for name, state in states.items():
+        if held[name].shape != state_shape(parameter, state):
+            raise ValueError(f"the state {name} no longer has the shape of its parameter")
+    count = _count_rows(parameter)
+    width = parameter.numel() // max(count, 1)
+    rows = None
+    if grad.is_sparse and grad.sparse_dim() == 1 and parameter.dim() > 1:
+        grad = grad.coalesce()
+        rows, grad = grad.indices()[0], grad.values()
+        if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < count:
+            raise IndexError("a sparse gradient names a row that its parameter lacks")
+    elif grad.layout != torch.strided:
+        grad = grad.to_dense()
+    if grad.numel() == 0:
+        return
+    grad = grad.reshape(count if rows is None else len(rows), width)
+
+    tensors = {"weight": parameter, **held}
+    fits_kernel = parameter.dtype in NUMPY_TYPES and not (update.reduces and width > MAX_LANES)
+    if fits_kernel and all(
+        x.is_cpu and x.dtype == parameter.dtype and x.is_contiguous() for x in tensors.values()
+    ):
+        places = {name: (x.numpy(force=True).reshape(count, -1), 0) for name, x in tensors.items()}
+        numbers = np.arange(count) if rows is None else rows.contiguous().numpy()
+        grads = grad.to(parameter.dtype).contiguous().numpy(force=True)
+        update.run(numbers, grads, places, settings, torch.get_num_threads(), specialise=False)
+        torch.autograd.graph.increment_version(parameter)
+    else:
+        _update_with_torch(tensors, grad, rows, update, settings)
+
+
+def _update_with_torch(
+    tensors: Mapping[str, Tensor],
+    grad: Tensor,
+    rows: Tensor | None,
+    update: Update,
+    settings: Mapping[str, float],
+) -> None:
+    """The rule step by step, for the devices, types and layouts that have no kernel."""
+    dtype = state_dtype(tensors["weight"])
+    chosen: Any = ... if rows is None else rows
+    arguments = {name: x[chosen].reshape(len(grad), -1).to(dtype) for name, x in tensors.items()}
+    arguments["grad"] = grad.to(dtype)
+
+    @functools.cache
+    def value_of(node: Node) -> Tensor:
+        if node.value in arguments:
+            return arguments[str(node.value)]
+        if not node.operands:
+            number = settings[node.value] if isinstance(node.value, str) else node.value
+            return grad.new_full((1, 1), float(number or 0), dtype=dtype)
+        operands = [value_of(operand) for operand in node.operands]
+        if node.operation == "where":
+            operands[0] = operands[0] != 0
+        function = getattr(torch, _TORCH_NAMES.get(node.operation, node.operation))
+        options = {"dim": -1, "keepdim": True} if node.operation in REDUCTIONS else {}
+        result: Tensor = function(*operands, **options)
+        return result.to(dtype)
+
+    # A result may be an argument itself, which another write is about to replace.
+    writes = {name: node for name, node in update.program.writes.items() if name in tensors}
+    results = {name: value_of(node).clone() for name, node in writes.items()}
+    # The cache refers to itself, so its temporaries would otherwise wait for the collector.
+    value_of.cache_clear()
+    for name, result in results.items():
+        target = tensors[name]
+        shape = target.shape if rows is None else (len(rows), *target.shape[1:])
+        target[chosen] = result.expand_as(arguments[name]).reshape(shape).to(target.dtype)
+
+
+def _count_rows(parameter: Tensor) -> int:
+    """A matrix or higher has a row for each place on its first axis. A vector is one row."""
+    return len(parameter) if parameter.dim() > 1 else 1

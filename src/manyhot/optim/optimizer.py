@@ -1,0 +1,195 @@
+"""The base of manyhot's optimizers: one rule, applied to tables and to dense parameters."""
+
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from manyhot.nn.parameter import TableParameter
+from manyhot.nn.supervision import note_step
+from manyhot.nn.table import TABLES_LEFT_OUT, as_array
+from manyhot.optim import dense
+from manyhot.table.state import State
+from manyhot.table.update import Update, update_for
+
+Group = dict[str, Any]
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Subclass this with a `rule` and its `states`, and it is compiled into one kernel.
+
+    The rule is NumPy code that updates `weight` and its states in place, given `grad`. Its other
+    arguments are the group's settings of the same names. Only the rows that have a gradient are
+    updated. A state of a table lies beside its row in memory.
+
+    >>> class SignSGD(mh.optim.Optimizer):
+    ...     def __init__(self, params, lr=0.01):
+    ...         super().__init__(params, {"lr": lr})
+    ...
+    ...     @staticmethod
+    ...     def rule(weight, grad, lr):
+    ...         weight -= lr * np.sign(grad)
+    >>> layer = mh.nn.DynamicEmbedding(2, init_std=0)
+    >>> optimizer = SignSGD(layer.parameters(), lr=0.5)
+    >>> (3 * layer(torch.tensor([7]))).sum().backward()
+    >>> optimizer.step()
+    >>> layer.table.get(7)
+    tensor([-0.5000, -0.5000])
+    """
+
+    rule: ClassVar[Callable[..., None]]
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        super().__init__(params, defaults)
+        note_step(self)
+
+    def states(self, group: Group) -> dict[str, State]:
+        """What the rule remembers between steps, by the names of its arguments."""
+        return {}
+
+    def settings(self, group: Group) -> Mapping[str, Any]:
+        """The rule's numbers, by name. An argument that gets none, or None, is passed as None."""
+        return group
+
+    def check(self, group: Group) -> None:
+        """Raise ValueError if a new group's settings are unfit."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self.check(self.defaults | param_group)
+        super().add_param_group(param_group)
+        self._hold_tables()
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._step_group(group)
+        return loss
+
+    def tables(self) -> Iterator[tuple[TableParameter, Group]]:
+        """The tables that this optimizer holds, each with its group."""
+        for group in self.param_groups:
+            yield from ((p, group) for p in group["params"] if type(p) is TableParameter)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in torch. A table's entry is a copy of its state, by ID."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if self.state.get(parameter):
+                    dense.fit_state(parameter, self.state[parameter], self.states(group))
+        exported = {} if TABLES_LEFT_OUT.get() else self._export_tables()
+        self.state.update(exported)
+        try:
+            return super().state_dict()
+        finally:
+            for parameter in exported:
+                del self.state[parameter]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but state that does not fit raises ValueError and changes nothing."""
+        saved_groups = state_dict["param_groups"]
+        if [len(g["params"]) for g in saved_groups] != [
+            len(g["params"]) for g in self.param_groups
+        ]:
+            raise ValueError("the saved optimizer has other groups of parameters")
+        tables, others = [], {}
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            if lacking := self.defaults.keys() - saved.keys() - {"differentiable"}:
+                raise ValueError(f"the saved optimizer is of another kind: it lacks {lacking}")
+            states = self.states(saved)
+            for parameter, key in zip(group["params"], saved["params"], strict=True):
+                held = state_dict["state"].get(key, {})
+                if type(parameter) is TableParameter:
+                    arrays = {name: as_array(name, value) for name, value in held.items()}
+                    with parameter.table.lock:
+                        parameter.table.states.check(parameter.table.core, states, arrays)
+                    tables.append((parameter.table, states, arrays))
+                elif held:
+                    others[parameter] = _checked_copy(parameter, held, states)
+        # torch would cast each state to its parameter's type, half precision included.
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state.update(others)
+        for table, states, arrays in [] if TABLES_LEFT_OUT.get() else tables:
+            with table.lock:
+                table.states.load(table.core, self, states, arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "table_states": list(self._export_tables().items())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        exported = dict(state.pop("table_states", []))
+        super().__setstate__(state)
+        self._hold_tables()
+        for parameter, group in self.tables():
+            if parameter in exported:
+                arrays = {name: value.numpy() for name, value in exported[parameter].items()}
+                parameter.table.states.load(parameter.table.core, self, self.states(group), arrays)
+
+    def _hold_tables(self) -> None:
+        for parameter, _ in self.tables():
+            parameter.optimizers.add(self)
+
+    def _export_tables(self) -> dict[Tensor, dict[str, Tensor]]:
+        exported: dict[Tensor, dict[str, Tensor]] = {}
+        for parameter, group in self.tables():
+            table = parameter.table
+            with table.lock:
+                if arrays := table.states.export(table.core, self, self.states(group)):
+                    exported[parameter] = {name: torch.from_numpy(x) for name, x in arrays.items()}
+        return exported
+
+    def _step_group(self, group: Group) -> None:
+        states = self.states(group)
+        settings = {
+            name: float(value)
+            for name, value in self.settings(group).items()
+            if isinstance(value, float | int | Real | Tensor)
+        }
+        per_row = frozenset(name for name, state in states.items() if state.per_row)
+        maximize = bool(group.get("maximize"))
+        update = update_for(type(self).rule, tuple(states), per_row, tuple(settings), maximize)
+        for parameter in group["params"]:
+            if type(parameter) is TableParameter:
+                with parameter.table.lock:
+                    self._step_table(parameter, update, states, settings)
+            elif (grad := parameter.grad) is not None:
+                dense.update_dense(parameter, grad, self.state[parameter], update, states, settings)
+
+    def _step_table(
+        self,
+        parameter: TableParameter,
+        update: Update,
+        states: Mapping[str, State],
+        settings: Mapping[str, float],
+    ) -> None:
+        table, core = parameter.table, parameter.table.core
+        table.states.before_step(core, self)
+        if gradient := parameter.pending():
+            columns = {"weight": "weight", **table.states.claim(core, self, states)}
+            places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
+            update.run(gradient.rows, gradient.values, places, settings, torch.get_num_threads())
+            # Memory that an array still views cannot be remapped.
+            del places
+            table.writes += 1
+        if parameter.requires_grad:
+            core.end_step()
+            table.log.clear()
+
+
+def _checked_copy(
+    parameter: Tensor, held: Mapping[str, Any], states: Mapping[str, State]
+) -> dict[str, Tensor]:
+    shapes = {name: dense.state_shape(parameter, state) for name, state in states.items()}
+    found = {name: tuple(getattr(value, "shape", ())) for name, value in held.items()}
+    if found != shapes:
+        raise ValueError(f"a parameter's saved state has the shapes {found}, not {shapes}")
+    dtype = dense.state_dtype(parameter)
+    return {name: value.to(parameter.device, dtype, copy=True) for name, value in held.items()}

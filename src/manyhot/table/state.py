@@ -1,0 +1,138 @@
+"""Optimizers' state, kept in columns beside the weights."""
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.table.snapshot import check_arrays, in_order
+from manyhot.table.table import Table
+
+
+@dataclass(frozen=True)
+class State:
+    """What an optimizer remembers: a number for each weight, or with `per_row` for each row."""
+
+    initial: float = 0.0
+    per_row: bool = False
+
+    def width(self, dim: int) -> int:
+        return 1 if self.per_row else dim
+
+
+@dataclass
+class _Early:
+    """State that was loaded while the weights that belong with it may still be to come."""
+
+    states: Mapping[str, State]
+    arrays: Mapping[str, Array]
+    written: bool
+
+
+class RowStates:
+    """Each owner has columns of its own, which go once it has gone."""
+
+    def __init__(self) -> None:
+        self._prefixes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self._early: weakref.WeakKeyDictionary[object, _Early] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
+        self._weights_are_new = False
+
+    def claim(self, table: Table, owner: object, states: Mapping[str, State]) -> dict[str, str]:
+        """Give the owner exactly these states, and return the name of each one's column."""
+        if owner not in self._prefixes:
+            self._prefixes[owner] = f"{next(self._numbers)}."
+        own = self._prefixes[owner]
+        others = tuple(prefix for prefix in self._prefixes.values() if prefix != own)
+        widths = {
+            name: span.stop - span.start
+            for name, span in table.columns.items()
+            if name == "weight" or name.startswith(others)
+        }
+        widths |= {own + name: state.width(widths["weight"]) for name, state in states.items()}
+        if widths.keys() != table.columns.keys():
+            table.change_columns(widths, {own + name: x.initial for name, x in states.items()})
+        return {name: own + name for name in states}
+
+    def has_state(self, table: Table, owner: object) -> bool:
+        prefix = self._prefixes.get(owner)
+        return prefix is not None and any(name.startswith(prefix) for name in table.columns)
+
+    def before_step(self, table: Table, owner: object) -> None:
+        self._weights_are_new = False
+        self.settle(table, owner)
+        self._early.pop(owner, None)
+
+    def settle(self, table: Table, owner: object) -> None:
+        """Write state that was loaded while the table was empty, or raise."""
+        if (early := self._early.get(owner)) and not early.written:
+            self._write(table, owner, early.states, early.arrays)
+            early.written = True
+
+    def export(self, table: Table, owner: object, states: Mapping[str, State]) -> dict[str, Array]:
+        """The owner's state by ID, or nothing if it has none yet."""
+        self.settle(table, owner)
+        if not states or not self.has_state(table, owner):
+            return {}
+        columns = self.claim(table, owner, states)
+        slots = in_order(table, admitted=True)
+        arrays = {"row_fields": slots["tag"] - 1, "row_ids": slots["id"].copy()}
+        return arrays | {name: table.read(slots, column) for name, column in columns.items()}
+
+    def check(self, table: Table, states: Mapping[str, State], arrays: Mapping[str, Array]) -> None:
+        """Raise unless `load` can take these arrays."""
+        if arrays:
+            dim = table.columns["weight"].stop
+            widths = {name: state.width(dim) for name, state in states.items()}
+            check_arrays(arrays, {"row_ids": np.int64, "row_fields": np.int32}, widths)
+            if len(table):
+                _rows_of(table, arrays)
+
+    def load(
+        self, table: Table, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
+    ) -> None:
+        """Replace the owner's state. As in torch, the weights may be loaded before or after."""
+        self._early.pop(owner, None)
+        self.claim(table, owner, {})
+        if arrays:
+            if written := len(table) > 0 or len(arrays["row_ids"]) == 0:
+                self._write(table, owner, states, arrays)
+            if not (written and self._weights_are_new):
+                copies = {name: array.copy() for name, array in arrays.items()}
+                self._early[owner] = _Early(states, copies, written)
+
+    def move_to(self, table: Table) -> None:
+        """Newly loaded weights get the state that was loaded just before them, and no other."""
+        for owner, early in self._early.items():
+            try:
+                self._write(table, owner, early.states, early.arrays)
+            except ValueError:
+                if not early.written:
+                    raise
+        self.forget_early()
+
+    def forget_early(self) -> None:
+        self._early.clear()
+        self._weights_are_new = True
+
+    def _write(
+        self, table: Table, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
+    ) -> None:
+        rows = _rows_of(table, arrays)
+        for name, column in self.claim(table, owner, states).items():
+            table.rows[rows, table.columns[column]] = arrays[name]
+
+
+def _rows_of(table: Table, arrays: Mapping[str, Array]) -> Array:
+    rows = table.find(*(np.ascontiguousarray(arrays[name]) for name in ("row_fields", "row_ids")))
+    if (rows < 0).any():
+        raise ValueError(
+            "the optimizer's state names IDs that the table lacks; "
+            "first load the model's state_dict that was saved with it"
+        )
+    if len(rows) and np.bincount(rows).max() > 1:
+        raise ValueError("an ID occurs twice in the optimizer's state")
+    return rows
