@@ -18,7 +18,7 @@ _HARMLESS_METHODS = frozenset(
     {"__hash__", "__len__", "__dir__", "requires_grad_", "size", "dim", "ndimension", "stride"}
     | {"numel", "nelement", "element_size", "is_floating_point", "is_complex", "is_contiguous"}
     | {"get_device", "is_inference", "is_shared", "is_pinned", "data_ptr", "untyped_storage"}
-    | {"new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
+    | {"backward", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"}
 )
 
 

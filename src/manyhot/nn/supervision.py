@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 # Autograd numbers its nodes as each thread makes them, which serves as a clock.
 Moment = tuple[int, int]
@@ -25,7 +28,7 @@ _REMEDY = (
 
 @functools.cache
 def supervise_steps(table_type: type[Any]) -> None:
-    """From the first table on, check before every step of any optimizer."""
+    """From the first table on, check around every step of any optimizer."""
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():
@@ -40,6 +43,8 @@ def supervise_steps(table_type: type[Any]) -> None:
         note_step(optimizer)
 
     register_optimizer_step_pre_hook(check)
+    # With a closure, backward runs inside the step.
+    register_optimizer_step_post_hook(check)
 
 
 def note_unheld(parameter: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
@@ -210,10 +211,10 @@ class EmbeddingTable:
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self.dim, self.dtype, self.entry, self.max_rows, self.core.init_std
-        saved = self.state_dict(), self.counting
+        saved = for_pickle(self.state_dict()), self.counting
         return _empty_table, (*settings, self.fields, self.padding_id), saved
 
-    def __setstate__(self, saved: tuple[Mapping[str, Tensor], bool]) -> None:
+    def __setstate__(self, saved: tuple[Mapping[str, Any], bool]) -> None:
         state, self.counting = saved
         self.load_state_dict(state)
 
@@ -230,9 +231,17 @@ class EmbeddingTable:
 
 def as_array(name: str, value: object) -> Array:
     """A saved tensor as an array, wherever it was loaded to."""
+    if isinstance(value, np.ndarray):
+        return value
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def for_pickle(tensors: Mapping[str, Tensor]) -> Mapping[str, Any]:
+    """A process being spawned gets tensors as open files, which these temporaries would close."""
+    spawning = get_spawning_popen() is not None
+    return {name: value.numpy() for name, value in tensors.items()} if spawning else tensors
 
 
 def _empty_table(

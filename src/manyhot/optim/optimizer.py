@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
-from manyhot.nn.table import TABLES_LEFT_OUT, as_array
+from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle
 from manyhot.optim import dense
 from manyhot.table.state import State
 from manyhot.table.update import Update, update_for
@@ -122,7 +122,8 @@ class Optimizer(torch.optim.Optimizer):
                 table.states.load(table.core, self, states, arrays)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "table_states": list(self._export_tables().items())}
+        exported = [(parameter, for_pickle(x)) for parameter, x in self._export_tables().items()]
+        return {**super().__getstate__(), "table_states": exported}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         exported = dict(state.pop("table_states", []))
@@ -130,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         self._hold_tables()
         for parameter, group in self.tables():
             if parameter in exported:
-                arrays = {name: value.numpy() for name, value in exported[parameter].items()}
+                arrays = {name: as_array(name, x) for name, x in exported[parameter].items()}
                 parameter.table.states.load(parameter.table.core, self, self.states(group), arrays)
 
     def _hold_tables(self) -> None:

@@ -62,7 +62,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
 def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
     """Read what `save` wrote into a model built the same way, and into its optimizers.
 
-    Pass the optimizers in the order of the save. Any that are left off the end start fresh.
+    Pass the optimizers in the order of the save. Leave them out to load the weights alone.
     A checkpoint that is damaged or does not fit raises ValueError and changes nothing.
     """
     model = _uncompiled(model)
