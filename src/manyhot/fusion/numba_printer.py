@@ -1,10 +1,10 @@
 """Print a traced rule as Numba source."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyhot.fusion.expression import Node
-from manyhot.fusion.trace import Program
+from manyhot.fusion.trace import Program, in_order
 from manyhot.kernels.cpu.jit import load_source
 
 _FORMS = {
@@ -13,25 +13,35 @@ _FORMS = {
     "multiply": "{0} * {1}",
     "divide": "{0} / {1}",
     "power": "simd.power({0}, {1})",
-    "negative": "real(-1) * {0}",
+    "negative": "{real}(-1) * {0}",
     "absolute": "simd.absolute({0})",
     "sqrt": "simd.sqrt({0})",
-    "exp": "simd.exp({0})",
-    "log": "simd.log({0})",
-    "sign": "simd.where({0} > 0, real(1), simd.where({0} < 0, real(-1), {0}))",
+    "exp": "elementary.exp({0})",
+    "log": "elementary.log({0})",
+    "sign": "simd.where({0} > 0, {real}(1), simd.where({0} < 0, {real}(-1), {0}))",
     # A NaN on either side comes through, as in NumPy.
     "minimum": "simd.where({0} != {0}, {0}, simd.where({0} < {1}, {0}, {1}))",
     "maximum": "simd.where({0} != {0}, {0}, simd.where({0} > {1}, {0}, {1}))",
     "where": "simd.where({0} != 0, {1}, {2})",
     # LLVM removes the round trip through 0 and 1 where a comparison feeds `where`.
-    "less": "simd.where({0} < {1}, real(1), real(0))",
-    "less_equal": "simd.where({0} <= {1}, real(1), real(0))",
-    "greater": "simd.where({0} > {1}, real(1), real(0))",
-    "greater_equal": "simd.where({0} >= {1}, real(1), real(0))",
-    "equal": "simd.where({0} == {1}, real(1), real(0))",
-    "not_equal": "simd.where({0} != {1}, real(1), real(0))",
+    "less": "simd.where({0} < {1}, {real}(1), {real}(0))",
+    "less_equal": "simd.where({0} <= {1}, {real}(1), {real}(0))",
+    "greater": "simd.where({0} > {1}, {real}(1), {real}(0))",
+    "greater_equal": "simd.where({0} >= {1}, {real}(1), {real}(0))",
+    "equal": "simd.where({0} == {1}, {real}(1), {real}(0))",
+    "not_equal": "simd.where({0} != {1}, {real}(1), {real}(0))",
     "sum": "simd.lane_sum({0})",
-    "mean": "simd.lane_sum({0}) / real(simd.lane_count({0}))",
+    "mean": "simd.lane_sum({0}) / {real}(simd.lane_count({0}))",
+    "assign": "simd.like({model}, {0})",
+}
+
+# The general power calls the C library once per lane.
+_POWERS = {
+    2.0: "{0} * {0}",
+    3.0: "{0} * {0} * {0}",
+    0.5: "simd.sqrt({0})",
+    -0.5: "{real}(1) / simd.sqrt({0})",
+    -1.0: "{real}(1) / {0}",
 }
 
 _MODULE = """\
@@ -39,7 +49,7 @@ from math import inf, nan
 
 from numpy import {dtype} as real
 
-from manyhot.kernels.cpu import simd
+from manyhot.kernels.cpu import elementary, simd
 from manyhot.kernels.cpu.jit import inline
 
 
@@ -50,6 +60,16 @@ def rule({arguments}):
 """
 
 
+def print_node(node: Node, operands: Sequence[str], *, real: str = "real", model: str = "") -> str:
+    """One operation, in the type named `real`. An assignment takes the type of `model`."""
+    if node.operation == "constant":
+        return f"{real}({node.value!r})"
+    form = _FORMS[node.operation]
+    if node.operation == "power" and isinstance(exponent := node.operands[1].value, float):
+        form = _POWERS.get(exponent, form)
+    return form.format(*operands, real=real, model=model)
+
+
 def print_rule(program: Program, dtype: str) -> str:
     """A module whose `rule` takes numbers or vectors and returns the written values, in order.
 
@@ -58,21 +78,14 @@ def print_rule(program: Program, dtype: str) -> str:
     """
     lines: list[str] = []
     names: dict[Node, str] = {}
-
-    def name_of(node: Node) -> str:
+    for node in in_order(program.writes.values()):
         if node.operation == "argument":
-            return f"{node.value}_"
-        if node.operation == "constant":
-            return f"real({node.value!r})"
-        if node not in names:
-            text = _FORMS[node.operation].format(*map(name_of, node.operands))
-            names[node] = f"t{len(names)}"
-            lines.append(f"    {names[node]} = {text}")
-        return names[node]
-
-    results = ", ".join(
-        f"simd.like({name}_, {name_of(node)})" for name, node in program.writes.items()
-    )
+            names[node] = f"{node.value}_"
+            continue
+        text = print_node(node, [names[x] for x in node.operands])
+        names[node] = f"t{len(lines)}"
+        lines.append(f"    {names[node]} = {text}")
+    results = ", ".join(f"simd.like({x}_, {names[node]})" for x, node in program.writes.items())
     arguments = ", ".join(f"{name}_" for name in program.arguments)
     return _MODULE.format(dtype=dtype, arguments=arguments, body="\n".join(lines), results=results)
 

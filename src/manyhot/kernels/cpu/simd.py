@@ -110,6 +110,8 @@ for _operator in (
     (operator.truediv, "fdiv", ""),
     (operator.and_, "", "and_"),
     (operator.or_, "", "or_"),
+    (operator.xor, "", "xor"),
+    (operator.rshift, "", "lshr"),
     (operator.lt, "<", "<"),
     (operator.le, "<=", "<="),
     (operator.gt, ">", ">"),
@@ -157,6 +159,12 @@ def power(_: Any, x: Any, y: Any) -> Any:
 
 
 @instruction
+def multiply_add(_: Any, x: Any, y: Any, term: Any) -> Any:
+    """`x * y + term`, rounded once where the host can."""
+    return _float_function("fmuladd", x, y, term)
+
+
+@instruction
 def where(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
     """Select without a branch."""
     kind = _common(chosen, other)
@@ -173,6 +181,24 @@ def where(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return kind(condition, chosen, other), emit
 
 
+def _pick(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    """The lane after the last reads as zero."""
+    mask = ir.VectorType(_INT32, len(lanes))(lanes)
+    return builder.shuffle_vector(vector, vector.type(None), mask)
+
+
+def _fold(builder: Any, vector: Any, groups: int, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine the two halves of each group of neighbouring lanes, until one lane is left of it."""
+    size = vector.type.count // groups
+    while size > 1:
+        half = (size + 1) // 2
+        places = [(group * size, lane) for group in range(groups) for lane in range(half)]
+        lower = [first + lane for first, lane in places]
+        upper = [at + half + i if half + i < size else groups * size for at, i in places]
+        vector, size = combine(_pick(builder, vector, lower), _pick(builder, vector, upper)), half
+    return vector
+
+
 @instruction
 def lane_sum(_: Any, x: Any) -> Any:
     """Add the lanes of a float vector by halves, in an order that is the same on every host."""
@@ -180,19 +206,56 @@ def lane_sum(_: Any, x: Any) -> Any:
         return x(x), lambda context, builder, _, values: values[0]
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        def pick(vector: Any, lanes: list[int]) -> Any:
-            mask = ir.VectorType(_INT32, len(lanes))(lanes)
-            return builder.shuffle_vector(vector, vector.type(None), mask)
-
-        total, size = values[0], x.lanes
-        while size > 1:
-            half = (size + 1) // 2
-            # Lane `size` belongs to the zero vector, which pads an odd half.
-            upper = [min(half + lane, size) for lane in range(half)]
-            total, size = builder.fadd(pick(total, list(range(half))), pick(total, upper)), half
-        return builder.extract_element(total, _INT32(0))
+        return builder.extract_element(_fold(builder, values[0], 1, builder.fadd), _INT32(0))
 
     return x.dtype(x), emit
+
+
+@instruction
+def lane_max(_: Any, x: Any) -> Any:
+    """The largest lane, of a power of two. A NaN may or may not come through."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        def larger(left: Any, right: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+        return builder.extract_element(_fold(builder, values[0], 1, larger), _INT32(0))
+
+    return x.dtype(x), emit
+
+
+@instruction
+def group_sums(_: Any, x: Any, model: Any) -> Any:
+    """Add neighbouring lanes of `x`, down to the lanes of `model`."""
+    return model(x, model), lambda _, builder, __, v: _fold(
+        builder, v[0], model.lanes, builder.fadd
+    )
+
+
+@instruction
+def spread(_: Any, x: Any, model: Any) -> Any:
+    """Repeat each lane of `x`, up to the lanes of `model`."""
+    lanes = [lane * x.lanes // model.lanes for lane in range(model.lanes)]
+    return model(x, model), lambda _, builder, __, v: _pick(builder, v[0], lanes)
+
+
+@instruction
+def lane_numbers(_: Any, model: Any) -> Any:
+    """0, 1, 2 and so on, in the type of `model`."""
+    numbers = [model.dtype.cast_python_value(lane).item() for lane in range(model.lanes)]
+    return model(model), lambda _, __, ___, values: values[0].type(numbers)
+
+
+@instruction
+def negate_by_bits(_: Any, x: Any, bits: Any) -> Any:
+    """Negate lane i of `x` where bit i of the integer `bits` is set."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        low_bits = builder.trunc(values[1], ir.IntType(x.lanes))
+        condition = builder.bitcast(low_bits, ir.VectorType(ir.IntType(1), x.lanes))
+        return builder.select(condition, builder.fneg(values[0]), values[0])
+
+    return x(x, bits), emit
 
 
 @instruction

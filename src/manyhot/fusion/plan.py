@@ -1,0 +1,154 @@
+"""Arrange the arguments of a rule into one loop, for any device."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from manyhot.fusion.expression import REDUCTIONS, Node
+from manyhot.fusion.trace import Program, in_order
+
+
+class View(NamedTuple):
+    """An array argument, with strides in elements. With `picks`, indices choose that many rows."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    picks: int | None = None
+
+
+class Operand(NamedTuple):
+    """How an array lies along the loop's last axis. A `single` one has one number per row.
+
+    `index_axis` is the loop's axis that runs along its indices: -1 where the one index is
+    broadcast, and None without indices.
+    """
+
+    name: str
+    layout: Literal["single", "dense", "strided", "indexed"]
+    index_axis: int | None
+
+
+class Loop(NamedTuple):
+    """What a kernel is specialised on. With `by_row`, the last axis is the caller's own."""
+
+    operands: tuple[Operand, ...]
+    numbers: tuple[str, ...]
+    axes: int
+    by_row: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """An operand's `strides` are one per axis of the loop, and then the stride of its indices."""
+
+    program: Program
+    loop: Loop
+    sizes: tuple[int, ...]
+    strides: tuple[tuple[int, ...], ...]
+
+
+class _Axis(NamedTuple):
+    """`steps` holds each array's stride, and then for each a 1 where its indices run along."""
+
+    size: int
+    steps: tuple[int, ...]
+
+
+def plan_loop(program: Program, arrays: Mapping[str, View]) -> Plan:
+    """Arguments that are not in `arrays` are numbers. Those that the rule never uses drop out."""
+    nodes = in_order(program.writes.values())
+    used = {node.value for node in nodes if node.operation in ("argument", "assign")}
+    numbers = tuple(name for name in program.arguments if name in used and name not in arrays)
+    views = {name: arrays[name] for name in program.arguments if name in used and name in arrays}
+    shapes = {
+        name: view.shape if view.picks is None else (view.picks, *view.shape[1:])
+        for name, view in views.items()
+    }
+    full = _common_shape(program, shapes)
+    singles = {name for name, shape in shapes.items() if (1, *shape)[-1] != full[-1]}
+    _check_assignments(nodes, singles | set(numbers), full)
+    reduces = any(node.operation in REDUCTIONS for node in nodes)
+    by_row = full[-1] != 1 and (reduces or any(name in singles for name in program.writes))
+
+    axes = [_axis(views, shapes, full[back], back) for back in range(-len(full), 0)]
+    leader = list(views).index(next(iter(program.writes)))
+    axes = [*_simplify(axes[:-1], leader), axes[-1]] if by_row else _simplify(axes, leader)
+    axes = axes or [_Axis(1, (0,) * 2 * len(views))]
+
+    operands, strides = [], []
+    for i, (name, view) in enumerate(views.items()):
+        along = [at for at, axis in enumerate(axes) if axis.steps[len(views) + i]]
+        index_axis = None if view.picks is None else along[0] if along else -1
+        step = axes[-1].steps[i]
+        if index_axis == len(axes) - 1:
+            operands.append(Operand(name, "indexed", index_axis))
+        elif name in singles if by_row else step == 0:
+            operands.append(Operand(name, "single", index_axis))
+        else:
+            operands.append(Operand(name, "dense" if step == 1 else "strided", index_axis))
+        row_stride = 0 if view.picks is None else view.strides[0]
+        strides.append((*(axis.steps[i] for axis in axes), row_stride))
+    loop = Loop(tuple(operands), numbers, len(axes), by_row)
+    return Plan(program, loop, tuple(axis.size for axis in axes), tuple(strides))
+
+
+def varying_nodes(nodes: list[Node], constant: set[str], by_row: bool) -> set[Node]:
+    """Those of `nodes` that vary along the last axis, given the arguments that do not."""
+    varying: set[Node] = set()
+    for node in nodes:
+        if node.operation in ("argument", "assign"):
+            if node.value not in constant:
+                varying.add(node)
+        elif by_row and node.operation in REDUCTIONS:
+            continue
+        elif not varying.isdisjoint(node.operands):
+            varying.add(node)
+    return varying
+
+
+def _common_shape(program: Program, shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    try:
+        full = np.broadcast_shapes((1,), *shapes.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise ValueError(f"these shapes do not broadcast together: {listed}") from None
+    for name in program.writes:
+        if math.prod(shapes[name][:-1]) != math.prod(full[:-1]):
+            raise ValueError(
+                f"{name} is written, so its shape {shapes[name]} cannot be broadcast to {full}"
+            )
+    return full
+
+
+def _check_assignments(nodes: list[Node], singles: set[str], full: tuple[int, ...]) -> None:
+    varying = varying_nodes(nodes, singles, by_row=True)
+    for node in nodes:
+        if node.operation == "assign" and node not in varying and node.operands[0] in varying:
+            raise ValueError(f"{node.value} has one number per row, but is assigned {full[-1]}")
+
+
+def _axis(
+    views: Mapping[str, View], shapes: Mapping[str, tuple[int, ...]], size: int, back: int
+) -> _Axis:
+    """The axis `back`, counted from the end as broadcasting does."""
+    strides, indexed = [], []
+    for name, view in views.items():
+        moves = len(view.shape) >= -back and shapes[name][back] != 1
+        indexed.append(int(moves and view.picks is not None and len(view.shape) == -back))
+        strides.append(view.strides[back] if moves and not indexed[-1] else 0)
+    return _Axis(size, (*strides, *indexed))
+
+
+def _simplify(axes: list[_Axis], leader: int) -> list[_Axis]:
+    """Follow the leading array through memory, and join axes that every array runs through."""
+    joined: list[_Axis] = []
+    for axis in sorted(axes, key=lambda axis: -(axis.steps[leader] or math.inf)):
+        if axis.size == 1:
+            continue
+        if joined and joined[-1].steps == tuple(step * axis.size for step in axis.steps):
+            axis = _Axis(joined.pop().size * axis.size, axis.steps)
+        joined.append(axis)
+    return joined

@@ -1,0 +1,75 @@
+"""Checks and conversions that the operators share. All of them can be traced."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from manyhot.ragged.checks import FLOAT_TYPES, check_tensor
+
+
+def check_floats(**tensors: Any) -> None:
+    """All that are not None must be float tensors of one dtype."""
+    given = [(name, x) for name, x in tensors.items() if x is not None]
+    for name, x in given:
+        check_tensor(name, x, FLOAT_TYPES)
+        check_no_tangent(name, x)
+        if x.dtype != given[0][1].dtype:
+            raise TypeError(f"{name} is {x.dtype}, but {given[0][0]} is {given[0][1].dtype}")
+
+
+def check_no_tangent(name: str, x: Tensor) -> None:
+    """A registered operator would drop the tangent silently."""
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise ValueError(f"{name} has a tangent, but manyhot has no forward-mode derivatives")
+
+
+def check_one_device(*tensors: Tensor | None) -> None:
+    devices = [x.device for x in tensors if x is not None]
+    for device in devices:
+        if device != devices[0]:
+            raise ValueError(f"tensors must be on one device, not on {devices[0]} and {device}")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number  # type: ignore[no-any-return]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, torch.SymFloat, torch.SymInt, Real))
+
+
+def real_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not is_number(value):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value if isinstance(value, float) else float(value)
+
+
+def pack_numbers(numbers: list[Any]) -> Tensor:
+    """As a tensor, numbers may change without making `torch.compile` start again."""
+    if torch.compiler.is_compiling() and numbers:
+        one = torch.ones((), dtype=torch.float64, device="cpu")
+        return torch.stack([one * number for number in numbers])
+    return torch.tensor([float(number) for number in numbers], dtype=torch.float64, device="cpu")
+
+
+def widened(x: Tensor) -> Tensor:
+    """Contiguous, and in the type that kernels compute in."""
+    return (x if x.dtype == torch.float64 else x.float()).contiguous()
+
+
+def as_int64(x: Tensor) -> Tensor:
+    return (x.view(torch.int64) if x.dtype == torch.uint64 else x.long()).contiguous()
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """Join the trailing axes into one."""
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))

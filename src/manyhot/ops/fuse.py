@@ -1,0 +1,134 @@
+"""Turn a function that assigns to arrays into one kernel."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manyhot.ops.arguments import as_int64, check_one_device, is_number, pack_numbers
+from manyhot.ops.backend import launch
+from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient, traced
+from manyhot.ragged.checks import FLOAT_TYPES, INDEX_TYPES, check_range, check_tensor
+
+# An operator takes no function, so it finds its rule and the rule's argument names here.
+_RULES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {}
+# One letter per argument tells the operator where to find it. Capitals come with indices.
+_ABSENT, _NUMBER, _READ, _WRITTEN = "-", "n", "r", "w"
+
+
+def rows(tensor: Tensor, indices: Tensor) -> Rows:
+    """Stands for `tensor[indices]` in a call of a fused function, which reads or writes in place.
+
+    Rows that are written must be distinct.
+    """
+    check_tensor("tensor", tensor)
+    check_tensor("indices", indices, INDEX_TYPES, 1)
+    if tensor.dim() == 0:
+        raise ValueError("a tensor without axes has no rows")
+    return Rows(tensor, indices)
+
+
+def fuse(rule: Callable[..., object]) -> Callable[..., None]:
+    """Run `rule`, which assigns elementwise expressions to its arguments, as one kernel.
+
+    Arguments are float or boolean tensors of any strides, `rows` of them, numbers or None.
+    The rule is traced once, so whatever else it reads is fixed from then on.
+
+    >>> @fuse
+    ... def blend(out, a, b, t):
+    ...     out[:] = a * t + b * (1 - t)
+    >>> out = torch.zeros(3)
+    >>> blend(rows(out, torch.tensor([2, 0])), torch.tensor([4.0, 8.0]), 0, 0.25)
+    >>> out
+    tensor([2., 0., 1.])
+    """
+    parameters = inspect.signature(rule).parameters
+    if any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in parameters.values()):
+        raise TypeError("a fused rule names each of its arguments, without * or **")
+    names = tuple(parameters)
+    defaults = {name: x.default for name, x in parameters.items() if x.default is not x.empty}
+    key = f"{getattr(rule, '__qualname__', 'rule')}#{len(_RULES)}"
+    _RULES[key] = rule, names
+
+    @functools.wraps(rule)
+    def fused(*positional: Any, **named: Any) -> None:
+        given = {**defaults, **dict(zip(names, positional)), **named}  # noqa: B905
+        twice = any(name in named for name in names[: len(positional)])
+        if len(positional) > len(names) or twice or set(given) != set(names):
+            raise TypeError(f"the fused rule takes the arguments {', '.join(names)}, once each")
+        _call(key, {name: given[name] for name in names})
+
+    return fused
+
+
+def _call(key: str, arguments: dict[str, Any]) -> None:
+    absent = tuple(name for name, x in arguments.items() if x is None)
+    numbers = tuple(name for name, x in arguments.items() if is_number(x))
+    arrays = {
+        name: x if isinstance(x, Rows) else Rows(x)
+        for name, x in arguments.items()
+        if name not in absent and name not in numbers
+    }
+    for name, x in arrays.items():
+        check_tensor(name, x.tensor, (*FLOAT_TYPES, torch.bool))
+        check_no_gradient(name, x.tensor)
+    check_one_device(*(part for x in arrays.values() for part in x))
+
+    written = _written_names(key, absent, numbers)
+    if torch.compiler.is_compiling():
+        # A graph keeps two views of one tensor together only if it takes both for written.
+        bases = [_base(arrays[name].tensor) for name in written]
+        written = tuple(n for n, x in arrays.items() if any(_base(x.tensor) is b for b in bases))
+    kinds = ""
+    for name in arguments:
+        kind = _ABSENT if name in absent else _NUMBER if name in numbers else _READ
+        kind = _WRITTEN if name in written else kind
+        kinds += kind.upper() if name in arrays and arrays[name].indices is not None else kind
+    _fused(
+        key,
+        kinds,
+        [x.tensor for name, x in arrays.items() if name in written],
+        [x.tensor for name, x in arrays.items() if name not in written],
+        [x.indices for x in arrays.values() if x.indices is not None],
+        pack_numbers([arguments[name] for name in numbers]),
+    )
+
+
+def _base(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+@torch.compiler.assume_constant_result
+def _written_names(key: str, absent: tuple[str, ...], numbers: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(traced(_RULES[key][0], absent, numbers, (), ()).writes)
+
+
+@torch.library.custom_op("manyhot::fused", mutates_args=("written",))
+def _fused(
+    key: str,
+    kinds: str,
+    written: list[Tensor],
+    read: list[Tensor],
+    indices: list[Tensor],
+    numbers: Tensor,
+) -> None:
+    rule, names = _RULES[key]
+    pairs = list(zip(names, kinds, strict=True))
+    absent = tuple(name for name, kind in pairs if kind == _ABSENT)
+    number_names = tuple(name for name, kind in pairs if kind == _NUMBER)
+    tensors, picks = {_WRITTEN: iter(written), _READ: iter(read)}, map(as_int64, indices)
+    arrays = {
+        name: Rows(next(tensors[kind.lower()]), next(picks) if kind.isupper() else None)
+        for name, kind in pairs
+        if kind.lower() in tensors
+    }
+    for name, (tensor, picked) in arrays.items():
+        if picked is not None:
+            check_range(f"the index of {name}", picked, len(tensor))
+            is_written = name in _written_names(key, absent, number_names)
+            if is_written and launch("has_repeats", picked, len(tensor)):
+                raise ValueError(f"rows of {name} are written, so their indices must be distinct")
+    call_rule(rule, arrays, dict(zip(number_names, numbers.tolist(), strict=True)), absent)
