@@ -58,8 +58,8 @@ class _Pass:
         if shuffle:
             batches = shuffled(batches, self.learner.settings.seed)
             batches = in_background(batches) if self._log.threads > 1 else batches
-        for batch in batches:
-            self.metrics.add(self.learner.learn(batch), batch.labels, batch.weights)
+        for batch, logits in self.learner.learn(batches, overlap=self._log.threads > 1):
+            self.metrics.add(logits, batch.labels, batch.weights)
             self.order.add(batch.labels)
             share = self.metrics.rows / self.rows if shuffle else self._share
             self._report(Progress("Training", self.metrics.rows, share, self.metrics.log_loss))

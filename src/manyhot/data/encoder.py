@@ -19,6 +19,7 @@ _ROLE_CODES = {
     "amount": features.AS_AMOUNT,
     "multi": features.AS_MULTI,
 }
+_CELLS_AT_ONCE = 512
 _MAX_WEIGHT = 1e30
 
 
@@ -45,6 +46,8 @@ class Encoder:
         weights = self._weights(cells) if weighted else np.ones(len(cells))
         plan = self._plan.copy()
         plan["column"] = [cells.columns[name] for name in self._names]
+        width = cells.spans.shape[1]
+        short = np.empty((3, max(_CELLS_AT_ONCE // width, 1) * width), np.int64)
         done = 0
         while done < len(cells):
             offsets = np.empty(len(cells) - done + 1, np.int64)
@@ -57,6 +60,7 @@ class Encoder:
                 self._crosses,
                 cells.number_style,
                 number_room(),
+                short,
                 offsets,
                 out,
             )

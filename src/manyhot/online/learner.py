@@ -5,8 +5,11 @@ with different rates learn side by side in each row, where they cost one vector 
 one cache line, and a blend of them makes the prediction.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ from manyhot.data.batch import Batch
 from manyhot.errors import InputError
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
-from manyhot.kernels.cpu.blend import TERMS, blend
+from manyhot.kernels.cpu.blend import PRIOR, TERMS, blend
 from manyhot.kernels.cpu.linear import LANES, learn_kernel
 from manyhot.online.scorer import fold
 from manyhot.table.entry import Entry
@@ -30,9 +33,7 @@ RATES = np.concatenate([np.geomspace(0.02, 1, LANES // 2), np.geomspace(0.05, 2,
 BETAS = np.repeat([0.05, 2], LANES // 2)
 # IDs age, and `max_rows` is enforced, once in this many examples.
 STEP_EXAMPLES = 4096
-_PRIOR = np.array([1 / LANES] * LANES + [0])
-_RIDGE = 2.0
-_RECENCY = 2.0
+_BATCHES_AHEAD = 3
 
 
 @dataclass(frozen=True)
@@ -74,63 +75,67 @@ class Learner:
         self._total_weight = 0.0
         self._lanes = np.array([RATES, BETAS], np.float32)
         self._bias = np.zeros((3, LANES), np.float32)
-        self._blend = _PRIOR.copy()
+        self._blend = PRIOR.copy()
         self._blend_system = np.zeros((TERMS, TERMS + 1))
         absent = ["power", "shrinkage", *([] if with_l1 else ["linear", "l1"])]
         self._learn = learn_kernel(
             inline_rule(trace(rules.ftrl, absent=absent), "float32"), with_l1
         )
 
-    def learn(self, batch: Batch) -> Array:
-        """Returns each example's logit from before its label was seen. Weights are above 0."""
-        logits = np.empty(len(batch))
-        done = 0
-        while done < len(batch):
-            stop = min(done + STEP_EXAMPLES - self.examples % STEP_EXAMPLES, len(batch))
-            self._learn_within_step(batch.slice(done, stop), logits[done:stop])
-            if self.examples % STEP_EXAMPLES == 0:
-                self.table.end_step()
-            done = stop
-        return logits
+    def learn(
+        self, batches: Iterable[Batch], *, overlap: bool = False
+    ) -> Iterator[tuple[Batch, Array]]:
+        """Yields the examples again, each with its logit from before its label was seen.
 
-    def _learn_within_step(self, batch: Batch, logits: Array) -> None:
-        # Weights count against their running mean, so that their unit cannot matter.
+        Weights are above 0. With `overlap`, IDs are looked up while a second thread learns.
+        """
+        table = self.table
+        running: deque[Future[tuple[Batch, Array]]] = deque()
+        with ThreadPoolExecutor(1) as pool:
+            for batch in self._cut_at_steps(batches):
+                if table.next_row + len(batch.ids) > len(table.rows):
+                    wait(running)  # Growth moves the rows.
+                    table._storage.resize((table.next_row + len(batch.ids)) * 5 // 4)
+                rows = table.admit(batch.fields, batch.ids)
+                work = batch, rows, self._relative_weights(batch), self.examples
+                self.examples += len(batch)
+                self.positives += int(np.count_nonzero(batch.labels))
+                if overlap:
+                    running.append(pool.submit(self._update, *work))
+                else:
+                    yield self._update(*work)
+                if self.examples % STEP_EXAMPLES == 0:
+                    if table.max_rows and max(len(table), table.waiting) > table.max_rows:
+                        wait(running)  # So does eviction.
+                    table.end_step()
+                if len(running) > _BATCHES_AHEAD:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            first_step = STEP_EXAMPLES - self.examples % STEP_EXAMPLES
+            edges = [0, *range(first_step, len(batch), STEP_EXAMPLES), len(batch)]
+            yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
+
+    def _relative_weights(self, batch: Batch) -> Array:
+        """Weights count against their running mean, so that their unit cannot matter."""
         totals = np.cumsum(np.concatenate([[self._total_weight], batch.weights]))[1:]
+        self._total_weight = float(totals[-1])
         counts = np.arange(self.examples + 1, self.examples + len(batch) + 1)
-        weights = (batch.weights / totals * counts).astype(np.float32)
+        weights: Array = (batch.weights / totals * counts).astype(np.float32)
+        return weights
 
-        rows = self.table.admit(batch.fields, batch.ids)
-        lane_logits = np.empty((len(batch), LANES), np.float32)
+    def _update(self, batch: Batch, rows: Array, weights: Array, seen: int) -> tuple[Batch, Array]:
+        lane_logits, logits = np.empty((len(batch), LANES), np.float32), np.empty(len(batch))
+        examples = rows, batch.values, batch.offsets, batch.labels, weights
         l1 = np.float32(self.settings.l1)
-        self._learn(
-            self.table.rows,
-            self._bias,
-            rows,
-            batch.values,
-            batch.offsets,
-            batch.labels,
-            weights,
-            self._lanes,
-            l1,
-            lane_logits,
-        )
+        self._learn(self.table.rows, self._bias, *examples, self._lanes, l1, lane_logits)
         work = np.empty((TERMS + 1, TERMS + 1))
         blend(
-            lane_logits,
-            batch.labels,
-            weights,
-            self.examples,
-            self._blend_system,
-            self._blend,
-            _PRIOR,
-            _RIDGE,
-            _RECENCY,
-            work,
-            logits,
+            lane_logits, batch.labels, weights, seen, self._blend_system, self._blend, work, logits
         )
-        self.examples += len(batch)
-        self.positives += int(np.count_nonzero(batch.labels))
-        self._total_weight = float(totals[-1])
+        return batch, logits
 
     def fold(self, part: Part) -> Array:
         """The one weight per ID that a part of the table comes to."""

@@ -7,22 +7,28 @@ is a true prediction, made before its label was seen.
 
 import math
 
+import numpy as np
+
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.jit import inline, kernel
 from manyhot.kernels.cpu.linear import LANES
+from manyhot.kernels.cpu.simd import load, store
 
 TERMS = LANES + 1
+# The ridge pulls toward the plain average of the lanes.
+PRIOR = np.array([1 / LANES] * LANES + [0])
+_RIDGE = 2.0
 _INTERVAL = 64
 _MAX_LOGIT = 16.0
 
 
 @inline
-def _solve(system: Array, prior: Array, ridge: float, work: Array, coefficients: Array) -> None:
+def _solve(system: Array, work: Array, coefficients: Array) -> None:
     for i in range(TERMS):
         for j in range(TERMS + 1):
             work[i, j] = system[i, j]
-        work[i, i] += ridge
-        work[i, TERMS] += ridge * prior[i]
+        work[i, i] += _RIDGE
+        work[i, TERMS] += _RIDGE * PRIOR[i]
     # The ridge keeps the matrix positive definite, so it needs no pivoting.
     for i in range(TERMS):
         for other in range(TERMS):
@@ -42,15 +48,12 @@ def blend(
     seen: int,
     system: Array,
     coefficients: Array,
-    prior: Array,
-    ridge: float,
-    recency: float,
     work: Array,
     logits: Array,
 ) -> None:
     """Write blended logits, and update `system` and `coefficients`, whose last is the intercept.
 
-    The t-th example counts in proportion to t**recency, since early lanes say little of late ones.
+    The t-th example counts in proportion to t squared, since early lanes say little of late ones.
     """
     x = work[TERMS]
     x[LANES] = 1
@@ -66,16 +69,17 @@ def blend(
         # which would then throw the coefficients far.
         curvature = weights[example] * (chance * (1 - chance) + error * error) / 2
         target = curvature * logit + weights[example] * error
+        lanes = load(x, 0, LANES)
         for i in range(TERMS):
-            scaled = curvature * x[i]
-            for j in range(TERMS):
-                system[i, j] += scaled * x[j]
+            at = i * (TERMS + 1)
+            store(system, at, load(system, at, LANES) + lanes * (curvature * x[i]))
+            system[i, LANES] += curvature * x[i]
             system[i, TERMS] += target * x[i]
 
         seen += 1
         if seen % _INTERVAL == 0:
-            _solve(system, prior, ridge, work, coefficients)
-            decay = (seen / (seen + _INTERVAL)) ** recency
+            _solve(system, work, coefficients)
+            decay = (seen / (seen + _INTERVAL)) ** 2
             for i in range(TERMS):
                 for j in range(TERMS + 1):
                     system[i, j] *= decay

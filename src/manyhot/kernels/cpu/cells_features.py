@@ -1,5 +1,7 @@
 """Turn rows of cells into (field, ID, value) features."""
 
+from typing import Any
+
 import numpy as np
 
 from manyhot.arrays import Array
@@ -10,24 +12,30 @@ from manyhot.kernels.cpu.text_values import (
     DECIMAL,
     INTEGER,
     bucket_id,
+    is_plain_word,
     read_number,
     short_count,
     text_id,
     word_id,
 )
-from manyhot.kernels.cpu.text_words import byte_at, trimmed, word_at
+from manyhot.kernels.cpu.text_words import byte_at, cell_at, first_bytes, load_word, trimmed
 
 AS_ID, AS_INTEGER, AS_AMOUNT, AS_MULTI = range(4)
-# `first` and `last` are working space: the features that crosses take from the present row.
-PLAN = np.dtype([(name, "i8") for name in ("column", "role", "separator", "bits", "first", "last")])
-# An amount has no exact ID, and gets ranges this many bits finer than its column's instead.
-_FINER_BITS = (1, 4)
-MAX_PER_CELL = 3
+# The last three are working space: the form of cell that is quick to read in this column, and
+# the features that crosses take from the present row.
+PLAN = np.dtype(
+    [(name, "i8") for name in ("column", "role", "separator", "bits", "needs", "first", "size")]
+)
 NO_FAULT = -1
+
+_Out = tuple[Array, Array, Array]
+_MAX_PER_CELL = 3
+_FORM, _ID, _RANGE = range(3)
+_OTHER, _WORD, _COUNT_OR_EMPTY, _COUNT, _NEVER = range(5)
 
 
 @inline
-def _put(out: tuple[Array, Array, Array], at: int, field: int, id_: np.uint64, value: float) -> int:
+def _put(out: _Out, at: int, field: int, id_: np.uint64, value: float) -> int:
     place = np.uint64(at)
     out[0][place], out[1][place], out[2][place] = field, id_, value
     return at + 1
@@ -35,7 +43,7 @@ def _put(out: tuple[Array, Array, Array], at: int, field: int, id_: np.uint64, v
 
 @inline
 def _put_values(
-    out: tuple[Array, Array, Array],
+    out: _Out,
     at: int,
     field: int,
     text: Array,
@@ -60,26 +68,77 @@ def _put_values(
 
 
 @inline
-def _put_cross(
-    out: tuple[Array, Array, Array], at: int, field: int, plan: Array, members: Array
-) -> int:
+def _put_cross(out: _Out, at: int, field: int, plan: Array, members: Array) -> int:
     """Write every combination of the members' features. Returns -1 if they do not fit."""
     combinations = 1
     for member in members:
         if member >= 0:
-            combinations *= plan[member]["last"] - plan[member]["first"]
+            combinations *= plan[member]["size"]
             if at + combinations > len(out[1]):
                 return -1
     for combination in range(combinations):
         id_, value, rest = np.uint64(0), 1.0, combination
         for member in members:
             if member >= 0:
-                choice, size = plan[member]["first"], plan[member]["last"] - plan[member]["first"]
+                choice, size = plan[member]["first"], plan[member]["size"]
                 if size > 1:
                     choice, rest = choice + rest % size, rest // size
                 id_, value = combine(id_, out[1][choice]), value * out[2][choice]
         at = _put(out, at, field, id_, value)
     return at
+
+
+@inline
+def _put_number(
+    out: _Out, at: int, field: int, step: Any, kind: int, amount: float, id_: np.uint64
+) -> int:
+    if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
+        # Crosses take a cell's first feature.
+        at = _put(out, at, field, bucket_id(amount, step["bits"] + 1), 1.0)
+        at = _put(out, at, field, bucket_id(amount, step["bits"] + 4), 1.0)
+    else:
+        at = _put(out, at, field, id_, 1.0)
+        if kind != INTEGER:
+            return at
+        if step["bits"]:
+            at = _put(out, at, field, bucket_id(amount, step["bits"]), 1.0)
+    return _put(out, at, field, bucket_id(amount, 0), 1.0)
+
+
+@inline
+def _put_short_cells(
+    out: _Out, at: int, field: int, plan: Array, short: Array, first_cell: int
+) -> tuple[int, int]:
+    """Copy the features that `_read_short_cells` made, up to a cell that needs more work."""
+    while field < len(plan):
+        step = plan[np.uint64(field)]
+        cell = np.uint64(first_cell + step["column"])
+        form, needs = short[_FORM, cell], step["needs"]
+        if form < needs:
+            break
+        step["first"] = at
+        # The range is always written, and then kept or not, since empty cells come at random.
+        _put(out, at, field, short[_ID, cell], 1.0)
+        _put(out, at + 1, field, short[_RANGE, cell], 1.0)
+        at += 1 + (form + needs == _COUNT + _COUNT_OR_EMPTY)
+        field += 1
+    return at, field
+
+
+@inline
+def _read_short_cells(text: Array, spans: Array, size: int, short: Array) -> None:
+    """Read every cell as if it were one plain word. With no branches, this runs on vectors."""
+    forms, ids, ranges = short[_FORM], short[_ID], short[_RANGE]
+    edges = spans.flat
+    for cell in range(size):
+        start, end = edges[2 * cell], edges[2 * cell + 1]
+        ids[cell], forms[cell] = load_word(text, start), end - start
+    for cell in range(size):
+        length = forms[cell]
+        word = first_bytes(np.uint64(ids[cell]), length)
+        is_count, count = short_count(word, length)
+        forms[cell] = is_plain_word(word, length) * (_WORD + is_count * (1 + (length > 0)))
+        ids[cell], ranges[cell] = word_id(word, length), bucket_id(count, 0)
 
 
 @kernel
@@ -90,60 +149,53 @@ def write_features(
     crosses: Array,
     style: int,
     spare: Array,
+    short: Array,
     offsets: Array,
-    out: tuple[Array, Array, Array],
+    out: _Out,
 ) -> tuple[int, int]:
     """Fill `out`, which is fields, IDs and values, with as many whole rows as fit.
 
     Field f comes from `plan[f]`, and the fields after those from the rows of `crosses`, which
-    are padded with -1. Returns the rows written, and the field of an ambiguous number in the
-    next row or NO_FAULT.
+    are padded with -1. `short` is working space, 3 by the cells of some rows. Returns the rows
+    written, and the field of an ambiguous number in the next row or NO_FAULT.
     """
-    room = len(out[1]) - MAX_PER_CELL * len(plan)
-    at = offsets[0] = 0
+    for step in plan:
+        is_count = step["role"] == AS_INTEGER and step["bits"] == 0
+        step["needs"] = _WORD if step["role"] == AS_ID else _COUNT_OR_EMPTY if is_count else _NEVER
+        step["size"] = 1
+    width, room = spans.shape[1], len(out[1]) - _MAX_PER_CELL * len(plan)
+    at = offsets[0] = first_cell = cells_read = 0
     for row in range(len(spans)):
         if at > room:
             return row, NO_FAULT
-        for field in range(len(plan)):
+        if first_cell == cells_read:
+            first_cell, cells_read = 0, min(short.shape[1], (len(spans) - row) * width)
+            _read_short_cells(text, spans[row:], cells_read, short)
+        field = 0
+        while True:
+            at, field = _put_short_cells(out, at, field, plan, short, first_cell)
+            if field == len(plan):
+                break
             step = plan[field]
-            span = spans[row, np.uint64(step["column"])]
-            start, end = trimmed(text, int(np.int64(span[0])), int(np.int64(span[1])))
-            step["first"], step["last"] = at, at + 1
+            start, end = cell_at(text, spans, row, step["column"])
+            step["first"] = at
             if step["role"] == AS_ID:
                 at = _put(out, at, field, text_id(text, start, end), 1.0)
-                continue
-            if step["role"] == AS_MULTI:
+            elif step["role"] == AS_MULTI:
                 if at + (end - start) // 2 > room:
                     return row, NO_FAULT
-                at = step["last"] = _put_values(out, at, field, text, start, end, step["separator"])
-                continue
-
-            word = word_at(text, start, end - start)
-            is_count, count = short_count(word, end - start)
-            if is_count and step["role"] == AS_INTEGER:
-                at = _put(out, at, field, word_id(word, end - start), 1.0)
-                # Empty cells come at random, so their range is written and then taken back.
-                at = _put(out, at, field, bucket_id(count, 0), 1.0) - (start == end)
-                if step["bits"]:
-                    at = _put(out, at, field, bucket_id(count, step["bits"]), 1.0) - (start == end)
-                continue
-            kind, amount, id_ = read_number(text, start, end, style, spare)
-            if kind == AMBIGUOUS:
-                return row, field
-            is_amount = kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT)
-            if not is_amount:
-                at = _put(out, at, field, id_, 1.0)
-            if is_amount or kind == INTEGER:
-                at = _put(out, at, field, bucket_id(amount, 0), 1.0)
-            if is_amount:
-                for finer in _FINER_BITS:
-                    at = _put(out, at, field, bucket_id(amount, step["bits"] + finer), 1.0)
-                step["first"], step["last"] = at - 2, at - 1
-            elif kind == INTEGER and step["bits"]:
-                at = _put(out, at, field, bucket_id(amount, step["bits"]), 1.0)
+                at = _put_values(out, at, field, text, start, end, step["separator"])
+                step["size"] = at - step["first"]
+            else:
+                kind, amount, id_ = read_number(text, start, end, style, spare)
+                if kind == AMBIGUOUS:
+                    return row, field
+                at = _put_number(out, at, field, step, kind, amount, id_)
+            field += 1
         for cross in range(len(crosses)):
             at = _put_cross(out, at, len(plan) + cross, plan, crosses[cross])
             if at < 0:
                 return row, NO_FAULT
         offsets[row + 1] = at
+        first_cell += width
     return len(spans), NO_FAULT

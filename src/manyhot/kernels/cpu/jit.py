@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import caching, event
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -99,6 +100,11 @@ class _SharedCache(caching.FunctionCache):  # type: ignore[misc]
             super().__init__(function)
         finally:
             numba.config.CACHE_DIR = theirs
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import its whole compiler, and SciPy: 0.4 s that finished code can skip.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         # Unlocked, two processes can give different signatures the same file (numba#4807).

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.cpu.elementary import exp
 from manyhot.kernels.cpu.jit import kernel
-from manyhot.kernels.cpu.simd import exp, lane_sum, load, prefetch, store
+from manyhot.kernels.cpu.simd import lane_sum, load, prefetch, store
 
 LANES = 8
-_AHEAD = 64
+_AHEAD = 160
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 

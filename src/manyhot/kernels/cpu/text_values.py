@@ -9,14 +9,14 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.hashing import GOLDEN, mix
 from manyhot.kernels.cpu.jit import inline, kernel
 from manyhot.kernels.cpu.simd import bitmask, load
-from manyhot.kernels.cpu.text_words import byte_at, float_bits, trimmed, word_at
+from manyhot.kernels.cpu.text_words import byte_at, cell_at, float_bits, holds_byte, word_at
 
 EMPTY, TEXT, INTEGER, DECIMAL, AMBIGUOUS = range(5)
 # How to read a comma or a point in a number. The first two never take a point for grouping.
 COMMA_UNKNOWN, COMMA_IS_DECIMAL, POINT_GROUPS, COMMA_GROUPS = range(4)
 MAX_NUMBER_LENGTH = 64
 
-_ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E = b"0.,-+e"
+_ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE = b"0.,-+e "
 _TRUE, _FALSE = (np.uint64(int.from_bytes(word, "little")) for word in (b"true", b"false"))
 _LOWER_CASE = np.uint64(0x2020202020)
 _ZEROS = np.uint64(0x3030303030303030)
@@ -32,6 +32,13 @@ def word_id(word: np.uint64, length: int) -> np.uint64:
 
 with np.errstate(over="ignore"):
     TRUE_ID, FALSE_ID = word_id(_TRUE, 4).view(np.int64), word_id(_FALSE, 5).view(np.int64)
+
+
+@inline
+def is_plain_word(word: np.uint64, length: int) -> bool:
+    """Whether `word_id` alone gives the ID of a cell, trimmed or not."""
+    truth = (word | _LOWER_CASE == _TRUE | _LOWER_CASE) | (word | _LOWER_CASE == _FALSE)
+    return bool((length <= 8) & ~(holds_byte(word, _SPACE) | holds_byte(word, _POINT) | truth))
 
 
 @inline
@@ -76,7 +83,10 @@ def _skip_digits(text: Array, position: int, end: int) -> int:
 @inline
 def bucket_id(amount: float, bits: int) -> np.uint64:
     """The ID of the range that holds `amount`, with 2**bits ranges to each doubling."""
-    return mix(_BUCKET_SALT + np.uint64((float_bits(amount + 0.0) >> (23 - bits)) * 32 + bits))
+    return mix(
+        _BUCKET_SALT
+        + np.uint64((float_bits(np.float32(amount) + np.float32(0)) >> (23 - bits)) * 32 + bits)
+    )
 
 
 @inline
@@ -194,9 +204,7 @@ def read_column(
 ) -> None:
     """`read_number` for one column of every row."""
     for row in range(len(spans)):
-        start, end = trimmed(
-            text, int(np.int64(spans[row, column, 0])), int(np.int64(spans[row, column, 1]))
-        )
+        start, end = cell_at(text, spans, row, column)
         word = word_at(text, start, end - start)
         is_count, count = short_count(word, end - start)
         if is_count and end > start:

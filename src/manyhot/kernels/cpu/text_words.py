@@ -12,11 +12,12 @@ from manyhot.kernels.cpu.simd import address, instruction
 
 PADDING = 128
 _SPACE = 32
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _ALL_BITS = np.uint64(2**64 - 1)
 
 
 @instruction
-def _load_word(_: Any, text: Any, position: Any) -> Any:
+def load_word(_: Any, text: Any, position: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(address(context, builder, signature, values, ir.IntType(64)), align=1)
 
@@ -48,8 +49,26 @@ def byte_at(text: Array, position: int) -> int:
 @inline
 def word_at(text: Array, start: int, length: int) -> np.uint64:
     """The first `length` bytes from `start`, at most eight, padded with zeros."""
+    return first_bytes(load_word(text, start), length)
+
+
+@inline
+def first_bytes(word: np.uint64, length: int) -> np.uint64:
+    # Two shifts, because one by 64 is undefined.
     half = np.uint64(4 * min(length, 8))
-    return np.uint64(_load_word(text, start) & ~(_ALL_BITS << half << half))
+    return word & ~(_ALL_BITS << half << half)
+
+
+@inline
+def holds_byte(word: np.uint64, byte: int) -> bool:
+    difference = word ^ (_EACH_BYTE * np.uint64(byte))
+    return bool((difference - _EACH_BYTE) & ~difference & (_EACH_BYTE << np.uint64(7)))
+
+
+@inline
+def cell_at(text: Array, spans: Array, row: int, column: int) -> tuple[int, int]:
+    span = spans[np.uint64(row), np.uint64(column)]
+    return trimmed(text, int(np.int64(span[0])), int(np.int64(span[1])))
 
 
 @inline
