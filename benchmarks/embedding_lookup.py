@@ -127,8 +127,9 @@ def main() -> None:
                 calls = tables.cold_steps(length)
             else:
                 calls = (tables.lookups if kind == "inference" else tables.steps)(batches)
+            tables.ours.train(kind != "inference")
             title = f"{kind}: batch {samples}, width {width}, bags of {length}"
-            with torch.inference_mode(kind == "inference"):
+            with torch.set_grad_enabled(kind != "inference"):
                 ratios[kind].append(compare(title, calls, rounds=options.rounds))
         del tables, calls
 

@@ -111,8 +111,9 @@ def _group_segments(segments: Tensor, num_segments: int | None) -> tuple[Tensor,
 
 @_group_segments.register_fake
 def _(segments: Tensor, num_segments: int | None) -> tuple[Tensor, Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size() if num_segments is None else num_segments
-    return segments.new_empty(count + 1), segments.new_empty(segments.shape)
+    context = torch.library.get_ctx()
+    size = context.new_dynamic_size(min=1) if num_segments is None else num_segments + 1
+    return segments.new_empty(size), segments.new_empty(segments.shape)
 
 
 def _tiles(x: Tensor, num_outputs: int) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:

@@ -45,7 +45,7 @@ class Ragged:
         rows = offsets.shape[0] - 1
         self.values = values
         self.offsets = offsets
-        self.shape = (rows,) if shape is None else tuple(shape)
+        self.shape = (rows,) if shape is None else tuple(map(_size, shape))
         if not self.shape or any(size < 0 for size in self.shape) or math.prod(self.shape) != rows:
             raise ValueError(f"shape {self.shape} does not hold {rows} rows")
         # Operators check again, so a graph or a GPU need not stop for it here.
@@ -335,6 +335,11 @@ def _unchecked(values: Tensor, offsets: Tensor, shape: tuple[int, ...]) -> Ragge
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.offsets, ragged.shape = values, offsets, shape
     return ragged
+
+
+def _size(size: Any) -> Any:
+    """A graph's sizes are symbols, which `operator.index` would fix at their present values."""
+    return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
 
 
 def _offsets_from(lengths: Tensor) -> Tensor:
