@@ -86,7 +86,8 @@ def measured(tmp_path_factory):
         from pathlib import Path
 
         def megabytes(name="VmRSS"):
-            return int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+            status = Path("/proc/self/status").read_text()
+            return int(re.search(name + r":\\s*(\\d+)", status)[1]) / 1024
 
         def feed(start, stop):
             for first in range(start, stop, 2000):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from manyhot.nn import inputs
-from manyhot.nn.lookup import look_up
+from manyhot.nn.lookup import look_up, outside_graphs
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.table import NUMPY_TYPES, STATE_KEYS, TABLES_LEFT_OUT, EmbeddingTable
 from manyhot.ragged import Ragged
@@ -81,7 +81,7 @@ class _TableLayer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.zeros(1, dtype=self.table.dtype, device="cpu"))
         _check_placement(moved.dtype, moved.device)
-        if moved.is_shared():
+        if moved.untyped_storage().is_shared():
             raise RuntimeError("a growing table cannot be shared between processes")
         if moved.dtype != self.table.dtype:
             self.weight.cast(moved.dtype)
@@ -97,7 +97,7 @@ class _TableLayer(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         own: dict[str, Any] = {}
-        super()._save_to_state_dict(own, prefix, keep_vars=True)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(own, prefix, keep_vars=True)
         del own[prefix + "weight"]
         for key, value in own.items():
             detach = isinstance(value, Tensor) and not keep_vars
@@ -121,7 +121,7 @@ class _TableLayer(nn.Module):
         saved = {name: rest.pop(key) for name, key in keys.items() if key in rest}
         if rest.pop(prefix + "weight", None) is not None:
             unexpected_keys.append(prefix + "weight")
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         if prefix + "weight" in missing_keys:
@@ -159,8 +159,7 @@ class DynamicEmbedding(_TableLayer):
     (DynamicEmbedding(8, entry=count_filter_entry:2), [1152921504606846976])
     """
 
-    # Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
-    @torch._disable_dynamo
+    @outside_graphs
     def forward(self, input: Tensor | Ragged) -> Any:
         """A row for each ID: a tensor with one more axis, or a Ragged of rows."""
         request = inputs.single_ids(input, self.table.fields)
@@ -195,7 +194,7 @@ class DynamicEmbeddingBag(_TableLayer):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @torch._disable_dynamo
+    @outside_graphs
     def forward(
         self,
         input: Tensor | Ragged,

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 from manyhot.kernels.cpu.index import COUNT, NO_ROW, READ, REFRESH
@@ -13,6 +14,9 @@ from manyhot.nn.replay import is_replay
 from manyhot.table.batch import find_distinct
 from manyhot.table.gradient import RowGradient
 from manyhot.table.pooling import Pooling
+
+# Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
+outside_graphs = _disable_dynamo
 
 
 def look_up(
@@ -90,7 +94,7 @@ class _Lookup(torch.autograd.Function):
                         "gradient of per_sample_weights needs them; step only after backward"
                     )
                 weights_grad = torch.from_numpy(pooling.weight_gradient(table.core.rows, incoming))
-            # `autograd.grad` and `backward(inputs=...)` may come through here for the weights alone.
+            # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
             if ctx.needs_input_grad[0] and torch._C._will_engine_execute_node(
                 ctx.next_functions[0][0]
             ):

@@ -110,7 +110,7 @@ class TableParameter(nn.Parameter):
             with torch._C.DisableTorchFunctionSubclass():
                 torch._C.TensorBase.data.__set__(self, _stand_in(self.table))  # type: ignore[attr-defined]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TableParameter({self.table!r}, requires_grad={self.requires_grad})"
 
     def __format__(self, spec: str) -> str:

@@ -26,7 +26,7 @@ class LookupLog:
 
     def add(self, batch: Batch, next_row: int) -> None:
         # Reentrant checkpointing makes its node first, and then runs forward without gradients.
-        node_number = torch.autograd._get_sequence_nr() - (not torch.is_grad_enabled())
+        node_number = torch._C._autograd._get_sequence_nr() - (not torch.is_grad_enabled())
         self._entries.append((_fingerprint(batch), node_number, next_row))
 
     def first_hidden_row(self, batch: Batch) -> int | None:

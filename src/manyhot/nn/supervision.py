@@ -73,12 +73,13 @@ def _missed(optimizer: Optimizer) -> str | None:
     last_step = _last_steps.get(optimizer, now)
     for reference, moment in list(_unheld.values()):
         parameter = reference()
+        if parameter is None or parameter.optimizers or not parameter.requires_grad:
+            continue
         recent = moment == now or (moment[0] == now[0] == last_step[0] and moment > last_step)
-        unheld = parameter is not None and not parameter.optimizers and parameter.requires_grad
-        if recent and unheld and parameter.grad is not None:
+        if recent and parameter.grad is not None:
             return repr(parameter.table)
     return None
 
 
 def _now() -> Moment:
-    return threading.get_ident(), torch.autograd._get_sequence_nr()
+    return threading.get_ident(), torch._C._autograd._get_sequence_nr()

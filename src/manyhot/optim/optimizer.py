@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from manyhot.nn.lookup import outside_graphs
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
 from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle
@@ -63,7 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         self._hold_tables()
 
-    @torch._disable_dynamo
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

@@ -122,7 +122,8 @@ def _read_table(
     saved = checkpoint.state["tables"][name]
     if saved["dim"] != table.dim:
         raise ValueError(f"the rows of {name} have width {saved['dim']}, not {table.dim}")
-    core, names = table.blank(saved), {}
+    core = table.blank(saved)
+    names: dict[str, str] = {}
     for number, optimizer, states in _holders(table, optimizers):
         if any(column.startswith(f"{number}.") for column in saved["columns"]):
             columns = table.states.claim(core, optimizer, states)

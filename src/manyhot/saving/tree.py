@@ -70,5 +70,5 @@ def decode(encoded: Any, arrays: Mapping[str, Array]) -> Any:
 
 
 def _encode_sparse(tensor: Tensor, arrays: dict[str, Array], path: str) -> Any:
-    entries = tensor.detach().to_sparse_coo().coalesce()
+    entries = tensor.detach().to_sparse().coalesce()
     return encode((entries.indices(), entries.values(), tuple(entries.shape)), arrays, path)

@@ -34,6 +34,7 @@ class Pooling:
     ) -> None:
         self.batch, self.rows = batch, rows
         self._mode, self._width, self._dtype = mode, width, dtype
+        self._real: type = dtype.type
         self._threads = parallel.threads_for(batch.size * (width + 16), threads)
         self._count = batch.bags.samples * batch.bags.fields
         self._kind = EACH if mode is None else CHOOSE if mode in CHOICES else SUM
@@ -51,7 +52,7 @@ class Pooling:
         out = aligned(count, self._width, self._dtype)
         terms = self._weights, self._scales, CHOICES.get(self._mode or "", 0), self._winners
         for column, lanes in self._column_blocks():
-            body = embedding.pool(self._kind, lanes, self._dtype.type)
+            body = embedding.pool(self._kind, lanes, self._real)
             self._over_bags(body, matrix, column, *terms, out)
         return out
 
@@ -70,7 +71,7 @@ class Pooling:
         merged = aligned(int(starts[-1]), self._width, self._dtype)
         for column, lanes in self._column_blocks():
             parallel.run(
-                embedding.merge(self._kind, lanes, self._dtype.type),
+                embedding.merge(self._kind, lanes, self._real),
                 batch.bags.fields,
                 self._threads,
                 *(batch.bags, batch.inverse, places, starts, grad, column),

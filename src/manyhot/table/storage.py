@@ -77,7 +77,7 @@ def zeros(length: int, dtype: DTypeLike) -> Array:
 def aligned(length: int, width: int, dtype: np.dtype) -> Array:
     """Like `np.empty`, for a matrix that starts on a cache line."""
     raw = np.empty(length * width * dtype.itemsize + _CACHE_LINE, np.uint8)
-    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % _CACHE_LINE
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _CACHE_LINE
     return np.ndarray((length, width), dtype, raw, offset)
 
 
