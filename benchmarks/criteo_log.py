@@ -19,7 +19,7 @@ CARDINALITIES = (
 )
 COUNT_SCALES = (1, 3, 6, 4, 2500, 30, 4, 8, 40, 0.5, 1.5, 0.3, 4)
 EMPTY_SHARES = (0.45, 0, 0.21, 0.22, 0.03, 0.22, 0.04, 0, 0.04, 0.45, 0.04, 0.77, 0.22)
-SKEW = 1.02
+SKEW = 1.01
 _CHUNK = 250_000
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
 

@@ -15,7 +15,7 @@ from manyhot.errors import InputError
 from manyhot.kernels.cpu import text_records, text_values
 from manyhot.kernels.cpu.text_words import PADDING
 
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 16 << 20
 _DECIMAL_MARKS = {",": text_values.POINT_GROUPS, ".": text_values.COMMA_GROUPS}
 

@@ -32,7 +32,7 @@ from manyhot.table.table import Table
 RATES = np.concatenate([np.geomspace(0.02, 1, LANES // 2), np.geomspace(0.05, 2, LANES // 2)])
 BETAS = np.repeat([0.05, 2], LANES // 2)
 # IDs age, and `max_rows` is enforced, once in this many examples.
-STEP_EXAMPLES = 4096
+STEP_EXAMPLES = 16384
 _BATCHES_AHEAD = 3
 
 
@@ -95,7 +95,7 @@ class Learner:
             for batch in self._cut_at_steps(batches):
                 if table.next_row + len(batch.ids) > len(table.rows):
                     wait(running)  # Growth moves the rows.
-                    table._storage.resize((table.next_row + len(batch.ids)) * 5 // 4)
+                    table.reserve_rows((table.next_row + len(batch.ids)) * 5 // 4)
                 rows = table.admit(batch.fields, batch.ids)
                 work = batch, rows, self._relative_weights(batch), self.examples
                 self.examples += len(batch)

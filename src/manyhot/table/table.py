@@ -217,6 +217,10 @@ class Table:
             raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
         if rows + waiting > len(self._slots) * _MAX_LOAD:
             self._resize_index(int((rows + waiting) / 0.6))
+        self.reserve_rows(rows)
+
+    def reserve_rows(self, rows: int) -> None:
+        """Keep `rows` from moving until it has this many."""
         if rows > len(self.rows):
             self._storage.resize(rows)
 

@@ -9,7 +9,8 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix, unit_interval
 from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import prefetch
+from manyhot.kernels.cpu.simd import prefetch, where
+from manyhot.kernels.cpu.text_words import lowest_bit
 
 SLOT = np.dtype([("id", "i8"), ("tag", "i4"), ("row", "i4"), ("count", "u4"), ("step", "u4")])
 NO_ROW = -1
@@ -20,7 +21,7 @@ READ, REFRESH, COUNT = range(3)
 MAX_COUNT = 2**32 - 1
 # Places in the `sizes` array, which kernels keep current even if Python is interrupted.
 SLOTS_USED, ROWS_USED, HOLES = range(3)
-_AHEAD = 24
+_AHEAD = 96
 _PER_DEVIATION = 1 / (65536 * (32 / 4 + 2 / 12) ** 0.5)
 
 
@@ -134,40 +135,78 @@ def admit(
     Stops before an ID that needs more room than there is, and returns how many are done.
     """
     _write_homes(slots, fields, ids, rows)
-    for i in range(len(ids)):
-        _prefetch_ahead(slots, rows, i)
-        start = np.uint64(rows[i])
-        place = probe(slots, rows[i], fields[i], ids[i])
-        slot = slots[place]
-        if repeats is not None:
-            increment = repeats[i]
-        if slot["tag"] == 0 or slot["row"] == NO_ROW:
-            if probability < 1:
-                lookup, chance = first_draw + i, probability
-                if repeats is not None:
-                    lookup, chance = first_draw, 1 - (1 - probability) ** increment
-                draw = combine(combine(combine(mix(seed), fields[i]), ids[i]), lookup)
-                if unit_interval(draw) >= chance:
-                    rows[i] = NO_ROW
-                    continue
-            enters = slot["count"] + increment >= min_count
-            if enters and sizes[ROWS_USED] >= max_rows:
-                return i
-            if slot["tag"] == 0:
-                if sizes[SLOTS_USED] >= max_slots:
-                    return i
-                sizes[SLOTS_USED] += 1
-                slot["id"], slot["tag"], slot["row"] = ids[i], fields[i] + 1, NO_ROW
-            if enters:
-                slot["row"] = sizes[ROWS_USED]
-                sizes[ROWS_USED] += 1
-        slot["count"] = min(slot["count"] + increment, MAX_COUNT)
-        slot["step"] = step
-        rows[i] = slot["row"]
-        # Frequent IDs move to their home, where the first probe finds them.
-        if place != start and slot["count"] > 2 * slots[start]["count"]:
-            _swap(slots, place, start)
+    for first in range(0, len(ids), 64):
+        last = min(first + 64, len(ids))
+        # Counting out of turn is safe only where nothing can stop the rest.
+        room = min(max_slots - sizes[SLOTS_USED], max_rows - sizes[ROWS_USED])
+        quick = (room >= last - first) & (increment == 1) & (repeats is None)
+        missed = _count_at_home(first, last, slots, fields, ids, rows, step, quick)
+        while missed:
+            i = np.uint64(first + lowest_bit(missed))
+            missed &= missed - np.uint64(1)
+            start = np.uint64(rows[i])
+            place = probe(slots, rows[i], fields[i], ids[i])
+            slot = slots[place]
+            if repeats is not None:
+                increment = repeats[i]
+            if slot["tag"] == 0 or slot["row"] == NO_ROW:
+                if probability < 1:
+                    lookup, chance = first_draw + int(np.int64(i)), probability
+                    if repeats is not None:
+                        lookup, chance = first_draw, 1 - (1 - probability) ** increment
+                    draw = combine(combine(combine(mix(seed), fields[i]), ids[i]), lookup)
+                    if unit_interval(draw) >= chance:
+                        rows[i] = NO_ROW
+                        continue
+                enters = slot["count"] + increment >= min_count
+                if enters and sizes[ROWS_USED] >= max_rows:
+                    return int(np.int64(i))
+                if slot["tag"] == 0:
+                    if sizes[SLOTS_USED] >= max_slots:
+                        return int(np.int64(i))
+                    sizes[SLOTS_USED] += 1
+                    slot["id"], slot["tag"], slot["row"] = ids[i], fields[i] + 1, NO_ROW
+                if enters:
+                    slot["row"] = sizes[ROWS_USED]
+                    sizes[ROWS_USED] += 1
+            slot["count"] = min(slot["count"] + increment, MAX_COUNT)
+            slot["step"] = step
+            rows[i] = slot["row"]
+            # Frequent IDs move to their home, where the first probe finds them.
+            if place != start and slot["count"] > 2 * slots[start]["count"]:
+                _swap(slots, place, start)
     return len(ids)
+
+
+@inline
+def _count_at_home(
+    first: int,
+    last: int,
+    slots: Array,
+    fields: Array,
+    ids: Array,
+    rows: Array,
+    step: int,
+    wanted: bool,
+) -> np.uint64:
+    """Count the admitted IDs that sit at their home, and return a bit for each other one.
+
+    These are most of a log. Taking them first needs no branch, so cache misses overlap.
+    """
+    missed = np.uint64(0)
+    for place in range(last - first):
+        i = np.uint64(first + place)
+        _prefetch_ahead(slots, rows, first + place)
+        start = rows[i]
+        slot = slots[np.uint64(start)]
+        row, count = slot["row"], slot["count"]
+        found = (slot["id"] == ids[i]) & (slot["tag"] == fields[i] + 1) & (row >= 0)
+        found &= wanted & (count < MAX_COUNT)
+        slot["count"] = count + found
+        slot["step"] = where(found, np.uint32(step), slot["step"])
+        rows[i] = where(found, np.int64(row), start)
+        missed |= np.uint64(not found) << np.uint64(place)
+    return missed
 
 
 @inline
@@ -200,7 +239,7 @@ def remove(slots: Array, sizes: Array, fields: Array, ids: Array) -> None:
     for i in range(len(ids)):
         if i + _AHEAD < len(ids):
             prefetch(slots, home(fields[i + _AHEAD], ids[i + _AHEAD], capacity))
-        gap = np.int64(probe(slots, home(fields[i], ids[i], capacity), fields[i], ids[i]))
+        gap = int(np.int64(probe(slots, home(fields[i], ids[i], capacity), fields[i], ids[i])))
         if slots[gap]["tag"] == 0:
             continue
         sizes[SLOTS_USED] -= 1
@@ -283,7 +322,7 @@ def select(slots: Array, admitted: bool, max_warmth: np.uint64, out: Array) -> i
     size = 0
     for i in range(len(slots)):
         out[np.uint64(size)] = slots[i]
-        size += _is_kind(slots, i, admitted) & (_warmth(slots, i) <= max_warmth)
+        size += bool(_is_kind(slots, i, admitted) & (_warmth(slots, i) <= max_warmth))
     return size
 
 
