@@ -244,3 +244,17 @@ def test_inside_a_graph():
             assert pair[0].tolist() == pair[1].tolist()
     with pytest.raises(RuntimeError, match="same shape and row lengths"):
         compiled(ragged, Ragged.from_lists(lists[::-1]).offsets, inputs[2])
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_tensor_may_stand_on_either_side(is_compiled):
+    names = "add sub mul truediv floordiv mod pow lt le gt ge eq ne and_ or_".split()  # noqa: SIM905
+    operators = [getattr(operator, name) for name in names]
+
+    def both_ways(x, y):
+        return [result for f in operators for result in (f(x, y), f(y, x))]
+
+    ragged, per_row = Ragged.from_lists([[1, 2], [], [3, 5]]), torch.tensor([[2], [9], [3]])
+    function = torch.compile(both_ways, fullgraph=True, backend="eager", disable=not is_compiled)
+    expected = both_ways(ragged.values, torch.tensor([2, 2, 3, 3]))
+    torch.testing.assert_close([x.values for x in function(ragged, per_row)], expected)

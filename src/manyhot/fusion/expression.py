@@ -49,7 +49,8 @@ _METHODS = REDUCTIONS | {"clip", "clamp"}
 
 def _method(operation: str, *, reflected: bool = False) -> Callable[..., "Traced"]:
     def method(*operands: Any, **options: Any) -> "Traced":
-        return _call(operation, operands[::-1] if reflected else operands, options)
+        result: Traced = _call(operation, operands[::-1] if reflected else operands, options)
+        return result
 
     return method
 

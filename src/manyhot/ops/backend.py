@@ -47,7 +47,7 @@ def launch(name: str, *arguments: Any) -> Any:
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`new_empty`, on huge pages as NumPy has them: small ones cost more to fault in than to fill."""
+    """`new_empty`, but on huge pages: small ones cost more to fault in than to fill."""
     out = like.new_empty(shape, dtype=dtype)
     if out.is_cpu and out.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -out.data_ptr() % _HUGE_PAGE

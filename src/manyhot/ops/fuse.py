@@ -101,7 +101,7 @@ def _base(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _written_names(key: str, absent: tuple[str, ...], numbers: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(traced(_RULES[key][0], absent, numbers, (), ()).writes)
 

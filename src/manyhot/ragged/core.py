@@ -12,6 +12,18 @@ from torch import Tensor
 from manyhot.ragged import csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
+# The names under which torch hands over `tensor + ragged` and the like, and our methods for them.
+_FROM_TENSORS = {
+    **{"add": "__radd__", "sub": "__rsub__", "mul": "__rmul__", "div": "__rtruediv__"},
+    **{"pow": "__rpow__", "__floordiv__": "__rfloordiv__", "remainder": "__rmod__"},
+    **{"__rsub__": "__sub__", "__rdiv__": "__truediv__", "__rpow__": "__pow__"},
+    **{"__rfloordiv__": "__floordiv__", "__rmod__": "__mod__"},
+    **{"__and__": "__and__", "__rand__": "__and__", "__or__": "__or__", "__ror__": "__or__"},
+    **{"bitwise_and": "__and__", "bitwise_or": "__or__"},
+    **{"lt": "__gt__", "le": "__ge__", "gt": "__lt__", "ge": "__le__"},
+    **{"eq": "__eq__", "__eq__": "__eq__", "ne": "__ne__"},
+}
+
 
 def _elementwise(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: "Ragged", other: Any) -> Any:
@@ -45,7 +57,7 @@ class Ragged:
         rows = offsets.shape[0] - 1
         self.values = values
         self.offsets = offsets
-        self.shape = (rows,) if shape is None else tuple(map(_size, shape))
+        self.shape: tuple[int, ...] = (rows,) if shape is None else tuple(map(_size, shape))
         if not self.shape or any(size < 0 for size in self.shape) or math.prod(self.shape) != rows:
             raise ValueError(f"shape {self.shape} does not hold {rows} rows")
         # Operators check again, so a graph or a GPU need not stop for it here.
@@ -172,6 +184,8 @@ class Ragged:
     __truediv__ = _elementwise(operator.truediv)
     __rtruediv__ = _elementwise(operator.truediv, reflected=True)
     __floordiv__, __mod__ = _elementwise(operator.floordiv), _elementwise(operator.mod)
+    __rfloordiv__ = _elementwise(operator.floordiv, reflected=True)
+    __rmod__ = _elementwise(operator.mod, reflected=True)
     __and__, __or__ = _elementwise(operator.and_), _elementwise(operator.or_)
     __lt__, __le__ = _elementwise(operator.lt), _elementwise(operator.le)
     __gt__, __ge__ = _elementwise(operator.gt), _elementwise(operator.ge)
@@ -179,6 +193,14 @@ class Ragged:
     __hash__ = object.__hash__
     # Makes NumPy's scalars leave arithmetic to us.
     __array_ufunc__ = None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, inputs: Any, options: Any = None) -> Any:
+        """`torch.compile` sends every operator with a tensor on either side this way."""
+        name = _FROM_TENSORS.get(function.__name__)
+        if name is None or options or len(inputs) != 2 or not isinstance(inputs[0], Tensor):
+            return NotImplemented
+        return getattr(inputs[1], name)(inputs[0])
 
     def __neg__(self) -> "Ragged":
         return self.with_values(-self.values)
@@ -199,7 +221,7 @@ class Ragged:
     def from_lists(
         cls, rows: Sequence[Any], dtype: torch.dtype | None = None, *, trailing_axes: int = 0
     ) -> "Ragged":
-        """From nested lists. The rows are the innermost lists, apart from `trailing_axes` levels."""
+        """From nested lists. Rows are the innermost lists, apart from `trailing_axes` levels."""
         shape = [len(rows)]
         for _ in range(_depth(rows) - trailing_axes - 2):
             if len({len(row) for row in rows}) > 1:
@@ -233,7 +255,7 @@ class Ragged:
         return cls(padded[kept], _offsets_from(lengths.flatten()), lengths.shape)
 
     def to_padded(self, pad_value: float = 0, length: int | None = None) -> Tensor:
-        """A tensor of shape `(*shape, length, *trailing)`, by default as long as the longest row."""
+        """A tensor of shape `(*shape, length, *trailing)`; `length` defaults to the longest."""
         lengths, rows = self.offsets.diff(), self.row_numbers()
         if length is None or not torch.compiler.is_compiling():
             longest: Any = torch.cat([lengths, lengths.new_zeros(1)]).max().item()

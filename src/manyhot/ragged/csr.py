@@ -135,5 +135,6 @@ class _Assemble(torch.autograd.Function):
             pattern = torch.sparse_coo_tensor(
                 torch.stack(places), blank, grad.shape, is_coalesced=True, check_invariants=False
             )
-            picked = grad.to_sparse_coo().coalesce().sparse_mask(pattern).values()
+            entries = grad.to_sparse(layout=torch.sparse_coo).coalesce()
+            picked = entries.sparse_mask(pattern).values()
         return picked.reshape(*columns.shape, *trailing), None, None, None

@@ -197,11 +197,13 @@ def _run_length(block: int) -> int:
 def _select(dense: Array, block: int) -> _Kernels:
     run = _run_length(block)
     lanes = run if run > 1 else max(lanes_for(dense.shape[1], _GATHER_LANES), _SHORTEST_RUN)
-    return _kernels(dense.dtype.type, lanes, run > 1)
+    return _kernels(dense.dtype, lanes, run > 1)
 
 
 @functools.cache
-def _kernels(real: Any, lanes: int, is_run: bool) -> _Kernels:
+def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
+    real = dtype.type
+
     @kernel
     def forward(
         start: int,

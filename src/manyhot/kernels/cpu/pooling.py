@@ -26,7 +26,7 @@ def pool(
     *,
     threads: int,
 ) -> None:
-    forward, _ = _kernels(values.dtype.type, lanes_for(values.shape[1], _MOST_LANES))
+    forward, _ = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
     arguments = values, weights, offsets, MODES.index(mode), pad_value, out
     parallel.run(forward, len(out), parallel.threads_for(values.size, threads), *arguments)
 
@@ -42,7 +42,7 @@ def pool_backward(
     *,
     threads: int,
 ) -> None:
-    _, backward = _kernels(values.dtype.type, lanes_for(values.shape[1], _MOST_LANES))
+    _, backward = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
     arguments = grad, values, weights, offsets, MODES.index(mode), grad_values, grad_weights
     parallel.run(backward, len(grad), parallel.threads_for(values.size, threads), *arguments)
 
@@ -72,7 +72,9 @@ def _largest(values: Array, first: int, end: int, column: int, zeros: Any) -> An
 
 
 @functools.cache
-def _kernels(real: Any, lanes: int) -> tuple[Callable[..., None], Callable[..., None]]:
+def _kernels(dtype: np.dtype, lanes: int) -> tuple[Callable[..., None], Callable[..., None]]:
+    real = dtype.type
+
     @kernel
     def forward(
         start: int,

@@ -32,7 +32,8 @@ def csr_softmax_backward(
 
 
 def _kernels(values: Array) -> tuple[Callable[..., None], Callable[..., None]]:
-    real, heads = values.dtype.type, values.shape[1]
+    real: Any = values.dtype.type
+    heads = values.shape[1]
     if heads == 1:
         return _along_rows(real, _ROW_BYTES // values.itemsize)
     return _across_heads(real, lanes_for(heads, _MOST_HEADS))

@@ -45,7 +45,8 @@ def narrow(x: Value, real: Any, stored: Any) -> Value:
 
 
 def _round_off(bits: Value, dropped: int) -> Value:
-    return (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped
+    below_half = (1 << (dropped - 1)) - 1
+    return (bits + ((bits >> dropped) & 1) + below_half) >> dropped
 
 
 def _to_bfloat16(bits: Value) -> Value:
