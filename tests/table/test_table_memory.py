@@ -132,7 +132,7 @@ def measured(tmp_path_factory):
         partly = len(layer.table)
         feed(0, 2000)
         later = torch.arange(2000, 100_000)
-        seen["whole"] = 2000 < partly < 100_000 and torch.equal(layer(later), build()[0](later))
+        seen["whole"] = 2000 <= partly < 100_000 and torch.equal(layer(later), build()[0](later))
         print(json.dumps(seen))
         """
     return json.loads(run_python(source, tmp_path_factory.mktemp("memory")))

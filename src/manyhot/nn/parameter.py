@@ -72,7 +72,7 @@ class TableParameter(nn.Parameter):
             if self._shown is None and (merged := self._merged()):
                 # Made in inference mode, it could not be clipped or scaled outside it.
                 with torch.inference_mode(False):
-                    self._shown = torch.from_numpy(merged.values)
+                    self._shown = self.table.placement.show(torch.from_numpy(merged.values))
             return self._shown
 
     @grad.setter
@@ -161,5 +161,5 @@ def _refuse(operation: str) -> NoReturn:
         "To initialise rows, pass init_std or call layer.table.set. To train or decay them, use an "
         "optimizer of mh.optim. To average weights or add a penalty, take only the dense "
         "parameters from mh.split_parameters(model), and read rows with layer.table.get. "
-        "DistributedDataParallel cannot keep copies of a table in step."
+        "In place of DistributedDataParallel, call mh.distributed.shard(model)."
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
 from manyhot.nn.inputs import any_ids, whole_number
+from manyhot.nn.placement import Placement
 from manyhot.nn.replay import LookupLog
 from manyhot.table import snapshot
 from manyhot.table.entry import Entry
@@ -43,6 +44,9 @@ class EmbeddingTable:
     Methods take IDs as a tensor, an array or a list, of any shape. Set `counting` to False to stop
     lookups from counting and admitting, as in a second pass over the same data.
 
+    Once sharded, all ranks call a method that takes IDs together, each with any IDs it likes.
+    `len`, `ids`, `nbytes`, `waiting` and the counts of removed rows are this rank's share.
+
     >>> table = mh.nn.DynamicEmbedding(2).table
     >>> table.set([7, -1], torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
     >>> table.ids().tolist(), table.get([7, 8]).tolist()
@@ -55,6 +59,7 @@ class EmbeddingTable:
         self.counting = True
         # The rest is for the layers, optimizers and checkpoints of this package.
         self.core = core
+        self.placement = Placement()
         self.states = RowStates()
         self.log = LookupLog()
         self.writes = 0
@@ -105,15 +110,14 @@ class EmbeddingTable:
         """Whether each ID has a row."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            return torch.from_numpy((self.core.find(fields, flat) >= 0).reshape(shape))
+            rows = self.placement.ask_owners(fields, flat, self.core.find)
+        return torch.from_numpy((rows >= 0).reshape(shape))
 
     def get(self, ids: Any, field: int = 0) -> Tensor:
         """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            rows = self.core.find(fields, flat)
-            values = self.core.rows[rows.clip(0), : self.dim]
-        values[rows < 0] = 0
+            values = self.placement.ask_owners(fields, flat, self._read)
         return torch.from_numpy(values.reshape(*shape, self.dim))
 
     def set(self, ids: Any, rows: Any, field: int = 0) -> None:
@@ -134,6 +138,7 @@ class EmbeddingTable:
             kept = flat != self.padding_id
             fields, flat, matrix = fields[kept], flat[kept], matrix[kept]
         with self.lock:
+            fields, flat, matrix = self.placement.to_owners(fields, flat, matrix)
             numbers = self.core.insert(fields, flat)
             self.core.rows[numbers, : self.dim] = matrix
             self.writes += 1
@@ -143,7 +148,7 @@ class EmbeddingTable:
         fields, flat, _ = self._keys(ids, field)
         with self.lock:
             before = len(self)
-            self.core.remove(fields, flat)
+            self.core.remove(*self.placement.to_owners(fields, flat))
             return before - len(self)
 
     def evict(self, idle_steps: int | None = None, min_count: int | None = None) -> int:
@@ -193,6 +198,7 @@ class EmbeddingTable:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights, counts and ages. Optimizers save their own state."""
+        self.placement.check_whole()
         with self.lock:
             clock = {name: np.array(number, np.int64) for name, number in self.clock().items()}
             arrays = snapshot.snapshot(self.core) | clock
@@ -200,6 +206,7 @@ class EmbeddingTable:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Replace all rows, or raise ValueError and change nothing."""
+        self.placement.check_whole()
         arrays = {name: as_array(name, state[name]) for name in STATE_KEYS}
         if any(arrays[name].shape or arrays[name].dtype != np.int64 for name in _CLOCK):
             raise ValueError(f"each of {', '.join(_CLOCK)} must be one integer")
@@ -217,6 +224,12 @@ class EmbeddingTable:
     def __setstate__(self, saved: tuple[Mapping[str, Any], bool]) -> None:
         state, self.counting = saved
         self.load_state_dict(state)
+
+    def _read(self, fields: Array, ids: Array) -> Array:
+        rows = self.core.find(fields, ids)
+        values = self.core.rows[rows.clip(0), : self.dim]
+        values[rows < 0] = 0
+        return values
 
     def _checked(self, field: int) -> int:
         number = whole_number("field", field, -(2**63))

@@ -109,6 +109,8 @@ class Optimizer(torch.optim.Optimizer):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 held = state_dict["state"].get(key, {})
                 if type(parameter) is TableParameter:
+                    if held:
+                        parameter.table.placement.check_whole()
                     arrays = {name: as_array(name, value) for name, value in held.items()}
                     with parameter.table.lock:
                         parameter.table.states.check(parameter.table.core, states, arrays)
@@ -143,6 +145,7 @@ class Optimizer(torch.optim.Optimizer):
         exported: dict[Tensor, dict[str, Tensor]] = {}
         for parameter, group in self.tables():
             table = parameter.table
+            table.placement.check_whole()
             with table.lock:
                 if arrays := table.states.export(table.core, self, self.states(group)):
                     exported[parameter] = {name: torch.from_numpy(x) for name, x in arrays.items()}
@@ -182,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             del places
             table.writes += 1
         if parameter.requires_grad:
-            core.end_step()
+            table.placement.end_step(core)
             table.log.clear()
 
 

@@ -69,15 +69,15 @@ class Pooling:
             places = np.full(len(has_row), -1, np.int32)
             places[chosen] = np.arange(len(chosen), dtype=np.int32)
         merged = aligned(int(starts[-1]), self._width, self._dtype)
-        for column, lanes in self._column_blocks():
-            parallel.run(
-                embedding.merge(self._kind, lanes, self._real),
-                batch.bags.fields,
-                self._threads,
-                *(batch.bags, batch.inverse, places, starts, grad, column),
-                *(self._weights, self._scales, self._winners, merged),
-            )
+        self._merge(grad, places, starts, merged)
         return chosen, merged
+
+    def matrix_gradient(self, grad: Array, length: int) -> Array:
+        """The gradient of each row of a pooled matrix that had this `length`."""
+        merged = aligned(length, self._width, self._dtype)
+        merged.fill(0)
+        self._merge(grad, self.rows.astype(np.int32), np.zeros_like(self.batch.starts), merged)
+        return merged
 
     def weight_gradient(self, matrix: Array, grad: Array) -> Array:
         dots = np.zeros(self.batch.size, self._dtype)
@@ -87,6 +87,17 @@ class Pooling:
             root = self._mode == "sqrtn"
             self._over_bags(embedding.through_scales, self._weights, root, self._scales, dots)
         return dots
+
+    def _merge(self, grad: Array, places: Array, starts: Array, merged: Array) -> None:
+        batch = self.batch
+        for column, lanes in self._column_blocks():
+            parallel.run(
+                embedding.merge(self._kind, lanes, self._real),
+                batch.bags.fields,
+                self._threads,
+                *(batch.bags, batch.inverse, places, starts, grad, column),
+                *(self._weights, self._scales, self._winners, merged),
+            )
 
     def _column_blocks(self) -> Iterator[tuple[int, int]]:
         for column in range(0, self._width, MAX_LANES):

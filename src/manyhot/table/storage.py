@@ -70,8 +70,12 @@ class RowStorage:
 
 
 def zeros(length: int, dtype: DTypeLike) -> Array:
-    """Like `np.zeros`, but the memory goes back to the system as soon as it is dropped."""
-    return np.frombuffer(_map(max(length, 1) * np.dtype(dtype).itemsize), dtype, length)
+    """Like `np.zeros`, but a large array goes back to the system as soon as it is dropped."""
+    size = length * np.dtype(dtype).itemsize
+    if size < _HUGE_PAGE:
+        return np.zeros(length, dtype)
+    # Only a whole number of huge pages is aligned to them, and small pages fault in far slower.
+    return np.frombuffer(_map(size + -size % _HUGE_PAGE), dtype, length)
 
 
 def aligned(length: int, width: int, dtype: np.dtype) -> Array:

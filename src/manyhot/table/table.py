@@ -11,6 +11,7 @@ from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.eviction import coldest
 from manyhot.table.storage import RowStorage, zeros
+from manyhot.table.team import ALONE, Team
 
 MAX_IDS = 2**31 - 1
 # Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
@@ -116,6 +117,8 @@ class Table:
         )
         if action == index.COUNT:
             if len(new := (rows == UNDECIDED).nonzero()[0]):
+                if min_count <= 1 and chance == 1 and not self.waiting:
+                    self._make_room(len(new))
                 newcomers = fields[new], ids[new], 0, repeats[new]
                 rows[new] = self._admit(*newcomers, min_count, chance, threads)
             self.lookups += 1
@@ -135,6 +138,7 @@ class Table:
         if holes * max(16, self._storage.row_bytes // 8) > self.next_row:
             taken, moving = zeros(len(self) + 1, np.bool_), zeros(holes + 1, np.int64)
             index.fill_holes(self._slots, self._sizes, self.rows, taken, moving)
+            self.removals += 1
             self._storage.resize(len(self))
         if _MIN_SLOTS < len(self._slots) > self._sizes[SLOTS_USED] / _MIN_LOAD:
             self._resize_index(int(self._sizes[SLOTS_USED] / 0.6))
@@ -170,17 +174,17 @@ class Table:
                     storage.array[piece, span] = initial[name]
         self._storage, self.columns, self.initial = storage, spans, initial
 
-    def end_step(self) -> None:
+    def end_step(self, team: Team = ALONE) -> None:
         """Enforce `max_rows` and move the clock by which IDs age."""
-        self.enforce_max_rows()
+        self.enforce_max_rows(team)
         self.step += 1
 
-    def enforce_max_rows(self) -> None:
+    def enforce_max_rows(self, team: Team = ALONE) -> None:
         """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
         for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if self.max_rows is not None and size > self.max_rows:
-                excess = size - max(self.max_rows * 9 // 10, 1)
-                self.remove(*coldest(self._slots, admitted, size, excess))
+            if self.max_rows is not None and (total := team.total(size)) > self.max_rows:
+                excess = total - max(self.max_rows * 9 // 10, 1)
+                self.remove(*coldest(self._slots, admitted, size, excess, team))
 
     def slots(self, *, admitted: bool) -> Iterator[Array]:
         """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size."""
@@ -255,6 +259,14 @@ class Table:
         count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
         chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
         return min(count, index.MAX_COUNT + 1), chance
+
+    def _make_room(self, count: int) -> None:
+        """Grow in one go for new IDs that are all sure to get a row."""
+        needed = min(int(self._sizes[SLOTS_USED]) + count, MAX_IDS)
+        if (rows := min(self.next_row + count, MAX_IDS)) > len(self.rows):
+            self._storage.resize(max(rows, len(self.rows) * 5 // 4))
+        if needed > len(self._slots) * _MAX_LOAD:
+            self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
 
     def _admit(
         self,

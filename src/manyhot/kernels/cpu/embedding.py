@@ -15,7 +15,7 @@ from manyhot.kernels.cpu.index import PADDING
 from manyhot.kernels.cpu.jit import inline, kernel
 from manyhot.kernels.cpu.simd import lane_sum, load, prefetch, splat, store, where
 
-AHEAD = 24
+AHEAD = 64
 _BAGS_AHEAD = 8
 # A row for each ID; a scaled sum; a weighted one; and one ID's value in each column.
 EACH, SUM, WEIGHTED, CHOOSE = range(4)

@@ -59,6 +59,15 @@ def _prefetch_ahead(slots: Array, homes: Array, i: int) -> None:
         prefetch(slots, start + 2)
 
 
+@inline
+def _prefetch_run(slots: Array, homes: Array, i: int) -> None:
+    """For distinct IDs, which are mostly rare ones and often lie several lines from home."""
+    if i + _AHEAD < len(homes):
+        start = homes[np.uint64(i + _AHEAD)]
+        for offset in (0, 2, 5, 7):
+            prefetch(slots, start + offset)
+
+
 @kernel
 def find(slots: Array, fields: Array, ids: Array, rows: Array) -> None:
     """Write each ID's row, or NO_ROW."""
@@ -93,7 +102,7 @@ def touch(
     for i in range(min(_AHEAD, len(ids))):
         prefetch(slots, rows[i])
     for i in range(len(ids)):
-        _prefetch_ahead(slots, rows, i)
+        _prefetch_run(slots, rows, i)
         if len(padding) and ids[i] == padding[0]:
             rows[i] = PADDING
             continue

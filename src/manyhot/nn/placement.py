@@ -1,0 +1,89 @@
+"""Where a table's rows are. Here they are all in this process; sharding subclasses this."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import COUNT, NO_ROW
+from manyhot.nn.replay import is_replay
+from manyhot.table.batch import Batch
+from manyhot.table.gradient import RowGradient
+from manyhot.table.pooling import Pooling
+from manyhot.table.table import Table
+from manyhot.table.team import ALONE, Team
+
+if TYPE_CHECKING:
+    from manyhot.nn.parameter import TableParameter
+    from manyhot.nn.table import EmbeddingTable
+
+
+class Found:
+    """What one lookup found: `rows` has the place of each distinct ID in `matrix`."""
+
+    def __init__(self, table: "EmbeddingTable", rows: Array) -> None:
+        self.table, self.rows = table, rows
+        self._removals, self._writes = table.core.removals, table.writes
+
+    @property
+    def matrix(self) -> Array:
+        return self.table.core.rows
+
+    def check(self, *, values_needed: bool) -> None:
+        """Raise if the table has changed too much for this lookup's backward."""
+        if self.table.core.removals != self._removals:
+            raise RuntimeError(
+                "rows were removed from the table between a lookup and its backward; "
+                "remove, evict, load and step only after backward"
+            )
+        if values_needed and self.table.writes != self._writes:
+            raise RuntimeError(
+                "the table's rows changed between a lookup and its backward, but the "
+                "gradient of per_sample_weights needs them; step only after backward"
+            )
+
+    def row_gradient(self, pooling: Pooling, grad: Array) -> RowGradient:
+        chosen, values = pooling.merge(grad)
+        keys = pooling.batch.fields[chosen], pooling.batch.ids[chosen], self.rows[chosen]
+        return RowGradient(*keys, values, self._removals)
+
+    def backward(self, parameter: "TableParameter", pooling: Pooling, grad: Array) -> None:
+        """Hand the gradient of the pooled result to the rows."""
+        parameter.accumulate(self.row_gradient(pooling, grad))
+
+
+class Placement:
+    """The steps of a table's work that would involve other processes."""
+
+    team: Team = ALONE
+
+    def find(self, table: "EmbeddingTable", batch: Batch, action: int, threads: int) -> Found:
+        core, keys = table.core, (batch.fields, batch.ids, batch.repeats)
+        rows = core.look_up(*keys, action=action, padding_id=table.padding_id, threads=threads)
+        if is_replay():
+            if (hidden := table.log.first_hidden_row(batch)) is not None:
+                rows[rows >= hidden] = NO_ROW
+        elif action == COUNT and core.entry is not None:
+            table.log.add(batch, core.next_row)
+        return Found(table, rows)
+
+    def to_owners(self, fields: Array, ids: Array, *values: Array) -> tuple[Array, ...]:
+        """Of the IDs that the team names, and their `values`, those that belong here."""
+        return fields, ids, *values
+
+    def ask_owners(
+        self, fields: Array, ids: Array, answer: Callable[[Array, Array], Array]
+    ) -> Array:
+        """What `answer` gives for each ID, in the process where the ID belongs."""
+        return answer(fields, ids)
+
+    def end_step(self, core: Table) -> None:
+        core.end_step(self.team)
+
+    def show(self, grad: Tensor) -> Tensor:
+        """What the table's parameter gives as its `grad`."""
+        return grad
+
+    def check_whole(self) -> None:
+        """Raise unless a `state_dict` or a copy made here would hold the whole table."""
