@@ -11,8 +11,8 @@ from manyhot.api.progress import Report
 from manyhot.api.scoring import evaluate
 from manyhot.api.training import Training, train
 from manyhot.arrays import Array
+from manyhot.data.declared import Declared
 from manyhot.data.log import Log
-from manyhot.data.schema import Declared
 from manyhot.data.synthetic import write_synthetic_log
 from manyhot.evaluation.metrics import Metrics
 
@@ -41,4 +41,4 @@ def run_demo(report: Report) -> tuple[dict[str, Any], HeldOutLosses]:
 def _log_loss(logits: Array, labels: Array) -> float | None:
     metrics = Metrics()
     metrics.add(logits, labels, np.ones(len(labels)))
-    return metrics.log_loss
+    return metrics.loss

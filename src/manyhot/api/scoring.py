@@ -19,10 +19,10 @@ def evaluate(directory: Path, log: Log, report: Report = ignore_progress) -> dic
     metrics = Metrics()
     for cells, batch, logits in _scored(directory, log, labelled=True):
         metrics.add(logits, batch.labels, batch.weights)
-        report(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.log_loss))
+        report(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
     if not metrics.rows:
         raise log.no_rows()
-    return {"rows": metrics.rows, "log_loss": metrics.log_loss, "auc": metrics.auc}
+    return {"rows": metrics.rows, "log_loss": metrics.loss, "auc": metrics.auc}
 
 
 def predict(
@@ -37,9 +37,9 @@ def predict(
 
     if "probability" in keep:
         raise InputError("--keep probability would give the output two columns of that name")
-    writer, rows = PredictionWriter(out, keep), 0
+    writer, rows = PredictionWriter(out, keep, "probability"), 0
     for cells, _, logits in _scored(directory, log, labelled=False, keep=keep):
-        writer.write(cells, probabilities(logits))
+        writer.write(cells, probabilities(logits).astype("f4"))
         rows += len(cells)
         report(Progress("Predicting", rows, log.share_read(cells)))
     writer.finish()

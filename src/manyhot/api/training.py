@@ -14,9 +14,10 @@ from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import check_destination, write_checkpoint
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
+from manyhot.data.declared import Declared
 from manyhot.data.label_order import LabelOrder
 from manyhot.data.log import Log
-from manyhot.data.schema import Declared, Schema
+from manyhot.data.schema import Schema
 from manyhot.data.shuffle import shuffled
 from manyhot.errors import InputError
 from manyhot.evaluation.metrics import Metrics
@@ -62,7 +63,7 @@ class _Pass:
             self.metrics.add(logits, batch.labels, batch.weights)
             self.order.add(batch.labels)
             share = self.metrics.rows / self.rows if shuffle else self._share
-            self._report(Progress("Training", self.metrics.rows, share, self.metrics.log_loss))
+            self._report(Progress("Training", self.metrics.rows, share, self.metrics.loss))
         if not self.rows:
             raise self._log.no_rows()
 
@@ -112,7 +113,7 @@ def train(
         "model": "linear",
         "rows": result.rows,
         "total_rows": result.earlier_rows + result.rows,
-        "log_loss": result.metrics.log_loss,
+        "log_loss": result.metrics.loss,
         "auc": result.metrics.auc,
         "ids": len(table),
         "waiting_ids": table.waiting,

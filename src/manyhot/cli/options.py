@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 Files = Annotated[
     list[str],
     Argument(
-        metavar="FILE...", help="CSV, TSV or Parquet, plain or compressed; - is standard input."
+        metavar="FILE...", help="Logs or folders of them, plain or compressed; - is standard input."
     ),
 ]
 Model = Annotated[Path, Argument(metavar="DIR", help="A folder written by manyhot train.")]
@@ -20,15 +20,41 @@ Threads = Annotated[
     int | None,
     Option(metavar="N", help="Threads to use; the result is the same.", show_default="all cores"),
 ]
-Encoding = Annotated[str, Option(metavar="NAME", help="The encoding of text files.")]
+
+
+def _input_option(metavar: str, text: str, default: str | bool = True) -> Any:
+    return Option(metavar=metavar, help=text, show_default=default, rich_help_panel="Input")
+
+
+Format = Annotated[
+    str | None, _input_option("NAME", "table, vw, libsvm, libffm or slot.", "by content")
+]
+Header = Annotated[
+    bool | None,
+    Option(
+        help="Whether text names its columns. Without a header they are 1, 2, 3 and so on.",
+        show_default="a header, unless --label is a number",
+        rich_help_panel="Input",
+    ),
+]
+Encoding = Annotated[str, _input_option("NAME", "The encoding of text files.")]
 Decimal = Annotated[
     str | None,
-    Option(metavar="MARK", help="The decimal mark, '.' or ','; the other then groups thousands."),
+    _input_option("MARK", "The decimal mark, '.' or ','; the other then groups thousands."),
 ]
+Dates = Annotated[str | None, _input_option("ORDER", "dmy or mdy, for dates like 01/02/2024.")]
 
 
-def open_log(files: list[str], encoding: str, decimal: str | None, threads: int | None) -> "Log":
-    from manyhot.data.delimited import TextOptions
+def open_log(
+    files: list[str],
+    format: str | None,
+    header: bool | None,
+    encoding: str,
+    decimal: str | None,
+    dates: str | None,
+    threads: int | None,
+) -> "Log":
     from manyhot.data.log import Log
+    from manyhot.data.text import TextOptions
 
-    return Log(files, TextOptions(encoding, decimal), threads)
+    return Log(files, TextOptions(encoding, decimal, format, header, dates), threads)

@@ -7,7 +7,17 @@ from typing import Annotated
 
 from typer import Option
 
-from manyhot.cli.options import Decimal, Encoding, Files, Model, Threads, open_log
+from manyhot.cli.options import (
+    Dates,
+    Decimal,
+    Encoding,
+    Files,
+    Format,
+    Header,
+    Model,
+    Threads,
+    open_log,
+)
 from manyhot.cli.progress_bar import progress_bar
 
 
@@ -21,15 +31,18 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMN", help="Copy a column to the output; repeat for more."),
     ] = None,
+    format: Format = None,
+    header: Header = None,
     encoding: Encoding = "utf-8",
     decimal: Decimal = None,
+    dates: Dates = None,
     threads: Threads = None,
 ) -> None:
     """Write each row's probability as CSV, in the order of the input."""
     from manyhot.api import scoring
     from manyhot.api.output import replacing
 
-    log = open_log(files, encoding, decimal, threads)
+    log = open_log(files, format, header, encoding, decimal, dates, threads)
     to_file = out is not None and str(out) != "-"
     with (
         replacing(out, log, model)

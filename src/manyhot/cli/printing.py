@@ -8,6 +8,9 @@ _ROLES = {
     "id": "IDs",
     "integer": "integers: each an ID, and a size",
     "amount": "amounts: by size only",
+    "time": "times: hour and weekday",
+    "vector": "lists of amounts, each by place and size",
+    "weighted": "many IDs, each with a value",
     "cross": "cross",
 }
 
@@ -40,7 +43,10 @@ def print_table(
 
 
 def role_text(column: Mapping[str, Any]) -> str:
-    return _ROLES.get(column["role"]) or f"many IDs, split at {column['separator']!r}"
+    if column["role"] != "multi":
+        return _ROLES[column["role"]]
+    separator = column["separator"]
+    return "lists of IDs" if separator == "\x1f" else f"many IDs, split at {separator!r}"
 
 
 def metric_text(value: float | None) -> str:

@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from manyhot.cli.options import Decimal, Encoding, Files, Json, Threads, open_log
+from manyhot.cli.options import (
+    Dates,
+    Decimal,
+    Encoding,
+    Files,
+    Format,
+    Header,
+    Json,
+    Threads,
+    open_log,
+)
 from manyhot.cli.printing import metric_text, print_json, print_table, printable, role_text
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.errors import InputError
@@ -24,7 +34,16 @@ def train(
     files: Files,
     out: Annotated[Path, Option(metavar="DIR", help="The folder to save the model in.")],
     label: Annotated[
-        str | None, _column_option("--label", "COLUMN", "The column to predict.")
+        str | None,
+        _column_option("--label", "COLUMN", "The column to predict, by name or position."),
+    ] = None,
+    positive: Annotated[
+        str | None,
+        _column_option("--positive", "WORD", "The positive label, where labels are two words."),
+    ] = None,
+    loss: Annotated[
+        str | None,
+        _model_option("--loss", "NAME", "logistic, or squared to predict a number.", "logistic"),
     ] = None,
     weight: Annotated[
         str | None, _column_option("--weight", "COLUMN", "Each row's weight.")
@@ -34,7 +53,9 @@ def train(
     ] = None,
     role: Annotated[
         list[str] | None,
-        _column_option("--role", "COLUMN:ROLE", "Read a column as id, integer or amount."),
+        _column_option(
+            "--role", "COLUMN:ROLE", "Read a column as id, integer, amount, time or weighted."
+        ),
     ] = None,
     multi: Annotated[
         list[str] | None,
@@ -74,14 +95,17 @@ def train(
     shuffle: Annotated[
         bool | None, Option(help="Shuffle the rows first.", show_default="if grouped by label")
     ] = None,
+    format: Format = None,
+    header: Header = None,
     encoding: Encoding = "utf-8",
     decimal: Decimal = None,
+    dates: Dates = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
     """Train a model on a log."""
     from manyhot.api import training
-    from manyhot.data.schema import Declared
+    from manyhot.data.declared import Declared
 
     if model != "linear":
         raise InputError(f"--model must be linear, not {model!r}")
@@ -92,11 +116,13 @@ def train(
         dict(_split(text, "--role zip:id") for text in role or ()),
         dict(_split(text, "--multi history:'|'") for text in multi or ()),
         [text.split(":") for text in cross or ()],
+        loss,
+        positive,
     )
     given = {"l1": l1, "entry": entry, "max_rows": max_rows, "seed": seed}
     settings = {name: value for name, value in given.items() if value is not None}
     plan = training.Training(declared, settings, start_from, shuffle)
-    log = open_log(files, encoding, decimal, threads)
+    log = open_log(files, format, header, encoding, decimal, dates, threads)
     with progress_bar() as report:
         summary = training.train(log, out, plan, overwrite=overwrite, report=report)
     if json:

@@ -1,14 +1,16 @@
 """A block of rows as text, which is what every table format is read into."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.errors import InputError
-from manyhot.kernels.cpu.text_values import MAX_NUMBER_LENGTH, read_column
-from manyhot.kernels.cpu.text_words import PADDING
+from manyhot.kernels.cpu.text_values import COMMA_UNKNOWN, MAX_NUMBER_LENGTH, read_column, read_ids
+from manyhot.kernels.cpu.text_words import LIST_MARK, PADDING
 
+LIST_SEPARATOR = chr(LIST_MARK)
 _MAX_QUOTED = 200
 
 
@@ -21,6 +23,9 @@ class Cells:
     source: str
     number_style: int
     share_read: float = 0.0  # of the source, once this block was read
+    # The columns that hold a "list" or "weighted" values. None for CSV, which cannot say.
+    forms: Mapping[str, str] | None = None
+    date_order: str | None = None
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -40,11 +45,27 @@ class Cells:
         read_column(self.text, self.spans, place, self.number_style, number_room(), *out)
         return kinds, amounts, ids
 
+    def ids(self, column: str) -> Array:
+        """Each cell's ID, with its text taken as a word."""
+        ids = np.empty(len(self), np.int64)
+        read_ids(self.text, self.spans, self.columns[column], ids)
+        return ids
+
     def fault(self, row: int, column: str, problem: str) -> InputError:
         return InputError(
             f"{self.source}, record {self.records[row]}: column {column!r} holds "
             f"{excerpt(self.cell(row, column))}, {problem}"
         )
+
+
+def cells_of(texts: Sequence[str], names: Sequence[str], source: str) -> Cells:
+    """`texts` are the cells of the columns `names`, row after row."""
+    encoded = [text.encode(errors="replace") for text in texts]
+    edges = np.cumsum([0, *map(len, encoded)])
+    spans = np.stack([edges[:-1], edges[1:]], 1).astype(np.int32).reshape(-1, len(names), 2)
+    text = np.frombuffer(bytearray().join([*encoded, bytes(PADDING)]), np.uint8)
+    places = {name: place for place, name in enumerate(names)}
+    return Cells(text, spans, places, np.arange(1, len(spans) + 1), source, COMMA_UNKNOWN, forms={})
 
 
 def number_room() -> Array:

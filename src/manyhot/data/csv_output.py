@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyhot.arrays import Array
-from manyhot.data.cells import Cells
+from manyhot.data.cells import LIST_SEPARATOR, Cells
 
 # A spreadsheet would run a cell that starts so, unless it is just a number.
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
@@ -17,19 +17,15 @@ _TERMINAL_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]"
 
 
 class PredictionWriter:
-    def __init__(self, file: IO[bytes], keep: Sequence[str]) -> None:
+    def __init__(self, file: IO[bytes], keep: Sequence[str], heading: str) -> None:
         self._file = file
         self._keep = keep
-        self._header: list[Any] | None = [
-            pa.array([name.encode()]) for name in (*keep, "probability")
-        ]
+        self._header: list[Any] | None = [pa.array([name.encode()]) for name in (*keep, heading)]
 
-    def write(self, cells: Cells, probabilities: Array) -> None:
+    def write(self, cells: Cells, predictions: Array) -> None:
         self.finish()
         kept = [self._escaped(_column(cells, name)) for name in self._keep]
-        self._write_rows(
-            [*kept, pa.array(probabilities, pa.float32()).cast(pa.string()).cast(pa.binary())]
-        )
+        self._write_rows([*kept, pa.array(predictions).cast(pa.string()).cast(pa.binary())])
 
     def finish(self) -> None:
         """The header waits for the first rows, so that a refused input prints nothing."""
@@ -61,6 +57,8 @@ def _column(cells: Cells, name: str) -> Any:
     starts, ends = cells.spans[:, cells.columns[name]].T
     offsets = np.concatenate([[0], np.cumsum(ends - starts)]).astype(np.int32)
     content = cells.text[np.repeat(starts - offsets[:-1], ends - starts) + np.arange(offsets[-1])]
+    if (cells.forms or {}).get(name) == "list":
+        content[content == ord(LIST_SEPARATOR)] = ord("|")
     return pa.Array.from_buffers(
         pa.binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(content)]
     )

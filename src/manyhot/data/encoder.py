@@ -6,48 +6,68 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.data.cells import Cells, number_room
+from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt, number_room
+from manyhot.data.labels import LabelReader, read_weights
 from manyhot.data.schema import Schema
+from manyhot.data.times import TimeColumn
 from manyhot.errors import InputError
 from manyhot.kernels.cpu import cells_features as features
-from manyhot.kernels.cpu.text_values import DECIMAL, FALSE_ID, INTEGER, TRUE_ID
+from manyhot.kernels.cpu.cells_features import MAX_ROW_FEATURES
 
-MAX_ROW_FEATURES = 1 << 20
 _ROLE_CODES = {
     "id": features.AS_ID,
     "integer": features.AS_INTEGER,
     "amount": features.AS_AMOUNT,
     "multi": features.AS_MULTI,
+    "vector": features.AS_VECTOR,
+    "weighted": features.AS_WEIGHTED,
+    "time": features.AS_TIME,
 }
-_CELLS_AT_ONCE = 512
-_MAX_WEIGHT = 1e30
+CELLS_AT_ONCE = 512
+
+
+def feature_plan(schema: Schema) -> tuple[Array, Array]:
+    """The columns and the crosses, as `write_features` takes them."""
+    plan = np.zeros(len(schema.columns), features.PLAN)
+    plan["column"] = np.arange(len(plan))
+    plan["role"] = [_ROLE_CODES[column.role] for column in schema.columns]
+    plan["separator"] = [ord(column.separator or "\0") for column in schema.columns]
+    plan["bits"] = [column.bits for column in schema.columns]
+    plan["time"] = np.cumsum(plan["role"] == features.AS_TIME) - 1
+    places = {name: place for place, name in enumerate(schema.names)}
+    widest = max(map(len, schema.crosses), default=0)
+    crosses = np.full((len(schema.crosses), widest), -1, np.int64)
+    for row, members in zip(crosses, schema.crosses, strict=True):
+        row[: len(members)] = [places[name] for name in members]
+    return plan, crosses
 
 
 class Encoder:
-    """Reads the label and the weight from blocks that have those columns."""
+    """Reads the label and the weight too, if `labelled`. A row with no label gets weight 0."""
 
     def __init__(self, schema: Schema, *, labelled: bool) -> None:
         self._schema = schema
         self._labelled = labelled
         self._names = schema.names
-        self._plan = np.zeros(len(schema.columns), features.PLAN)
-        self._plan["role"] = [_ROLE_CODES[column.role] for column in schema.columns]
-        self._plan["separator"] = [ord(column.separator or "\0") for column in schema.columns]
-        self._plan["bits"] = [column.bits for column in schema.columns]
-        widest = max(map(len, schema.crosses), default=0)
-        self._crosses = np.full((len(schema.crosses), widest), -1, np.int64)
-        for row, members in zip(self._crosses, schema.crosses, strict=True):
-            row[: len(members)] = [self._names.index(name) for name in members]
-        self._negative: float | None = None
+        self._plan, self._crosses = feature_plan(schema)
+        self._optional_targets = schema.layout.format == "vw"
+        self._labels = LabelReader(
+            schema.label, schema.classes, may_be_empty=self._optional_targets
+        )
+        self._times = [TimeColumn(c.name, c.date_order) for c in schema.columns if c.role == "time"]
+        self._checked_source: str | None = None
 
     def encode(self, cells: Cells) -> Iterator[Batch]:
-        labels = self._labels(cells) if self._labelled else np.zeros(len(cells), np.float32)
-        weighted = self._labelled and self._schema.weight is not None
-        weights = self._weights(cells) if weighted else np.ones(len(cells))
+        if cells.source != self._checked_source:
+            self._check_forms(cells)
+        labels, weights = self._targets(cells)
+        times = np.empty((len(cells), len(self._times)))
+        for place, column in enumerate(self._times):
+            times[:, place] = column.seconds(cells)
         plan = self._plan.copy()
         plan["column"] = [cells.columns[name] for name in self._names]
         width = cells.spans.shape[1]
-        short = np.empty((3, max(_CELLS_AT_ONCE // width, 1) * width), np.int64)
+        short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)
         done = 0
         while done < len(cells):
             offsets = np.empty(len(cells) - done + 1, np.int64)
@@ -56,6 +76,7 @@ class Encoder:
             rows, fault = features.write_features(
                 cells.text,
                 cells.spans[done:],
+                times[done:],
                 plan,
                 self._crosses,
                 cells.number_style,
@@ -77,28 +98,28 @@ class Encoder:
             yield Batch(offsets[: rows + 1], fields, ids, values, labels[taken], weights[taken])
             done += rows
 
-    def _labels(self, cells: Cells) -> Array:
-        column = self._schema.label
-        kinds, amounts, ids = cells.numbers(column)
-        amounts[(kinds != INTEGER) & (kinds != DECIMAL)] = np.nan
-        amounts[ids == TRUE_ID], amounts[ids == FALSE_ID] = 1, 0
-        # Both 0 and -1 in one log would be three classes, so the first of them settles it.
-        if self._negative is None and len(found := amounts[(amounts == 0) | (amounts == -1)]):
-            self._negative = found[0]
-        valid = (amounts == 1) | (amounts == self._negative)
-        if not valid.all():
-            problem = "which is not a label; labels are 0 and 1, -1 and 1, or true and false"
-            raise cells.fault(int(valid.argmin()), column, problem)
-        labels: Array = (amounts == 1).astype(np.float32)
-        return labels
+    def _targets(self, cells: Cells) -> tuple[Array, Array]:
+        if not self._labelled:
+            return np.zeros(len(cells), np.float32), np.ones(len(cells))
+        labels, unlabelled = self._labels.read(cells)
+        weights = np.ones(len(cells))
+        if self._schema.weight is not None:
+            weights = read_weights(cells, self._schema.weight, may_be_empty=self._optional_targets)
+        weights[unlabelled] = 0
+        return labels, weights
 
-    def _weights(self, cells: Cells) -> Array:
-        assert self._schema.weight is not None
-        kinds, amounts, _ = cells.numbers(self._schema.weight)
-        valid = (
-            ((kinds == INTEGER) | (kinds == DECIMAL)) & (amounts >= 0) & (amounts <= _MAX_WEIGHT)
-        )
-        if not valid.all():
-            problem = f"which is not a weight; weights are numbers from 0 to {_MAX_WEIGHT}"
-            raise cells.fault(int(valid.argmin()), self._schema.weight, problem)
-        return amounts
+    def _check_forms(self, cells: Cells) -> None:
+        """Many values read as one would be an unknown ID, and no error would show."""
+        for column in self._schema.columns:
+            name = excerpt(column.name)
+            if cells.forms is None and column.separator == LIST_SEPARATOR:
+                raise InputError(
+                    f"{cells.source}: the model reads lists in column {name}, and knows no "
+                    "separator for text; give Parquet, or train with --multi"
+                )
+            many = column.separator is not None or column.role == "weighted"
+            if cells.forms and column.name in cells.forms and not many:
+                raise InputError(
+                    f"{cells.source}: column {name} holds many values, but the model reads one"
+                )
+        self._checked_source = cells.source

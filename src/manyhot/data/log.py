@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
-from manyhot.data.delimited import TextOptions
+from manyhot.data.declared import Declared
 from manyhot.data.encoder import Encoder
+from manyhot.data.inference import SAMPLE_ROWS, infer_schema
 from manyhot.data.reader import read_cells
-from manyhot.data.schema import SAMPLE_ROWS, Declared, Schema, infer_schema
+from manyhot.data.schema import Schema
 from manyhot.data.selection import Selection
-from manyhot.data.source import STANDARD_INPUT, Source
+from manyhot.data.source import STANDARD_INPUT, find_sources
+from manyhot.data.text import TextOptions
 from manyhot.errors import InputError
 
 _MAX_SAMPLE_BYTES = 256 << 20
@@ -31,55 +33,60 @@ class Log:
             raise InputError(f"--threads must be at least 1, not {threads}")
         if list(paths).count(STANDARD_INPUT) > 1:
             raise InputError("standard input can be read only once, but - is named twice")
-        self.sources = [Source(path) for path in paths]
-        others = f" (and {len(paths) - 1} more)" if len(paths) > 1 else ""
-        self.name = self.sources[0].name + others
+        self.sources = [source for path in paths for source in find_sources(path)]
+        others = f" (and {len(self.sources) - 1} more)" if len(self.sources) > 1 else ""
+        self.name = self.sources[0].name + others if self.sources else "the input"
         self.threads = threads or os.cpu_count() or 1
         self.is_stream = any(source.is_stream for source in self.sources)
         self._text = text or TextOptions()
-        self._selection = Selection([])
+        self._selection = Selection(None, None)
         self._begun: Iterator[Cells] | None = None
 
     @property
     def unread_columns(self) -> list[str]:
         return list(self._selection.unread)
 
-    def infer_schema(self, declared: Declared) -> Schema:
-        """Look at the first rows. They are kept for the next labelled `read`, as a stream needs."""
+    def infer_schema(self, declared: Declared, keep: Sequence[str] = ()) -> Schema:
+        """Look at the first rows. They are kept for the next labelled `read`, as a stream needs.
+
+        `keep` names the columns that this `read` will ask for.
+        """
         self._selection = declared.selection()
-        blocks = read_cells(self.sources, self._selection, self._text, skip_empty=True)
-        held, sample, rows, size = [], [], 0, 0
+        self._selection.kept = list(keep)
+        blocks = self.blocks(self._selection, skip_empty=True)
+        held, rows, size = [], 0, 0
         while rows < SAMPLE_ROWS and size < _MAX_SAMPLE_BYTES and (cells := next(blocks, None)):
             held.append(cells)
-            sample.append(cells.slice(0, SAMPLE_ROWS - rows))
             rows, size = rows + len(cells), size + cells.text.nbytes
-        if not sample:
+        if not held:
             raise self.no_rows()
-        self._begun = itertools.chain((held.pop(0) for _ in sample), blocks)
-        return infer_schema(declared, self._selection, sample)
+        self._begun = itertools.chain((held.pop(0) for _ in range(len(held))), blocks)
+        return infer_schema(declared, self._selection, held)
 
     def read(
         self, schema: Schema, *, labelled: bool, keep: Sequence[str] = ()
     ) -> Iterator[tuple[Cells, Batch]]:
         """Without labels, a row of empty cells is an example like any other."""
         blocks, self._begun = self._begun, None
-        if blocks is None:
-            targets = [
-                name for name in (schema.label, schema.weight) if labelled and name is not None
-            ]
-            self._selection = Selection([*targets, *schema.names, *keep])
-            blocks = read_cells(self.sources, self._selection, self._text, skip_empty=labelled)
+        if blocks is None or not {*keep} <= {*self._selection.kept}:
+            assert blocks is None or not self.is_stream, "name kept columns to infer_schema"
+            wanted = schema.label, schema.weight, [*schema.names, *keep]
+            self._selection = Selection(*wanted, labelled=labelled, layout=schema.layout)
+            blocks = self.blocks(self._selection, skip_empty=labelled)
         pairs = _encoded(
             in_background(blocks) if self.threads > 2 else blocks,
             Encoder(schema, labelled=labelled),
         )
         return in_background(pairs) if self.threads > 1 else pairs
 
+    def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
+        return read_cells(self.sources, selection, self._text, skip_empty=skip_empty)
+
     def share_read(self, cells: Cells) -> float | None:
         return None if self.is_stream else cells.share_read
 
     def no_rows(self) -> InputError:
-        return InputError(f"{self.name} has a header but no rows")
+        return InputError(f"{self.name} has no rows")
 
 
 def _encoded(blocks: Iterable[Cells], encoder: Encoder) -> Iterator[tuple[Cells, Batch]]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import IO
 
 from manyhot.data.cells import Cells
-from manyhot.data.delimited import TextOptions, read_delimited
+from manyhot.data.delimited import read_delimited
 from manyhot.data.selection import Selection
 from manyhot.data.source import Source
+from manyhot.data.sparse_text import detect_format, read_sparse
+from manyhot.data.text import TextOptions, open_text
 
 
 def read_cells(
@@ -16,16 +19,27 @@ def read_cells(
     total, done = max(sum(source.size for source in sources), 1), 0
     for source in sources:
         with source.open() as (magic, content):
-            # After its magic word, Parquet goes on with a control byte where a header has none.
-            if magic.startswith(b"PAR1") and magic[4:5] < b" " and magic[4:5] not in b"\t\r\n":
-                from manyhot.data.parquet import read_parquet  # Arrow is slow to import.
-
-                blocks = read_parquet(content, source.name, selection)
-            else:
-                blocks = read_delimited(
-                    content, source.name, selection, options, skip_empty=skip_empty
-                )
-            for cells in blocks:
-                share = cells.share_read or source.share_read
-                yield replace(cells, share_read=(done + share * source.size) / total)
+            for cells in _read_one(magic, content, source.name, selection, options, skip_empty):
+                share = (done + (cells.share_read or source.share_read) * source.size) / total
+                yield replace(cells, share_read=share, date_order=options.dates)
         done += source.size
+
+
+def _read_one(
+    magic: bytes,
+    content: IO[bytes],
+    source: str,
+    selection: Selection,
+    options: TextOptions,
+    skip_empty: bool,
+) -> Iterator[Cells]:
+    # After its magic word, Parquet goes on with a control byte where a header has none.
+    if magic.startswith(b"PAR1") and magic[4:5] < b" " and magic[4:5] not in b"\t\r\n":
+        from manyhot.data.parquet import read_parquet  # Arrow is slow to import.
+
+        return read_parquet(content, source, selection)
+    head, blocks = open_text(content, source, options.encoding)
+    format_ = options.format or detect_format(head, selection)
+    if format_ == "table":
+        return read_delimited(head, blocks, source, selection, options, skip_empty=skip_empty)
+    return read_sparse(head, blocks, source, selection, format_)

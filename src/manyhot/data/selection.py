@@ -4,7 +4,9 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from manyhot.data.cells import excerpt
 from manyhot.errors import InputError
@@ -14,39 +16,85 @@ MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
+@dataclass(frozen=True)
+class Layout:
+    """The first file of a model's training. Files that do not name their columns follow it."""
+
+    format: str
+    names: tuple[str, ...]
+    header: bool = True
+
+    @staticmethod
+    def from_json(saved: Mapping[str, Any]) -> "Layout":
+        return Layout(saved["format"], tuple(saved["names"]), saved["header"])
+
+
 class Selection:
     """The columns to read from every file.
 
-    With `extend`, the first header adds all its other columns, except those in `ignored`.
-    `names` is in the order of that header, so the order of options never changes a model.
+    Without a `layout`, the first header adds all its other columns, except those in `ignored`.
+    `names` is then in the order of that header, so the order of options never changes a model.
     """
 
     def __init__(
-        self, names: Sequence[str], *, ignored: Sequence[str] = (), extend: bool = False
+        self,
+        label: str | None,
+        weight: str | None,
+        others: Sequence[str] = (),
+        *,
+        labelled: bool = True,
+        ignored: Sequence[str] = (),
+        layout: Layout | None = None,
     ) -> None:
-        self.names = list(dict.fromkeys(names))
+        self.label, self.weight = label, weight
+        targets = [name for name in (label, weight) if labelled and name is not None]
+        self.names = list(dict.fromkeys([*targets, *others]))
         self.ignored = list(ignored)
+        self.kept: list[str] = []  # read as well, whether or not they are features
+        self.layout = layout
         self.unread: dict[str, None] = {}
-        self._extend = extend
+
+    def assume(self, label: str, weight: str | None = None) -> None:
+        """Take a format's own label and weight, where the user named none."""
+        self.label, self.weight = self.label or label, self.weight or weight
+        self.names = [name for name in (self.label, self.weight) if name is not None]
 
     def matches(self, header: Sequence[str]) -> int:
         return len({*map(folded, self.names)} & {*map(folded, header)})
 
-    def locate(self, header: Sequence[str], source: str) -> dict[str, int]:
-        if len(header) > MAX_COLUMNS:
-            raise InputError(f"{source} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}")
-        header = [name.strip() for name in header]
+    def locate(
+        self, found: Layout, source: str, not_features: Collection[str] = ()
+    ) -> dict[str, int]:
+        if (width := len(found.names)) > MAX_COLUMNS:
+            raise InputError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
+        if self.label is None:
+            raise InputError("name the column to predict with --label")
+        header = [name.strip() for name in found.names]
         places = find_columns(self.names, header, source)
-        if self._extend:
-            self._extend = False
+        if self.layout is None:
+            self.layout = Layout(found.format, tuple(header), found.header)
             taken = {*places.values(), *find_columns(self.ignored, header, source).values()}
             others = [name for place, name in enumerate(header) if place not in taken]
-            others = [name for name in others if not _UNNAMED.fullmatch(name)]
+            others = [n for n in others if n not in not_features and not _UNNAMED.fullmatch(n)]
             places |= find_columns(others, header, source)
             self.names = sorted(places, key=places.__getitem__)
         read = set(places.values())
         self.unread |= {name: None for place, name in enumerate(header) if place not in read}
-        return places
+        return places | find_columns(self.kept, header, source)
+
+    def names_by_position(self, width: int, source: str) -> tuple[str, ...]:
+        """For a file with no header. It may lack the label and the weight."""
+        if self.layout is None:
+            return tuple(str(place + 1) for place in range(width))
+        for absent in ((), (self.label,), (self.label, self.weight)):
+            lacking = {folded(name) for name in absent if name is not None}
+            names = tuple(name for name in self.layout.names if folded(name) not in lacking)
+            if len(names) == width:
+                return names
+        raise InputError(
+            f"{source} has {width} columns and no header, but the model was trained on "
+            f"{len(self.layout.names)}; only the label and the weight may be left out"
+        )
 
 
 def find_columns(names: Sequence[str], header: Sequence[str], source: str) -> dict[str, int]:
@@ -76,4 +124,4 @@ def _hint(name: str, header: Sequence[str]) -> str:
     spelled = {folded(other): other for other in header}
     if nearest := difflib.get_close_matches(folded(name), spelled, 1):
         return f"did you mean {excerpt(spelled[nearest[0]])}?"
-    return f"its header has {excerpt(', '.join(header))}"
+    return f"it has {excerpt(', '.join(header))}. If it has no header, see --no-header"

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import stat
 import zipfile
 import zlib
@@ -29,8 +30,6 @@ class Source:
             status = os.fstat(0) if self.path == STANDARD_INPUT else os.stat(self.path)  # noqa: PTH116
         except OSError as error:
             raise InputError(f"cannot read {self.name}: {error.strerror}") from None
-        if stat.S_ISDIR(status.st_mode):
-            raise InputError(f"{self.name} is a folder; name the files in it")
         # A stream can be read only once, and its size is unknown.
         self.is_stream = self.path == STANDARD_INPUT or not stat.S_ISREG(status.st_mode)
         self.size = 0 if self.is_stream else status.st_size
@@ -92,6 +91,29 @@ class Source:
             return archive.open(names[0])
         except RuntimeError as error:
             raise InputError(f"cannot read {self.name}: {error}") from None
+
+
+def find_sources(path: str | os.PathLike[str]) -> list[Source]:
+    """A folder stands for the files in and below it, with part-2 before part-10.
+
+    Hadoop's rule leaves out markers and checksums: names that start with a dot or an underscore.
+    """
+    if os.fspath(path) == STANDARD_INPUT or not os.path.isdir(path):  # noqa: PTH112
+        return [Source(path)]
+    if not (parts := [source for source in map(Source, _parts(Path(path))) if source.size]):
+        raise InputError(f"the folder {path} holds no files with rows")
+    return parts
+
+
+def _parts(folder: Path) -> Iterator[Path]:
+    def natural(path: Path) -> list[str]:
+        return [piece.zfill(20) for piece in re.split(r"(\d+)", path.name)]
+
+    paths = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
+    if any(path.suffix == ".safetensors" for path in paths):
+        return  # A model saved among its own logs.
+    for path in sorted(paths, key=natural):
+        yield from _parts(path) if path.is_dir() else [path]
 
 
 def _peek(content: IO[bytes], *, rewind: bool) -> tuple[bytes, Any]:

@@ -1,4 +1,4 @@
-"""Log loss and AUC over any number of rows, in fixed memory."""
+"""Metrics over any number of rows, in fixed memory."""
 
 import numpy as np
 
@@ -31,8 +31,11 @@ class Metrics:
         bins = ((logits + MAX_LOGIT) * ((_BINS - 1) / (2 * MAX_LOGIT))).astype(np.int64)
         np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
 
+    def summary(self) -> dict[str, float | None]:
+        return {"log_loss": self.loss, "auc": self.auc}
+
     @property
-    def log_loss(self) -> float | None:
+    def loss(self) -> float | None:
         return self._loss / self._weight if self._weight else None
 
     @property
@@ -43,3 +46,32 @@ class Metrics:
             return None
         below = (np.cumsum(negatives) - negatives / 2) / negatives.sum()
         return float((positives * below).sum() / positives.sum())
+
+
+class SquaredMetrics:
+    """For regression. Weighted by row."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._weight = self._squared = self._absolute = 0.0
+
+    def add(self, predictions: Array, labels: Array, weights: Array) -> None:
+        errors = np.abs(predictions - labels, dtype=np.float64)
+        self.rows += len(labels)
+        self._weight += float(weights.sum())
+        self._squared += float((weights * errors**2).sum())
+        self._absolute += float((weights * errors).sum())
+
+    def summary(self) -> dict[str, float | None]:
+        if self.loss is None:
+            return {"rmse": None, "mae": None}
+        return {"rmse": self.loss**0.5, "mae": self._absolute / self._weight}
+
+    @property
+    def loss(self) -> float | None:
+        """The mean squared error."""
+        return self._squared / self._weight if self._weight else None
+
+
+def metrics_for(loss: str) -> Metrics | SquaredMetrics:
+    return SquaredMetrics() if loss == "squared" else Metrics()

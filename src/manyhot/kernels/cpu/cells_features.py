@@ -1,5 +1,6 @@
 """Turn rows of cells into (field, ID, value) features."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,44 +8,57 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.hashing import combine
 from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.cpu.text_tokens import Out, put, put_tokens
 from manyhot.kernels.cpu.text_values import (
     AMBIGUOUS,
     DECIMAL,
     INTEGER,
+    TEXT,
     bucket_id,
     is_plain_word,
+    parse_number,
     read_number,
     short_count,
     text_id,
     word_id,
 )
-from manyhot.kernels.cpu.text_words import byte_at, cell_at, first_bytes, load_word, trimmed
+from manyhot.kernels.cpu.text_words import (
+    LIST_MARK,
+    byte_at,
+    cell_at,
+    first_bytes,
+    load_word,
+    trimmed,
+)
 
-AS_ID, AS_INTEGER, AS_AMOUNT, AS_MULTI = range(4)
+MAX_ROW_FEATURES = 1 << 20
+AS_ID, AS_INTEGER, AS_AMOUNT, AS_MULTI, AS_VECTOR, AS_WEIGHTED, AS_TIME = range(7)
 # The last three are working space: the form of cell that is quick to read in this column, and
 # the features that crosses take from the present row.
-PLAN = np.dtype(
-    [(name, "i8") for name in ("column", "role", "separator", "bits", "needs", "first", "size")]
-)
+_PLAN_NAMES = "column", "role", "separator", "bits", "time", "needs", "first", "size"
+PLAN = np.dtype([(name, "i8") for name in _PLAN_NAMES])
 NO_FAULT = -1
 
-_Out = tuple[Array, Array, Array]
-_MAX_PER_CELL = 3
+_MAX_PER_CELL = 5
+_DAY, _DAYS_IN_YEAR = 86_400, 365.2425
 _FORM, _ID, _RANGE = range(3)
 _OTHER, _WORD, _COUNT_OR_EMPTY, _COUNT, _NEVER = range(5)
 
 
 @inline
-def _put(out: _Out, at: int, field: int, id_: np.uint64, value: float) -> int:
-    place = np.uint64(at)
-    out[0][place], out[1][place], out[2][place] = field, id_, value
-    return at + 1
+def _value_end(text: Array, position: int, end: int, separator: int) -> int:
+    while position < end:
+        if byte_at(text, position) == separator or byte_at(text, position) == LIST_MARK:
+            break
+        position += 1
+    return position
 
 
 @inline
 def _put_values(
-    out: _Out,
+    out: Out,
     at: int,
+    room: int,
     field: int,
     text: Array,
     start: int,
@@ -53,22 +67,59 @@ def _put_values(
 ) -> int:
     first = at
     while start < end:
-        stop = start
-        while stop < end and byte_at(text, stop) != separator:
-            stop += 1
+        stop = _value_end(text, start, end, separator)
         left, right = trimmed(text, start, stop)
+        if at > room:
+            return -1
         if left < right:
-            at = _put(out, at, field, text_id(text, left, right), 1.0)
+            at = put(out, at, field, text_id(text, left, right), 1.0)
         start = stop + 1
     if at == first:
-        at = _put(out, at, field, word_id(np.uint64(0), 0), 1.0)
+        at = put(out, at, field, word_id(np.uint64(0), 0), 1.0)
     for place in range(first, at):
         out[2][place] = 1 / (at - first)
     return at
 
 
 @inline
-def _put_cross(out: _Out, at: int, field: int, plan: Array, members: Array) -> int:
+def _put_vector(
+    out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, bits: int
+) -> int:
+    """Each place in the list is an amount of its own."""
+    first, place = at, np.uint64(0)
+    while start < end:
+        stop = _value_end(text, start, end, LIST_MARK)
+        if at > room:
+            return -1
+        kind, amount = parse_number(text, start, stop, False)
+        if kind == TEXT:
+            at = put(out, at, field, combine(place, text_id(text, start, stop)), 1.0)
+        else:
+            at = put(out, at, field, combine(place, bucket_id(amount, bits + 2)), 1.0)
+            at = put(out, at, field, combine(place, bucket_id(amount, 0)), 1.0)
+        start, place = stop + 1, place + np.uint64(1)
+    # A long vector must not drown the other columns.
+    for feature in range(first, at):
+        out[2][feature] = min(1.0, 4 / math.sqrt(at - first))
+    return at
+
+
+@inline
+def _put_time(out: Out, at: int, field: int, seconds: float, with_year: bool) -> int:
+    """The hour of the week, which crosses take, the hour of the day, and the weekday."""
+    hours, days = np.int64(seconds // 3600), np.int64(seconds // _DAY)
+    at = put(out, at, field, combine(np.uint64(1), hours % 168), 1.0)
+    at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
+    at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
+    if with_year:
+        months = np.int64(days * 12 // _DAYS_IN_YEAR)
+        at = put(out, at, field, combine(np.uint64(4), months % 12), 1.0)
+        at = put(out, at, field, combine(np.uint64(5), months // 12), 1.0)
+    return at
+
+
+@inline
+def _put_cross(out: Out, at: int, field: int, plan: Array, members: Array) -> int:
     """Write every combination of the members' features. Returns -1 if they do not fit."""
     combinations = 1
     for member in members:
@@ -84,30 +135,30 @@ def _put_cross(out: _Out, at: int, field: int, plan: Array, members: Array) -> i
                 if size > 1:
                     choice, rest = choice + rest % size, rest // size
                 id_, value = combine(id_, out[1][choice]), value * out[2][choice]
-        at = _put(out, at, field, id_, value)
+        at = put(out, at, field, id_, value)
     return at
 
 
 @inline
 def _put_number(
-    out: _Out, at: int, field: int, step: Any, kind: int, amount: float, id_: np.uint64
+    out: Out, at: int, field: int, step: Any, kind: int, amount: float, id_: np.uint64
 ) -> int:
     if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
         # Crosses take a cell's first feature.
-        at = _put(out, at, field, bucket_id(amount, step["bits"] + 1), 1.0)
-        at = _put(out, at, field, bucket_id(amount, step["bits"] + 4), 1.0)
+        at = put(out, at, field, bucket_id(amount, step["bits"] + 1), 1.0)
+        at = put(out, at, field, bucket_id(amount, step["bits"] + 4), 1.0)
     else:
-        at = _put(out, at, field, id_, 1.0)
+        at = put(out, at, field, id_, 1.0)
         if kind != INTEGER:
             return at
         if step["bits"]:
-            at = _put(out, at, field, bucket_id(amount, step["bits"]), 1.0)
-    return _put(out, at, field, bucket_id(amount, 0), 1.0)
+            at = put(out, at, field, bucket_id(amount, step["bits"]), 1.0)
+    return put(out, at, field, bucket_id(amount, 0), 1.0)
 
 
 @inline
 def _put_short_cells(
-    out: _Out, at: int, field: int, plan: Array, short: Array, first_cell: int
+    out: Out, at: int, field: int, plan: Array, short: Array, first_cell: int
 ) -> tuple[int, int]:
     """Copy the features that `_read_short_cells` made, up to a cell that needs more work."""
     while field < len(plan):
@@ -118,8 +169,8 @@ def _put_short_cells(
             break
         step["first"] = at
         # The range is always written, and then kept or not, since empty cells come at random.
-        _put(out, at, field, short[_ID, cell], 1.0)
-        _put(out, at + 1, field, short[_RANGE, cell], 1.0)
+        put(out, at, field, short[_ID, cell], 1.0)
+        put(out, at + 1, field, short[_RANGE, cell], 1.0)
         at += 1 + (form + needs == _COUNT + _COUNT_OR_EMPTY)
         field += 1
     return at, field
@@ -145,19 +196,21 @@ def _read_short_cells(text: Array, spans: Array, size: int, short: Array) -> Non
 def write_features(
     text: Array,
     spans: Array,
+    times: Array,
     plan: Array,
     crosses: Array,
     style: int,
     spare: Array,
     short: Array,
     offsets: Array,
-    out: _Out,
+    out: Out,
 ) -> tuple[int, int]:
     """Fill `out`, which is fields, IDs and values, with as many whole rows as fit.
 
     Field f comes from `plan[f]`, and the fields after those from the rows of `crosses`, which
-    are padded with -1. `short` is working space, 3 by the cells of some rows. Returns the rows
-    written, and the field of an ambiguous number in the next row or NO_FAULT.
+    are padded with -1. `times` has the seconds of each row's columns of times, or NaN.
+    `short` is working space, 3 by the cells of some rows. Returns the rows written,
+    and the field of an ambiguous number in the next row or NO_FAULT.
     """
     for step in plan:
         is_count = step["role"] == AS_INTEGER and step["bits"] == 0
@@ -179,12 +232,21 @@ def write_features(
             step = plan[field]
             start, end = cell_at(text, spans, row, step["column"])
             step["first"] = at
-            if step["role"] == AS_ID:
-                at = _put(out, at, field, text_id(text, start, end), 1.0)
-            elif step["role"] == AS_MULTI:
-                if at + (end - start) // 2 > room:
+            role = step["role"]
+            if role == AS_ID or (role == AS_TIME and math.isnan(times[row, step["time"]])):
+                at = put(out, at, field, text_id(text, start, end), 1.0)
+            elif role == AS_TIME:
+                at = _put_time(out, at, field, times[row, step["time"]], step["bits"] > 0)
+            elif role >= AS_MULTI:
+                if role == AS_MULTI:
+                    at = _put_values(out, at, room, field, text, start, end, step["separator"])
+                elif role == AS_VECTOR:
+                    at = _put_vector(out, at, room, field, text, start, end, step["bits"])
+                else:
+                    start = spans[row, step["column"], 0]  # A leading space tells from a scale.
+                    at = put_tokens(out, at, room, field, text, start, end)
+                if not 0 <= at <= room:
                     return row, NO_FAULT
-                at = _put_values(out, at, field, text, start, end, step["separator"])
                 step["size"] = at - step["first"]
             else:
                 kind, amount, id_ = read_number(text, start, end, style, spare)

@@ -137,14 +137,16 @@ def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
 
 
 @inline
-def _parse(text: Array, end: int) -> tuple[int, float]:
-    negative = byte_at(text, 0) == _MINUS
-    first = int(negative or byte_at(text, 0) == _PLUS)
+def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[int, float]:
+    """With `may_be_code`, spellings that IDs have more often than numbers count as text."""
+    negative = byte_at(text, start) == _MINUS
+    first = start + (negative or byte_at(text, start) == _PLUS)
     point = last = _skip_digits(text, first, end)
     if point < end and byte_at(text, point) == _POINT:
         last = _skip_digits(text, point + 1, end)
     # Leading zeros mark a code, such as 007.
-    if last - first <= (last > point) or (point - first > 1 and byte_at(text, first) == _ZERO):
+    padded = may_be_code and point - first > 1 and byte_at(text, first) == _ZERO
+    if last - first <= (last > point) or padded or end - start > MAX_NUMBER_LENGTH:
         return TEXT, 0.0
 
     exponent = 0
@@ -154,7 +156,8 @@ def _parse(text: Array, end: int) -> tuple[int, float]:
         digits = last + 1 + signed
         well_formed = digits < end <= digits + 3 and _skip_digits(text, digits, end) == end
         # Without a point or a sign, 1234e5 is likelier a hexadecimal ID than a number.
-        if byte_at(text, last) | 32 != _E or not well_formed or not (signed or last > point):
+        like_code = may_be_code and not (signed or last > point)
+        if byte_at(text, last) | 32 != _E or not well_formed or like_code:
             return TEXT, 0.0
         for position in range(digits, end):
             exponent = exponent * 10 + byte_at(text, position) - _ZERO
@@ -181,7 +184,7 @@ def read_number(
     """A trimmed cell's kind, its amount, and its ID. `spare` is room for one padded number."""
     length = _respell(text, start, end, style, spare) if 0 < end - start <= MAX_NUMBER_LENGTH else 0
     if length > 0:
-        kind, amount = _parse(spare, length)
+        kind, amount = parse_number(spare, 0, length, True)
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
     return (
@@ -211,3 +214,10 @@ def read_column(
             kinds[row], amounts[row], ids[row] = INTEGER, count, word_id(word, end - start)
         else:
             kinds[row], amounts[row], ids[row] = read_number(text, start, end, style, spare)
+
+
+@kernel
+def read_ids(text: Array, spans: Array, column: int, ids: Array) -> None:
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, column)
+        ids[row] = text_id(text, start, end)

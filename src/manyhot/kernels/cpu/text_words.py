@@ -11,6 +11,8 @@ from manyhot.kernels.cpu.jit import inline
 from manyhot.kernels.cpu.simd import address, instruction
 
 PADDING = 128
+# ASCII's unit separator stands between the values of a list.
+LIST_MARK = 0x1F
 _SPACE = 32
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _ALL_BITS = np.uint64(2**64 - 1)
