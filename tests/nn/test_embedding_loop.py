@@ -259,6 +259,23 @@ def test_compiled_equals_eager_while_the_table_grows():
     assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_a_whole_step_compiles_though_it_reads_the_table():
+    def step(model, optimizer, ids):
+        layer = model[0]
+        rows = layer(ids.to(layer.weight.device)).view(-1, layer.embedding_dim)
+        (model[1](rows + layer.table.get(ids)).square().sum() / len(layer.table)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    models = small_model(), small_model()
+    for model, run in zip(models, (step, torch.compile(step, backend="aot_eager")), strict=True):
+        optimizer = mh.optim.SGD(model.parameters(), lr=0.5)
+        for number in range(3):
+            run(model, optimizer, batch(number))
+    assert_close(*(model.state_dict() for model in models))
+
+
 def through_torch_save(value, **options):
     file = io.BytesIO()
     torch.save(value, file)

@@ -11,7 +11,7 @@ from manyhot.errors import CheckpointError
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 # Files with any other name are the user's, and are never read, replaced or deleted.
-OUR_FILE = re.compile(r"manyhot-[0-9a-f]{16}-(\d+\.safetensors|manifest)")
+OUR_FILE = re.compile(r"manyhot-[0-9a-f]{16}-(\d+-\d+\.safetensors|manifest)")
 
 
 def encode_manifest(content: dict[str, Any]) -> bytes:

@@ -51,10 +51,14 @@ def read_part(path: Path, checksum: int) -> dict[str, Array]:
 
 
 def write_durably(path: Path, pieces: Iterable[Any]) -> None:
-    with path.open("xb") as file:
-        file.writelines(pieces)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with path.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = path.name
+        raise
 
 
 def _checksum(part: Part) -> int:

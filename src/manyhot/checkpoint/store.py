@@ -9,17 +9,34 @@ import fcntl
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, encode_manifest, read_manifest
 from manyhot.checkpoint.part import Part, read_part, write_durably, write_part
 from manyhot.errors import CheckpointError
+from manyhot.table.team import ALONE, Team
 
-_WRITERS = 3
+Entries = dict[str, list[dict[str, Any]]]
+Result = TypeVar("Result")
+
+_WRITERS, _READERS = 3, 2
+_SHARE = "all ranks need one shared folder"
+
+
+@dataclass
+class Shard:
+    """One rank's parts of a group that every rank adds to. Other groups are rank 0's to write."""
+
+    parts: Iterable[Part]
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self.parts)
 
 
 class Checkpoint:
@@ -29,24 +46,36 @@ class Checkpoint:
         manifest = read_manifest(directory)
         self.directory = directory
         self.state: dict[str, Any] = manifest["state"]
-        self._groups: dict[str, list[dict[str, Any]]] = manifest["groups"]
+        self._groups: Entries = manifest["groups"]
 
-    def parts(self, group: str) -> Iterator[dict[str, Array]]:
-        for entry in self._groups[group]:
-            if not OUR_FILE.fullmatch(entry["file"]):
-                raise CheckpointError(
-                    f"{self.directory / MANIFEST} is damaged: it names a stray file"
-                )
-            yield read_part(self.directory / entry["file"], entry["checksum"])
+    def parts(self, group: str, shard: int | None = None) -> Iterator[dict[str, Array]]:
+        """All parts of the group, or those that one rank wrote."""
+        entries = [entry for entry in self._groups[group] if shard in (None, entry["shard"])]
+        if not all(OUR_FILE.fullmatch(entry["file"]) for entry in entries):
+            raise CheckpointError(f"{self.directory / MANIFEST} is damaged: it names a stray file")
+        yield from _overlapped(
+            (partial(read_part, self.directory / x["file"], x["checksum"]) for x in entries),
+            _READERS,
+        )
 
 
 @contextlib.contextmanager
-def read_checkpoint(directory: Path) -> Iterator[Checkpoint]:
+def read_checkpoint(directory: Path, team: Team = ALONE) -> Iterator[Checkpoint]:
     """Open a checkpoint, and keep a save from replacing it meanwhile."""
-    if not directory.is_dir():
-        raise CheckpointError(f"{directory} holds no saved model: it is not a folder")
-    with _locked(directory, fcntl.LOCK_SH):
-        yield Checkpoint(directory)
+    opened: list[Checkpoint] = []
+    with contextlib.ExitStack() as stack:
+
+        def open_it() -> list[str]:
+            if not directory.is_dir():
+                raise CheckpointError(f"{directory} holds no saved model: it is not a folder")
+            stack.enter_context(_locked(directory, fcntl.LOCK_SH))
+            opened.append(Checkpoint(directory))
+            return _listed(opened[0]._groups)[:1]
+
+        first_files = team.together("the start of a load", open_it, CheckpointError)
+        if any(name != first_files[0] for name in first_files):
+            raise CheckpointError(f"the ranks see different checkpoints in {directory}; {_SHARE}")
+        yield opened[0]
 
 
 def check_destination(directory: Path, *, replace: bool) -> None:
@@ -72,59 +101,110 @@ def write_checkpoint(
     groups: Mapping[str, Iterable[Part]],
     *,
     replace: bool,
+    team: Team = ALONE,
 ) -> None:
-    """Save atomically: a failure or a kill at any moment leaves the old checkpoint or the new."""
-    directory.mkdir(parents=True, exist_ok=True)
-    with _locked(directory, fcntl.LOCK_EX) as descriptor:
-        check_destination(directory, replace=replace)
-        prefix = f"manyhot-{secrets.token_hex(8)}"
-        try:
-            entries = _write_parts(directory, prefix, groups)
-            draft = directory / f"{prefix}-manifest"
-            write_durably(draft, [encode_manifest({"state": dict(state), "groups": entries})])
-            os.fsync(descriptor)
-            draft.replace(directory / MANIFEST)
-            os.fsync(descriptor)
-        except OSError as error:
-            raise CheckpointError(f"cannot save to {directory}: {error}") from None
-        finally:
+    """Save atomically: a failure or a kill at any moment leaves the old checkpoint or the new.
+
+    All members of `team` call this, and all raise if one fails. The `state` is that of rank 0,
+    which alone locks the folder, deletes files and replaces the manifest.
+    """
+
+    def together(stage: str, work: Callable[[], Any], *, leader_only: bool = False) -> list[Any]:
+        def attempt() -> Any:
+            try:
+                return None if leader_only and team.rank else work()
+            except OSError as error:
+                raise CheckpointError(f"cannot save to {directory}: {error}") from None
+
+        return team.together(f"the {stage} of a save", attempt, CheckpointError)
+
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> str:
+            directory.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_locked(directory, fcntl.LOCK_EX))
+            check_destination(directory, replace=replace)
+            # What a killed save left may be all that keeps this one from fitting on the disk.
             _delete_unlisted(directory)
+            stack.callback(_delete_unlisted, directory)
+            return f"manyhot-{secrets.token_hex(8)}"
+
+        def finish() -> None:
+            _commit(directory, prefix, state, written)
+            stack.close()
+
+        prefix = together("start", begin, leader_only=True)[0]
+        own = {name: x for name, x in groups.items() if team.rank == 0 or isinstance(x, Shard)}
+        written = together("writing", lambda: _write_parts(directory, prefix, own, team.rank))
+        together("end", finish, leader_only=True)
 
 
 def _write_parts(
-    directory: Path, prefix: str, groups: Mapping[str, Iterable[Part]]
-) -> dict[str, list[dict[str, Any]]]:
-    written: dict[str, list[Future[dict[str, Any]]]] = {group: [] for group in groups}
-    running: deque[Future[dict[str, Any]]] = deque()
+    directory: Path, prefix: str, groups: Mapping[str, Iterable[Part]], rank: int
+) -> Entries:
+    def write(number: int, group: str, part: Part) -> tuple[str, dict[str, Any]]:
+        path = directory / f"{prefix}-{rank}-{number}.safetensors"
+        return group, {"file": path.name, "shard": rank, "checksum": write_part(path, part)}
+
+    if not directory.is_dir():
+        raise CheckpointError(f"cannot save to {directory}: it is missing here; {_SHARE}")
+    entries: Entries = {group: [] for group in groups}
     parts = ((group, part) for group in groups for part in groups[group])
-    with ThreadPoolExecutor(_WRITERS) as pool:
-        for number, (group, part) in enumerate(parts):
-            if len(running) == _WRITERS:
-                running.popleft().result()
-            path = directory / f"{prefix}-{number}.safetensors"
-            running.append(pool.submit(_write_part, path, part))
-            written[group].append(running[-1])
-    return {group: [future.result() for future in written[group]] for group in groups}
+    jobs = (partial(write, number, *pair) for number, pair in enumerate(parts))
+    for group, entry in _overlapped(jobs, _WRITERS):
+        entries[group].append(entry)
+    return entries
 
 
-def _write_part(path: Path, part: Part) -> dict[str, Any]:
-    return {"file": path.name, "checksum": write_part(path, part)}
+def _commit(directory: Path, prefix: str, state: Mapping[str, Any], written: list[Entries]) -> None:
+    groups = {name: [x for own in written for x in own.get(name, [])] for name in written[0]}
+    for name in _listed(groups):
+        if not (directory / name).exists():
+            raise CheckpointError(f"cannot save to {directory}: rank 0 cannot see {name}; {_SHARE}")
+    draft = directory / f"{prefix}-manifest"
+    write_durably(draft, [encode_manifest({"state": dict(state), "groups": groups})])
+    with _opened(directory) as descriptor:
+        os.fsync(descriptor)
+        draft.replace(directory / MANIFEST)
+        os.fsync(descriptor)
+
+
+def _overlapped(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
+    """Their results in order, with only a few jobs ahead of the caller, to bound the memory."""
+    running: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            running.append(pool.submit(job))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _listed(groups: Entries) -> list[str]:
+    return [entry["file"] for entries in groups.values() for entry in entries]
 
 
 def _delete_unlisted(directory: Path) -> None:
     """Drop the parts of replaced, failed and killed saves."""
     groups = read_manifest(directory)["groups"] if (directory / MANIFEST).exists() else {}
-    listed = {entry["file"] for entries in groups.values() for entry in entries}
+    listed = set(_listed(groups))
     for path in directory.iterdir():
         if OUR_FILE.fullmatch(path.name) and path.name not in listed:
             path.unlink()
 
 
 @contextlib.contextmanager
-def _locked(directory: Path, mode: int) -> Iterator[int]:
+def _locked(directory: Path, mode: int) -> Iterator[None]:
+    with _opened(directory) as descriptor:
+        fcntl.flock(descriptor, mode)
+        yield
+
+
+@contextlib.contextmanager
+def _opened(directory: Path) -> Iterator[int]:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, mode)
         yield descriptor
     finally:
         os.close(descriptor)

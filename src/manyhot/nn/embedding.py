@@ -9,9 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from manyhot.nn import inputs
-from manyhot.nn.lookup import look_up, outside_graphs
+from manyhot.nn.lookup import look_up
 from manyhot.nn.parameter import TableParameter
-from manyhot.nn.table import NUMPY_TYPES, STATE_KEYS, TABLES_LEFT_OUT, EmbeddingTable
+from manyhot.nn.table import (
+    NUMPY_TYPES,
+    STATE_KEYS,
+    TABLES_LEFT_OUT,
+    EmbeddingTable,
+    outside_graphs,
+)
 from manyhot.ragged import Ragged
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.pooling import CHOICES, MODES

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
@@ -12,11 +11,9 @@ from manyhot.nn.inputs import Request
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.placement import Found
 from manyhot.nn.replay import is_replay
+from manyhot.nn.table import outside_graphs
 from manyhot.table.batch import find_distinct
 from manyhot.table.pooling import Pooling
-
-# Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
-outside_graphs = _disable_dynamo
 
 
 def look_up(
@@ -64,6 +61,7 @@ class _Lookup(torch.autograd.Function):
         return out[0]
 
     @staticmethod
+    @outside_graphs
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None, None, None]:
         # This raises if the weights were changed in place, or on a second backward.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from manyhot.nn.supervision import note_unheld, supervise_steps
-from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable
+from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable, outside_graphs
 from manyhot.table.gradient import RowGradient, add_up
 
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
@@ -67,6 +67,7 @@ class TableParameter(nn.Parameter):
         _refuse("assignment to data")
 
     @property
+    @outside_graphs
     def grad(self) -> Tensor | None:
         with self.table.lock:
             if self._shown is None and (merged := self._merged()):
@@ -149,6 +150,15 @@ def split_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Para
     return tables, [p for p in model.parameters() if type(p) is not TableParameter]
 
 
+def named_tables(model: nn.Module) -> dict[str, EmbeddingTable]:
+    """Each table once, under a name such as `users.table`."""
+    return {
+        name.removesuffix("weight") + "table": parameter.table
+        for name, parameter in model.named_parameters()
+        if isinstance(parameter, TableParameter)
+    }
+
+
 def _stand_in(table: EmbeddingTable) -> Tensor:
     # Not empty, because some of `nn.init` would silently pass over that.
     with torch.inference_mode(False):
@@ -156,7 +166,10 @@ def _stand_in(table: EmbeddingTable) -> Tensor:
 
 
 def _refuse(operation: str) -> NoReturn:
-    raise RuntimeError(
+    # The compiler probes whatever code names, as in `layer.table`. On this error it breaks the
+    # graph and runs that code as it stands.
+    error = torch._dynamo.exc.Unsupported if torch.compiler.is_compiling() else RuntimeError
+    raise error(
         f"{operation} cannot be used on a growing table's parameter, which holds no values. "
         "To initialise rows, pass init_std or call layer.table.set. To train or decay them, use an "
         "optimizer of mh.optim. To average weights or add a penalty, take only the dense "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
@@ -24,6 +25,9 @@ from manyhot.table.table import Table
 _CLOCK = ("num_fields", "seed", "step", "lookups")
 STATE_KEYS = (*snapshot.NAMES, *_CLOCK)
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+# Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
+outside_graphs = _disable_dynamo
 
 # While this is set, `state_dict` and `load_state_dict` pass over tables.
 TABLES_LEFT_OUT = contextvars.ContextVar("tables_left_out", default=False)
@@ -99,6 +103,7 @@ class EmbeddingTable:
         """The memory of rows, their optimizer state, counters and the index."""
         return self.core.nbytes
 
+    @outside_graphs
     def ids(self, field: int = 0) -> Tensor:
         """The field's IDs that have a row, in rising order."""
         tag = self._checked(field) + 1
@@ -106,6 +111,7 @@ class EmbeddingTable:
             pieces = [slots["id"][slots["tag"] == tag] for slots in self.core.slots(admitted=True)]
         return torch.from_numpy(np.sort(np.concatenate(pieces)))
 
+    @outside_graphs
     def contains(self, ids: Any, field: int = 0) -> Tensor:
         """Whether each ID has a row."""
         fields, flat, shape = self._keys(ids, field)
@@ -113,6 +119,7 @@ class EmbeddingTable:
             rows = self.placement.ask_owners(fields, flat, self.core.find)
         return torch.from_numpy((rows >= 0).reshape(shape))
 
+    @outside_graphs
     def get(self, ids: Any, field: int = 0) -> Tensor:
         """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
         fields, flat, shape = self._keys(ids, field)
@@ -120,6 +127,7 @@ class EmbeddingTable:
             values = self.placement.ask_owners(fields, flat, self._read)
         return torch.from_numpy(values.reshape(*shape, self.dim))
 
+    @outside_graphs
     def set(self, ids: Any, rows: Any, field: int = 0) -> None:
         """Give IDs these rows, whatever the entry rule. Of a repeated ID, the last row stays.
 
@@ -143,6 +151,7 @@ class EmbeddingTable:
             self.core.rows[numbers, : self.dim] = matrix
             self.writes += 1
 
+    @outside_graphs
     def remove(self, ids: Any, field: int = 0) -> int:
         """Forget these IDs' rows, state and counts. Returns how many rows went."""
         fields, flat, _ = self._keys(ids, field)
@@ -151,6 +160,7 @@ class EmbeddingTable:
             self.core.remove(*self.placement.to_owners(fields, flat))
             return before - len(self)
 
+    @outside_graphs
     def evict(self, idle_steps: int | None = None, min_count: int | None = None) -> int:
         """Forget cold IDs, waiting ones too, in all fields. Returns how many rows went.
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from manyhot.nn.lookup import outside_graphs
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
-from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle
+from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle, outside_graphs
 from manyhot.optim import dense
 from manyhot.table.state import State
 from manyhot.table.update import Update, update_for

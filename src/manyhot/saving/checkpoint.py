@@ -1,25 +1,13 @@
-"""Save and load a model with its optimizers. Tables pass through in parts of bounded size."""
+"""Save and load a model with its optimizers, as a checkpoint folder."""
 
-import contextlib
 import os
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from manyhot.arrays import Array
-from manyhot.checkpoint.store import Checkpoint, read_checkpoint, write_checkpoint
-from manyhot.errors import CheckpointError
-from manyhot.nn.parameter import TableParameter
-from manyhot.nn.table import EmbeddingTable, tables_left_out
-from manyhot.optim.optimizer import Optimizer
-from manyhot.saving.tree import decode, encode
-from manyhot.table.state import State
-from manyhot.table.table import Table
-
-_KIND = "torch module"
+from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
+from manyhot.saving.packing import packed, team_of, unpack
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
@@ -27,36 +15,12 @@ def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
 
     A failure or a kill at any moment leaves the old checkpoint or the new one. Anything with a
     `state_dict`, such as a scheduler or a GradScaler, may be passed among the optimizers.
+
+    For a sharded model every rank calls this, with a folder that all of them share. Each writes
+    its own rows, and rank 0 the rest.
     """
-    model = _uncompiled(model)
-    tables = _tables_of(model)
-    _check_held(tables, optimizers)
-    arrays: dict[str, Array] = {}
-    with tables_left_out():
-        weights = model.state_dict()
-        others = [optimizer.state_dict() for optimizer in optimizers]
-    state: dict[str, Any] = {
-        "kind": _KIND,
-        "model": encode(weights, arrays, "model"),
-        "versions": encode(getattr(weights, "_metadata", {}), arrays, "versions"),
-        "optimizers": encode(others, arrays, "optimizers"),
-        "classes": [type(optimizer).__name__ for optimizer in optimizers],
-        "tables": {},
-    }
-    groups: dict[str, Any] = {"dense": [arrays]}
-    with contextlib.ExitStack() as locks:
-        for name, table in tables.items():
-            locks.enter_context(table.lock)
-            saved_names = {"weight": "weight"}
-            for number, optimizer, states in _holders(table, optimizers):
-                table.states.settle(table.core, optimizer)
-                if table.states.has_state(table.core, optimizer):
-                    columns = table.states.claim(table.core, optimizer, states)
-                    saved_names |= {column: f"{number}.{x}" for x, column in columns.items()}
-            sizes = {"dim": table.dim, "rows": len(table), "waiting": table.waiting}
-            state["tables"][name] = table.clock() | sizes | {"columns": list(saved_names.values())}
-            groups[f"table {name}"] = _renamed(table.core.parts(saved_names), saved_names)
-        write_checkpoint(Path(path), state, groups, replace=True)
+    with packed(model, *optimizers) as (state, groups):
+        write_checkpoint(Path(path), state, groups, replace=True, team=team_of(model))
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
@@ -64,120 +28,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
 
     Pass the optimizers in the order of the save. Leave them out to load the weights alone.
     A checkpoint that is damaged or does not fit raises ValueError and changes nothing.
+
+    For a sharded model every rank calls this, whatever the number of ranks that saved.
     """
-    model = _uncompiled(model)
-    tables = _tables_of(model)
-    _check_held(tables, optimizers)
-    with read_checkpoint(Path(path)) as checkpoint, tables_left_out():
-        state = checkpoint.state
-        if state.get("kind") != _KIND:
-            raise CheckpointError(f"{path} was not written by mh.save")
-        (arrays,) = checkpoint.parts("dense")
-        weights = OrderedDict(decode(state["model"], arrays))
-        weights._metadata = decode(state["versions"], arrays)  # type: ignore[attr-defined]
-        before = [optimizer.state_dict() for optimizer in optimizers]
-        try:
-            _check_fit(state, weights, model, tables, optimizers)
-            for optimizer, saved in zip(
-                optimizers, decode(state["optimizers"], arrays), strict=False
-            ):
-                optimizer.load_state_dict(saved)
-            cores = [_read_table(checkpoint, name, x, optimizers) for name, x in tables.items()]
-        except BaseException as error:
-            for optimizer, saved in zip(optimizers, before, strict=True):
-                optimizer.load_state_dict(saved)
-            if type(error) is ValueError:
-                raise CheckpointError(f"{path} does not fit: {error}") from None
-            raise
-        model.load_state_dict(weights)
-    for table, core in zip(tables.values(), cores, strict=True):
-        table.states.forget_early()
-        table.replace_core(core)
-
-
-def _check_fit(
-    state: Mapping[str, Any],
-    weights: Mapping[str, Any],
-    model: nn.Module,
-    tables: Mapping[str, EmbeddingTable],
-    optimizers: Sequence[Any],
-) -> None:
-    classes = [type(optimizer).__name__ for optimizer in optimizers]
-    if classes != state["classes"][: len(classes)]:
-        raise ValueError(f"it has the optimizers {state['classes']}, not {classes}")
-    present = model.state_dict()
-    if differing := (weights.keys() ^ present.keys()) | (state["tables"].keys() ^ tables.keys()):
-        raise ValueError(f"only one of it and the model has {', '.join(sorted(differing))}")
-    # A module's extra state may change its shape, and a lazy parameter has none yet.
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    for name in tensors.keys() & weights.keys():
-        tensor: Tensor = tensors[name]
-        if not nn.parameter.is_lazy(tensor) and weights[name].shape != tensor.shape:
-            raise ValueError(f"{name} has {weights[name].shape}, not {tensor.shape}")
-
-
-def _read_table(
-    checkpoint: Checkpoint, name: str, table: EmbeddingTable, optimizers: Sequence[Any]
-) -> Table:
-    saved = checkpoint.state["tables"][name]
-    if saved["dim"] != table.dim:
-        raise ValueError(f"the rows of {name} have width {saved['dim']}, not {table.dim}")
-    core = table.blank(saved)
-    names: dict[str, str] = {}
-    for number, optimizer, states in _holders(table, optimizers):
-        if any(column.startswith(f"{number}.") for column in saved["columns"]):
-            columns = table.states.claim(core, optimizer, states)
-            names |= {f"{number}.{x}": column for x, column in columns.items()}
-    if lacking := names.keys() - set(saved["columns"]):
-        raise ValueError(f"{name} lacks the state {', '.join(sorted(lacking))}")
-    core.reserve(saved["rows"], saved["waiting"])
-    kept = {key: key for key in ("id", "field", "count", "step", "weight")} | names
-    for part in checkpoint.parts(f"table {name}"):
-        core.restore({kept[key]: array for key, array in part.items() if key in kept})
-    return core
-
-
-def _holders(
-    table: EmbeddingTable, optimizers: Sequence[Any]
-) -> Iterator[tuple[int, Optimizer, dict[str, State]]]:
-    for number, optimizer in enumerate(optimizers):
-        if isinstance(optimizer, Optimizer):
-            for parameter, group in optimizer.tables():
-                if parameter.table is table:
-                    yield number, optimizer, optimizer.states(group)
-
-
-def _check_held(tables: Mapping[str, EmbeddingTable], optimizers: Sequence[Any]) -> None:
-    known = set(tables.values())
-    for optimizer in optimizers:
-        if not hasattr(optimizer, "state_dict"):
-            raise TypeError(f"a {type(optimizer).__name__} has no state_dict; pass each optimizer")
-        held = optimizer.tables() if isinstance(optimizer, Optimizer) else ()
-        others = _tables_of(optimizer).values() if isinstance(optimizer, nn.Module) else ()
-        if not known.issuperset([*(parameter.table for parameter, _ in held), *others]):
-            raise ValueError(
-                f"the {type(optimizer).__name__} holds a table that is not in the model; "
-                "gather all modules in one, such as an nn.ModuleList"
-            )
-
-
-def _tables_of(model: nn.Module) -> dict[str, EmbeddingTable]:
-    return {
-        name.removesuffix("weight") + "table": parameter.table
-        for name, parameter in model.named_parameters()
-        if isinstance(parameter, TableParameter)
-    }
-
-
-def _uncompiled(model: nn.Module) -> nn.Module:
-    """`torch.compile` wraps a model, which would change every saved name."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    return getattr(model, "_orig_mod", model)
-
-
-def _renamed(
-    parts: Iterator[dict[str, Array]], names: Mapping[str, str]
-) -> Iterator[dict[str, Array]]:
-    for part in parts:
-        yield {names.get(key, key): array for key, array in part.items()}
+    with read_checkpoint(Path(path), team_of(model)) as checkpoint:
+        unpack(checkpoint, model, *optimizers)

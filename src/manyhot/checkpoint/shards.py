@@ -1,0 +1,38 @@
+"""Load a table that any number of ranks saved into any number of ranks."""
+
+from collections.abc import Mapping
+
+from manyhot.checkpoint.store import Checkpoint
+from manyhot.table.table import Table
+from manyhot.table.team import Team
+
+
+def count_shards(table: Table, team: Team) -> list[list[int]]:
+    """Each rank's numbers of rows and of waiting IDs, to be saved for `restore_share`."""
+    return team.gather("a save", [len(table), table.waiting])
+
+
+def restore_share(
+    checkpoint: Checkpoint,
+    group: str,
+    sizes: list[list[int]],
+    table: Table,
+    team: Team,
+    names: Mapping[str, str],
+) -> None:
+    """Fill an empty table with this rank's IDs. It takes the arrays in `names`, renamed by it.
+
+    Ranks own ranges of one hash, so a rank reads only the shards whose range meets its own.
+    """
+    shares = [team.share_of(shard, len(sizes)) for shard in range(len(sizes))]
+    expected = (
+        sum(x * n for x, n in zip(shares, kind, strict=True)) for kind in zip(*sizes, strict=True)
+    )
+    table.reserve(*map(round, expected))
+    for shard, share in enumerate(shares):
+        for saved in checkpoint.parts(group, shard) if share else ():
+            part = {names[key]: array for key, array in saved.items() if key in names}
+            if share < 1:
+                own = team.owners(part["field"], part["id"]) == team.rank
+                part = {key: array[own] for key, array in part.items()}
+            table.restore(part)

@@ -1,0 +1,129 @@
+"""A lookup of a sharded table: distinct IDs go to their owners, rows come back, gradients go."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.distributed.gradients import ShardGradient
+from manyhot.distributed.ranks import Ranks
+from manyhot.distributed.replicas import Replicas
+from manyhot.kernels.cpu import routing
+from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
+from manyhot.nn.parameter import TableParameter
+from manyhot.nn.placement import Found, Placement
+from manyhot.nn.table import EmbeddingTable
+from manyhot.table.batch import Batch, find_distinct, uneven_bags
+from manyhot.table.pooling import Pooling
+from manyhot.table.table import Table
+
+_LOOKUPS = {READ: "an evaluating lookup", REFRESH: "an uncounted lookup", COUNT: "a lookup"}
+
+
+class Route:
+    """How many IDs go from this rank to each, and how many come."""
+
+    def __init__(self, ranks: Ranks, occasion: str, sent: Array) -> None:
+        self._ranks, self.sent = ranks, sent
+        self.received = ranks.announce(occasion, sent)
+
+    def there(self, values: Array) -> Array:
+        return self._ranks.exchange(values, self.sent, self.received)
+
+    def back(self, values: Array) -> Array:
+        return self._ranks.exchange(values, self.received, self.sent)
+
+
+class Sharded(Placement):
+    """Each ID's row is on one rank. `name` tells this table from others in errors."""
+
+    team: Ranks
+
+    def __init__(self, team: Ranks, name: str, replicas: Replicas) -> None:
+        self.team, self.name, self._replicas = team, name, replicas
+
+    def find(self, table: EmbeddingTable, batch: Batch, action: int, threads: int) -> Found:
+        places, ends = np.empty(len(batch.ids), np.int64), np.zeros(self.team.size, np.int64)
+        keys = np.empty(len(batch.ids), routing.KEY)
+        padding = np.array([] if table.padding_id is None else [table.padding_id], np.int64)
+        routing.sort_by_owner(batch.fields, batch.ids, batch.repeats, padding, ends, places, keys)
+        route = Route(self.team, f"{_LOOKUPS[action]} in {self.name}", np.diff(ends, prepend=0))
+        asked = _merge_requests(route.there(keys[: ends[-1]]), route, batch.bags.fields, threads)
+
+        own = super().find(table, asked, action, threads)
+        serving = Pooling(asked, own.rows, None, None, table.dim, own.matrix.dtype, threads)
+        return _Fetched(self, places, route.back(serving.pool(own.matrix)), route, own, serving)
+
+    def to_owners(self, fields: Array, ids: Array, *values: Array) -> tuple[Array, ...]:
+        route, order = self._route(f"a change to {self.name}", fields, ids)
+        return tuple(route.there(array[order]) for array in (fields, ids, *values))
+
+    def ask_owners(
+        self, fields: Array, ids: Array, answer: Callable[[Array, Array], Array]
+    ) -> Array:
+        route, order = self._route(f"{answer.__name__.strip('_')} in {self.name}", fields, ids)
+        answers = route.back(answer(route.there(fields[order]), route.there(ids[order])))
+        in_order = np.empty_like(answers)
+        in_order[order] = answers
+        return in_order
+
+    def end_step(self, core: Table) -> None:
+        self._replicas.check_averaged()
+        super().end_step(core)
+
+    def show(self, grad: Tensor) -> Tensor:
+        return grad.as_subclass(ShardGradient)
+
+    def check_whole(self) -> None:
+        raise RuntimeError(
+            f"{self.name} is sharded, so a state_dict or a copy would hold only this rank's rows; "
+            "call mh.save and mh.load on every rank"
+        )
+
+    def _route(self, occasion: str, fields: Array, ids: Array) -> tuple[Route, Array]:
+        owners = self.team.owners(fields, ids)
+        route = Route(self.team, occasion, np.bincount(owners, minlength=self.team.size))
+        return route, owners.argsort(kind="stable")
+
+
+class _Fetched(Found):
+    """Copies of the rows that this rank asked for, and how it served what the others asked."""
+
+    def __init__(
+        self,
+        placement: Sharded,
+        places: Array,
+        copies: Array,
+        route: Route,
+        own: Found,
+        serving: Pooling,
+    ) -> None:
+        super().__init__(own.table, places)
+        self._placement, self._copies, self._route = placement, copies, route
+        self._own, self._serving = own, serving
+
+    @property
+    def matrix(self) -> Array:
+        return self._copies
+
+    def backward(self, parameter: TableParameter, pooling: Pooling, grad: Array) -> None:
+        ranks = self._placement.team
+        ranks.announce(f"the backward of {self._placement.name}", self._route.sent)
+        arrived = self._route.there(pooling.matrix_gradient(grad, len(self._copies)))
+        gradient = self._own.row_gradient(self._serving, arrived)
+        gradient.values *= 1 / ranks.size
+        parameter.accumulate(gradient)
+
+
+def _merge_requests(keys: Array, route: Route, fields: int, threads: int) -> Batch:
+    """What all ranks ask of this one, as one batch in which each rank is a sample."""
+    first_bags = np.arange(len(route.received)) * fields
+    lengths = np.bincount(
+        first_bags.repeat(route.received) + keys["field"], minlength=len(first_bags) * fields
+    )
+    bags = uneven_bags(np.append(0, lengths.cumsum()), fields, len(keys))
+    batch = find_distinct(np.ascontiguousarray(keys["id"]), bags, threads)
+    batch.repeats.fill(0)
+    routing.add_repeats(bags, batch.inverse, keys, batch.repeats)
+    return batch

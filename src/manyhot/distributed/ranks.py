@@ -1,0 +1,105 @@
+"""All ranks of the default process group, and the exchanges of arrays between them."""
+
+import json
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from manyhot.arrays import Array
+from manyhot.table.storage import aligned
+from manyhot.table.team import Team
+
+_GREETING = np.dtype([("count", "i8"), ("occasion", "S120")])
+_GUESSES = 256
+
+_known: "weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks]" = weakref.WeakKeyDictionary()
+
+
+def all_ranks() -> "Ranks":
+    """The first call after `init_process_group` must be made by every rank."""
+    world = dist.group.WORLD
+    if world is None:
+        raise RuntimeError(
+            "no process group is running; start the program with torchrun, and first call "
+            "torch.distributed.init_process_group()"
+        )
+    if world not in _known:
+        _known[world] = Ranks(world)
+    return _known[world]
+
+
+class Ranks(Team):
+    """Its exchanges have a gloo group of their own, whatever carries the dense gradients.
+
+    `bytes_sent` counts what has left for other ranks.
+    """
+
+    def __init__(self, world: dist.ProcessGroup) -> None:
+        self.rank, self.size = world.rank(), world.size()
+        self.bytes_sent = 0
+        timeout = world._get_backend(world._device_types[0]).options._timeout
+        # Held weakly, so that `destroy_process_group` closes it.
+        self._held = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
+
+    @property
+    def _group(self) -> Any:
+        if (group := self._held()) is None:
+            raise RuntimeError("the process group that this model was sharded over has ended")
+        return group
+
+    def announce(self, occasion: str, counts: Array) -> Array:
+        """Tell rank r `counts[r]`, and hear from each. Raises unless all name the same occasion."""
+        sent = np.empty(self.size, _GREETING)
+        sent["count"], sent["occasion"] = counts, occasion.encode()
+        each = np.ones(self.size, np.int64)
+        heard = self.exchange(sent, each, each)
+        if (astray := heard["occasion"] != sent["occasion"]).any():
+            other = int(astray.argmax())
+            raise RuntimeError(
+                f"the ranks are out of step: rank {self.rank} is at {occasion}, but rank {other} "
+                f"at {heard['occasion'][other].decode(errors='replace')}. All must make the same "
+                "calls on a sharded model, in the same order; where their numbers of batches may "
+                "differ, loop over mh.distributed.in_lockstep(batches)"
+            )
+        return heard["count"].copy()
+
+    def exchange(self, values: Array, sent: Array, received: Array) -> Array:
+        """Send the next `sent[r]` rows to each rank r in turn, and join the rows that come."""
+        length, width = int(received.sum()), int(np.prod(values.shape[1:]))
+        out = aligned(length, width, values.dtype).reshape(length, *values.shape[1:])
+        size = width * values.itemsize
+        splits = (received * size).tolist(), (sent * size).tolist()
+        dist.all_to_all_single(_bytes(out), _bytes(values), *splits, group=self._group)
+        self.bytes_sent += int(sent.sum() - sent[self.rank]) * size
+        return out
+
+    def gather(self, occasion: str, value: Any) -> list[Any]:
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        sent = np.full(self.size, len(text))
+        received = self.announce(occasion, sent)
+        texts = self.exchange(np.tile(text, self.size), sent, received)
+        return [json.loads(x.tobytes()) for x in np.split(texts, received.cumsum()[:-1])]
+
+    def total(self, count: int) -> int:
+        return int(self.announce("the end of a step", np.full(self.size, count)).sum())
+
+    def nth_least(self, values: Array, n: int) -> int:
+        """Narrow the range that holds it, by asking how many values lie below some guesses."""
+        values.sort()
+        extremes = values[[0, -1]].tolist() if len(values) else []
+        bounds = [x for pair in self.gather("eviction", extremes) for x in pair]
+        low, high = min(bounds), max(bounds)
+        while low < high:
+            guesses = [low + (high - low) * i // (_GUESSES - 1) for i in range(_GUESSES)]
+            counts = values.searchsorted(np.array(guesses, values.dtype), side="right")
+            dist.all_reduce(torch.from_numpy(counts), group=self._group)
+            enough = int(counts.searchsorted(n))
+            low, high = guesses[enough - 1] + 1 if enough else low, guesses[enough]
+        return int(low)
+
+
+def _bytes(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
