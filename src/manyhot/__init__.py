@@ -38,7 +38,7 @@ _HOMES = {
     "save": "manyhot.saving",
     "split_parameters": "manyhot.nn.parameter",
 }
-_SUBPACKAGES = ("distributed", "nn", "optim")
+_SUBPACKAGES = ("deep", "distributed", "nn", "optim")
 
 
 def __getattr__(name: str) -> Any:

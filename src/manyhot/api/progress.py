@@ -10,7 +10,7 @@ class Progress:
     stage: str
     rows: int
     share: float | None = None  # None where the input's size is unknown
-    log_loss: float | None = None
+    loss: float | None = None
 
 
 Report: TypeAlias = Callable[[Progress], None]

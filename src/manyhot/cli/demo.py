@@ -2,7 +2,7 @@
 
 from manyhot.cli.printing import metric_text, print_table
 from manyhot.cli.progress_bar import announce_compiling, progress_bar
-from manyhot.cli.train import print_summary
+from manyhot.cli.train_summary import print_summary
 
 
 def demo() -> None:

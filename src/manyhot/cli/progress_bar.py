@@ -44,8 +44,8 @@ def progress_bar(*, hidden: bool = False) -> Iterator[Report]:
                 figures += (
                     f"  {(now.rows - first_rows) / (time.perf_counter() - started):,.0f} rows/s"
                 )
-            if now.log_loss is not None:
-                figures += f"  loss {now.log_loss:.4f}"
+            if now.loss is not None:
+                figures += f"  loss {now.loss:.4g}"
             bar.update(task, completed=now.share, figures=figures)
 
         yield report

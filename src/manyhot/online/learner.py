@@ -1,14 +1,16 @@
-"""Logistic regression by FTRL-proximal, with no rate to tune.
+"""Logistic or least-squares regression by FTRL-proximal, with no rate to tune.
 
 The best rate differs twentyfold between logs, and shows only late in the pass. So eight lanes
 with different rates learn side by side in each row, where they cost one vector operation and
 one cache line, and a blend of them makes the prediction.
 """
 
+import contextlib
+import functools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
@@ -19,154 +21,140 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Checkpoint
 from manyhot.data.batch import Batch
-from manyhot.errors import InputError
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
 from manyhot.kernels.cpu.blend import PRIOR, TERMS, blend
-from manyhot.kernels.cpu.linear import LANES, learn_kernel
+from manyhot.kernels.cpu.linear import LANES, learn_kernel, score
+from manyhot.online.ages import Ages
 from manyhot.online.scorer import fold
-from manyhot.table.entry import Entry
+from manyhot.online.settings import Settings
+from manyhot.online.targets import Scaled, Targets
 from manyhot.table.table import Table
 
 # With a small beta an ID's first step is a full one; with a large one, rare IDs stay near zero.
 RATES = np.concatenate([np.geomspace(0.02, 1, LANES // 2), np.geomspace(0.05, 2, LANES // 2)])
 BETAS = np.repeat([0.05, 2], LANES // 2)
+# Squared loss on labels of unit variance curves about four times as much as logistic loss.
+SQUARED_LANES = np.array([[0.35], [2]])
 # IDs age, and `max_rows` is enforced, once in this many examples.
 STEP_EXAMPLES = 16384
 _BATCHES_AHEAD = 3
 
 
-@dataclass(frozen=True)
-class Settings:
-    l1: float = 0.0
-    entry: str | None = None
-    max_rows: int | None = None
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.l1 <= 1e30:
-            raise InputError(f"--l1 must be a finite number of at least 0, not {self.l1}")
-        if self.max_rows is not None and self.max_rows < 1:
-            raise InputError(f"--max-rows must be at least 1, not {self.max_rows}")
-        try:
-            self.entry_rule()
-        except ValueError as error:
-            raise InputError(f"--entry {error}") from None
-
-    def entry_rule(self) -> Entry | None:
-        return None if self.entry in (None, "none") else Entry.parse(str(self.entry))
-
-
 class Learner:
     """The result depends on the examples and their order, never on how they are batched."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, squared: bool = False) -> None:
         self.settings = settings
-        with_l1 = settings.l1 > 0
-        columns = ["weight", "accumulator", "linear"][: 2 + with_l1]
+        self.targets, self.ages = Targets(squared), Ages()
+        columns = ["weight", "accumulator", "linear"][: 2 + (settings.l1 > 0)]
         self.table = Table(
             dict.fromkeys(columns, LANES),
             entry=settings.entry_rule(),
             max_rows=settings.max_rows,
             seed=settings.seed,
         )
-        self.examples = 0
-        self.positives = 0
-        self._total_weight = 0.0
-        self._lanes = np.array([RATES, BETAS], np.float32)
+        self._step_examples = STEP_EXAMPLES
+        if settings.forget_after:
+            self._step_examples = min(max(settings.forget_after // 8, 64), STEP_EXAMPLES)
+        lanes = np.array([RATES, BETAS]) * (SQUARED_LANES if squared else 1)
+        self._lanes = lanes.astype(np.float32)
         self._bias = np.zeros((3, LANES), np.float32)
         self._blend = PRIOR.copy()
         self._blend_system = np.zeros((TERMS, TERMS + 1))
-        absent = ["power", "shrinkage", *([] if with_l1 else ["linear", "l1"])]
-        self._learn = learn_kernel(
-            inline_rule(trace(rules.ftrl, absent=absent), "float32"), with_l1
-        )
+        self._learn = _kernel(settings.l1 > 0)
 
     def learn(
-        self, batches: Iterable[Batch], *, overlap: bool = False
+        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False
     ) -> Iterator[tuple[Batch, Array]]:
         """Yields the examples again, each with its logit from before its label was seen.
 
-        Weights are above 0. With `overlap`, IDs are looked up while a second thread learns.
+        Weights are above 0. Examples that are not `fresh` have been learned before, and are not
+        counted again. With `overlap`, IDs are looked up while a second thread learns.
         """
         table = self.table
         running: deque[Future[tuple[Batch, Array]]] = deque()
         with ThreadPoolExecutor(1) as pool:
-            for batch in self._cut_at_steps(batches):
-                if table.next_row + len(batch.ids) > len(table.rows):
+            for batch in self._cut_at_steps(batches) if fresh else batches:
+                if fresh and table.next_row + len(batch.ids) > len(table.rows):
                     wait(running)  # Growth moves the rows.
                     table.reserve_rows((table.next_row + len(batch.ids)) * 5 // 4)
-                rows = table.admit(batch.fields, batch.ids)
-                work = batch, rows, self._relative_weights(batch), self.examples
-                self.examples += len(batch)
-                self.positives += int(np.count_nonzero(batch.labels))
+                rows = (table.admit if fresh else table.find)(batch.fields, batch.ids)
+                seen = self.targets.rows if fresh else None
+                work = batch, rows, self.targets.scaled(batch, fresh=fresh), seen
                 if overlap:
                     running.append(pool.submit(self._update, *work))
                 else:
                     yield self._update(*work)
-                if self.examples % STEP_EXAMPLES == 0:
+                if fresh and self.targets.rows % self._step_examples == 0:
                     if table.max_rows and max(len(table), table.waiting) > table.max_rows:
                         wait(running)  # So does eviction.
-                    table.end_step()
+                    self._end_step()
                 if len(running) > _BATCHES_AHEAD:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            first_step = STEP_EXAMPLES - self.examples % STEP_EXAMPLES
-            edges = [0, *range(first_step, len(batch), STEP_EXAMPLES), len(batch)]
-            yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
+    def whole_steps(self, rows: int, *, fresh: bool) -> int:
+        """Learning can pause after any example."""
+        return rows
 
-    def _relative_weights(self, batch: Batch) -> Array:
-        """Weights count against their running mean, so that their unit cannot matter."""
-        totals = np.cumsum(np.concatenate([[self._total_weight], batch.weights]))[1:]
-        self._total_weight = float(totals[-1])
-        counts = np.arange(self.examples + 1, self.examples + len(batch) + 1)
-        weights: Array = (batch.weights / totals * counts).astype(np.float32)
-        return weights
-
-    def _update(self, batch: Batch, rows: Array, weights: Array, seen: int) -> tuple[Batch, Array]:
-        lane_logits, logits = np.empty((len(batch), LANES), np.float32), np.empty(len(batch))
-        examples = rows, batch.values, batch.offsets, batch.labels, weights
-        l1 = np.float32(self.settings.l1)
-        self._learn(self.table.rows, self._bias, *examples, self._lanes, l1, lane_logits)
-        work = np.empty((TERMS + 1, TERMS + 1))
-        blend(
-            lane_logits, batch.labels, weights, seen, self._blend_system, self._blend, work, logits
+    def logits(self, batch: Batch) -> Array:
+        rows = self.table.find(batch.fields, batch.ids)
+        weights = fold(self.table.rows[rows, :LANES], self._blend)[:, None]
+        raw = np.full(len(batch), fold(self._bias[:1], self._blend)[0] + self._blend[LANES])
+        score(
+            weights, np.where(rows < 0, -1, np.arange(len(rows))), batch.values, batch.offsets, raw
         )
-        return batch, logits
+        scale, offset = self.targets.output()
+        logits: Array = raw * scale + offset
+        return logits
 
-    def fold(self, part: Part) -> Array:
-        """The one weight per ID that a part of the table comes to."""
-        return fold(part["weight"], self._blend)
+    def scorer(self) -> "Learner":
+        return self
 
-    def state(self) -> dict[str, Any]:
-        return {
+    def finish(self) -> None:
+        """Bring the table within its bounds, at the end of a log."""
+        self.table.enforce_max_rows()
+        if idle_rows := self.settings.forget_after:
+            self._end_step()
+            if (first_step := self.ages.sweep(idle_rows, self.targets.rows)) is not None:
+                self.table.evict(self.table.step - first_step, None)
+
+    def sizes(self) -> dict[str, int]:
+        table = self.table
+        return {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
+
+    def nonzero_weights(self, part: Part) -> int:
+        """In a part of the table, whose lanes come to one weight per ID."""
+        return int(np.count_nonzero(fold(part["weight"], self._blend)))
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[tuple[dict[str, Any], Mapping[str, Iterable[Part]]]]:
+        """The state and the groups of a checkpoint."""
+        state = {
             "settings": vars(self.settings),
-            "examples": self.examples,
-            "positives": self.positives,
-            "total_weight": self._total_weight,
+            "targets": asdict(self.targets),
+            "ages": asdict(self.ages),
             "ids": len(self.table),
             "waiting_ids": self.table.waiting,
             "step": self.table.step,
             "lookups": self.table.lookups,
         }
-
-    def groups(self) -> Mapping[str, Iterable[Part]]:
+        scale, offset = map(np.array, self.targets.output())
         dense = {
             "lanes": self._lanes,
             "bias": self._bias,
             "blend": self._blend,
             "blend_system": self._blend_system,
+            "scale": scale,
+            "offset": offset,
         }
-        return {"dense": [dense], "table": self.table.parts()}
+        yield state, {"dense": [dense], "table": self.table.parts()}
 
     @staticmethod
     def load(checkpoint: Checkpoint, settings: Settings) -> "Learner":
         learner, state = Learner(settings), checkpoint.state["learner"]
-        learner.examples, learner.positives = state["examples"], state["positives"]
-        learner._total_weight = state["total_weight"]
+        learner.targets, learner.ages = Targets(**state["targets"]), Ages.load(state["ages"])
         (dense,) = checkpoint.parts("dense")
         learner._lanes[:], learner._bias[:] = dense["lanes"], dense["bias"]
         learner._blend[:], learner._blend_system[:] = dense["blend"], dense["blend_system"]
@@ -175,3 +163,55 @@ class Learner:
         for part in checkpoint.parts("table"):
             learner.table.restore(part)
         return learner
+
+    def _end_step(self) -> None:
+        self.table.end_step()
+        self.ages.mark(self.targets.rows, self.table.step)
+
+    def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        step = self._step_examples
+        for batch in batches:
+            edges = [0, *range(step - self.targets.rows % step, len(batch), step), len(batch)]
+            yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
+
+    def _update(
+        self, batch: Batch, rows: Array, scaled: Scaled, seen: int | None
+    ) -> tuple[Batch, Array]:
+        lane_logits, squared = self.learn_lanes(batch, rows, scaled), self.targets.squared
+        if seen is None:
+            # Lanes that have met a label would be trusted for remembering it, so the blend stays.
+            return batch, scaled.predictions(lane_logits @ self._blend[:LANES] + self._blend[LANES])
+        logits, work = np.empty(len(batch)), np.empty((TERMS + 1, TERMS + 1))
+        examples = lane_logits, scaled.labels, scaled.weights, scaled.bases, seen, squared
+        blend(*examples, self._blend_system, self._blend, work, logits)
+        return batch, scaled.predictions(logits)
+
+    def learn_lanes(self, batch: Batch, rows: Array, scaled: Scaled) -> Array:
+        """Each lane's raw logit for each example, from before its label was seen."""
+        logits = np.empty((len(batch), LANES), np.float32)
+        examples = rows, batch.values, batch.offsets, scaled.labels, scaled.weights, scaled.bases
+        settings = self._lanes, np.float32(self.settings.l1), self.targets.squared
+        self._learn(self.table.rows, self._bias, *examples, *settings, logits)
+        return logits
+
+
+def best_lane(sample: Batch, *, squared: bool) -> tuple[float, float]:
+    """The rate and beta that do best in the second half of a pass over `sample`."""
+    learner = Learner(Settings(), squared=squared)
+    rows, scaled = (
+        learner.table.admit(sample.fields, sample.ids),
+        learner.targets.scaled(sample, fresh=True),
+    )
+    late = slice(len(sample) // 2, None)
+    logits, labels = learner.learn_lanes(sample, rows, scaled)[late], scaled.labels[late, None]
+    logits += scaled.bases[late, None]
+    losses = (logits - labels) ** 2 if squared else np.logaddexp(0, logits) - logits * labels
+    rate, beta = learner._lanes[:, (scaled.weights[late] @ losses).argmin()]
+    return float(rate), float(beta)
+
+
+@functools.cache
+def _kernel(with_l1: bool) -> Callable[..., None]:
+    absent = ["power", "shrinkage", *([] if with_l1 else ["linear", "l1"])]
+    rule = inline_rule(trace(rules.ftrl, absent=absent), "float32")
+    return learn_kernel(rule, with_l1)

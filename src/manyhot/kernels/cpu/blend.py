@@ -1,4 +1,4 @@
-"""A ridge logistic regression on the lanes' logits, fitted as they stream past.
+"""A ridge regression, logistic or squared, on the lanes' logits, fitted as they stream past.
 
 Each example adds its term of the Newton system, taken at the coefficients of the moment, and
 the system is solved again every few examples. So the memory is fixed, and every blended logit
@@ -45,7 +45,9 @@ def blend(
     lane_logits: Array,
     labels: Array,
     weights: Array,
+    bases: Array,
     seen: int,
+    squared: bool,
     system: Array,
     coefficients: Array,
     work: Array,
@@ -63,11 +65,15 @@ def blend(
             x[lane] = lane_logits[example, lane]
             logit += coefficients[lane] * x[lane]
         logits[example] = logit
-        chance = 1 / (1 + math.exp(-min(max(logit, -_MAX_LOGIT), _MAX_LOGIT)))
-        error = labels[example] - chance
-        # The two terms agree on average. The first alone is near zero for a confident mistake,
-        # which would then throw the coefficients far.
-        curvature = weights[example] * (chance * (1 - chance) + error * error) / 2
+        if squared:
+            error, curvature = labels[example] - logit, float(weights[example])
+        else:
+            whole = min(max(logit + bases[example], -_MAX_LOGIT), _MAX_LOGIT)
+            chance = 1 / (1 + math.exp(-whole))
+            error = labels[example] - chance
+            # The two terms agree on average. The first alone is near zero for a confident
+            # mistake, which would then throw the coefficients far.
+            curvature = weights[example] * (chance * (1 - chance) + error * error) / 2
         target = curvature * logit + weights[example] * error
         lanes = load(x, 0, LANES)
         for i in range(TERMS):

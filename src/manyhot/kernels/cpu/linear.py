@@ -1,4 +1,4 @@
-"""Logistic regression, one example at a time, in LANES copies that differ in their settings."""
+"""Logistic or least-squares regression, one example at a time, in LANES settings at once."""
 
 import functools
 from collections.abc import Callable
@@ -29,11 +29,16 @@ def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]
         offsets: Array,
         labels: Array,
         weights: Array,
+        bases: Array,
         settings: Array,
         l1: np.float32,
+        squared: bool,
         logits: Array,
     ) -> None:
-        """Write each example's logits, one per lane, and only then learn from it."""
+        """Write each example's logits, one per lane, and only then learn from it.
+
+        Under logistic loss the logits are additions to the example's entry in `bases`.
+        """
         lr, beta = load(settings, 0, LANES), load(settings, LANES, LANES)
         stride = table.shape[1]
 
@@ -57,7 +62,9 @@ def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]
                 if rows[i] >= 0:
                     logit += load(table, rows[i] * stride, LANES) * values[i]
             store(logits, example * LANES, logit)
-            error = (_ONE / (_ONE + exp(_ZERO - logit)) - labels[example]) * weights[example]
+            if not squared:
+                logit = _ONE / (_ONE + exp(-bases[example] - logit))
+            error = (logit - labels[example]) * weights[example]
             update(bias, 0, error)
             for i in range(first, last):
                 coming = rows[min(i + np.uint64(_AHEAD), np.uint64(len(rows) - 1))] * stride

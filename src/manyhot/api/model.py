@@ -1,0 +1,139 @@
+"""A model in memory, of any kind."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias, cast
+
+from manyhot.api.plan import MODELS
+from manyhot.arrays import Array
+from manyhot.checkpoint.part import Part
+from manyhot.checkpoint.store import Checkpoint, read_checkpoint, write_checkpoint
+from manyhot.data.batch import Batch
+from manyhot.data.schema import Schema
+from manyhot.data.spool import Spool
+from manyhot.errors import CheckpointError
+from manyhot.online.learner import Learner as LinearLearner
+from manyhot.online.settings import Settings
+from manyhot.online.targets import Targets
+
+Packed: TypeAlias = tuple[dict[str, Any], Mapping[str, Iterable[Part]]]
+
+
+class Scorer(Protocol):
+    def logits(self, batch: Batch) -> Array: ...
+
+
+class Learner(Protocol):
+    """What `online.learner.Learner` and `deep.learner.DeepLearner` have in common."""
+
+    settings: Settings
+    targets: Targets
+
+    def learn(
+        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False
+    ) -> Iterator[tuple[Batch, Array]]: ...
+    def whole_steps(self, rows: int, *, fresh: bool) -> int: ...
+    def logits(self, batch: Batch) -> Array: ...
+    def finish(self) -> None: ...
+    def sizes(self) -> dict[str, int]: ...
+    def nonzero_weights(self, part: Part) -> int: ...
+    def scorer(self) -> Scorer: ...
+    def packed(self) -> AbstractContextManager[Packed]: ...
+
+
+@dataclass
+class Model:
+    kind: str
+    schema: Schema
+    learner: Learner
+    rows: int = 0
+    curve: list[dict[str, Any]] = field(default_factory=list)
+
+    def scorer(self) -> Scorer:
+        """It reads the model's own tables, so it holds only until the model learns again."""
+        return self.learner.scorer()
+
+    def save(
+        self, directory: Path, *, overwrite: bool = False, run: Mapping[str, Any] | None = None
+    ) -> int:
+        """Returns the number of non-zero linear weights, counted on the way out."""
+        nonzero = []
+
+        def counted(parts: Iterable[Part]) -> Iterator[Part]:
+            for part in parts:
+                nonzero.append(self.learner.nonzero_weights(part) if "weight" in part else 0)
+                yield part
+
+        with self.packed() as (state, groups):
+            groups = {name: counted(x) if name == "table" else x for name, x in groups.items()}
+            write_checkpoint(directory, state | {"run": run}, groups, replace=overwrite)
+        return sum(nonzero)
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[Packed]:
+        """The state and the groups of a checkpoint."""
+        with self.learner.packed() as (learner, groups):
+            known = {"model": self.kind, "schema": self.schema.to_json(), "rows": self.rows}
+            yield known | {"curve": self.curve, "learner": learner}, groups
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.packed() as (state, groups):
+            return _unpickled, (state, {name: list(parts) for name, parts in groups.items()})
+
+
+class Snapshot:
+    """A checkpoint in a temporary file, so that keeping a model takes no second copy in memory."""
+
+    def __init__(self, state: Mapping[str, Any], groups: Mapping[str, Iterable[Part]]) -> None:
+        self.state: dict[str, Any] = json.loads(json.dumps(state))
+        self._spool = Spool()
+        self.groups = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
+
+    @staticmethod
+    def of(model: Model) -> "Snapshot":
+        with model.packed() as packed:
+            return Snapshot(*packed)
+
+    def parts(self, group: str, shard: int | None = None) -> Iterator[dict[str, Array]]:
+        return map(self._spool.get, self.groups[group])
+
+
+def load_trained(directory: Path, device: str = "cpu") -> Model:
+    """A saved model that can go on learning."""
+    with read_checkpoint(directory) as checkpoint:
+        check_trainable(checkpoint)
+        return restore(checkpoint, device)
+
+
+def check_trainable(checkpoint: Checkpoint) -> None:
+    if checkpoint.state.get("model") not in MODELS:
+        raise CheckpointError(
+            f"{checkpoint.directory} holds a checkpoint, but not one from manyhot train"
+        )
+    if checkpoint.state.get("export"):
+        raise CheckpointError(
+            f"{checkpoint.directory} is an export, which lacks the optimizer state and the "
+            "counters that training needs; use the model that it was exported from"
+        )
+
+
+def restore(saved: Checkpoint | Snapshot, device: str, settings: Settings | None = None) -> Model:
+    checkpoint, state = cast(Checkpoint, saved), saved.state
+    settings = settings or Settings(**state["learner"]["settings"])
+    learner: Learner
+    if state["model"] == "linear":
+        learner = LinearLearner.load(checkpoint, settings)
+    else:
+        from manyhot.deep.learner import DeepLearner  # Only deep models need torch.
+
+        learner = DeepLearner.load(checkpoint, settings, device)
+    schema = Schema.from_json(state["schema"])
+    return Model(state["model"], schema, learner, state["rows"], list(state["curve"]))
+
+
+def _unpickled(state: Mapping[str, Any], groups: Mapping[str, Iterable[Part]]) -> Model:
+    return restore(Snapshot(state, groups), "cpu")

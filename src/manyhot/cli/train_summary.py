@@ -1,0 +1,60 @@
+"""The summary of a training, for the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from manyhot.cli.printing import metric_text, print_table, role_text
+
+_METRICS = {"log_loss": "log loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
+_REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
+
+
+def print_summary(summary: Mapping[str, Any]) -> None:
+    columns = [(summary["label"], "the label")]
+    columns += [(summary["weight"], "row weights")] if summary["weight"] else []
+    columns += [(column["name"], role_text(column)) for column in summary["columns"]]
+    columns += [(name or "(no name)", "not used") for name in summary["unused_columns"]]
+    print_table(columns, ("Column", "Read as"))
+    print()
+    print_table(_figures(summary))
+
+
+def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    settings, valid = summary["settings"], summary["valid"]
+    if summary["model"] != "linear":
+        attends = f", attending over {settings['history']} for {settings['item']}"
+        yield "Model", summary["model"] + (attends if settings["history"] else "")
+    rows = f"{summary['rows']:,} in {summary['seconds']:.1f} s"
+    rows += ", shuffled" if summary["shuffled"] else ""
+    rows += ", grouped by label: --shuffle may help" if summary["grouped_by_label"] else ""
+    yield "Rows", rows
+    if summary["skipped_rows"]:
+        yield "Rows skipped", f"{summary['skipped_rows']:,}, with no label or weight 0"
+    if summary["thinned_rows"]:
+        yield "Negatives left out", f"{summary['thinned_rows']:,}"
+    if valid or summary["epochs"] != 1:
+        yield "Passes", f"{summary['epochs']:g}" + _REFITS[valid and valid["refit"]]
+    yield from _metrics("Progressive", summary)
+    if valid:
+        held = f", held out ({valid['hold_out']})" if valid["hold_out"] else ""
+        yield "Validation rows", f"{valid['rows']:,}{held}"
+        yield from _metrics("Validation", valid)
+    if settings["hashed_weights"]:
+        yield "Hashed weights", f"{settings['hashed_weights']:,}"
+    else:
+        waiting = f", and {summary['waiting_ids']:,} waiting" if summary["waiting_ids"] else ""
+        yield "IDs admitted", f"{summary['ids']:,}{waiting}"
+        yield "Non-zero weights", f"{summary['nonzero_weights']:,}"
+        if "embeddings" in summary:
+            yield "Embeddings", f"{summary['embeddings']:,}"
+    yield "Model memory", f"{summary['memory_bytes'] / 1e6:,.1f} MB"
+
+
+def _metrics(title: str, figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, name in _METRICS.items():
+        if key in figures:
+            value = figures[key]
+            yield (
+                f"{title} {name}",
+                f"{value:.5g}" if key in ("rmse", "mae") else metric_text(value),
+            )

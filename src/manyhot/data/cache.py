@@ -1,0 +1,137 @@
+"""Parsed rows, kept for later passes and fully shuffled in bounded memory.
+
+Buffers and block shuffles do not mend a sorted file. So rows that outgrow memory are dealt at
+random into piles on disk, each small enough to shuffle whole.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.rows import pick
+from manyhot.data.spool import Spool, Ticket
+
+MEMORY_BYTES = 96 << 20
+_FIRST_PILES = 64
+_BATCH_FEATURES = 1 << 18
+
+# Rows, and a number for each by which a reader can choose among them.
+Ranked = tuple[Batch, Array]
+
+
+@dataclass
+class _Pile:
+    spool: Spool
+    tickets: list[Ticket] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, batch: Batch, ranks: Array) -> None:
+        self.size += _size(batch)
+        fields = batch.fields.astype(np.min_scalar_type(batch.fields.max(initial=0)))
+        values = batch.values[:1] if (batch.values == batch.values[:1]).all() else batch.values
+        self.tickets.append(self.spool.put((replace(batch, fields=fields, values=values), ranks)))
+
+    def pieces(self) -> Iterator[Ranked]:
+        for batch, ranks in map(self.spool.get, self.tickets):
+            values = np.broadcast_to(batch.values, batch.ids.shape)
+            yield replace(batch, fields=batch.fields.astype(np.int32), values=values), ranks
+
+
+class RowCache:
+    """The order of a pass depends on the rows and the seed, never on how they came in batches.
+
+    With no seed, rows keep their order.
+    """
+
+    def __init__(self, rows: Iterable[Ranked], seed: int | None) -> None:
+        self.rows = 0
+        self._seed = None if seed is None else seed % 2**64
+        self._whole: Ranked | None = None
+        self._piles: list[_Pile] = []
+        loads = _in_loads(self._counted(rows))
+        if (first := next(loads, None)) is None:
+            return
+        if _size(first[0]) <= MEMORY_BYTES:
+            self._whole = first
+            return
+        loads, first = _preceded([first], loads), None
+        if self._seed is None:
+            spool = Spool()
+            for load in loads:
+                self._piles.append(_Pile(spool))
+                self._piles[-1].add(*load)
+            return
+        random = np.random.default_rng([self._seed, 0])
+        piles = _deal(loads, [_Pile(Spool()) for _ in range(_FIRST_PILES)], random)
+        while piles:
+            if (pile := piles.pop()).size > MEMORY_BYTES:
+                spool = Spool()
+                smaller = [_Pile(spool) for _ in range(2 * pile.size // MEMORY_BYTES)]
+                self._piles += _deal(_in_loads(pile.pieces()), smaller, random)
+            else:
+                self._piles.append(pile)
+
+    def read(
+        self, number: int = 0, wanted: Callable[[Array], Array] | None = None
+    ) -> Iterator[Batch]:
+        """The pass of this `number`, over the rows whose ranks are `wanted`."""
+        random = None if self._seed is None else np.random.default_rng([self._seed, 1, number])
+        order = range(len(self._piles)) if random is None else random.permutation(len(self._piles))
+        loads = (_joined(list(self._piles[place].pieces())) for place in order)
+        for batch, ranks in [self._whole] if self._whole else loads:
+            chosen = np.arange(len(batch)) if wanted is None else np.flatnonzero(wanted(ranks))
+            if random is not None:
+                random.shuffle(chosen)
+            step = max(len(batch) * _BATCH_FEATURES // max(len(batch.ids), _BATCH_FEATURES), 1)
+            for start in range(0, len(chosen), step):
+                yield pick(batch, chosen[start : start + step])
+
+    def _counted(self, rows: Iterable[Ranked]) -> Iterator[Ranked]:
+        for batch, ranks in rows:
+            self.rows += len(batch)
+            # The copy lets go of the reader's far larger buffers.
+            yield Batch.join([batch]), ranks
+
+
+def _deal(loads: Iterable[Ranked], piles: list[_Pile], random: np.random.Generator) -> list[_Pile]:
+    for batch, ranks in loads:
+        numbers = (random.random(len(batch)) * len(piles)).astype(np.int32)
+        ends = np.bincount(numbers, minlength=len(piles)).cumsum()
+        shares = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+        for pile, chosen in zip(piles, shares, strict=True):
+            if len(chosen):
+                pile.add(pick(batch, chosen), ranks[chosen])
+    return [pile for pile in piles if pile.tickets]
+
+
+def _in_loads(pieces: Iterable[Ranked]) -> Iterator[Ranked]:
+    """Join pieces until they pass the memory limit."""
+    held: list[Ranked] = []
+    size = 0
+    for piece in pieces:
+        held.append(piece)
+        if (size := size + _size(piece[0])) > MEMORY_BYTES:
+            yield _joined(held)
+            size = 0
+    if size:
+        yield _joined(held)
+
+
+def _joined(pieces: list[Ranked]) -> Ranked:
+    """Empties the list, so that the rows are not held twice."""
+    batches: Sequence[Batch] = [batch for batch, _ in pieces]
+    ranks = np.concatenate([ranks for _, ranks in pieces])
+    pieces.clear()
+    return Batch.join(batches), ranks
+
+
+def _preceded(first: list[Ranked], rest: Iterator[Ranked]) -> Iterator[Ranked]:
+    yield first.pop()
+    yield from rest
+
+
+def _size(batch: Batch) -> int:
+    return 16 * len(batch.ids) + 32 * len(batch)

@@ -1,0 +1,52 @@
+"""Choose and count off rows, however they are cut into batches."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.kernels.cpu.examples import gather_examples
+
+
+def pick(batch: Batch, chosen: Array) -> Batch:
+    """`Batch.take`, in a kernel."""
+    offsets = np.zeros(len(chosen) + 1, np.int64)
+    np.cumsum(batch.offsets[chosen + 1] - batch.offsets[chosen], out=offsets[1:])
+    fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
+    features = batch.fields, batch.ids, batch.values
+    gather_examples(batch.offsets, features, chosen, (fields, ids, values))
+    return Batch(offsets, fields, ids, values, batch.labels[chosen], batch.weights[chosen])
+
+
+class RowStream:
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._batches = (batch for batch in batches if len(batch))
+        self._ahead: list[Batch] = []
+
+    def take(self, count: int) -> Iterator[Batch]:
+        """The next `count` rows, or as many as are left."""
+        while count and (batch := self._ahead.pop() if self._ahead else next(self._batches, None)):
+            if len(batch) > count:
+                self._ahead.append(batch.slice(count, len(batch)))
+                batch = batch.slice(0, count)
+            count -= len(batch)
+            yield batch
+
+    def next(self, count: int) -> Batch | None:
+        """`take`, as one batch."""
+        pieces = list(self.take(count))
+        return Batch.join(pieces) if len(pieces) > 1 else pieces[0] if pieces else None
+
+    def sample(self, most_rows: int, most_features: int) -> Batch | None:
+        """The first rows, which stay in the stream."""
+        pieces, features = [], 0
+        for batch in self.take(most_rows):
+            pieces.append(Batch.join([batch]))
+            if (features := features + len(batch.ids)) > most_features:
+                break
+        if not pieces:
+            return None
+        self._ahead.append(rows := Batch.join(pieces))
+        fitting = int(rows.offsets.searchsorted(most_features, "right")) - 1
+        return rows.slice(0, max(fitting, 1))

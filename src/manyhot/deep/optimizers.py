@@ -1,0 +1,50 @@
+"""How `manyhot train` updates each part of a deep model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import ParamsT
+
+from manyhot.deep.models import WideAndDeep
+from manyhot.optim import FTRL, Optimizer, State
+
+EMBEDDING_RATE = 0.2
+EMBEDDING_PRIOR = 10.0
+NETWORK_RATE = 0.002
+
+
+class AdagradWithPrior(Optimizer):
+    """Adagrad under a Gaussian prior: each pass adds `prior`·w²/2 to a row's loss, once.
+
+    Plain weight decay acts at every step, so it pulls hardest on the IDs with the most evidence.
+    Here a row counts its steps while `fresh` is 1, and each step takes its share of the prior.
+    """
+
+    def __init__(self, params: ParamsT, lr: float, prior: float) -> None:
+        super().__init__(params, {"lr": lr, "prior": prior, "fresh": 1.0})
+
+    def states(self, group: dict[str, Any]) -> dict[str, State]:
+        return {"sum": State(1.0), "steps": State(per_row=True)}
+
+    @staticmethod
+    def rule(weight: Any, grad: Any, sum: Any, steps: Any, lr: Any, prior: Any, fresh: Any) -> None:
+        steps += fresh
+        sum += grad * grad
+        rate = lr / np.sqrt(sum)
+        weight[:] = (weight - rate * grad) / (1 + rate * prior / np.maximum(steps, 1))
+
+
+def optimizers_for(
+    model: WideAndDeep, wide_rate: float, wide_beta: float
+) -> tuple[FTRL, AdagradWithPrior, torch.optim.Adam]:
+    """For a loss that is summed over the batch."""
+    parts: dict[str, list[torch.nn.Parameter]] = {"wide": [], "embeddings": [], "network": []}
+    homes = {"bias": "wide", "wide": "wide", "embeddings": "embeddings", "items": "embeddings"}
+    for name, parameter in model.named_parameters():
+        parts[homes.get(name.partition(".")[0], "network")].append(parameter)
+    return (
+        FTRL(parts["wide"], wide_rate, beta=wide_beta),
+        AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE, EMBEDDING_PRIOR),
+        torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
+    )
