@@ -21,11 +21,11 @@ def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
         return
     target = path.resolve()
     if target.exists() and any(source.is_file(target) for source in log.sources):
-        raise InputError(f"--out {path} is also an input; name another file")
+        raise InputError(f"{path} is also an input; name another file")
     if target.parent == model.resolve() and (
         target.name == MANIFEST or OUR_FILE.fullmatch(target.name)
     ):
-        raise InputError(f"--out {path} is part of the model; name another file")
+        raise InputError(f"{path} is part of the model; name another file")
     draft = target.with_name(f".manyhot-{secrets.token_hex(8)}")
     try:
         draft.touch(exist_ok=False)

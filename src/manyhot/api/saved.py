@@ -1,56 +1,68 @@
-"""Open a saved model."""
+"""Open a saved model: a checkpoint from training, or an export."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from numpy.typing import DTypeLike
 
-from manyhot.checkpoint.manifest import FORMAT_VERSION
+from manyhot.arrays import Array
+from manyhot.checkpoint.mapped import map_part
 from manyhot.checkpoint.store import Checkpoint, read_checkpoint
 from manyhot.data.schema import Schema
 from manyhot.errors import CheckpointError
 from manyhot.online.scorer import fold
+from manyhot.table.serving import ServingTable
 
 
 @contextlib.contextmanager
-def open_model(directory: Path) -> Iterator[tuple[Checkpoint, Schema]]:
+def open_model(directory: Path, *, serving: bool = False) -> Iterator[tuple[Checkpoint, Schema]]:
+    """Only with `serving` may it be an export."""
     with read_checkpoint(directory) as checkpoint:
-        if checkpoint.state.get("model") != "linear":
+        if not {"model", "schema"} <= checkpoint.state.keys():
             raise CheckpointError(f"{directory} holds a checkpoint, but not one from manyhot train")
+        if is_export(checkpoint) and not serving:
+            raise CheckpointError(
+                f"{directory} is an export, which has no optimizer state or counters to go on "
+                "from; use the model that it was exported from"
+            )
         yield checkpoint, Schema.from_json(checkpoint.state["schema"])
 
 
-def describe(directory: Path) -> dict[str, Any]:
-    """What a model holds. This reads all of it, and so checks it for damage."""
-    with open_model(directory) as (checkpoint, schema):
-        (dense,) = checkpoint.parts("dense")
-        size = len(schema.field_names)
-        ids, nonzero, waiting = np.zeros((3, size), np.int64)
-        for part in checkpoint.parts("table"):
+def is_export(checkpoint: Checkpoint) -> bool:
+    return "export" in checkpoint.state
+
+
+def table_widths(checkpoint: Checkpoint) -> dict[str, int]:
+    """The groups that hold tables, and the weights per ID that scoring takes from each."""
+    if checkpoint.state["model"] == "linear":
+        return {"table": 1}
+    learner = checkpoint.state["learner"]
+    return {group: 1 if group == "table" else learner["shape"]["dim"] for group in learner["tables"]}
+
+
+def serving_weights(part: Mapping[str, Array], dense: Mapping[str, Array]) -> Array:
+    """The linear model's lanes fold into one weight."""
+    return fold(part["weight"], dense["blend"])[:, None] if "blend" in dense else part["weight"]
+
+
+def serving_tables(
+    checkpoint: Checkpoint,
+    dense: Mapping[str, Array],
+    dtype: DTypeLike = "float32",
+    *,
+    drop_zeros: bool = False,
+) -> dict[str, ServingTable]:
+    """An export's tables are mapped as they are. Others are built, without their state."""
+    widths = table_widths(checkpoint)
+    if is_export(checkpoint):
+        return {group: ServingTable(map_part(checkpoint, group)) for group in widths}
+
+    def parts(group: str) -> Iterator[dict[str, Array]]:
+        for part in checkpoint.parts(group):
             if "weight" in part:
-                ids += np.bincount(part["field"], minlength=size)
-                nonzero += np.bincount(
-                    part["field"][fold(part["weight"], dense["blend"]) != 0], minlength=size
-                )
-            else:
-                waiting += np.bincount(part["field"], minlength=size)
-    counts = {"ids": ids, "nonzero_weights": nonzero, "waiting_ids": waiting}
-    return {
-        "model": checkpoint.state["model"],
-        "format_version": FORMAT_VERSION,
-        "label": schema.label,
-        "weight": schema.weight,
-        "rows": checkpoint.state["rows"],
-        **{name: int(per_field.sum()) for name, per_field in counts.items()},
-        "settings": checkpoint.state["learner"]["settings"],
-        "lanes": [
-            {"lr": float(f"{lr:.3g}"), "beta": float(f"{beta:.3g}"), "share": float(share)}
-            for lr, beta, share in zip(*dense["lanes"], dense["blend"][:-1], strict=True)
-        ],
-        "columns": [
-            column | {name: int(per_field[field]) for name, per_field in counts.items()}
-            for field, column in enumerate(schema.describe())
-        ],
-    }
+                weight = serving_weights(part, dense).astype(dtype)
+                kept = weight.any(1) if drop_zeros else slice(None)
+                yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}
+
+    return {group: ServingTable.build(parts(group), widths[group], dtype) for group in widths}

@@ -11,6 +11,7 @@ import typer
 
 from manyhot.cli.demo import demo
 from manyhot.cli.evaluate import evaluate
+from manyhot.cli.export import export
 from manyhot.cli.inspect import inspect
 from manyhot.cli.predict import predict
 from manyhot.cli.printing import printable
@@ -22,6 +23,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(inspect)
+app.command()(export)
 app.command()(demo)
 
 

@@ -1,38 +1,72 @@
 """manyhot inspect"""
 
-from manyhot.cli.options import Json, Model
-from manyhot.cli.printing import print_json, print_table, role_text
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from manyhot.cli import options
+from manyhot.cli.printing import print_json, print_table
+from manyhot.cli.progress_bar import progress_bar
+from manyhot.errors import InputError
+from manyhot.wording import model_facts, printable, role_text, size_text
 
 
-def inspect(model: Model, json: Json = False) -> None:
+def inspect(
+    model: options.Model,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a report as one page.")
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Held-out rows, for the report's calibration and importance."),
+    ] = None,
+    format: options.Format = None,
+    header: options.Header = None,
+    encoding: options.Encoding = "utf-8",
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
     """Show what a model holds, and check it for damage."""
-    from manyhot.api.saved import describe
+    from manyhot.api.description import describe
 
+    if data and html is None and not json:
+        raise InputError("--data adds to the report; pass --html FILE or --json too")
+    log = options.open_log(data or [], format, header, encoding, decimal, dates, threads)
     found = describe(model)
+    if data:
+        from manyhot.api.examination import examine
+
+        with progress_bar() as report:
+            found["data"] = examine(model, log, report)
+    if html is not None:
+        from manyhot.api.output import replacing
+        from manyhot.evaluation.report import report_page
+
+        with replacing(html, log, model) as file:
+            file.write(report_page(model.resolve().name, found).encode(errors="replace"))
     if json:
         print_json(found)
-        return
-    settings = [
-        f"--{name.replace('_', '-')} {value}" for name, value in found["settings"].items() if value
-    ]
-    print_table(
-        [
-            ("Model", f"{found['model']}, format version {found['format_version']}"),
-            ("Label", found["label"]),
-            *([("Row weights", found["weight"])] if found["weight"] else []),
-            ("Rows learned", f"{found['rows']:,}"),
-            ("Settings", " ".join(settings) or "defaults"),
-        ]
-    )
+    elif html is not None:
+        print(f"Wrote {printable(str(html))}")
+    else:
+        _print_description(found)
+
+
+def _print_description(found: Mapping[str, Any]) -> None:
+    print_table(model_facts(found))
     print()
     counts = ("ids", "nonzero_weights", "waiting_ids")
+    named = [(column["name"], role_text(column), column) for column in found["columns"]]
     rows = [
-        (c["name"], role_text(c), *(f"{c[count]:,}" for count in counts)) for c in found["columns"]
+        (name, role, *(f"{held[count]:,}" for count in counts), size_text(held["bytes"]))
+        for name, role, held in (*named, ("All", "", found))
     ]
-    rows.append(("All", "", *(f"{found[count]:,}" for count in counts)))
-    print_table(rows, ("Column", "Read as", "IDs", "Non-zero", "Waiting"), numbers_from=2)
-    print()
-    lanes = [
-        (f"{lane['lr']:g}", f"{lane['beta']:g}", f"{lane['share']:.2f}") for lane in found["lanes"]
-    ]
-    print_table(lanes, ("Rate", "Beta", "Share of the blend"), numbers_from=0)
+    print_table(rows, ("Column", "Read as", "IDs", "Non-zero", "Waiting", "Size"), numbers_from=2)
+    if found["lanes"]:
+        print()
+        lanes = [(f"{x['lr']:g}", f"{x['beta']:g}", f"{x['share']:.2f}") for x in found["lanes"]]
+        print_table(lanes, ("Rate", "Beta", "Share of the blend"), numbers_from=0)

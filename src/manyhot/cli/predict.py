@@ -38,8 +38,8 @@ def predict(
     dates: Dates = None,
     threads: Threads = None,
 ) -> None:
-    """Write each row's probability as CSV, in the order of the input."""
-    from manyhot.api import scoring
+    """Write each row's prediction as CSV, in the order of the input."""
+    from manyhot.api import prediction
     from manyhot.api.output import replacing
 
     log = open_log(files, format, header, encoding, decimal, dates, threads)
@@ -50,4 +50,4 @@ def predict(
         else contextlib.nullcontext(sys.stdout.buffer) as file,
         progress_bar(hidden=file.isatty()) as report,
     ):
-        scoring.predict(model, log, file, keep or (), report)
+        prediction.predict(model, log, file, keep or (), report)

@@ -4,19 +4,9 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-_ROLES = {
-    "id": "IDs",
-    "integer": "integers: each an ID, and a size",
-    "amount": "amounts: by size only",
-    "time": "times: hour and weekday",
-    "vector": "lists of amounts, each by place and size",
-    "weighted": "many IDs, each with a value",
-    "cross": "cross",
-}
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from manyhot.wording import metric_text as metric_text
+from manyhot.wording import printable as printable
+from manyhot.wording import role_text as role_text
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -31,7 +21,9 @@ def print_table(
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(*header, box=None, show_header=bool(header), pad_edge=False)
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    for title in header:
+        table.add_column(Text(printable(title)))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     for place, column in enumerate(table.columns):
@@ -40,14 +32,3 @@ def print_table(
     if not console.is_terminal:
         console.width = 1000
     console.print(table)
-
-
-def role_text(column: Mapping[str, Any]) -> str:
-    if column["role"] != "multi":
-        return _ROLES[column["role"]]
-    separator = column["separator"]
-    return "lists of IDs" if separator == "\x1f" else f"many IDs, split at {separator!r}"
-
-
-def metric_text(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"

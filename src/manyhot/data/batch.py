@@ -16,11 +16,16 @@ class Batch:
     fields: Array  # int32
     ids: Array  # int64
     values: Array  # float32
-    labels: Array  # float32; zeros where the input is read without labels
+    labels: Array  # float32, or float64 for regression; zeros where the input is read without labels
     weights: Array  # float64
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def examples(self) -> Array:
+        """The example that each feature belongs to."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     @property
     def nbytes(self) -> int:

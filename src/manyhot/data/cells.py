@@ -37,6 +37,9 @@ class Cells:
         start, end = self.spans[row, self.columns[column]]
         return str(self.text[start:end].data, "utf-8", "replace")
 
+    def shown(self, row: int, column: str) -> str:
+        return self.cell(row, column).strip(" ").replace(LIST_SEPARATOR, "|")
+
     def numbers(self, column: str) -> tuple[Array, Array, Array]:
         """Each cell's kind, amount and ID."""
         out = tuple(np.empty(len(self), dtype) for dtype in (np.int8, np.float64, np.int64))
@@ -54,13 +57,13 @@ class Cells:
     def fault(self, row: int, column: str, problem: str) -> InputError:
         return InputError(
             f"{self.source}, record {self.records[row]}: column {column!r} holds "
-            f"{excerpt(self.cell(row, column))}, {problem}"
+            f"{excerpt(self.shown(row, column))}, {problem}"
         )
 
 
 def cells_of(texts: Sequence[str], names: Sequence[str], source: str) -> Cells:
     """`texts` are the cells of the columns `names`, row after row."""
-    encoded = [text.encode(errors="replace") for text in texts]
+    encoded = [text.encode(errors="surrogateescape") for text in texts]
     edges = np.cumsum([0, *map(len, encoded)])
     spans = np.stack([edges[:-1], edges[1:]], 1).astype(np.int32).reshape(-1, len(names), 2)
     text = np.frombuffer(bytearray().join([*encoded, bytes(PADDING)]), np.uint8)

@@ -1,5 +1,6 @@
 """A log: input files, and the pipeline that turns them into batches."""
 
+import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -81,6 +82,12 @@ class Log:
 
     def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
         return read_cells(self.sources, selection, self._text, skip_empty=skip_empty)
+
+    def again(self) -> "Log":
+        """A second reader of the same rows. Call it before reading: it copies streams to disk."""
+        other = copy.copy(self)
+        other.sources = [source.again() for source in self.sources]
+        return other
 
     def share_read(self, cells: Cells) -> float | None:
         return None if self.is_stream else cells.share_read

@@ -2,12 +2,15 @@
 
 import bz2
 import contextlib
+import copy
 import gzip
 import io
 import lzma
 import os
 import re
+import shutil
 import stat
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -35,9 +38,20 @@ class Source:
         self.size = 0 if self.is_stream else status.st_size
         self._status = status
         self._file: IO[bytes] | None = None
+        self._copy: IO[bytes] | None = None
 
     def is_file(self, path: Path) -> bool:
         return os.path.samestat(self._status, path.stat())
+
+    def again(self) -> "Source":
+        """Another reader of the same bytes. A stream is first copied to a file with no name."""
+        if self.is_stream and self._copy is None:
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            with self._open_raw() as stream:
+                shutil.copyfileobj(stream, self._copy)
+            self._copy.flush()
+            self.path = f"/proc/self/fd/{self._copy.fileno()}"
+        return copy.copy(self)
 
     @property
     def share_read(self) -> float:
@@ -48,8 +62,7 @@ class Source:
         """The first bytes of the content, and all of it. A fault in reading names the file."""
         try:
             with contextlib.ExitStack() as stack:
-                target = 0 if self.path == STANDARD_INPUT else self.path
-                self._file = stack.enter_context(open(target, "rb", closefd=target != 0))
+                self._file = stack.enter_context(self._open_raw())
                 magic, content = _peek(self._file, rewind=not self.is_stream)
                 if (unpacked := self._unpack(magic, content)) is not None:
                     magic, content = _peek(stack.enter_context(unpacked), rewind=False)
@@ -60,6 +73,10 @@ class Source:
             raise InputError(f"{self.name} is truncated or damaged: {error}") from None
         finally:
             self._file = None
+
+    def _open_raw(self) -> IO[bytes]:
+        target = 0 if self.path == STANDARD_INPUT else self.path
+        return open(target, "rb", closefd=target != 0)
 
     def _unpack(self, magic: bytes, content: IO[bytes]) -> Any:
         if magic.startswith(b"\x1f\x8b"):

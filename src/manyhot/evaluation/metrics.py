@@ -14,6 +14,13 @@ def probabilities(logits: Array) -> Array:
     return chances
 
 
+def row_losses(loss: str, outputs: Array, labels: Array) -> Array:
+    if loss == "squared":
+        return np.square(outputs - labels, dtype=np.float64)
+    losses: Array = np.log1p(np.exp(np.clip(outputs, -MAX_LOGIT, MAX_LOGIT) * (1 - 2 * labels)))
+    return losses
+
+
 class Metrics:
     """Weighted by row. AUC counts logits less than 6e-5 apart as ties."""
 
@@ -27,12 +34,30 @@ class Metrics:
         logits = np.clip(logits, -MAX_LOGIT, MAX_LOGIT)
         self.rows += len(labels)
         self._weight += float(weights.sum())
-        self._loss += float((weights * np.log1p(np.exp(logits * (1 - 2 * labels)))).sum())
+        self._loss += float((weights * row_losses("logistic", logits, labels)).sum())
         bins = ((logits + MAX_LOGIT) * ((_BINS - 1) / (2 * MAX_LOGIT))).astype(np.int64)
         np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
 
     def summary(self) -> dict[str, float | None]:
         return {"log_loss": self.loss, "auc": self.auc}
+
+    def judgement(self) -> dict[str, float | None]:
+        """The summary, the loss over that of the base rate, and predicted over seen positives."""
+        chances, negatives, positives = self.distribution()
+        counts = np.array([negatives.sum(), positives.sum()])
+        entropy = -(counts * np.log(counts / counts.sum())).sum() if counts.all() else 0
+        predicted = (chances * (negatives + positives)).sum()
+        return self.summary() | {
+            "normalized_entropy": float(self._loss / entropy) if entropy else None,
+            "calibration": float(predicted / counts[1]) if counts[1] else None,
+        }
+
+    def distribution(self) -> tuple[Array, Array, Array]:
+        """The probabilities that occur, rising, and the weight of each label at them."""
+        weights = self._histogram.reshape(-1, 2)
+        bins = np.flatnonzero(weights.any(1))
+        logits = (bins + 0.5) * (2 * MAX_LOGIT / (_BINS - 1)) - MAX_LOGIT
+        return probabilities(logits), weights[bins, 0], weights[bins, 1]
 
     @property
     def loss(self) -> float | None:
@@ -66,6 +91,8 @@ class SquaredMetrics:
         if self.loss is None:
             return {"rmse": None, "mae": None}
         return {"rmse": self.loss**0.5, "mae": self._absolute / self._weight}
+
+    judgement = summary
 
     @property
     def loss(self) -> float | None:

@@ -1,0 +1,57 @@
+"""A model ready to score."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from manyhot.api.saved import open_model, serving_tables
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.requests import RequestReader, Row
+from manyhot.data.schema import Schema
+from manyhot.online.scorer import Scorer
+from manyhot.table.serving import ServingTable
+
+
+class Scores(Protocol):
+    def logits(self, batch: Batch) -> Array: ...
+
+
+class Predictor:
+    """Outputs are logits, or for regression the predictions. Threads may share it.
+
+    `table` has the IDs that the model knows. A model with hashed weights has none.
+    """
+
+    def __init__(self, schema: Schema, scorer: Scores, table: ServingTable | None = None) -> None:
+        self.schema, self.scorer, self.table = schema, scorer, table
+
+    @staticmethod
+    def load(directory: Path) -> "Predictor":
+        with open_model(directory, serving=True) as (checkpoint, schema):
+            (dense,) = checkpoint.parts("dense")
+            tables = serving_tables(checkpoint, dense)
+        if checkpoint.state["model"] == "linear":
+            return Predictor(schema, Scorer(tables["table"], dense), tables["table"])
+        from manyhot.deep.scorer import DeepScorer
+
+        return Predictor(schema, DeepScorer(checkpoint.state, dense, tables), tables.get("table"))
+
+    def outputs(self, batches: Iterable[Batch]) -> Array:
+        return np.concatenate([np.empty(0), *map(self.scorer.logits, batches)])
+
+    def request_outputs(self, rows: Sequence[Row]) -> Array:
+        reader, scorer = self._requests, self.scorer
+        if not reader.read_quickly(rows):
+            return self.outputs(reader.read(rows))
+        work = reader.workspace
+        if isinstance(scorer, Scorer):
+            return scorer.score(len(rows), work.offsets, work.features, work.spare_rows)
+        return scorer.logits(work.batch(len(rows)))
+
+    @functools.cached_property
+    def _requests(self) -> RequestReader:
+        return RequestReader(self.schema)

@@ -1,0 +1,32 @@
+"""manyhot export"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from manyhot.cli.options import Json, Model
+from manyhot.cli.printing import print_json
+from manyhot.wording import printable, size_text
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write the copy in.")],
+    float16: Annotated[
+        bool, Option("--float16", help="Store the tables' weights in half precision.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a model that --out holds.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write a small copy of a model for serving. It cannot go on learning."""
+    from manyhot.api.export import export
+
+    summary = export(model, out, float16=float16, overwrite=overwrite)
+    if json:
+        print_json(summary)
+    else:
+        held = f"{summary['ids']:,} IDs in {summary['dtype']}, {size_text(summary['bytes'])}"
+        print(f"Saved {held}, to {printable(str(out))}")

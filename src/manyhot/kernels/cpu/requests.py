@@ -1,0 +1,52 @@
+"""From the joined cells of a few rows to their features, in one call."""
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.cells_features import AS_TIME, NO_FAULT, write_features
+from manyhot.kernels.cpu.jit import kernel
+from manyhot.kernels.cpu.text_times import ANY_ORDER, NEEDS_ORDER, read_times
+from manyhot.kernels.cpu.text_tokens import Out
+from manyhot.kernels.cpu.text_values import COMMA_UNKNOWN
+
+
+@kernel
+def request_features(
+    joined: bytes,
+    rows: int,
+    model: tuple[Array, Array],
+    work: tuple[Array, Array, Array, Array],
+    times: Array | None,
+    time_work: tuple[Array, Array, Array, Array] | None,
+    no_times: Array,
+    offsets: Array,
+    out: Out,
+) -> bool:
+    """Each cell of `joined` ends in a NUL. Returns False for anything unusual or too large."""
+    plan, crosses = model
+    text, spans, spare, short = work
+    row = column = start = 0
+    for position in range(len(joined)):
+        text[position] = joined[position]
+        if joined[position] == 0:
+            if row == rows:
+                return False
+            spans[row, column, 0], spans[row, column, 1] = start, position
+            start, column = position + 1, column + 1
+            if column == len(plan):
+                row, column = row + 1, 0
+    seconds = no_times
+    if times is not None and time_work is not None:
+        orders, parts, one_column, shows = time_work
+        seconds = times
+        for field in range(len(plan)):
+            if plan[field]["role"] == AS_TIME:
+                order = orders[field]
+                read_times(text, spans[:rows], field, order, parts, one_column, shows)
+                for row in range(rows):
+                    times[row, plan[field]["time"]] = one_column[row]
+                    open_order = shows[row] == NEEDS_ORDER and order != ANY_ORDER
+                    if shows[row] != ANY_ORDER and shows[row] != order and not open_order:
+                        return False
+    written, fault = write_features(
+        text, spans[:rows], seconds, plan, crosses, COMMA_UNKNOWN, spare, short, offsets, out
+    )
+    return written == rows and fault == NO_FAULT

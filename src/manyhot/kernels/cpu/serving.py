@@ -1,0 +1,92 @@
+"""A read-only index from (field, ID) to a row, and the linear model's score over it.
+
+The keys of bucket b are `keys[starts[b]:starts[b + 1]]`. Each is three int32: the two halves of
+the ID, and the field. A key's place is its row number, so no slot is empty and none is spent on it.
+"""
+
+import math
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import NO_ROW, home
+from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.cpu.simd import prefetch
+
+_GROUP = 128
+
+
+@kernel
+def count_buckets(fields: Array, ids: Array, starts: Array) -> None:
+    for i in range(len(ids)):
+        starts[home(fields[i], ids[i], len(starts) - 1)] += 1
+
+
+@kernel
+def place_keys(fields: Array, ids: Array, starts: Array, keys: Array, rows: Array) -> None:
+    """Fill buckets from their ends, which `starts` holds at first. Writes each ID's row."""
+    for i in range(len(ids)):
+        bucket = home(fields[i], ids[i], len(starts) - 1)
+        starts[bucket] -= 1
+        row = rows[i] = starts[bucket]
+        keys[row, 0], keys[row, 1], keys[row, 2] = ids[i], ids[i] >> 32, fields[i]
+
+
+@inline
+def _find_group(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
+    """In three rounds, so that the cache misses of each overlap."""
+    for i in range(len(ids)):
+        rows[i] = home(fields[i], ids[i], len(starts) - 1)
+        prefetch(starts, rows[i])
+    for i in range(len(ids)):
+        prefetch(keys, 3 * np.int64(starts[rows[i]]))
+    for i in range(len(ids)):
+        bucket, rows[i] = rows[i], NO_ROW
+        low, high = np.int32(ids[i]), np.int32(ids[i] >> 32)
+        for row in range(starts[bucket], min(starts[bucket + 1], len(keys))):
+            if (keys[row, 0] == low) & (keys[row, 1] == high) & (keys[row, 2] == fields[i]):
+                rows[i] = row
+
+
+@kernel
+def find_keys(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
+    for at in range(0, len(ids), _GROUP):
+        stop = at + _GROUP
+        _find_group(starts, keys, fields[at:stop], ids[at:stop], rows[at:stop])
+
+
+@kernel
+def score_keys(
+    index: tuple[Array, Array, Array],
+    halves: Array | None,
+    offsets: Array,
+    features: tuple[Array, Array, Array],
+    rows: Array,
+    bias: float,
+    scale: float,
+    outputs: Array,
+) -> None:
+    """Write `bias` plus `scale` times each example's weighted sum. `rows` is working space.
+
+    Half-precision weights come as their bits, and `halves` has the value of each.
+    """
+    starts, keys, weights = index
+    fields, ids, values = features
+    size = offsets[len(outputs)]
+    find_keys(starts, keys, fields[:size], ids[:size], rows[:size])
+    for example in range(len(outputs)):
+        total = 0.0
+        for i in range(offsets[example], offsets[example + 1]):
+            prefetch(weights, rows[min(i + _GROUP, size - 1)])
+            if rows[i] >= 0:
+                stored = weights[rows[i], 0]
+                total += (stored if halves is None else halves[stored]) * np.float64(values[i])
+        outputs[example] = bias + scale * total
+
+
+@kernel
+def both_probabilities(logits: Array, limit: float, out: Array) -> None:
+    """Of the negative class and of the positive."""
+    for row in range(len(logits)):
+        chance = 1 / (1 + math.exp(-min(max(logits[row], -limit), limit)))
+        out[row, 0], out[row, 1] = 1 - chance, chance

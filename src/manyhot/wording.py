@@ -1,0 +1,65 @@
+"""Words that the terminal and the report share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+METRIC_TITLES = {
+    "log_loss": "Log loss",
+    "auc": "AUC",
+    "group_auc": "Group AUC",
+    "normalized_entropy": "Normalized entropy",
+    "calibration": "Calibration",
+    "rmse": "RMSE",
+    "mae": "Mean absolute error",
+}
+_ROLES = {
+    "id": "IDs",
+    "integer": "integers: each an ID, and a size",
+    "amount": "amounts: by size only",
+    "time": "times: hour and weekday",
+    "vector": "lists of amounts, each by place and size",
+    "weighted": "many IDs, each with a value",
+    "cross": "cross",
+}
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def role_text(column: Mapping[str, Any]) -> str:
+    if column["role"] != "multi":
+        return _ROLES[column["role"]]
+    separator = column["separator"]
+    return "lists of IDs" if separator == "\x1f" else f"many IDs, split at {separator!r}"
+
+
+def metric_text(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} GB"
+
+
+def model_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The head of a description, as `manyhot inspect --json` gives it."""
+    export = f", exported in {found['export']}" if found["export"] else ""
+    target = f", positive if {found['classes'][1]}" if found["classes"] else ", a number"
+    settings = [
+        f"--{name.replace('_', '-')} {value}" for name, value in found["settings"].items() if value
+    ]
+    return [
+        ("Model", f"{found['model']}{export}, format version {found['format_version']}"),
+        ("Label", found["label"] + target),
+        *([("Row weights", found["weight"])] if found["weight"] else []),
+        ("Rows learned", f"{found['rows']:,}"),
+        ("Size", size_text(found["bytes"] + found["dense_bytes"])),
+        ("Settings", " ".join(settings) or "defaults"),
+    ]
