@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from manyhot.api.estimator import Classifier as Classifier
+    from manyhot.api.estimator import Regressor as Regressor
     from manyhot.nn.parameter import split_parameters as split_parameters
     from manyhot.ops.attention import csr_attention as csr_attention
     from manyhot.ops.ftrl import sparse_apply_ftrl as sparse_apply_ftrl
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 # Names load on first use: torch takes seconds to import, and the command line does without it.
 _HOMES = {
+    "Classifier": "manyhot.api.estimator",
+    "Regressor": "manyhot.api.estimator",
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",

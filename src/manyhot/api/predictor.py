@@ -1,9 +1,10 @@
 """A model ready to score."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,25 +21,33 @@ class Scores(Protocol):
     def logits(self, batch: Batch) -> Array: ...
 
 
+@dataclass
 class Predictor:
     """Outputs are logits, or for regression the predictions. Threads may share it.
 
-    `table` has the IDs that the model knows. A model with hashed weights has none.
+    `table` has the IDs that the model knows. A model with hashed weights has none. `state` is
+    that of the checkpoint that it was loaded from.
     """
 
-    def __init__(self, schema: Schema, scorer: Scores, table: ServingTable | None = None) -> None:
-        self.schema, self.scorer, self.table = schema, scorer, table
+    schema: Schema
+    scorer: Scores
+    table: ServingTable | None = None
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Predictor, (self.schema, self.scorer, self.table, self.state)
 
     @staticmethod
     def load(directory: Path) -> "Predictor":
         with open_model(directory, serving=True) as (checkpoint, schema):
             (dense,) = checkpoint.parts("dense")
             tables = serving_tables(checkpoint, dense)
-        if checkpoint.state["model"] == "linear":
-            return Predictor(schema, Scorer(tables["table"], dense), tables["table"])
+        state = checkpoint.state
+        if state["model"] == "linear":
+            return Predictor(schema, Scorer(tables["table"], dense), tables["table"], state)
         from manyhot.deep.scorer import DeepScorer
 
-        return Predictor(schema, DeepScorer(checkpoint.state, dense, tables), tables.get("table"))
+        return Predictor(schema, DeepScorer(state, dense, tables), tables.get("table"), state)
 
     def outputs(self, batches: Iterable[Batch]) -> Array:
         return np.concatenate([np.empty(0), *map(self.scorer.logits, batches)])

@@ -35,7 +35,7 @@ def write_part(path: Path, part: Part) -> int:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     write_durably(path, [len(text).to_bytes(8, "little"), text, *map(_bytes_of, arrays.values())])
-    return _checksum(arrays)
+    return checksum_of(arrays)
 
 
 def read_part(path: Path, checksum: int) -> dict[str, Array]:
@@ -45,7 +45,7 @@ def read_part(path: Path, checksum: int) -> dict[str, Array]:
         raise CheckpointError(f"{path} is missing, so the model is damaged") from None
     except (SafetensorError, TypeError) as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None
-    if _checksum(part) != checksum:
+    if checksum_of(part) != checksum:
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
     return part
 
@@ -61,7 +61,7 @@ def write_durably(path: Path, pieces: Iterable[Any]) -> None:
         raise
 
 
-def _checksum(part: Part) -> int:
+def checksum_of(part: Part) -> int:
     checksum = 0
     for name, array in sorted(part.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)

@@ -8,7 +8,6 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, cells_of, excerpt
 from manyhot.data.declared import Declared
-from manyhot.data.labels import infer_classes
 from manyhot.data.schema import Column, Schema
 from manyhot.data.selection import Selection
 from manyhot.data.times import TimeColumn, digits_order, holds_times
@@ -36,10 +35,7 @@ def infer_schema(declared: Declared, selection: Selection, blocks: Sequence[Cell
         raise InputError(f"{source} has no column to learn from, besides the label")
     forced, crosses = declared.resolve(names, source)
     columns = tuple(_infer_column(name, forced.get(name), blocks, sample) for name in names)
-    classes = None
-    if declared.loss != "squared":
-        classes = declared.classes or infer_classes(label, declared.positive, sample)
-    return Schema(label, weight, columns, tuple(sorted(crosses)), classes, selection.layout)
+    return Schema(label, weight, columns, tuple(sorted(crosses)), declared.classes, selection.layout)
 
 
 def _infer_column(

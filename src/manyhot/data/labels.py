@@ -1,7 +1,7 @@
 """Read each row's label and weight."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from manyhot.kernels.cpu.text_values import DECIMAL, EMPTY, FALSE_ID, INTEGER, T
 LOSSES = ("logistic", "squared")
 MAX_NUMBER = 1e30
 Class: TypeAlias = str | int | float | bool | None
-# The negative class and the positive one. The first is None if the first rows did not show it.
+# The negative class and the positive one. The first is None if a stream's first rows lacked it.
 Classes: TypeAlias = tuple[Class, Class]
 
 
@@ -70,14 +70,17 @@ class LabelReader:
         return labels[inverse], valid[inverse]
 
 
-def infer_classes(column: str, positive: str | None, sample: Sequence[Cells]) -> Classes:
-    texts = (cells.cell(row, column).strip() for cells in sample for row in range(len(cells)))
-    words = [text for text in dict.fromkeys(texts) if text]
-    if positive is not None:
-        return next((w for w in words if _meaning(w) != _meaning(positive)), None), positive
-    if any(word.casefold() in ("true", "false") for word in words):
-        return False, True
-    return -1 if -1 in map(_meaning, words) else 0, 1
+def infer_classes(column: str, positive: str | None, blocks: Iterable[Cells]) -> Classes:
+    """Reads up to the first label that is not the positive one."""
+    for cells in blocks:
+        for row in np.sort(np.unique(cells.ids(column), return_index=True)[1]):
+            word = cells.cell(row, column).strip()
+            if word and not same_class(word, 1 if positive is None else positive):
+                if positive is not None:
+                    return word, positive
+                is_false = word.casefold() == "false"
+                return (False, True) if is_false else (-1 if same_class(word, -1) else 0, 1)
+    return (0, 1) if positive is None else (None, positive)
 
 
 def same_class(first: Class, second: Class) -> bool:

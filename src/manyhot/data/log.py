@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
@@ -11,6 +12,7 @@ from manyhot.data.cells import Cells
 from manyhot.data.declared import Declared
 from manyhot.data.encoder import Encoder
 from manyhot.data.inference import SAMPLE_ROWS, infer_schema
+from manyhot.data.labels import infer_classes
 from manyhot.data.reader import read_cells
 from manyhot.data.schema import Schema
 from manyhot.data.selection import Selection
@@ -62,7 +64,14 @@ class Log:
         if not held:
             raise self.no_rows()
         self._begun = itertools.chain((held.pop(0) for _ in range(len(held))), blocks)
-        return infer_schema(declared, self._selection, held)
+        schema = infer_schema(declared, self._selection, held)
+        if declared.loss == "squared" or declared.classes is not None:
+            return schema
+        # In a log sorted by label, the other class may come much later.
+        again = Selection(schema.label, None, layout=schema.layout)
+        later = () if self.is_stream else self.again().blocks(again, skip_empty=True)
+        classes = infer_classes(schema.label, declared.positive, itertools.chain(held, later))
+        return replace(schema, classes=classes)
 
     def read(
         self, schema: Schema, *, labelled: bool, keep: Sequence[str] = ()

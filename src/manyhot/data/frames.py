@@ -1,0 +1,146 @@
+"""Read tables in memory: pandas, Polars, Arrow, NumPy, SciPy, and lists or dicts of values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from manyhot.arrays import Array
+from manyhot.data.arrow import arrow_cells, rows_per_block
+from manyhot.data.batch import Batch
+from manyhot.data.cells import Cells
+from manyhot.data.log import Log
+from manyhot.data.requests import cell_text
+from manyhot.data.schema import Schema
+from manyhot.data.selection import Layout, Selection, find_columns, folded
+from manyhot.data.sparse_text import PAIRS
+from manyhot.errors import InputError
+
+_SPARSE_LAYOUT = Layout("libsvm", ("label", "qid", PAIRS))
+_ENTRIES_PER_BLOCK = 1 << 18
+
+
+class Frame(Log):
+    """A log whose labels and weights, if it has any, stand beside the table."""
+
+    def __init__(self, table: Any, threads: int | None = None) -> None:
+        super().__init__([], None, threads)
+        self.name = "X"
+        self.labels: Array | None = None
+        self.weights: Array | None = None
+        self._matrix = None
+        self.names: list[str] | None = None
+        self._columns: list[Any] = []
+        if scipy.sparse.issparse(table):
+            self._matrix = scipy.sparse.csr_array(table)
+            self.rows, self.width = self._matrix.shape
+            return
+        self.names, self._columns = _columns_of(table)
+        lengths = {len(column) for column in self._columns}
+        if len(lengths) != 1:
+            raise InputError("X must have columns, all of one length")
+        self.rows, self.width = lengths.pop(), len(self._columns)
+
+    def column(self, name: str) -> Array:
+        place = find_columns([name], self.names or [], self.name)[name]
+        values: Array = np.asarray(self._columns[place])
+        return values
+
+    def free_name(self, wanted: object) -> str:
+        """A name for labels that no column of the table has."""
+        if self._matrix is not None:
+            return "label"
+        if self.names is None:
+            return str(self.width + 1)
+        name = wanted.strip() if isinstance(wanted, str) and wanted.strip() else "label"
+        while folded(name) in map(folded, self.names):
+            name += "_"
+        return name
+
+    def read(
+        self, schema: Schema, *, labelled: bool, keep: Sequence[str] = ()
+    ) -> Iterator[tuple[Cells, Batch]]:
+        self._begun, done = None, 0
+        for cells, batch in super().read(schema, labelled=False, keep=keep):
+            rows, done = slice(done, done + len(batch)), done + len(batch)
+            if labelled:
+                assert self.labels is not None
+                weights = batch.weights if self.weights is None else self.weights[rows]
+                batch = replace(batch, labels=self.labels[rows], weights=weights)
+            yield cells, batch
+
+    def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
+        if self._matrix is not None:
+            return self._sparse_blocks(selection)
+        return self._table_blocks(selection)
+
+    def _table_blocks(self, selection: Selection) -> Iterator[Cells]:
+        names = [*(self.names or selection.names_by_position(self.width, self.name))]
+        if selection.layout is None and folded(selection.label or "") not in map(folded, names):
+            names.append(selection.label or "")
+        layout = Layout("table", tuple(names), self.names is not None)
+        columns = {
+            name: _to_arrow(self._columns[place]) if place < self.width else pa.nulls(self.rows)
+            for name, place in selection.locate(layout, self.name).items()
+        }
+        step = rows_per_block([column.type for column in columns.values()])
+        for start in range(0, self.rows, step):
+            pieces = {name: _whole(column.slice(start, step)) for name, column in columns.items()}
+            share = min(start + step, self.rows) / self.rows
+            yield arrow_cells(pieces, self.name, first_record=start + 1, share_read=share)
+
+    def _sparse_blocks(self, selection: Selection) -> Iterator[Cells]:
+        """Rows become libsvm's `index:value` pairs, so that both give the same model."""
+        assert self._matrix is not None
+        names = selection.locate(_SPARSE_LAYOUT, self.name, not_features={"qid"})
+        ends, start = self._matrix.indptr.astype(np.int64) + np.arange(self.rows + 1), 0
+        while start < self.rows:
+            stop = max(int(np.searchsorted(ends, ends[start] + _ENTRIES_PER_BLOCK)) - 1, start + 1)
+            block = self._matrix[start:stop]
+            block.sum_duplicates()
+            values = block.data if block.dtype.kind == "f" else block.data.astype(np.float64)
+            texts = (pa.array(numbers).cast(pa.string()) for numbers in (block.indices, values))
+            pairs = pa.ListArray.from_arrays(block.indptr, pc.binary_join_element_wise(*texts, ":"))
+            pieces = dict.fromkeys(names, pa.nulls(stop - start)) | {PAIRS: pc.binary_join(pairs, " ")}
+            cells = arrow_cells(pieces, self.name, first_record=start + 1, share_read=stop / self.rows)
+            yield replace(cells, forms={PAIRS: "weighted"})
+            start = stop
+
+
+def _columns_of(table: Any) -> tuple[list[str] | None, list[Any]]:
+    if isinstance(table, Mapping) or hasattr(table, "iloc"):
+        if getattr(table, "ndim", 2) != 2:
+            raise InputError("X must be a table, with rows and columns")
+        pairs = [*table.items()]
+        if any(isinstance(x, str) or not hasattr(x, "__len__") for _, x in pairs):
+            raise InputError("X is a dict of single values; put one row in a list, as [row]")
+        return [str(name) for name, _ in pairs], [column for _, column in pairs]
+    if hasattr(table, "__arrow_c_stream__"):
+        table = pa.table(table)
+        return table.column_names, table.columns
+    if isinstance(table, Sequence) and len(table) and all(isinstance(x, Mapping) for x in table):
+        keys = dict.fromkeys(key for row in table for key in row)
+        return [*map(str, keys)], [[row.get(key) for row in table] for key in keys]
+    # As objects, since NumPy would make floats of large IDs beside a decimal.
+    matrix = np.asarray(table, None if hasattr(table, "dtype") else object)
+    if matrix.ndim != 2:
+        raise InputError(f"X must be a table, with rows and columns, not of shape {matrix.shape}")
+    return None, [*matrix.T]
+
+
+def _to_arrow(column: Any) -> Any:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        # Arrow takes no mix of types, and no integer past 64 bits.
+        return pa.array([cell_text(value).encode(errors="surrogateescape") for value in column])
+
+
+def _whole(column: Any) -> Any:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from logs import as_json, click_rows, predictions, printed, refusal, write
+
+import manyhot as mh
+from manyhot.table.serving import ServingTable
+
+KEYS = st.tuples(st.integers(0, 3), st.integers(-(2**63), 2**63 - 1) | st.integers(0, 3))
+
+
+@given(st.sets(KEYS), st.lists(KEYS))
+def test_a_serving_table_is_a_dict(held, asked):
+    def arrays(keys):
+        return np.array([k[0] for k in keys], np.int32), np.array([k[1] for k in keys], np.int64)
+
+    weights = {key: number for number, key in enumerate(held)}
+    fields, ids = arrays(weights)
+    part = {"field": fields, "id": ids, "weight": np.arange(len(held))[:, None]}
+    table, asked = ServingTable.build([part], 1), [*asked, *held]
+    found = [None if row < 0 else table.rows[row, 0] for row in table.find(*arrays(asked))]
+    assert found == [*map(weights.get, asked)]
+
+
+@pytest.mark.parametrize("kind", ["linear", "deepfm"])
+def test_an_export_predicts_as_its_model(tmp_path, log, next_log, kind):
+    model = tmp_path / "model"
+    as_json("train", log, "--label", "click", "--model", kind, "--epochs", 1, "--out", model)
+    wanted = predictions(model, next_log)
+    for name, options, tolerance in (("full", (), 1e-6), ("half", ("--float16",), 2e-3)):
+        printed("export", model, "--out", tmp_path / name, *options)
+        assert predictions(tmp_path / name, next_log) == pytest.approx(wanted, abs=tolerance)
+        served = mh.Classifier.load(tmp_path / name).predict_proba(click_rows(20, seed=1))[:, 1]
+        assert served == pytest.approx(wanted[:20], abs=tolerance)
+        assert "exported in float" in printed("inspect", tmp_path / name)
+
+
+def test_an_export_is_small_and_mapped(tmp_path):
+    rows = [row | {"request": f"r{n % 15_000}"} for n, row in enumerate(click_rows(20_000))]
+    options = "--label", "click", "--l1", 0.3, "--out", tmp_path / "model"
+    trained = as_json("train", write(tmp_path / "log", rows), *options)
+    exported = as_json("export", tmp_path / "model", "--out", tmp_path / "out")
+    assert exported["ids"] == trained["nonzero_weights"] < trained["ids"]
+    assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 24 * exported["ids"]
+    served = mh.Classifier.load(tmp_path / "out")
+    assert str(tmp_path / "out") in Path("/proc/self/maps").read_text()
+    before = served.predict_proba(rows[:5])
+    printed("export", tmp_path / "model", "--out", tmp_path / "out", "--float16", "--overwrite")
+    assert (served.predict_proba(rows[:5]) == before).all()
+
+
+def test_an_export_neither_trains_nor_replaces_its_model(tmp_path, model, log):
+    printed("export", model, "--out", tmp_path / "out")
+    message = refusal("train", log, "--from", tmp_path / "out", "--out", tmp_path / "next")
+    assert "is an export" in message
+    assert "optimizer state" in message
+    assert "--overwrite" in refusal("export", model, "--out", tmp_path / "out")
+    assert "the model itself" in refusal("export", model, "--out", model, "--overwrite")

@@ -1,0 +1,34 @@
+"""Run the examples in the README and the docs: `python` blocks, and `console` blocks' commands."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from logs import command
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if BLOCK.search(x.read_text())], ids=lambda x: x.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for number, (language, code) in enumerate(BLOCK.findall(page.read_text())):
+        if language == "python":
+            (script := tmp_path / f"example_{number}.py").write_text(code)
+            names = runpy.run_path(str(script), names)
+            continue
+        for line in re.findall(r"^\$ manyhot (.*)", code.replace("\\\n", ""), re.MULTILINE):
+            status, _, error = command(*shlex.split(line, comments=True))
+            assert status == 0, (line, error)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
