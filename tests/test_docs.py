@@ -13,7 +13,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if BLOCK.search(x.read_text())], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if BLOCK.search(x.read_text())], ids=lambda x: x.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -87,7 +87,9 @@ def test_sample_weights_move_the_prediction():
 def test_scikit_learns_tools():
     assert cross_val_score(mh.Classifier(), X, Y, scoring="roc_auc", cv=3).min() > 0.7
     grid = {"l1": np.array([0.0, 500.0]), "entry": [None, mh.CountFilterEntry(2)]}
-    search = GridSearchCV(mh.Classifier(cross=[("user", "site")]), grid, scoring="neg_log_loss", cv=2)
+    search = GridSearchCV(
+        mh.Classifier(cross=[("user", "site")]), grid, scoring="neg_log_loss", cv=2
+    )
     assert search.fit(X, Y).best_params_["l1"] == 0
     columns = X[["user", "site"]]
     pipeline = make_pipeline(OneHotEncoder(), mh.Classifier()).fit(columns, Y)
@@ -167,5 +169,7 @@ def test_requests_equal_the_file_for_every_kind_of_value(tmp_path):
 def test_threads_share_one_model(trained):
     estimator = mh.Classifier.load(trained[0])
     with ThreadPoolExecutor(8) as pool:
-        parts = pool.map(estimator.predict_proba, [ROWS[at : at + 5] for at in range(0, 1500, 5)] * 5)
+        parts = pool.map(
+            estimator.predict_proba, [ROWS[at : at + 5] for at in range(0, 1500, 5)] * 5
+        )
     assert np.vstack([*parts])[:, 1] == pytest.approx([*trained[2]] * 5, abs=1e-6)

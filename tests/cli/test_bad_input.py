@@ -86,7 +86,9 @@ def test_a_result_never_replaces_its_input(model, log):
 
 
 def test_going_on_cannot_change_how_columns_are_read(tmp_path, model, log):
-    assert "--role" in refusal("train", log, "--from", model, "--out", tmp_path, "--role", "price:id")
+    assert "--role" in refusal(
+        "train", log, "--from", model, "--out", tmp_path, "--role", "price:id"
+    )
 
 
 @pytest.mark.parametrize("exported", [False, True])

@@ -58,7 +58,9 @@ def test_large_slices_take_bounded_memory_and_stay_right(monkeypatch):
     labels = (random.logistic(size=len(logits)) < logits).astype(np.float32)
     for piece in np.split(np.arange(len(logits)), 20):
         found.add(np.zeros(len(piece), np.int64), logits[piece], labels[piece], np.ones(len(piece)))
-    assert found.result().metrics["auc"] == pytest.approx(metrics.roc_auc_score(labels, logits), 1e-5)
+    assert found.result().metrics["auc"] == pytest.approx(
+        metrics.roc_auc_score(labels, logits), 1e-5
+    )
     assert len(found._pieces[0][0]) <= groups._EXACT_LOGITS
 
 
@@ -79,7 +81,9 @@ def test_against_refuses_a_model_of_the_other_class(tmp_path, model, log):
 
 
 def test_unseen_shares(tmp_path, model):
-    rows = [row | ({"user": 2**62 + 99} if n % 4 == 0 else {}) for n, row in enumerate(click_rows(400))]
+    rows = [
+        row | ({"user": 2**62 + 99} if n % 4 == 0 else {}) for n, row in enumerate(click_rows(400))
+    ]
     unseen = as_json("eval", model, write(tmp_path / "log", rows))["unseen"]
     assert (unseen["user"], unseen["site"]) == (0.25, 0)
 
@@ -87,7 +91,9 @@ def test_unseen_shares(tmp_path, model):
 def test_one_label_leaves_auc_undefined(tmp_path, model):
     log = write(tmp_path / "log", [row | {"click": 0} for row in click_rows(50)])
     found = as_json("eval", model, log, "--group", "user", "--by", "site")
-    assert [found[x] for x in ("auc", "group_auc", "normalized_entropy", "calibration")] == [None] * 4
+    assert [found[x] for x in ("auc", "group_auc", "normalized_entropy", "calibration")] == [
+        None
+    ] * 4
     assert found["slices"][0]["auc"] is None
     assert "undefined" in printed("eval", model, log)
 
@@ -97,6 +103,9 @@ def test_regression(tmp_path, log, next_log):
     assert printed("predict", tmp_path, next_log).startswith("prediction\n")
     rows = pd.read_csv(next_log).assign(p=predictions(tmp_path, next_log))
     found = as_json("eval", tmp_path, next_log, "--by", "click")
-    for got, part in ((found, rows), *((x, rows[rows.click == int(x["value"])]) for x in found["slices"])):
+    for got, part in (
+        (found, rows),
+        *((x, rows[rows.click == int(x["value"])]) for x in found["slices"]),
+    ):
         rmse = metrics.root_mean_squared_error(part.price, part.p)
         assert_agrees(got, {"rmse": rmse, "mae": metrics.mean_absolute_error(part.price, part.p)})

@@ -23,11 +23,14 @@ def test_the_model_learns_and_says_how_it_read_each_column(tmp_path, log, next_l
 def test_threads_do_not_change_the_model(tmp_path, model, log, next_log):
     for threads in (1, 3):
         train(tmp_path / str(threads), log, "--threads", threads)
-        assert (predictions(tmp_path / str(threads), next_log) == predictions(model, next_log)).all()
+        assert (
+            predictions(tmp_path / str(threads), next_log) == predictions(model, next_log)
+        ).all()
 
 
 @pytest.mark.parametrize(
-    "options", [(), ("--l1", 1), ("--entry", "count_filter_entry:3"), ("--entry", "probability_entry:0.2")]
+    "options",
+    [(), ("--l1", 1), ("--entry", "count_filter_entry:3"), ("--entry", "probability_entry:0.2")],
 )
 def test_going_on_equals_one_run_over_both_days(tmp_path, log, next_log, options):
     train(tmp_path / "both", log, next_log, *options)

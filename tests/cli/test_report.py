@@ -43,7 +43,12 @@ def test_importance_curves_and_strongest_values(model, next_log):
 
 def test_values_of_every_role_are_named(tmp_path):
     rows = [
-        {"y": n % 2, "at": f"2024-03-04 {9 + n % 2:02}:00", "tags": ["b|c", "b|d"][n % 2], "w": f"k{n % 2}:0.5"}
+        {
+            "y": n % 2,
+            "at": f"2024-03-04 {9 + n % 2:02}:00",
+            "tags": ["b|c", "b|d"][n % 2],
+            "w": f"k{n % 2}:0.5",
+        }
         for n in range(40)
     ]
     log = write(tmp_path / "log", rows)
@@ -81,6 +86,8 @@ def test_the_page_in_a_browser(tmp_path, leaky):
         assert page.locator("img, script").count() == 0
         assert HOSTILE in page.locator("td").all_inner_texts()
         assert "seconds_on_page" in page.get_by_role("alert").inner_text()
-        assert [chart.bounding_box()["width"] > 250 for chart in page.locator("svg").all()] == [True] * 3
+        assert [chart.bounding_box()["width"] > 250 for chart in page.locator("svg").all()] == [
+            True
+        ] * 3
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert (requests, problems) == ([(tmp_path / "page.html").as_uri()], [])

@@ -74,7 +74,9 @@ def clean(tmp_path):
 
 @pytest.mark.parametrize("form", SAME_AS_CLEAN)
 def test_files_as_people_save_them(tmp_path, clean, form):
-    assert_same_examples(clean, read(write(tmp_path / "log", SAME_AS_CLEAN[form]), label="click")[1])
+    assert_same_examples(
+        clean, read(write(tmp_path / "log", SAME_AS_CLEAN[form]), label="click")[1]
+    )
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -137,7 +137,9 @@ def test_a_malformed_line_is_quoted_with_its_number(tmp_path, first, bad):
 @settings(reusing_folder, max_examples=200)
 @given(
     noise=st.lists(
-        st.sampled_from([*"011:::||   \n\n\r#'.e-aé\0\t", "label:1", "\n1 ", "qid", " 2:3", "|" * 70])
+        st.sampled_from(
+            [*"011:::||   \n\n\r#'.e-aé\0\t", "label:1", "\n1 ", "qid", " 2:3", "|" * 70]
+        )
     )
 )
 def test_fuzz_reads_or_refuses(tmp_path, form, noise):

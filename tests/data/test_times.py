@@ -86,7 +86,9 @@ def test_seconds_agree_with_the_standard_library(moment):
     assert TimeColumn("t").seconds(cells_of([moment.isoformat()], ["t"], "")) == moment.timestamp()
 
 
-@given(st.lists(st.sampled_from([*"0129-/.: TZ+", "2024", "Jan", "pm", "99999999999"]), max_size=40))
+@given(
+    st.lists(st.sampled_from([*"0129-/.: TZ+", "2024", "Jan", "pm", "99999999999"]), max_size=40)
+)
 def test_fuzz_gives_a_time_or_none(pieces):
     try:
         seconds = TimeColumn("t", "dmy").seconds(cells_of(["".join(pieces)], ["t"], ""))[0]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from manyhot.api.progress import Report
 from manyhot.api.evaluation import evaluate
+from manyhot.api.progress import Report
 from manyhot.api.training import Training, train
 from manyhot.arrays import Array
 from manyhot.data.declared import Declared

@@ -136,15 +136,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             held_out = Frame(valid[0], self.threads)
             held_out.labels = as_labels(target_values(held_out, valid[1]), classes)
 
-        pairs = [self.cross] if isinstance(self.cross, str) else [*(self.cross or ())]
-        pairs = [x if isinstance(x, str) else tuple(x) for x in pairs]
+        given = [self.cross] if isinstance(self.cross, str) else self.cross or ()
+        pairs = [x if isinstance(x, str) else tuple(x) for x in given]
         label = y if isinstance(y, str) else frame.free_name(getattr(y, "name", None))
         declared = Declared(
             None if start else label,
             ignore=[self.ignore] if isinstance(self.ignore, str) else self.ignore,
             roles=self.roles or {},
             multi=self.multi or {},
-            crosses=[x.split(":") if isinstance(x, str) else x for x in pairs if x not in _SEARCHES],
+            crosses=[
+                x.split(":") if isinstance(x, str) else x for x in pairs if x not in _SEARCHES
+            ],
             loss=self._loss,
             classes=classes,
         )
@@ -157,7 +159,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self._adopt(model, Predictor(model.schema, model.scorer()))
         if start is None:
             self.n_features_in_ = frame.width
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             if frame.names is not None:
                 self.feature_names_in_ = np.array(frame.names, object)
         return self
@@ -181,7 +183,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             path, state = self._loaded_from
             model = load_trained(path, self.device)
             if read_manifest(path)["state"] != state:
-                raise CheckpointError(f"{path} has been replaced since it was loaded; load it again")
+                raise CheckpointError(
+                    f"{path} has been replaced since it was loaded; load it again"
+                )
             self._model = model
         return self._model
 

@@ -27,7 +27,9 @@ def export(
         raise InputError(f"{directory} has weights too large for {dtype}")
     dense.pop("blend_system", None)
     groups = {"dense": [dense]} | {group: [table.arrays()] for group, table in tables.items()}
-    state = {name: checkpoint.state[name] for name in ("model", "schema", "rows", "learner", "curve")}
+    state = {
+        name: checkpoint.state[name] for name in ("model", "schema", "rows", "learner", "curve")
+    }
     write_checkpoint(out, state | {"export": dtype}, groups, replace=overwrite)
     return {
         "model": state["model"],

@@ -38,7 +38,9 @@ def table_widths(checkpoint: Checkpoint) -> dict[str, int]:
     if checkpoint.state["model"] == "linear":
         return {"table": 1}
     learner = checkpoint.state["learner"]
-    return {group: 1 if group == "table" else learner["shape"]["dim"] for group in learner["tables"]}
+    return {
+        group: 1 if group == "table" else learner["shape"]["dim"] for group in learner["tables"]
+    }
 
 
 def serving_weights(part: Mapping[str, Array], dense: Mapping[str, Array]) -> Array:

@@ -17,7 +17,9 @@ def map_part(checkpoint: Checkpoint, group: str) -> dict[str, Array]:
     """The group's only part, checked and read-only. It outlives a save that replaces it."""
     (entry,) = read_manifest(checkpoint.directory)["groups"][group]
     if not OUR_FILE.fullmatch(entry["file"]):
-        raise CheckpointError(f"{checkpoint.directory / MANIFEST} is damaged: it names a stray file")
+        raise CheckpointError(
+            f"{checkpoint.directory / MANIFEST} is damaged: it names a stray file"
+        )
     path = checkpoint.directory / entry["file"]
     try:
         part = _map(path)

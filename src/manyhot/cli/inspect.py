@@ -15,9 +15,7 @@ from manyhot.wording import model_facts, printable, role_text, size_text
 
 def inspect(
     model: options.Model,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a report as one page.")
-    ] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a report as one page.")] = None,
     data: Annotated[
         list[str] | None,
         Option(metavar="FILE", help="Held-out rows, for the report's calibration and importance."),

@@ -16,7 +16,9 @@ class Batch:
     fields: Array  # int32
     ids: Array  # int64
     values: Array  # float32
-    labels: Array  # float32, or float64 for regression; zeros where the input is read without labels
+    labels: (
+        Array  # float32, or float64 for regression; zeros where the input is read without labels
+    )
     weights: Array  # float64
 
     def __len__(self) -> int:

@@ -105,8 +105,12 @@ class Frame(Log):
             values = block.data if block.dtype.kind == "f" else block.data.astype(np.float64)
             texts = (pa.array(numbers).cast(pa.string()) for numbers in (block.indices, values))
             pairs = pa.ListArray.from_arrays(block.indptr, pc.binary_join_element_wise(*texts, ":"))
-            pieces = dict.fromkeys(names, pa.nulls(stop - start)) | {PAIRS: pc.binary_join(pairs, " ")}
-            cells = arrow_cells(pieces, self.name, first_record=start + 1, share_read=stop / self.rows)
+            pieces = dict.fromkeys(names, pa.nulls(stop - start)) | {
+                PAIRS: pc.binary_join(pairs, " ")
+            }
+            cells = arrow_cells(
+                pieces, self.name, first_record=start + 1, share_read=stop / self.rows
+            )
             yield replace(cells, forms={PAIRS: "weighted"})
             start = stop
 

@@ -35,7 +35,9 @@ def infer_schema(declared: Declared, selection: Selection, blocks: Sequence[Cell
         raise InputError(f"{source} has no column to learn from, besides the label")
     forced, crosses = declared.resolve(names, source)
     columns = tuple(_infer_column(name, forced.get(name), blocks, sample) for name in names)
-    return Schema(label, weight, columns, tuple(sorted(crosses)), declared.classes, selection.layout)
+    return Schema(
+        label, weight, columns, tuple(sorted(crosses)), declared.classes, selection.layout
+    )
 
 
 def _infer_column(

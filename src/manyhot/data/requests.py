@@ -31,7 +31,8 @@ class Workspace(threading.local):
     def __init__(self, schema: Schema, rows: int) -> None:
         width = len(schema.columns)
         self.offsets = np.empty(rows + 1, np.int64)
-        self.features = tuple(np.empty(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
+        fields, ids, values = (np.empty(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
+        self.features = fields, ids, values
         self.spare_rows = np.empty(_QUICK_FEATURES, np.int64)
         text, spans = np.zeros(_QUICK_BYTES + PADDING, "u1"), np.empty((rows, width, 2), "i4")
         short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)

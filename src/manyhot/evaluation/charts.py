@@ -53,7 +53,8 @@ def line_chart(
             marks.append(_text(_RIGHT - 6, _TOP + 16 * (number + 1), name, "end"))
         parts.append(f'<g class="series{number}">{"".join(marks)}</g>')
     label = escape(f"{y_title} against {x_title.lower()}")
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
+    box = f"0 0 {_WIDTH} {_HEIGHT}"
+    return f'<svg viewBox="{box}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
 
 
 def _line(kind: str, x1: float, y1: float, x2: float, y2: float) -> str:

@@ -33,13 +33,17 @@ class Sample:
         held = Batch.join([*([] if self.batch is None else [self.batch]), batch.take(chosen)])
         keys = np.concatenate([self._keys, keys[chosen]])
         order = np.argsort(keys)
-        fitting = np.searchsorted(np.cumsum(np.diff(held.offsets)[order]), _SAMPLE_FEATURES, "right")
+        fitting = np.searchsorted(
+            np.cumsum(np.diff(held.offsets)[order]), _SAMPLE_FEATURES, "right"
+        )
         if (size := min(max(int(fitting), 1), _SAMPLE_ROWS)) < len(order):
             self._cutoff = keys[order[size]]
         self.batch, self._keys = held.take(order[:size]), keys[order[:size]]
 
 
-def importance(sample: Batch, fields: list[int], score: Callable[[Batch], Array], loss: str) -> float:
+def importance(
+    sample: Batch, fields: list[int], score: Callable[[Batch], Array], loss: str
+) -> float:
     """The rise in loss when each row gets these fields from another. Rows are in random order."""
     moved = np.isin(sample.fields, fields)
     examples = (sample.examples + moved) % len(sample)

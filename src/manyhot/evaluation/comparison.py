@@ -12,7 +12,7 @@ _NORMAL_95 = 1.959964
 
 
 class Comparison:
-    """The mean of the rows' differences in loss, with an interval that takes rows as independent."""
+    """The mean difference in loss, with an interval that takes rows as independent."""
 
     def __init__(self, loss: str) -> None:
         self._loss = loss

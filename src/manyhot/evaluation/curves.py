@@ -12,7 +12,9 @@ def calibration_curve(chances: Array, negatives: Array, positives: Array) -> lis
     """The predicted and the observed rate, in bins of about equal weight."""
     weights = negatives + positives
     bins = ((np.cumsum(weights) - weights / 2) / weights.sum() * _CALIBRATION_BINS).astype(int)
-    totals, predicted, seen = (np.bincount(bins, x) for x in (weights, weights * chances, positives))
+    totals, predicted, seen = (
+        np.bincount(bins, x) for x in (weights, weights * chances, positives)
+    )
     return [[predicted[b] / totals[b], seen[b] / totals[b]] for b in np.flatnonzero(totals)]
 
 

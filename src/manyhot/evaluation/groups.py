@@ -71,7 +71,10 @@ class GroupMetrics:
         crowded = np.repeat(sizes > _EXACT_LOGITS, sizes)
         logits[crowded] = np.round(logits[crowded] * _STEPS_PER_LOGIT) / _STEPS_PER_LOGIT
         starts = np.union1d(_run_starts(ids), _run_starts(logits))
-        self._pieces, self._pending = [(ids[starts], logits[starts], np.add.reduceat(sums, starts))], 0
+        self._pieces, self._pending = (
+            [(ids[starts], logits[starts], np.add.reduceat(sums, starts))],
+            0,
+        )
         return self._pieces[0]
 
 

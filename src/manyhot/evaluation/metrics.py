@@ -16,7 +16,8 @@ def probabilities(logits: Array) -> Array:
 
 def row_losses(loss: str, outputs: Array, labels: Array) -> Array:
     if loss == "squared":
-        return np.square(outputs - labels, dtype=np.float64)
+        squares: Array = np.square(outputs - labels, dtype=np.float64)
+        return squares
     losses: Array = np.log1p(np.exp(np.clip(outputs, -MAX_LOGIT, MAX_LOGIT) * (1 - 2 * labels)))
     return losses
 

@@ -55,9 +55,9 @@ def _alerts(found: Mapping[str, Any]) -> Iterator[str]:
 def _charts(found: Mapping[str, Any]) -> Iterator[str]:
     data = found.get("data") or {}
     lines = {
-        title: points
+        title: line
         for key, title in (("train", "Training"), ("valid", "Validation"))
-        if (points := [(at["rows"], at[key]) for at in found["curve"] if at.get(key) is not None])
+        if (line := [(at["rows"], at[key]) for at in found["curve"] if at.get(key) is not None])
     }
     if lines:
         loss = "Log loss" if found["loss"] == "logistic" else "Mean squared error"
@@ -74,7 +74,12 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
 def _columns(found: Mapping[str, Any]) -> str:
     header = ["Column", "Read as", "IDs", "Memory"]
     rows: list[list[Any]] = [
-        [c["name"], role_text(c), _Number(f"{c['ids']:,}"), _Number(size_text(c["bytes"]), c["bytes"])]
+        [
+            c["name"],
+            role_text(c),
+            _Number(f"{c['ids']:,}"),
+            _Number(size_text(c["bytes"]), c["bytes"]),
+        ]
         for c in found["columns"]
     ]
     note = "Memory is what the column's IDs take in the saved model."
