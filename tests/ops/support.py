@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.float64: 1e-12}
 
+too_large_to_interpret = pytest.mark.backends("numba", "cuda")
+
 float_types = st.sampled_from(list(TOLERANCES))
 index_types = st.sampled_from([torch.int32, torch.int64])
 # Around the lengths of one and two vectors.

@@ -105,6 +105,7 @@ def cells(slots):
     return (slots.abs() - 1) * 2 + (slots < 0)
 
 
+@support.too_large_to_interpret
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_hash_is_even(pattern, device):
     for size in (1000, 1024):
@@ -113,6 +114,7 @@ def test_the_hash_is_even(pattern, device):
         assert_even(cells(slots[:, 0]), 2 * size)
 
 
+@support.too_large_to_interpret
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_hash_is_independent(pattern, device):
     def draw(keys=PATTERNS[pattern], **options):

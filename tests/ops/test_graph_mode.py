@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ops.support import offsets_of
+from ops.support import offsets_of, too_large_to_interpret
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -160,6 +160,7 @@ def test_opcheck(function, device):
         torch.library.opcheck(operator, arguments)
 
 
+@too_large_to_interpret
 @EVERY_OPERATOR
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(function, device, request):
     threads = torch.get_num_threads()

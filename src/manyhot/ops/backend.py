@@ -7,6 +7,7 @@ inputs, already checked, and writes into outputs that its caller allocates.
 import ctypes
 import functools
 import mmap
+import os
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import SimpleNamespace
@@ -17,14 +18,12 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
+from manyhot.ops.arguments import check_one_device
 
-_CPU_MODULES = (
-    *(
-        f"manyhot.kernels.cpu.{x}"
-        for x in ("attention", "fun_hash", "grouping", "pooling", "softmax")
-    ),
-    "manyhot.fusion.numba_loop",
-)
+_FAMILIES = ("attention", "fun_hash", "grouping", "pooling", "softmax")
+_NUMBA = (*(f"manyhot.kernels.cpu.{x}" for x in _FAMILIES), "manyhot.fusion.numba_loop")
+_TRITON = (*(f"manyhot.kernels.gpu.{x}" for x in _FAMILIES), "manyhot.fusion.triton_loop")
+_GPU_TYPE = "cuda"
 # The CPU kernels' `storage_types` explains the first three.
 _STORED_AS = {
     torch.float16: "i2",
@@ -37,13 +36,30 @@ _STORED_AS = {
 _HUGE_PAGE = 2**21
 
 
+def uses_triton(device: torch.device) -> bool:
+    """Whether Triton's kernels serve this device, and not Numba's. Raises if neither can."""
+    if device.type == _GPU_TYPE:
+        return True
+    if device.type != "cpu":
+        raise ValueError(f"manyhot has kernels for the CPU and for CUDA, but none for {device}")
+    backend = os.environ.get("MANYHOT_BACKEND") or "numba"
+    if backend not in ("numba", "triton"):
+        raise ValueError(f"MANYHOT_BACKEND must be numba or triton, not {backend!r}")
+    if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("on the CPU, MANYHOT_BACKEND=triton needs TRITON_INTERPRET=1")
+    return backend == "triton"
+
+
 def launch(name: str, *arguments: Any) -> Any:
     """Call the launcher `name` for the device of the tensors among `arguments`."""
-    for tensor in arguments:
-        if isinstance(tensor, Tensor) and not tensor.is_cpu:
-            raise ValueError(f"manyhot has no kernels for tensors on {tensor.device}")
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    check_one_device(*tensors)
+    if not all(x.is_contiguous() and (x.data_ptr() or not x.numel()) for x in tensors):
+        raise ValueError("a kernel needs contiguous tensors that have memory")
+    if uses_triton(tensors[0].device):
+        return _launcher(_TRITON, name)(*arguments)
     arrays = [_as_array(x) if isinstance(x, Tensor) else x for x in arguments]
-    return _launcher(_CPU_MODULES, name)(*arrays, threads=torch.get_num_threads())
+    return _launcher(_NUMBA, name)(*arrays, threads=torch.get_num_threads())
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -74,7 +90,5 @@ def _as_array(tensor: Tensor) -> Array:
     kind, address = _STORED_AS[tensor.dtype], tensor.data_ptr()
     if tensor.numel() == 0:
         return np.empty(tensor.shape, kind)
-    if not address or not tensor.is_contiguous():
-        raise ValueError("a kernel needs contiguous tensors that have memory")
     interface = {"data": (address, False), "shape": tuple(tensor.shape), "typestr": f"={kind}"}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

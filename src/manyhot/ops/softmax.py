@@ -70,7 +70,7 @@ def sparse_matrix_softmax(
     sizes: Any = dense_shape
     if isinstance(dense_shape, (list, tuple)):
         sizes = [whole_number("dense_shape", size, 0) for size in dense_shape]
-        sizes = torch.tensor(sizes, dtype=torch.int64, device=values.device)
+        sizes = torch.tensor(sizes, dtype=torch.int64, device="cpu")
     check_tensor("dense_shape", sizes, INDEX_TYPES, 1)
     starts = None
     if isinstance(batch_pointers, Tensor):

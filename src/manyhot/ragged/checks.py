@@ -24,23 +24,24 @@ def check_tensor(
 def check_offsets(name: str, offsets: Tensor, entries: int) -> None:
     if len(offsets) == 0:
         raise ValueError(f"{name} must have one more entry than there are rows")
-    first, last = int(offsets[0]), int(offsets[-1])
+    falls = offsets[1:] < offsets[:-1]
+    # One read, since each makes a GPU's caller wait.
+    first, last, any_falls = torch.stack([offsets[0], offsets[-1], any_true(falls)]).tolist()
     if first != 0 or last != entries:
         raise ValueError(f"{name} must run from 0 to {entries}, not from {first} to {last}")
-    falls = offsets[1:] < offsets[:-1]
-    if any_true(falls):
+    if any_falls:
         raise ValueError(f"{name} must never fall, but do after position {int(falls.nonzero()[0])}")
 
 
 def check_range(name: str, indices: Tensor, size: int | None) -> int:
     """Return the least size that holds the indices."""
-    low, high = map(int, indices.aminmax()) if indices.numel() else (0, -1)
+    low, high = torch.stack(indices.aminmax()).tolist() if indices.numel() else (0, -1)
     if low < 0 or (size is not None and high >= size):
         limit = "below 0" if low < 0 else f"out of range for size {size}"
         raise IndexError(f"{name} holds {low if low < 0 else high}, which is {limit}")
     return high + 1
 
 
-def any_true(flags: Tensor) -> bool:
+def any_true(flags: Tensor) -> Tensor:
     # Many times faster than `any` on the CPU.
-    return flags.numel() > 0 and bool(flags.view(torch.uint8).max())
+    return flags.view(torch.uint8).max() if flags.numel() else flags.any()

@@ -116,6 +116,8 @@ class Ragged:
 
     def __getitem__(self, index: Any) -> Any:
         """Index the rows as a tensor of `shape`. One row comes as a tensor, several as a Ragged."""
+        if not self.offsets.is_cpu and not torch.compiler.is_compiling():
+            check_offsets("offsets", self.offsets, self.values.shape[0])
         if isinstance(index, slice) and index.step is None:
             start, stop, _ = index.indices(self.shape[0])
             count, each = max(stop - start, 0), math.prod(self.shape[1:])
@@ -127,8 +129,7 @@ class Ragged:
             if not -self.shape[0] <= index < self.shape[0]:
                 raise IndexError(f"row {index} is out of range for {self.shape[0]} rows")
             return self._between(self.offsets[index % self.shape[0] :][:2])
-        starts = self.offsets[:-1].reshape(self.shape)[index]
-        stops = self.offsets[1:].reshape(self.shape)[index]
+        starts, stops = self._bounds(index)
         if starts.dim() == 0:
             return self._between(torch.stack([starts, stops]))
         lengths = (stops - starts).flatten().long()
@@ -136,6 +137,17 @@ class Ragged:
         shifts = torch.repeat_interleave(starts.flatten() - offsets[:-1], lengths)
         entries = shifts + torch.arange(shifts.shape[0], device=self.device)
         return _unchecked(self.values[entries], offsets, tuple(starts.shape))
+
+    def _bounds(self, index: Any) -> tuple[Tensor, Tensor]:
+        starts, stops = self.offsets[:-1], self.offsets[1:]
+        if self.offsets.is_cpu or torch.compiler.is_compiling():
+            return starts.reshape(self.shape)[index], stops.reshape(self.shape)[index]
+        # On a GPU, an index out of range would end the process's use of the device.
+        parts = index if isinstance(index, tuple) else (index,)
+        numbers = torch.arange(len(starts), device="cpu").reshape(self.shape)
+        rows = numbers[tuple(x.cpu() if isinstance(x, Tensor) else x for x in parts)]
+        rows = rows.to(self.device)
+        return starts[rows], stops[rows]
 
     def _between(self, offsets: Tensor) -> Tensor:
         first, length = offsets[0].item(), (offsets[-1] - offsets[0]).item()
@@ -233,6 +245,7 @@ class Ragged:
         return cls(values, _offsets_from(torch.tensor([*map(len, rows)], dtype=torch.int64)), shape)
 
     def tolist(self) -> list[Any]:
+        check_offsets("offsets", self.offsets, len(self.values))
         values, offsets = self.values.tolist(), self.offsets.tolist()
         rows = [values[offsets[i] : offsets[i + 1]] for i in range(len(offsets) - 1)]
         for axis in range(len(self.shape) - 1, 0, -1):

@@ -1,0 +1,47 @@
+"""The one home of Triton's options and of its launches."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
+    """Compile on first launch, once for all values of the integers named in `varying`."""
+    return lambda function: triton.jit(function, do_not_specialize=varying)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Make a function callable from kernels."""
+    return triton.jit(function)
+
+
+def run(body: Any, programs: int, *arguments: Any, **options: Any) -> None:
+    """Launch on the device of the first tensor, which need not be the current one."""
+    if programs:
+        with torch.cuda.device_of(next(x for x in arguments if isinstance(x, Tensor))):  # type: ignore[no-untyped-call]
+            body[(programs,)](*arguments, **options)
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def lanes_for(width: int, most: int) -> int:
+    """The least power of two that holds `width`, up to `most`."""
+    return min(1 << max(width - 1, 0).bit_length(), most)
+
+
+def bits_of(number: float) -> int:
+    """What `elementary.from_bits` turns back into this float64."""
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+@inline
+def own_items(size: tl.constexpr) -> tl.tensor:
+    """This program's share, where each takes `size` neighbours."""
+    return tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)

@@ -1,0 +1,111 @@
+"""A torch device that lives in host memory but is as strict as a GPU.
+
+Its tensors refuse `numpy()` and refuse to meet CPU tensors, autograd runs their backward on a
+thread of its own, and `waits` lists the operations at which a GPU would make its caller wait.
+Triton's interpreter runs the kernels. Once made, the device stays for the life of the process.
+"""
+
+import functools
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+waits = []
+
+_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "set_"}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "repeat_interleave"}
+_WAITING |= {"_unique2", "unique_consecutive", "bincount", "isin"}
+_library = torch.library.Library("_", "IMPL")
+_aten_library = torch.library.Library("aten", "IMPL")
+
+
+@functools.cache
+def make():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    _setup_privateuseone_for_python_backend("mock")
+    _library.fallback(_run, "PrivateUse1")
+    for operator in (aten.index_put_.default, aten.index_add_.default):
+        _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
+    interpret = InterpretedFunction.run
+
+    def run(kernel, *arguments, **options):
+        if any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(arguments)):
+            raise ValueError("a kernel was given a CPU tensor")
+        return interpret(kernel, *tree_map(_on_host, arguments), **options)
+
+    InterpretedFunction.run = run
+    return torch.device("mock:0")
+
+
+def _is_mock(x):
+    return isinstance(x, torch.Tensor) and x.device.type == "mock"
+
+
+def _alias(x, blank):
+    """Point the empty tensor `blank` at the memory of `x`."""
+    theirs = x.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        theirs.data_ptr(), blank.device, theirs.nbytes()
+    )
+    storage.owner = theirs
+    layout = x.storage_offset(), x.shape, x.stride()
+    aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEYS, blank, storage, *layout)
+    return blank
+
+
+def _on_host(x):
+    if isinstance(x, torch.device):
+        return torch.device("cpu")
+    if not _is_mock(x):
+        return x
+    blank = torch.empty(x.shape if x.numel() == 0 else 0, dtype=x.dtype, device="cpu")
+    return _alias(x, blank) if x.numel() else blank
+
+
+def _on_device(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    return _alias(x, torch._C._acc.create_empty_tensor((0,), x.dtype))
+
+
+def _run(operator, *args, **kwargs):
+    name = operator.overloadpacket.__name__
+    if name in _VIEWS:
+        return operator.redispatch(_CPU_KEYS, *args, **kwargs)
+    if name == "_copy_from":
+        source, target = args[:2]
+        if source.device != target.device and source.numel():
+            waits.append(f"copy to {target.device.type}")
+        _on_host(target).copy_(_on_host(source))
+        return target
+    if name == "resize_":
+        return args[0] if list(args[0].shape) == args[1] else _resize(*args[:2])
+
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if name in _INDEXING:
+        indices = [x for x in args[1] if x is not None]
+        waits.extend(name for x in indices if x.is_cpu or x.dtype == torch.bool)
+        tensors = [x for x in tensors if not any(x is index for index in indices)]
+    if any(x.is_cpu and x.dim() for x in tensors):
+        raise RuntimeError(f"{operator} expected all tensors to be on the same device")
+    if name in _WAITING:
+        waits.append(name)
+
+    hosts = {id(x): _on_host(x) for x in tensors if _is_mock(x)}
+    host_args, host_kwargs = tree_map(lambda x: hosts.get(id(x), _on_host(x)), (args, kwargs))
+    result = operator(*host_args, **host_kwargs)
+    originals = {id(hosts[id(x)]): x for x in tensors if _is_mock(x)}
+    for x in originals.values():
+        if x.shape != hosts[id(x)].shape:
+            _alias(hosts[id(x)], x)
+    return tree_map(lambda x: originals[id(x)] if id(x) in originals else _on_device(x), result)
+
+
+def _resize(x, shape):
+    assert x.numel() == 0, "only an empty tensor can be resized"
+    return _alias(torch.empty(shape, dtype=x.dtype, device="cpu"), x)
