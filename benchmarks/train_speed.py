@@ -68,6 +68,7 @@ def main() -> None:
         "vw --ftrl -b 24": lambda: run([*peer, "--quiet", "-f", options.folder / "model.vw"]),
         "manyhot, TSV": lambda: train(logs["tsv"]),
         "manyhot, TSV, one thread": lambda: train(logs["tsv"], "--threads", "1"),
+        "manyhot, VW text": lambda: train(logs["vw"]),
         "manyhot, Parquet": lambda: train(logs["parquet"]),
     }
     summary = json.loads(train(logs["tsv"]).output)

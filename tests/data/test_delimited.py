@@ -136,6 +136,28 @@ def test_a_comma_that_could_mark_either_needs_an_option(tmp_path):
     assert_same_examples(read(plain, label="y")[1], read(path, text={"decimal": "."}, label="y")[1])
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "y;x\n1;2,5\n0;1.234.567\n1;-12.000",
+        "y;x\n1;2.5\n0;1234567\n1;-12000.000",
+        "y;x\n1;2,50 €\n0;1\xa0234\xa0567\xa0€\n1;-12 000",
+        'y,x\n1,$2.50\n0,"$1,234,567"\n1,-12\'000',
+        "y,x\n1,2.5E+00\n0,1.234567E+06\n1,-1.2e4",
+    ],
+)
+@pytest.mark.parametrize("role", ["integer", "amount"])
+def test_numbers_as_spreadsheets_write_them(tmp_path, content, role):
+    plain = write(tmp_path / "plain", "y,x\n1,2.5\n0,1234567\n1,-12000")
+    paths = plain, write(tmp_path / "log", content)
+    assert_same_examples(*(read(path, label="y", roles={"x": role})[1] for path in paths))
+
+
+def test_a_point_between_semicolons_that_could_mark_either_needs_an_option(tmp_path):
+    with pytest.raises(InputError, match=r"1\.234.*--decimal"):
+        read(write(tmp_path / "log", "y;x\n1;7\n0;1.234\n"), label="y")
+
+
 def all_cells(path, names):
     blocks = Log([path], threads=1).blocks(Selection(names[0], None), skip_empty=False)
     return [[c.cell(row, name) for name in names] for c in blocks for row in range(len(c))]

@@ -54,6 +54,11 @@ def test_unix_time_counts_only_in_a_column_named_for_time(tmp_path, iso, unit):
     assert read_times(tmp_path / "log", cells, "user")[0].columns[0].role == "integer"
 
 
+def test_a_spreadsheets_serial_days(tmp_path, iso):
+    cells = [round(x.timestamp() / 86_400 + 25_569, 10) for x in MOMENTS]
+    assert_same_examples(iso, read_times(tmp_path / "log", cells)[1])
+
+
 def test_parquet_timestamps(tmp_path, iso):
     pq.write_table(pa.table({"y": [1] * len(MOMENTS), "time": MOMENTS}), tmp_path / "log")
     assert_same_examples(iso, read(tmp_path / "log", label="y")[1])

@@ -32,7 +32,7 @@ def read_delimited(
     width = len(header.names)
     names = tuple(header.names) if named else selection.names_by_position(width, source)
     columns = selection.locate(Layout("table", names, named), source)
-    style = options.number_style(header.separator)
+    style = options.number_style(header.separator, head, source)
     record, model_row = (2, "header") if named else (1, "first row")
 
     first, pending = head[header.end :], b""

@@ -1,6 +1,7 @@
 """What all text formats share: their options, decoding, and errors that quote a record."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -13,6 +14,10 @@ FORMATS = ("table", "vw", "libsvm", "libffm", "slot")
 BLOCK_BYTES = 2 << 20
 MAX_RECORD_BYTES = 16 << 20
 _DECIMAL_MARKS = {",": text_values.POINT_GROUPS, ".": text_values.COMMA_GROUPS}
+_PROBED_BYTES = 1 << 18
+_EITHER = re.compile(rb"[-+]?[1-9]\d{0,2}\.\d{3}")
+_DECIMAL_POINT = re.compile(rb"(?!%b$)[-+]?\d+\.\d+" % _EITHER.pattern)
+_DECIMAL_COMMA = re.compile(rb"[-+]?[\d.]+,\d+")
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,24 @@ class TextOptions:
         if self.dates not in (None, "dmy", "mdy"):
             raise InputError(f"--dates takes dmy or mdy, not {self.dates!r}")
 
-    def number_style(self, separator: str) -> int:
+    def number_style(self, separator: str, head: bytes, source: str) -> int:
         if self.decimal:
             return _DECIMAL_MARKS[self.decimal]
-        # Spreadsheets separate by semicolons just where the comma marks decimals.
-        return text_values.COMMA_IS_DECIMAL if separator == ";" else text_values.COMMA_UNKNOWN
+        if separator != ";":
+            return text_values.COMMA_UNKNOWN
+        # Spreadsheets separate by semicolons just where the comma marks decimals. There a point
+        # groups thousands, unless the file shows otherwise.
+        cells = {cell.strip(b' "') for cell in re.split(rb"[;\r\n]", head[:_PROBED_BYTES])[:-1]}
+        if any(map(_DECIMAL_POINT.fullmatch, cells)):
+            return text_values.COMMA_IS_DECIMAL
+        if any(map(_DECIMAL_COMMA.fullmatch, cells)):
+            return text_values.POINT_GROUPS
+        if unclear := min(filter(_EITHER.fullmatch, cells), default=None):
+            raise InputError(
+                f"{source} holds {unclear.decode()!r}, whose point could mark decimals or "
+                "thousands; pass --decimal . or --decimal ,"
+            )
+        return text_values.COMMA_IS_DECIMAL
 
 
 def open_text(content: IO[bytes], source: str, encoding: str) -> tuple[bytes, Iterator[bytes]]:

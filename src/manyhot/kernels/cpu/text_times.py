@@ -14,6 +14,8 @@ _MAX_LENGTH = 64
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
 _ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
 _VALUE, _DIGITS, _MARK = range(3)
+# Spreadsheets count days.
+_SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
 
 
 @inline
@@ -91,6 +93,9 @@ def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> t
     digits = parts[0, _DIGITS]
     fraction = count == 2 and parts[1, _MARK] == _POINT
     if digits + (1 + parts[1, _DIGITS] if fraction else 0) == end - start and digits <= 19:
+        if digits == 5 and _SERIAL_1970 <= a <= _SERIAL_2100:
+            part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
+            return np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5), ANY_ORDER
         return _from_digits(a, digits, order), ANY_ORDER
 
     shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
@@ -98,7 +103,8 @@ def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> t
         return np.nan, ANY_ORDER
     if month:
         year, day, year_digits = (a, b, digits) if digits == 4 else (b, a, parts[1, _DIGITS])
-        if count >= 5 and parts[2, _MARK] == _COLON:  # Mon Jan 5 13:45:00 2024
+        # As in Mon Jan 5 13:45:00 2024.
+        if count >= 5 and parts[2, _MARK] == _COLON and year_digits <= 2:
             year, year_digits, clock = parts[4, _VALUE], parts[4, _DIGITS], 1
     elif mark != parts[2, _MARK] or mark not in (_DASH, _SLASH, _POINT):
         return np.nan, ANY_ORDER

@@ -16,7 +16,10 @@ EMPTY, TEXT, INTEGER, DECIMAL, AMBIGUOUS = range(5)
 COMMA_UNKNOWN, COMMA_IS_DECIMAL, POINT_GROUPS, COMMA_GROUPS = range(4)
 MAX_NUMBER_LENGTH = 64
 
-_ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE = b"0.,-+e "
+_ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
+_NO_BREAK, _NARROW, _EURO, _POUND = (
+    np.uint64(int.from_bytes(sign.encode(), "little")) for sign in "\xa0\u202f€£"
+)
 _TRUE, _FALSE = (np.uint64(int.from_bytes(word, "little")) for word in (b"true", b"false"))
 _LOWER_CASE = np.uint64(0x2020202020)
 _ZEROS = np.uint64(0x3030303030303030)
@@ -104,28 +107,56 @@ def short_count(word: np.uint64, length: int) -> tuple[bool, int]:
 
 
 @inline
+def _space_length(text: Array, position: int) -> int:
+    """The bytes of a space here, plain, no-break or narrow, or of an apostrophe."""
+    word = word_at(text, position, 3)
+    plain = byte_at(text, position) == _SPACE or byte_at(text, position) == _APOSTROPHE
+    return 1 if plain else 2 if word & np.uint64(0xFFFF) == _NO_BREAK else 3 * (word == _NARROW)
+
+
+@inline
+def _without_currency(text: Array, start: int, end: int) -> tuple[int, int]:
+    word = word_at(text, start, min(end - start, 3))
+    if end - start > 3 and word_at(text, end - 3, 3) == _EURO:
+        end -= 3
+        end -= (
+            2 if _space_length(text, max(end - 2, start)) == 2 else byte_at(text, end - 1) == _SPACE
+        )
+    elif word == _EURO or word & np.uint64(0xFFFF) == _POUND or byte_at(text, start) == _DOLLAR:
+        start += 3 if word == _EURO else 1 if byte_at(text, start) == _DOLLAR else 2
+    return start, end
+
+
+@inline
 def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
     """Copy a number with a point for decimals and no grouping. Returns its length.
 
     That is 0 if the marks fit no number, and -1 if a comma could be either kind of mark.
     """
+    start, end = _without_currency(text, start, end)
     first = start + (byte_at(text, start) == _MINUS or byte_at(text, start) == _PLUS)
     group = _POINT if style == POINT_GROUPS else _COMMA
     whole_end, groups = _skip_digits(text, first, end), 0
     if 1 <= whole_end - first <= 3 and byte_at(text, first) != _ZERO:
-        while (
-            byte_at(text, whole_end) == group
-            and _skip_digits(text, whole_end + 1, end) == whole_end + 4
-        ):
-            whole_end, groups = whole_end + 4, groups + 1
-    if groups == 1 and whole_end == end and style <= COMMA_IS_DECIMAL:
+        while whole_end < end:
+            marked = byte_at(text, whole_end) == group
+            digits = whole_end + (1 if marked else _space_length(text, whole_end))
+            if digits == whole_end or _skip_digits(text, digits, end) != digits + 3:
+                break
+            whole_end, groups = digits + 3, groups + marked
+    if (
+        groups == 1
+        and byte_at(text, whole_end - 4) == group
+        and whole_end == end
+        and style <= COMMA_IS_DECIMAL
+    ):
         if style == COMMA_UNKNOWN:
             return -1
         whole_end, groups = whole_end - 4, 0
     length = 0
     for position in range(start, end):
         byte = byte_at(text, position)
-        if position < whole_end and byte == group:
+        if first <= position < whole_end and not 0 <= byte - _ZERO <= 9:
             continue
         if position == whole_end and byte == _COMMA:
             if style == COMMA_GROUPS or (groups and group == _COMMA):
@@ -136,7 +167,7 @@ def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
     return length
 
 
-@inline
+@kernel
 def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[int, float]:
     """With `may_be_code`, spellings that IDs have more often than numbers count as text."""
     negative = byte_at(text, start) == _MINUS
@@ -177,6 +208,17 @@ def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[
     return kind, -value if negative else value
 
 
+@inline
+def _write_integer(value: int, out: Array) -> int:
+    out[0], length, rest = _MINUS, int(value < 0), abs(value)
+    while rest:
+        length, rest = length + 1, rest // 10
+    rest = abs(value)
+    for position in range(length - 1, int(value < 0) - 1, -1):
+        out[position], rest = _ZERO + rest % 10, rest // 10
+    return length
+
+
 @kernel
 def read_number(
     text: Array, start: int, end: int, style: int, spare: Array
@@ -185,6 +227,8 @@ def read_number(
     length = _respell(text, start, end, style, spare) if 0 < end - start <= MAX_NUMBER_LENGTH else 0
     if length > 0:
         kind, amount = parse_number(spare, 0, length, True)
+        if kind == DECIMAL and 1 <= abs(amount) < 1e15 and amount == np.floor(amount):
+            kind, length = INTEGER, _write_integer(np.int64(amount), spare)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
     return (
