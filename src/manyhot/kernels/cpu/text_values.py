@@ -228,7 +228,7 @@ def read_number(
     if length > 0:
         kind, amount = parse_number(spare, 0, length, True)
         if kind == DECIMAL and 1 <= abs(amount) < 1e15 and amount == np.floor(amount):
-            kind, length = INTEGER, _write_integer(np.int64(amount), spare)  # as 6.74E+02 is
+            kind, length = INTEGER, _write_integer(int(amount), spare)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
     return (
