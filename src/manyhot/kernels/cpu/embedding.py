@@ -6,14 +6,16 @@ handles `lanes` columns, from `column` on, as one vector.
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numba import types
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
 from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import lane_sum, load, prefetch, splat, store, where
+from manyhot.kernels.cpu.simd import instruction, lane_sum, load, prefetch, splat, store, where
 
 AHEAD = 64
 _BAGS_AHEAD = 8
@@ -22,10 +24,17 @@ EACH, SUM, WEIGHTED, CHOOSE = range(4)
 MAX, FIRST, LAST = range(3)
 
 
+@instruction
+def _per_line(_: Any, array: Any) -> Any:
+    """A constant, unlike `64 // array.itemsize`, so that a loop by it unrolls."""
+    count = 512 // array.dtype.bitwidth
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
+
+
 @inline
 def fetch(array: Array, start: int, count: int) -> None:
     """Prefetch `count` neighbouring elements."""
-    for i in range(0, count, 64 // array.itemsize):
+    for i in range(0, count, _per_line(array)):
         prefetch(array, start + i)
 
 
@@ -87,7 +96,8 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
     """A kernel over fields, which sums in the order of the batch whatever the number of threads.
 
     Distinct ID i sums into row `places[i]` of `merged`, or nowhere if that is negative. A field's
-    rows start at its entry in `starts`.
+    rows lie between its entries in `starts`, in order of first occurrence, and start from zero.
+    Any other row is added to.
     """
 
     def merge_gradients(
@@ -107,8 +117,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
         width = grad.shape[1]
         zero = splat(real(0), lanes)
         for field in range(start, stop):
-            for place in range(starts[field], starts[field + 1]):
-                store(merged, place * width + column, zero)
+            unused, end = starts[field], starts[field + 1]
             for sample in range(bags.samples):
                 bag = field * bags.samples + sample
                 first, source = position_of(bags, bag), source_of(bags, field, sample)
@@ -123,6 +132,10 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     place = places[np.uint32(inverse[np.uint64(first + i)])]
                     if place < 0:
                         continue
+                    # Rows come into use in their order. Zeroing each just then saves a pass.
+                    if unused < end:
+                        store(merged, unused * width + column, zero)
+                    unused += place == unused
                     share = shared
                     if kind == EACH:
                         share = load(grad, (source + i) * width + column, lanes)
