@@ -16,7 +16,8 @@ from manyhot.cli.options import (
     Threads,
     open_log,
 )
-from manyhot.cli.printing import print_json, printable
+from manyhot.cli.printing import print_json
+from manyhot.wording import printable
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_summary
 from manyhot.errors import InputError

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from manyhot.cli.printing import metric_text, print_table, role_text
+from manyhot.cli.printing import print_table
+from manyhot.wording import metric_text, role_text
 
 _METRICS = {"log_loss": "log loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}

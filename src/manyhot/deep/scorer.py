@@ -12,7 +12,6 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Checkpoint
 from manyhot.data.batch import Batch
 from manyhot.kernels.cpu.examples import sum_into_bags
 from manyhot.kernels.cpu.fun_hash import fun_hash
@@ -47,10 +46,6 @@ class DeepScorer:
         self._dense = {name: np.asarray(dense[name], np.float32) for name in names}
         self._tables = tables
         self._head, self._attention = self._layers("head"), self._layers("attention.score")
-
-    @staticmethod
-    def load(checkpoint: Checkpoint) -> "DeepScorer":
-        return DeepScorer.of(checkpoint.state, checkpoint.parts)
 
     @staticmethod
     def of(state: Mapping[str, Any], parts: Callable[[str], Iterable[Part]]) -> "DeepScorer":
@@ -93,7 +88,7 @@ class DeepScorer:
         return logits
 
     def _attended(self, batch: Batch) -> Array:
-        examples = np.repeat(np.arange(len(batch)), np.diff(batch.offsets))
+        examples = batch.examples
         history = np.flatnonzero(batch.fields == self._shape["history"])
         items = np.flatnonzero(batch.fields == self._shape["item"])
         items = items[np.diff(examples[items], prepend=-1) > 0]

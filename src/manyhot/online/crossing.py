@@ -9,7 +9,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.schema import Schema
 from manyhot.evaluation.metrics import metrics_for, probabilities
-from manyhot.kernels.cpu.examples import cross_ids, first_features
+from manyhot.kernels.cpu.examples import cross_gain, cross_ids, first_features
 from manyhot.online.learner import Learner
 from manyhot.online.settings import Settings
 
@@ -17,6 +17,7 @@ MAX_CROSSES = 16
 _MAX_COLUMNS = 48
 _MAX_MISSES = 5
 _LEAST_GAIN = 3e-4
+_RIDGE = 3.0
 _SINGLE_VALUED = ("id", "integer", "amount", "time")
 
 Pair = tuple[int, int]
@@ -78,13 +79,11 @@ def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
     else:
         chances = probabilities(outputs)
         slopes, curvatures = weights * (chances - sample.labels), weights * chances * (1 - chances)
-    mask = (2 << len(sample).bit_length()) - 1
+    terms = np.stack([slopes, curvatures], 1).astype(np.float32)
+    sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
 
     def gain(left: Array, right: Array) -> float:
-        cells = _cross(left, right) & mask
-        slope, curvature = (np.bincount(cells, x).take(cells) - x for x in (slopes, curvatures))
-        steps = slope / (curvature + 3)
-        return float(steps @ (slopes - curvatures * steps / 2))
+        return cross_gain(left, right, terms, _RIDGE, sums)
 
     firsts = _first_ids(sample, schema)
     single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]

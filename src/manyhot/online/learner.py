@@ -24,9 +24,9 @@ from manyhot.data.batch import Batch
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
 from manyhot.kernels.cpu.blend import PRIOR, TERMS, blend
-from manyhot.kernels.cpu.linear import LANES, learn_kernel, score
+from manyhot.kernels.cpu.linear import LANES, learn_kernel
 from manyhot.online.ages import Ages
-from manyhot.online.scorer import fold
+from manyhot.online.scorer import LiveScorer, fold
 from manyhot.online.settings import Settings
 from manyhot.online.targets import Scaled, Targets
 from manyhot.table.table import Table
@@ -99,18 +99,10 @@ class Learner:
         return rows
 
     def logits(self, batch: Batch) -> Array:
-        rows = self.table.find(batch.fields, batch.ids)
-        weights = fold(self.table.rows[rows, :LANES], self._blend)[:, None]
-        raw = np.full(len(batch), fold(self._bias[:1], self._blend)[0] + self._blend[LANES])
-        score(
-            weights, np.where(rows < 0, -1, np.arange(len(rows))), batch.values, batch.offsets, raw
-        )
-        scale, offset = self.targets.output()
-        logits: Array = raw * scale + offset
-        return logits
+        return self.scorer().logits(batch)
 
-    def scorer(self) -> "Learner":
-        return self
+    def scorer(self) -> LiveScorer:
+        return LiveScorer(self.table, self._dense())
 
     def finish(self) -> None:
         """Bring the table within its bounds, at the end of a log."""
@@ -140,16 +132,7 @@ class Learner:
             "step": self.table.step,
             "lookups": self.table.lookups,
         }
-        scale, offset = map(np.array, self.targets.output())
-        dense = {
-            "lanes": self._lanes,
-            "bias": self._bias,
-            "blend": self._blend,
-            "blend_system": self._blend_system,
-            "scale": scale,
-            "offset": offset,
-        }
-        yield state, {"dense": [dense], "table": self.table.parts()}
+        yield state, {"dense": [self._dense()], "table": self.table.parts()}
 
     @staticmethod
     def load(checkpoint: Checkpoint, settings: Settings) -> "Learner":
@@ -163,6 +146,11 @@ class Learner:
         for part in checkpoint.parts("table"):
             learner.table.restore(part)
         return learner
+
+    def _dense(self) -> dict[str, Array]:
+        scale, offset = map(np.array, self.targets.output())
+        lanes = {"lanes": self._lanes, "bias": self._bias, "blend": self._blend}
+        return lanes | {"blend_system": self._blend_system, "scale": scale, "offset": offset}
 
     def _end_step(self) -> None:
         self.table.end_step()

@@ -1,9 +1,9 @@
-"""Rearrange examples whose features are runs of (field, ID, value)."""
+"""Rearrange and cross examples whose features are runs of (field, ID, value)."""
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.hashing import combine
+from manyhot.kernels.cpu.hashing import GOLDEN, combine
 from manyhot.kernels.cpu.jit import kernel
 from manyhot.kernels.cpu.simd import prefetch
 
@@ -70,3 +70,24 @@ def cross_ids(left: Array, right: Array, out: Array) -> None:
     """The ID of each pair, as the encoder gives it to a cross."""
     for i in range(len(out)):
         out[i] = combine(combine(np.uint64(0), left[i]), right[i])
+
+
+@kernel
+def cross_gain(left: Array, right: Array, terms: Array, ridge: float, sums: Array) -> float:
+    """How far the loss falls if each row takes the Newton step of the others with its two IDs.
+
+    `terms` has each row's slope and curvature. `sums` is working space of 2**k such pairs.
+    """
+    mask, gain = np.uint64(len(sums) - 1), 0.0
+    for cell in range(len(sums)):
+        sums[cell, 0] = sums[cell, 1] = 0
+    for row in range(len(terms)):
+        place = combine(np.uint64(left[row]) * GOLDEN, right[row]) & mask
+        sums[place, 0] += terms[row, 0]
+        sums[place, 1] += terms[row, 1]
+    for row in range(len(terms)):
+        place = combine(np.uint64(left[row]) * GOLDEN, right[row]) & mask
+        slope, curvature = terms[row, 0], terms[row, 1]
+        step = (sums[place, 0] - slope) / (sums[place, 1] - curvature + ridge)
+        gain += step * (slope - curvature * step / 2)
+    return gain

@@ -82,13 +82,3 @@ def fold_lanes(lanes: Array, coefficients: Array, out: Array) -> None:
     """Blend each row's lanes into one weight."""
     for row in range(len(lanes)):
         out[row] = lane_sum(load(lanes, row * LANES, LANES) * load(coefficients, 0, LANES))
-
-
-@kernel
-def score(weights: Array, rows: Array, values: Array, offsets: Array, logits: Array) -> None:
-    """Add each example's weighted features to its logit. `weights` has one per row."""
-    for example in range(len(logits)):
-        for i in range(offsets[example], offsets[example + 1]):
-            prefetch(weights, rows[min(i + _AHEAD, len(rows) - 1)])
-            if rows[i] >= 0:
-                logits[example] += weights[rows[i], 0] * values[i]

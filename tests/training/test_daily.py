@@ -1,0 +1,101 @@
+"""Thinned negatives, and forgetting."""
+
+import numpy as np
+import pytest
+from logs import as_json, click_rows, predictions, read, write
+from training.support import saved, scores, state, table, train, words
+
+from manyhot.api.curve import MAX_POINTS
+from manyhot.api.training import Training, fit
+from manyhot.data.declared import Declared
+from manyhot.data.log import Log
+from manyhot.online.ages import Ages
+
+both_kinds = pytest.mark.parametrize(
+    "kind", [[], ["--model", "deepfm", "--epochs", 2]], ids=["linear", "deepfm"]
+)
+RATES = np.array([0.01, 0.03, 0.08])
+
+
+def rare_clicks(count, seed=0):
+    random = np.random.default_rng(seed)
+    site = np.arange(count) % 3
+    return table(click=(random.random(count) < RATES[site]).astype(int), site=words("s", site))
+
+
+def check_calibrated(folder):
+    found = predictions(folder / "model", write(folder / "sites.csv", rare_clicks(3)))
+    np.testing.assert_allclose(found, RATES, rtol=0.25)
+    assert found.sum() == pytest.approx(RATES.sum(), rel=0.1)
+
+
+@both_kinds
+def test_thinned_negatives_leave_the_model_calibrated(tmp_path, kind):
+    summary = train(tmp_path, rare_clicks(60_000), "--negative-rate", 0.1, *kind)
+    assert summary["thinned_rows"] == pytest.approx(0.9 * 0.96 * 60_000, rel=0.01)
+    assert summary["log_loss"] == pytest.approx(0.157, abs=0.012)
+    check_calibrated(tmp_path)
+
+
+@both_kinds
+def test_so_does_a_log_that_was_thinned_before(tmp_path, kind):
+    kept = np.random.default_rng(1).random(60_000) < 0.2
+    rows = [row for row, keep in zip(rare_clicks(60_000), kept, strict=True) if keep or row["click"]]
+    train(tmp_path, rows, "--sampled-at", 0.2, "--negative-rate", 0.5, *kind)
+    check_calibrated(tmp_path)
+
+
+@both_kinds
+def test_the_rate_may_change_from_day_to_day(tmp_path, kind):
+    train(tmp_path, rare_clicks(60_000), "--negative-rate", 0.1, *kind)
+    train(tmp_path, rare_clicks(300, seed=2), "--from", tmp_path / "model", *kind)
+    check_calibrated(tmp_path)
+
+
+def test_a_column_that_changes_by_the_day_does_not_take_the_intercept(tmp_path):
+    train(tmp_path, [row | {"day": "monday"} for row in rare_clicks(30_000)])
+    later = scores(tmp_path, [row | {"day": "tuesday"} for row in rare_clicks(30_000, seed=1)])
+    assert later["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def day_rows(day):
+    return [row | {"user": f"{day}-{n // 2}"} for n, row in enumerate(click_rows(1000, seed=day))]
+
+
+@both_kinds
+def test_idle_ids_are_forgotten_and_no_others(tmp_path, kind):
+    model = tmp_path / "model"
+    sizes = [train(tmp_path, day_rows(0), "--forget-after", 2000, "--cross", "none", *kind)["ids"]]
+    sizes += [train(tmp_path, day_rows(day), "--from", model, *kind)["ids"] for day in range(1, 6)]
+    assert max(sizes[2:]) < 1.2 * sizes[1]
+    for day, share in (2, 0), (4, 1), (5, 1):
+        _, batch = read(write(tmp_path / "day.csv", day_rows(day)), label="click")
+        users = batch.ids[batch.fields == 0]
+        for group in ["table", "embeddings"] if kind else ["table"]:
+            assert np.isin(users, saved(model, group, "id")).mean() == share
+    train(tmp_path, day_rows(6), "--from", model, "--forget-after", 0, *kind)
+    assert as_json("inspect", model)["ids"] >= sizes[-1] + 500
+    assert state(model)["rows"] == 7000
+
+
+def test_ages_stay_bounded_and_never_forget_too_early():
+    ages = Ages()
+    for step in range(1, 50_001):
+        ages.mark(100 * step, step)
+    assert len(ages.rows) <= 512
+    for idle_rows in (100, 5_000, 300_000, 4_000_000):
+        ages.swept_at = 0
+        idle_steps = 50_000 - ages.sweep(idle_rows, 5_000_000)
+        assert idle_rows <= 100 * idle_steps <= 1.3 * idle_rows
+
+
+def test_many_small_batches_equal_one_pass(tmp_path):
+    rows, plan = click_rows(1250), Training(Declared("click"), partial=True)
+    first = write(tmp_path / "first.csv", rows[:1000])
+    whole, _ = fit(Log([write(tmp_path / "all.csv", rows)]), plan)
+    model, _ = fit(Log([first]), plan)
+    for row in rows[1000:]:
+        model, _ = fit(Log([write(tmp_path / "one.csv", [row])], threads=1), plan, start=model)
+    _, batch = read(first, label="click")
+    np.testing.assert_array_equal(model.scorer().logits(batch), whole.scorer().logits(batch))
+    assert (len(model.curve) <= MAX_POINTS, model.curve[-1]["rows"]) == (True, 1250)
