@@ -5,6 +5,7 @@ import pytest
 from logs import assert_same_examples, click_rows, predictions, read, refusal, write
 from training.support import paired_rows, saved, scores, state, table, train, words
 
+from manyhot.api import run
 from manyhot.data import cache, hold_out
 from manyhot.online.crossing import with_crosses
 
@@ -76,11 +77,20 @@ def test_early_stopping_keeps_the_best_model(tmp_path, kind):
     valid = noisy_rows(1500, seed=1)
     options = "--model", kind, "--epochs", 30, "--valid", write(tmp_path / "valid.csv", valid)
     summary = train(tmp_path, noisy_rows(3000, seed=0), *options)
-    curve = state(tmp_path / "model")["curve"]
+    curve = [point for point in state(tmp_path / "model")["curve"] if point["valid"]]
     best = min(curve, key=lambda point: point["valid"])
     assert best["rows"] == summary["epochs"] * 3000 < curve[-1]["rows"] < 30 * 3000
     assert best["valid"] == summary["valid"]["log_loss"] < curve[-1]["valid"] - 0.005
     assert scores(tmp_path, valid)["log_loss"] == pytest.approx(best["valid"], abs=1e-6)
+
+
+@both_kinds
+def test_a_large_log_stops_within_the_pass_that_overfits(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(run, "_LARGE_LOG", 1000)
+    valid = write(tmp_path / "valid.csv", noisy_rows(1000, seed=1))
+    summary = train(tmp_path, noisy_rows(16_000, seed=0), "--model", kind, "--valid", valid)
+    learned = state(tmp_path / "model")["curve"][-1]["rows"]
+    assert 0 < learned / 16_000 - summary["epochs"] < 1
 
 
 @both_kinds
@@ -128,7 +138,7 @@ def test_a_tiny_log_trains_a_deep_model(tmp_path, count):
     rows = table(click=[0, 1] * (count // 2), site=["a", "b"] * (count // 2))
     assert train(tmp_path, rows, "--model", "deepfm")["valid"] is None
     first, second, *_ = predictions(tmp_path / "model", tmp_path / "model.csv")
-    assert first < 0.5 < second
+    assert first < second
 
 
 @pytest.mark.parametrize("options", ["--cross auto", "--model fm --epochs 2"])

@@ -68,9 +68,11 @@ def test_so_does_a_log_that_turns_out_sorted(tmp_path, monkeypatch):
 
 def test_so_does_a_large_log_whose_best_model_lies_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(hold_out, "MAX_ROWS", 800)
+    monkeypatch.setattr("manyhot.api.run._LARGE_LOG", 1000)
     rows = [row | {"noise": f"n{n // 2}"} for n, row in enumerate(click_rows(9000))]
-    check_broken_run(tmp_path, monkeypatch, rows, ("--epochs", 2), {"search", "top up"})
-    assert state(tmp_path / "model")["run"]["summary"]["epochs"] == 1
+    check_broken_run(tmp_path, monkeypatch, rows, ("--epochs", 9), {"search", "top up"})
+    saved = state(tmp_path / "model")
+    assert saved["run"]["summary"]["epochs"] * 8200 < saved["curve"][-1]["rows"]
 
 
 def check_broken_run(folder, monkeypatch, rows, options, expected_stages):
@@ -79,7 +81,7 @@ def check_broken_run(folder, monkeypatch, rows, options, expected_stages):
     arguments = "train", log, "--label", "click", "--out", out, *options, *EVERY, "--resume"
     with interrupted_after_each_save(monkeypatch, stages := []):
         while (result := command(*arguments, "--json"))[0] == 130:
-            assert len(stages) < 50
+            assert len(stages) < 100
     assert result[0] == 0, result[2]
     assert {*stages} == expected_stages
     assert lasting(json.loads(result[1])).keys() == lasting(unbroken).keys()

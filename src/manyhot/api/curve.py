@@ -27,9 +27,9 @@ class Curve:
     weight: float = 0.0
 
     def add(
-        self, outputs: Array, labels: Array, weights: Array, *, fresh: bool, marks: bool
+        self, outputs: Array, labels: Array, weights: Array, *, fresh: bool
     ) -> None:
-        """With `marks`, add a point whenever the rows have grown by an eighth."""
+        """Adds a point whenever the rows have grown by an eighth."""
         if fresh:
             self.progressive.add(outputs, labels, weights)
         if isinstance(self.progressive, SquaredMetrics):
@@ -40,8 +40,8 @@ class Curve:
             losses = np.log1p(np.exp(signed.clip(-MAX_LOGIT, MAX_LOGIT)))
         losses = losses * weights
         while len(losses):
-            window = max(self._marked() // 8, _FIRST_WINDOW) if marks else np.inf
-            count = int(min(window - self.rows, len(losses)))
+            window = max(self._marked() // 8, _FIRST_WINDOW)
+            count = min(window - self.rows, len(losses))
             self.rows += count
             self.loss += float(losses[:count].sum())
             self.weight += float(weights[:count].sum())
@@ -52,8 +52,10 @@ class Curve:
     def mark(self, valid: float | None = None) -> None:
         if self.rows:
             train = float(f"{self.loss / self.weight:.6g}")
-            self.points.append({"rows": self._marked() + self.rows, "train": train, "valid": valid})
+            self.points.append({"rows": self._marked() + self.rows, "train": train, "valid": None})
             self.rows, self.loss, self.weight = 0, 0.0, 0.0
+        if valid is not None:
+            self.points[-1] = self.points[-1] | {"valid": valid}
         if len(self.points) > MAX_POINTS:
             del self.points[1:-1:2]
 

@@ -19,6 +19,7 @@ from manyhot.online.targets import unthinned
 STREAM, SEARCH, REFIT, TOP_UP = "stream", "search", "refit", "top up"
 _ENDLESS = 2**62
 _LEAST_GAIN = 1e-4
+_LARGE_LOG = 200_000
 _PASSES_WITHOUT_VALIDATION = 5
 
 
@@ -31,6 +32,7 @@ class Place:
     best_at: int = 0
     gained_at: int = 0
     best_loss: float | None = None
+    mid_pass_loss: float | None = None
     best_metrics: dict[str, Any] = field(default_factory=dict)
 
 
@@ -77,7 +79,7 @@ class Run:
             return sample_of(rows)
 
         self.state = resumed or self._begin(self._origin.model(self._origin.schema, sample), STREAM)
-        self._pass(rows, _ENDLESS, _ENDLESS, lambda: feed.share)
+        self._pass(rows, _ENDLESS, lambda: feed.share)
         self.state.curve.mark()
 
     def search(self, split: Split, resumed: RunState | None) -> None:
@@ -107,7 +109,7 @@ class Run:
                 state.model = restore(best, self._training.device) if best else start(again=False)
             place.stage, place.done, state.best = REFIT if anew else TOP_UP, 0, None
         if anew:
-            self._passes(split.everything, split.all_rows, place.best_at * split.all_rows // size)
+            self._passes(split.everything, split.all_rows, place.best_at // size * split.all_rows)
         elif refit:
             self._passes(split.valid, held, held)
 
@@ -137,13 +139,12 @@ class Run:
             return place.done % size / size if judge else place.done / limit
 
         while place.done < limit and not (judge and judge.has_stopped):
-            self._pass(RowStream(read(place.done // size)), size, limit, share, judge)
+            self._pass(RowStream(read(place.done // size)), size, share, judge)
 
     def _pass(
         self,
         rows: RowStream,
         size: int,
-        limit: int,
         share: Callable[[], float | None],
         judge: "_Judge | None" = None,
     ) -> None:
@@ -152,7 +153,7 @@ class Run:
         number, skipped = divmod(place.done, size)
         for _ in rows.take(skipped):
             self._report(Progress("Resuming", place.done))
-        end, fresh = min((number + 1) * size, limit), number == 0
+        end, fresh = (number + 1) * size, number == 0
         title = "Training" if place.stage in (STREAM, SEARCH) else "Refitting"
         title += f", pass {number + 1}" if judge else ""
         while place.done < end:
@@ -161,13 +162,13 @@ class Run:
             count, before = end - place.done, place.done
             if min(to_check, to_save) < min(count, _ENDLESS // 2):
                 count = min(learner.whole_steps(min(to_check, to_save), fresh=fresh), count)
-            for batch, outputs in learner.learn(
-                rows.take(count), fresh=fresh, overlap=self._overlap
-            ):
+            span = None if place.stage == STREAM else (end - place.done, size)
+            how = {"fresh": fresh, "overlap": self._overlap}
+            for batch, outputs in learner.learn(rows.take(count), span=span, **how):
                 place.done += len(batch)
                 if place.stage in (STREAM, SEARCH):
                     weights = unthinned(batch, learner.targets.negative_rate)
-                    state.curve.add(outputs, batch.labels, weights, fresh=fresh, marks=not judge)
+                    state.curve.add(outputs, batch.labels, weights, fresh=fresh)
                 self._report(Progress(title, place.done, share(), state.curve.progressive.loss))
             if place.done - before < count:
                 return
@@ -182,21 +183,21 @@ class Run:
 
 
 class _Judge:
-    """Validates a few times in each pass. Only a model that has met every row can be the best."""
+    """Validates after each pass. On a large log it also looks within the later ones."""
 
     def __init__(self, split: Split, state: RunState, limit: int, *, keep_best: bool) -> None:
         self._split, self._state, self._limit, self._keep_best = split, state, limit, keep_best
-        size = split.training_rows
-        checks = min(max(size // (20 * split.valid_rows), min(size // 2048, 4), 1), 32)
+        size = self._size = split.training_rows
+        checks = min(max(size // (2 * split.valid_rows), 1), 8) if size >= _LARGE_LOG else 1
         self._interval = math.ceil(size / checks)
         # A small log's validation loss wanders, and its passes are cheap.
-        self._patience = min(max(2 * size, 20_000), 100_000)
+        self._patience = max(size * (1 if size >= _LARGE_LOG else 2), 20_000)
         self.has_stopped = False
 
     def rows_to_check(self) -> int:
-        size = self._split.training_rows
-        within = self._state.place.done % size
-        return min(self._interval - within % self._interval, size - within)
+        number, within = divmod(self._state.place.done, self._size)
+        left = self._size - within
+        return min(self._interval - within % self._interval, left) if number else left
 
     def check(self) -> None:
         state, place = self._state, self._state.place
@@ -204,15 +205,19 @@ class _Judge:
         for batch in self._split.valid():
             weights = unthinned(batch, self._split.valid_negative_rate)
             metrics.add(state.model.learner.logits(batch), batch.labels, weights)
-        assert metrics.loss is not None
-        state.curve.mark(metrics.loss)
-        if place.done < self._split.training_rows:
+        loss, earlier = metrics.loss, place.mid_pass_loss
+        assert loss is not None
+        state.curve.mark(loss)
+        best = math.inf if place.best_loss is None else place.best_loss
+        if place.done % self._size:
+            # Rates are high early in a pass, so a worse loss means overfitting only if it rises.
+            self.has_stopped = earlier is not None and loss > max(earlier, best)
+            place.mid_pass_loss = loss
             return
-        if place.best_loss is None or metrics.loss < place.best_loss * (1 - _LEAST_GAIN):
+        if loss < best * (1 - _LEAST_GAIN):
             place.gained_at = place.done
-        self.has_stopped = place.done - place.gained_at >= self._patience
-        if place.best_loss is None or metrics.loss < place.best_loss:
-            place.best_at, place.best_loss = place.done, metrics.loss
-            place.best_metrics = metrics.summary()
+        self.has_stopped, place.mid_pass_loss = place.done - place.gained_at >= self._patience, None
+        if loss < best:
+            place.best_at, place.best_loss, place.best_metrics = place.done, loss, metrics.summary()
             if self._keep_best and place.done < self._limit and not self.has_stopped:
                 state.best = Snapshot.of(state.model)

@@ -112,7 +112,7 @@ def _summary(state: RunState, feed: Feed, split: Split | None, *, shuffled: bool
         "thinned_rows": feed.rows - feed.skipped - feed.kept,
         "total_rows": model.rows,
         **state.curve.progressive.summary(),
-        "epochs": 1 if split is None else round(place.best_at / split.training_rows, 2),
+        "epochs": 1 if split is None else place.best_at // split.training_rows,
         "valid": valid and valid | place.best_metrics,
         **model.learner.sizes(),
         "shuffled": shuffled,

@@ -34,7 +34,7 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if summary["thinned_rows"]:
         yield "Negatives left out", f"{summary['thinned_rows']:,}"
     if valid or summary["epochs"] != 1:
-        yield "Passes", f"{summary['epochs']:g}" + _REFITS[valid and valid["refit"]]
+        yield "Passes", f"{summary['epochs']}" + _REFITS[valid and valid["refit"]]
     yield from _metrics("Progressive", summary)
     if valid:
         held = f", held out ({valid['hold_out']})" if valid["hold_out"] else ""

@@ -19,7 +19,7 @@ from manyhot.data.rows import RowStream
 from manyhot.data.schema import Schema
 from manyhot.deep.history import attention_fields
 from manyhot.deep.models import DCN, DIN, FM, DeepFM, WideAndDeep
-from manyhot.deep.optimizers import optimizers_for
+from manyhot.deep.optimizers import optimizers_for, set_pace
 from manyhot.deep.scorer import TABLE_GROUPS, DeepScorer
 from manyhot.errors import InputError
 from manyhot.kernels.cpu.examples import sort_into_bags
@@ -34,7 +34,6 @@ from manyhot.ragged import Ragged
 from manyhot.saving.packing import packed, unpack
 
 MODELS: dict[str, type[WideAndDeep]] = {"fm": FM, "deepfm": DeepFM, "dcn": DCN, "din": DIN}
-WIDE_SHARE = 0.5
 _MIN_BATCH, _MAX_BATCH = 32, 4096
 _MAX_BATCH_NUMBERS = 1 << 23
 _GROUPS = {"dense": "torch"} | {f"table {layer}.table": x for layer, x in TABLE_GROUPS.items()}
@@ -90,21 +89,27 @@ class DeepLearner:
         rate, beta = best_lane(sample, squared=squared)
         settings = replace(settings, dim=shape["dim"])
         return DeepLearner(
-            kind, shape, settings, Targets(squared), device, (rate * WIDE_SHARE, beta)
+            kind, shape, settings, Targets(squared), device, (rate, beta)
         )
 
     def learn(
-        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False
+        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False, span: tuple[int, int] | None = None
     ) -> Iterator[tuple[Batch, Array]]:
-        """Yields the rows of each step, with their predictions from before it."""
+        """Yields the rows of each step, with their predictions from before it.
+
+        `span` is the rows left in this pass and its length. Where it is known, the rates fall
+        to zero by the end, which leaves a model free of the last few batches' noise.
+        """
         for table in self.tables.values():
             table.counting = fresh
         self.optimizers[1].param_groups[0]["fresh"] = float(fresh)
         self.module.train()
-        rows = RowStream(batches)
+        rows, (left, length) = RowStream(batches), span or (0, 0)
         with _one_thread(), torch.enable_grad():
             while batch := rows.next(self.batch_size(self.targets.rows)):
                 scaled = self.targets.scaled(batch, fresh=fresh)
+                set_pace(self.optimizers, left / length if length else 1.0)
+                left -= len(batch)
                 raw = self._step(batch, scaled)
                 if self.tables:
                     self.ages.mark(self.targets.rows, self.tables["table"].clock()["step"])

@@ -1,5 +1,6 @@
 """How `manyhot train` updates each part of a deep model."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from manyhot.optim import FTRL, Optimizer, State
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 10.0
 NETWORK_RATE = 0.002
+# Of the rate that suits a linear model, which learns alone and in one pass.
+WIDE_SHARE = 0.5
+# The last share of a pass, in which the rates fall.
+COOLING = 0.7
 
 
 class AdagradWithPrior(Optimizer):
@@ -44,7 +49,13 @@ def optimizers_for(
     for name, parameter in model.named_parameters():
         parts[homes.get(name.partition(".")[0], "network")].append(parameter)
     return (
-        FTRL(parts["wide"], wide_rate, beta=wide_beta),
+        FTRL(parts["wide"], wide_rate * WIDE_SHARE, beta=wide_beta),
         AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE, EMBEDDING_PRIOR),
         torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
     )
+
+
+def set_pace(optimizers: Iterable[torch.optim.Optimizer], share_left: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * min(share_left / COOLING, 1)

@@ -20,7 +20,8 @@ class Ages:
 
     def mark(self, rows: int, step: int) -> None:
         if rows == self.rows[-1]:
-            return  # A later pass over the same rows makes no ID older.
+            self.steps[-1] = step  # A later pass over the same rows makes no ID older.
+            return
         self.rows.append(rows)
         self.steps.append(step)
         if len(self.rows) > _MAX_MARKS:

@@ -65,12 +65,13 @@ class Learner:
         self._learn = _kernel(settings.l1 > 0)
 
     def learn(
-        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False
+        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False, span: tuple[int, int] | None = None
     ) -> Iterator[tuple[Batch, Array]]:
         """Yields the examples again, each with its logit from before its label was seen.
 
         Weights are above 0. Examples that are not `fresh` have been learned before, and are not
-        counted again. With `overlap`, IDs are looked up while a second thread learns.
+        counted again. With `overlap`, IDs are looked up while a second thread learns. The
+        lanes keep their rates whatever the `span`.
         """
         table = self.table
         running: deque[Future[tuple[Batch, Array]]] = deque()
