@@ -151,7 +151,9 @@ def test_a_daily_job_keeps_its_model_until_the_day_is_learned_once(tmp_path, mon
     notes = write(model / "checkpoint" / "notes.txt", "mine")
     for _ in range(2):
         printed(*arguments)
-        np.testing.assert_array_equal(*(predictions(x, day) for x in (model, tmp_path / "unbroken")))
+        np.testing.assert_array_equal(
+            *(predictions(x, day) for x in (model, tmp_path / "unbroken"))
+        )
     assert [*(model / "checkpoint").iterdir()] == [notes]
     write(day, click_rows(seed=2))
     assert as_json(*arguments)["total_rows"] == 6000

@@ -26,9 +26,7 @@ class Curve:
     loss: float = 0.0
     weight: float = 0.0
 
-    def add(
-        self, outputs: Array, labels: Array, weights: Array, *, fresh: bool
-    ) -> None:
+    def add(self, outputs: Array, labels: Array, weights: Array, *, fresh: bool) -> None:
         """Adds a point whenever the rows have grown by an eighth."""
         if fresh:
             self.progressive.add(outputs, labels, weights)

@@ -34,7 +34,12 @@ class Learner(Protocol):
     targets: Targets
 
     def learn(
-        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False, span: tuple[int, int] | None = None
+        self,
+        batches: Iterable[Batch],
+        *,
+        fresh: bool = True,
+        overlap: bool = False,
+        span: tuple[int, int] | None = None,
     ) -> Iterator[tuple[Batch, Array]]: ...
     def whole_steps(self, rows: int, *, fresh: bool) -> int: ...
     def logits(self, batch: Batch) -> Array: ...

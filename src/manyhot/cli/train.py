@@ -17,10 +17,10 @@ from manyhot.cli.options import (
     open_log,
 )
 from manyhot.cli.printing import print_json
-from manyhot.wording import printable
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_summary
 from manyhot.errors import InputError
+from manyhot.wording import printable
 
 
 def _column_option(name: str, metavar: str, text: str) -> Any:

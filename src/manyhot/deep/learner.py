@@ -88,12 +88,15 @@ class DeepLearner:
         squared = schema.loss == "squared"
         rate, beta = best_lane(sample, squared=squared)
         settings = replace(settings, dim=shape["dim"])
-        return DeepLearner(
-            kind, shape, settings, Targets(squared), device, (rate, beta)
-        )
+        return DeepLearner(kind, shape, settings, Targets(squared), device, (rate, beta))
 
     def learn(
-        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False, span: tuple[int, int] | None = None
+        self,
+        batches: Iterable[Batch],
+        *,
+        fresh: bool = True,
+        overlap: bool = False,
+        span: tuple[int, int] | None = None,
     ) -> Iterator[tuple[Batch, Array]]:
         """Yields the rows of each step, with their predictions from before it.
 

@@ -65,7 +65,12 @@ class Learner:
         self._learn = _kernel(settings.l1 > 0)
 
     def learn(
-        self, batches: Iterable[Batch], *, fresh: bool = True, overlap: bool = False, span: tuple[int, int] | None = None
+        self,
+        batches: Iterable[Batch],
+        *,
+        fresh: bool = True,
+        overlap: bool = False,
+        span: tuple[int, int] | None = None,
     ) -> Iterator[tuple[Batch, Array]]:
         """Yields the examples again, each with its logit from before its label was seen.
 
