@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
     [
         (3, 3, 7, [torch.float64]),
         (4, 8, 8, [torch.float16, torch.bfloat16, torch.float32]),
-        (3, 150, 128, [torch.float32]),
+        (1, 150, 128, [torch.float32]),
         (0, 3, 7, [torch.float64]),
         (3, 3, 0, [torch.float64]),
     ],

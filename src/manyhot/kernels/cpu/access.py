@@ -135,6 +135,19 @@ def add_at(_: Any, array: Any, positions: Any, vector: Any) -> Any:
 
 
 @instruction
+def prefetch_each(_: Any, array: Any, positions: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        for lane in map(_INT32, range(positions.lanes)):
+            pointer = builder.gep(data, [builder.extract_element(values[1], lane)])
+            hints = _INT32(0), _INT32(3), _INT32(1)
+            byte = builder.bitcast(pointer, cgutils.voidptr_t)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, *hints)
+
+    return types.void(array, positions), emit
+
+
+@instruction
 def read_one(_: Any, array: Any, index: Any, model: Any) -> Any:
     """One element, as a number of the type of `model`."""
 

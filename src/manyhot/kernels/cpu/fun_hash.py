@@ -14,13 +14,15 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu import parallel, simd
-from manyhot.kernels.cpu.access import add_at, gather, lanes_for, read, write
+from manyhot.kernels.cpu.access import add_at, gather, lanes_for, prefetch_each, read, write
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
 from manyhot.kernels.cpu.jit import inline, kernel
 
 _LOW_HALF, _HALF = np.uint64(2**32 - 1), np.uint64(32)
 _GATHER_LANES, _SHORTEST_RUN, _LONGEST_RUN = 16, 4, 32
-_ENTRIES_AHEAD = 16
+_ENTRIES_AHEAD, _GATHERS_AHEAD = 16, 3
+# Beyond this many, it pays to hash twice in order to prefetch.
+_CACHED_WEIGHTS = 2**21
 _MOST_PARTS, _MOST_PART_BYTES = 16, 2**26
 
 
@@ -188,6 +190,15 @@ def _prefetch_run(
     simd.prefetch(weight, slot + lanes - 1)
 
 
+@inline
+def _prefetch_scattered(weight: Array, states: Array, entry: int, number: int, chunk: Any) -> None:
+    state, size = (
+        states[min(entry + _GATHERS_AHEAD, len(states) - 1), number],
+        np.uint64(len(weight)),
+    )
+    prefetch_each(weight, _first_slot(state, chunk[2], size) + chunk[3])
+
+
 def _run_length(block: int) -> int:
     """How many outputs one vector can read as neighbours; 1 where it must gather them."""
     run = math.gcd(block, _LONGEST_RUN)
@@ -225,6 +236,8 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                     for entry in range(offsets[row], offsets[row + 1]):
                         if is_run:
                             _prefetch_run(weight, states, entry, number, chunk, zeros)
+                        elif len(weight) > _CACHED_WEIGHTS:
+                            _prefetch_scattered(weight, states, entry, number, chunk)
                         state = states[entry, number]
                         fetched = _fetch(weight, state, chunk, is_run, zeros)
                         signed = simd.negate_by_bits(fetched, _signs(state, output))
@@ -252,6 +265,8 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                     for entry in range(offsets[row], offsets[row + 1]):
                         if is_run:
                             _prefetch_run(weight, states, entry, number, chunk, zeros)
+                        elif len(weight) > _CACHED_WEIGHTS:
+                            _prefetch_scattered(weight, states, entry, number, chunk)
                         state = states[entry, number]
                         terms = _fetch(weight, state, chunk, is_run, zeros) * incoming
                         terms = simd.where(numbers < width - output, terms, zeros)
@@ -286,6 +301,8 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                         for entry in range(offsets[row], offsets[row + 1]):
                             if is_run:
                                 _prefetch_run(sums, states, entry, number, chunk, zeros)
+                            elif len(sums) > _CACHED_WEIGHTS:
+                                _prefetch_scattered(sums, states, entry, number, chunk)
                             state = states[entry, number]
                             terms = incoming * (values[entry] * alpha[number])
                             terms = simd.where(numbers < width - output, terms, zeros)

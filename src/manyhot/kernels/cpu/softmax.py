@@ -1,4 +1,4 @@
-"""Softmax over each row's entries. `values` is (entries, heads), and `out` may be an input."""
+"""Softmax over each row's entries. Arrays are (entries, heads), and `out` may be the first."""
 
 import functools
 from collections.abc import Callable
@@ -55,6 +55,31 @@ def _reciprocal(total: Any, one: Any) -> Any:
     return one / simd.where(total == 0, one, total)
 
 
+@inline
+def _spare_end(first: Array, out: Array, offsets: Array, stop: int) -> int:
+    """Up to here a store may run over its row's end, since later rows of this piece mend that.
+
+    Masked stores are slow without AVX-512.
+    """
+    return 0 if first.ctypes.data == out.ctypes.data else int(offsets[stop])
+
+
+@inline
+def _read_tail(values: Array, at: int, end: int, fill: Any) -> Any:
+    lanes = simd.lane_count(fill)
+    if at + lanes > len(values):
+        return read(values, at, end - at, fill)
+    return simd.where(simd.lane_numbers(fill) < end - at, read(values, at, lanes, fill), fill)
+
+
+@inline
+def _write_tail(out: Array, at: int, end: int, spare_end: int, tail: Any) -> None:
+    if at + simd.lane_count(tail) <= spare_end:
+        simd.store(out, at, tail)
+    else:
+        write(out, at, end - at, tail)
+
+
 @functools.cache
 def _along_rows(real: Any, lanes: int) -> tuple[Callable[..., None], Callable[..., None]]:
     """For one head: the lanes hold neighbouring entries."""
@@ -62,11 +87,12 @@ def _along_rows(real: Any, lanes: int) -> tuple[Callable[..., None], Callable[..
     @kernel
     def forward(start: int, stop: int, values: Array, offsets: Array, out: Array) -> None:
         lowest, zeros = simd.splat(real(-np.inf), lanes), simd.splat(real(0), lanes)
+        spare_end = _spare_end(values, out, offsets, stop)
         for row in range(start, stop):
             first, end = offsets[row], offsets[row + 1]
             # The row's last vector, which may be partial, stays in registers throughout.
             last = first + max(end - first - 1, 0) // lanes * lanes
-            tail = read(values, last, end - last, lowest)
+            tail = _read_tail(values, last, end, lowest)
             largest = tail
             for at in range(first, last, lanes):
                 largest = _larger(largest, simd.load(values, at, lanes))
@@ -80,18 +106,18 @@ def _along_rows(real: Any, lanes: int) -> tuple[Callable[..., None], Callable[..
             scale = _reciprocal(simd.lane_sum(total + tail), real(1))
             for at in range(first, last, lanes):
                 simd.store(out, at, simd.load(out, at, lanes) * scale)
-            write(out, last, end - last, tail * scale)
+            _write_tail(out, last, end, spare_end, tail * scale)
 
     @kernel
     def backward(
         start: int, stop: int, grad: Array, result: Array, offsets: Array, out: Array
     ) -> None:
-        zeros = simd.splat(real(0), lanes)
+        zeros, spare_end = simd.splat(real(0), lanes), _spare_end(grad, out, offsets, stop)
         for row in range(start, stop):
             first, end = offsets[row], offsets[row + 1]
             last = first + max(end - first - 1, 0) // lanes * lanes
-            tail_grad = read(grad, last, end - last, zeros)
-            tail = read(result, last, end - last, zeros)
+            tail_grad = _read_tail(grad, last, end, zeros)
+            tail = _read_tail(result, last, end, zeros)
             total = tail_grad * tail
             for at in range(first, last, lanes):
                 total += simd.load(grad, at, lanes) * simd.load(result, at, lanes)
@@ -99,7 +125,7 @@ def _along_rows(real: Any, lanes: int) -> tuple[Callable[..., None], Callable[..
             for at in range(first, last, lanes):
                 centred = simd.load(grad, at, lanes) - mean
                 simd.store(out, at, centred * simd.load(result, at, lanes))
-            write(out, last, end - last, (tail_grad - mean) * tail)
+            _write_tail(out, last, end, spare_end, (tail_grad - mean) * tail)
 
     return forward, backward
 
