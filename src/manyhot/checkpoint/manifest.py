@@ -2,9 +2,10 @@
 
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from manyhot.errors import CheckpointError
 
@@ -40,5 +41,5 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     return manifest
 
 
-def _checksum(manifest: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
+def _checksum(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(manifest, sort_keys=True).encode())

@@ -2,12 +2,12 @@
 
 import json
 import os
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -17,7 +17,7 @@ from manyhot.errors import CheckpointError
 Part = Mapping[str, Array]
 
 
-def write_part(path: Path, part: Part) -> int:
+def write_part(path: Path, part: Part) -> str:
     """Write the file and return its checksum.
 
     Of the library's two writers, one copies every array and so doubles the time; the other
@@ -38,7 +38,7 @@ def write_part(path: Path, part: Part) -> int:
     return checksum_of(arrays)
 
 
-def read_part(path: Path, checksum: int) -> dict[str, Array]:
+def read_part(path: Path, checksum: str) -> dict[str, Array]:
     try:
         part = load_file(path)
     except FileNotFoundError:
@@ -61,12 +61,13 @@ def write_durably(path: Path, pieces: Iterable[Any]) -> None:
         raise
 
 
-def checksum_of(part: Part) -> int:
-    checksum = 0
+def checksum_of(part: Part) -> str:
+    """XXH3, since CRC-32 would take as long as reading the file."""
+    checksum = xxhash.xxh3_64()
     for name, array in sorted(part.items()):
-        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
-        checksum = zlib.crc32(_bytes_of(array), checksum)
-    return checksum
+        checksum.update(f"{name} {array.dtype.str} {array.shape}".encode())
+        checksum.update(_bytes_of(array))
+    return checksum.hexdigest()
 
 
 def _bytes_of(array: Array) -> memoryview:

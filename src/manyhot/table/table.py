@@ -22,6 +22,7 @@ _MIN_LOAD = 0.5
 _MIN_SLOTS = 64
 _SLOTS_PER_PIECE = 1 << 19
 _BYTES_PER_PIECE = 64 << 20
+_BYTES_IN_CACHE = 256 << 10
 _ANY_WARMTH = np.uint64(2**64 - 1)
 
 
@@ -246,8 +247,11 @@ class Table:
 
         new_rows = size if present else 0
         self.reserve(first + new_rows, self.waiting + size - new_rows)
-        for name, span in present.items():
-            self.rows[first : first + size, span] = part[name]
+        rows, length = self.rows[first : first + new_rows], _BYTES_IN_CACHE // self.rows.strides[0]
+        for start in range(0, new_rows, length + 1):
+            piece = slice(start, start + length + 1)
+            for name, span in present.items():
+                rows[piece, span] = part[name][piece]
         self._sizes[ROWS_USED] += new_rows
         added = index.place_all(slots, self._slots)
         self._sizes[SLOTS_USED] += added

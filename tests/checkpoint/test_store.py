@@ -1,0 +1,152 @@
+"""The checkpoint folder: its format, and what it does about damage and failure."""
+
+import json
+import os
+import threading
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from manyhot.checkpoint import manifest
+from manyhot.checkpoint.part import checksum_of
+from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
+from manyhot.errors import CheckpointError
+from manyhot.table.entry import ProbabilityEntry
+from manyhot.table.table import Table
+from manyhot.table.team import Team
+
+PART = {
+    "flags": np.array([True, False, True]),
+    "ids": np.array([-1, 2**63 - 1]),
+    "counts": np.arange(3, dtype=np.uint32),
+    "strided": np.arange(12, dtype=np.float32).reshape(3, 4).T,
+    "scalar": np.array(1.5, np.float16),
+    "empty": np.zeros((0, 4)),
+}
+
+
+def write(folder, version=1, parts=(PART,), replace=True):
+    write_checkpoint(folder, {"version": version}, {"arrays": parts}, replace=replace)
+
+
+def read(folder):
+    with read_checkpoint(folder) as checkpoint:
+        return checkpoint.state["version"], list(checkpoint.parts("arrays"))
+
+
+def test_arrays_return_as_they_were_and_any_safetensors_reader_opens_them(tmp_path):
+    write(tmp_path / "a" / "b")
+    (path,) = (tmp_path / "a" / "b").glob("*.safetensors")
+    for part in (*read(tmp_path / "a" / "b")[1], load_file(path)):
+        assert part.keys() == PART.keys()
+        for name, array in PART.items():
+            np.testing.assert_array_equal(part[name], array, strict=True)
+
+
+def test_many_parts_keep_their_order(tmp_path):
+    write(tmp_path, parts=({"n": np.full(1000 * (n % 3) + 1, n)} for n in range(20)))
+    assert [part["n"][0] for part in read(tmp_path)[1]] == list(range(20))
+
+
+def test_a_save_clears_what_killed_saves_left_and_spares_the_users_files(tmp_path):
+    users = [tmp_path / "notes.txt", tmp_path / "model.safetensors"]
+    leftover = tmp_path / "manyhot-0123456789abcdef-1-7.safetensors"
+    for path in (*users, leftover):
+        path.write_text("mine")
+    write(tmp_path, parts=(PART for _ in range(2) if not leftover.exists()))
+    assert len(read(tmp_path)[1]) == 2
+    write(tmp_path, 2)
+    assert len(list(tmp_path.iterdir())) == 4 and all(x.read_text() == "mine" for x in users)
+
+
+def test_places_that_must_not_be_written_are_refused(tmp_path):
+    write(tmp_path / "model")
+    with pytest.raises(CheckpointError, match="already holds"):
+        write(tmp_path / "model", 2, replace=False)
+    assert read(tmp_path / "model")[0] == 1
+    (tmp_path / "manifest.json").write_text('{"name": "an app"}')
+    with pytest.raises(CheckpointError, match="will not save over"):
+        write(tmp_path)
+    with pytest.raises(CheckpointError, match="cannot save"):
+        write(tmp_path / "manifest.json")
+    assert "an app" in (tmp_path / "manifest.json").read_text()
+
+
+@pytest.mark.parametrize("failing_call", range(4))
+def test_a_disk_error_before_the_commit_leaves_the_old_checkpoint(
+    failing_call, tmp_path, monkeypatch
+):
+    write(tmp_path)
+    files, calls = set(tmp_path.iterdir()), iter(range(9))
+
+    def sync(_):
+        if next(calls) == failing_call:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(CheckpointError, match=f"cannot save to {tmp_path}.*No space"):
+        write(tmp_path, 2, [PART, PART])
+    assert read(tmp_path)[0] == 1 and set(tmp_path.iterdir()) == files
+
+
+def test_an_interrupt_leaves_the_old_checkpoint(tmp_path):
+    def interrupted():
+        yield PART
+        raise KeyboardInterrupt
+
+    write(tmp_path)
+    files = set(tmp_path.iterdir())
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path, 2, interrupted())
+    assert read(tmp_path)[0] == 1 and set(tmp_path.iterdir()) == files
+
+
+@pytest.mark.parametrize("pattern", ["*.safetensors", "manifest.json"])
+def test_a_change_to_any_byte_is_reported_by_name(pattern, tmp_path):
+    write(tmp_path, parts=[{"ids": np.arange(3)}])
+    (path,) = tmp_path.glob(pattern)
+    whole = path.read_bytes()
+    flipped = (whole[:i] + bytes([x ^ 1]) + whole[i + 1 :] for i, x in enumerate(whole))
+    for damaged in (*flipped, b"", whole[:-1], whole + b"0"):
+        path.write_bytes(damaged)
+        with pytest.raises(CheckpointError, match=path.name):
+            read(tmp_path)
+    path.unlink()
+    with pytest.raises(CheckpointError, match=f"{path.name} is missing"):
+        read(tmp_path)
+
+
+def test_a_manifest_can_name_no_file_outside_and_no_later_format(tmp_path):
+    write(tmp_path)
+    path = tmp_path / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(CheckpointError, match="upgrade manyhot"):
+        read(tmp_path)
+    groups = {"arrays": [{"file": "../other.safetensors", "shard": 0, "checksum": ""}]}
+    path.write_bytes(manifest.encode_manifest({"state": {"version": 1}, "groups": groups}))
+    with pytest.raises(CheckpointError, match="stray file"):
+        read(tmp_path)
+
+
+def test_a_save_waits_for_a_reader(tmp_path):
+    write(tmp_path)
+    writer = threading.Thread(target=write, args=(tmp_path, 2))
+    with read_checkpoint(tmp_path) as checkpoint:
+        writer.start()
+        writer.join(0.2)
+        assert writer.is_alive() and len(list(checkpoint.parts("arrays"))) == 1
+    writer.join()
+    assert read(tmp_path)[0] == 2
+
+
+def test_the_hashes_that_checkpoints_depend_on_never_change():
+    fields, ids = np.arange(8, dtype=np.int32) % 2, np.arange(8) - 4 << 30
+    team = Team()
+    team.size = 64
+    table = Table({"weight": 2}, entry=ProbabilityEntry(0.5), seed=7, init_std=1.0)
+    rows = table.admit(fields, ids)
+    assert team.owners(fields, ids).tolist() == [49, 43, 3, 52, 41, 10, 8, 48]
+    assert rows.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
+    assert table.rows[0].tolist() == pytest.approx([0.7411215, 1.1944861])
+    assert checksum_of(PART) == "a41bb6c1a62f3aef"
