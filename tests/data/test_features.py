@@ -83,6 +83,15 @@ def test_a_parquet_list_equals_its_text(tmp_path, kind):
     assert_same_examples(text, read(tmp_path / "lists", label="y")[1])
 
 
+@pytest.mark.parametrize("kind", ["int8", "uint32", "int64", "uint64"])
+def test_parquet_integers_equal_their_text(tmp_path, kind):
+    values = [np.iinfo(kind).min, np.iinfo(kind).max, 0, None, 9, 10, 100]
+    pq.write_table(pa.table({"y": [1] * 7, "x": pa.array(values, kind)}), tmp_path / "typed")
+    assert_same_examples(
+        column(tmp_path / "log", values)[1], read(tmp_path / "typed", label="y")[1]
+    )
+
+
 def test_a_list_of_decimals_is_read_by_place(tmp_path):
     table = pa.table({"y": [1, 0, 1], "x": [[0.5, 8.5], [8.5, 0.5], [0.5, 0.1]]})
     pq.write_table(table, tmp_path / "lists")

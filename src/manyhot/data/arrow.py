@@ -9,13 +9,14 @@ import pyarrow.compute as pc
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
 from manyhot.errors import InputError
+from manyhot.kernels.cpu.text_columns import MAX_INTEGER_LENGTH, spell_integers, write_spans
 from manyhot.kernels.cpu.text_values import COMMA_UNKNOWN
 from manyhot.kernels.cpu.text_words import PADDING
 
 _CELLS_PER_BLOCK = 1 << 18
 _MAX_BLOCK_ROWS = 1 << 14
 _MAX_BLOCK_BYTES = 2**31 - 1 - PADDING
-_BINARY = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+_TEXTS = (pa.string(), pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType)
 
 
@@ -29,23 +30,29 @@ def arrow_cells(
     columns: dict[str, Any], source: str, *, first_record: int, share_read: float
 ) -> Cells:
     """`columns` are Arrow arrays of one length."""
-    pieces, bounds, size = [], [], 0
-    for name, column in columns.items():
+    pieces, size, rows = [], 0, len(next(iter(columns.values())))
+    edges, present = np.empty((len(columns), rows + 1), "i4"), np.ones((len(columns), rows), bool)
+    for place, (name, column) in enumerate(columns.items()):
         try:
-            offsets, content = _buffers(_as_text(column))
+            if pa.types.is_integer(column.type) and column.type != pa.uint64():
+                offsets, content = _integer_buffers(column)
+            else:
+                column = _as_text(column)
+                offsets, content = _buffers(column)
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             raise InputError(
                 f"{source}: column {excerpt(name)} has the type {column.type}, which cannot be "
                 "read; leave it out with --ignore"
             ) from None
         pieces.append(content[offsets[0] : offsets[-1]])
-        bounds.append(offsets + (size - offsets[0]))
+        edges[place] = offsets + (size - offsets[0])
+        if column.null_count:
+            present[place] = column.is_valid().to_numpy(zero_copy_only=False)
         size += len(pieces[-1])
         if size > _MAX_BLOCK_BYTES:
             raise InputError(f"{source}: column {excerpt(name)} has cells too long to read")
-    edges = np.array(bounds, np.int32).T
-    spans = np.empty((len(edges) - 1, len(columns), 2), np.int32)
-    spans[..., 0], spans[..., 1] = edges[:-1], edges[1:]
+    spans = np.empty((rows, len(columns), 2), np.int32)
+    write_spans(edges, present, spans)
     text = np.concatenate([*pieces, np.zeros(PADDING, np.uint8)])
     places = {name: place for place, name in enumerate(columns)}
     records = np.arange(first_record, first_record + len(spans))
@@ -61,7 +68,7 @@ def _as_text(column: Any) -> Any:
     if isinstance(column.type, _LISTS) and not isinstance(column.type, pa.MapType):
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-        lists = pa.ListArray.from_arrays(offsets, _as_text(column.flatten()))
+        lists = pa.ListArray.from_arrays(offsets, _as_text(column.flatten()).fill_null(b""))
         column = pc.binary_join(lists, LIST_SEPARATOR.encode())
     elif pa.types.is_floating(column.type):
         # Whole numbers print as integers, where Arrow would turn to exponents; NaN is empty.
@@ -72,9 +79,20 @@ def _as_text(column: Any) -> Any:
         column = pc.coalesce(integers, rest)
     elif pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
         column = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
-    elif not any(is_kind(column.type) for is_kind in _BINARY):
+    elif column.type not in _TEXTS and not pa.types.is_fixed_size_binary(column.type):
         column = column.cast(pa.string())
-    return column.cast(pa.binary()).fill_null(b"")
+    return column.view(pa.binary()) if column.type == pa.string() else column.cast(pa.binary())
+
+
+def _integer_buffers(column: Any) -> tuple[Array, Array]:
+    dtype = np.dtype(str(column.type))
+    values = np.frombuffer(column.buffers()[1], dtype, len(column), dtype.itemsize * column.offset)
+    offsets, text = (
+        np.empty(len(values) + 1, "i4"),
+        np.empty(len(values) * MAX_INTEGER_LENGTH, "u1"),
+    )
+    spell_integers(values.astype(np.int64), text, offsets)
+    return offsets, text
 
 
 def _buffers(column: Any) -> tuple[Array, Array]:

@@ -84,7 +84,7 @@ class Log:
             self._selection = Selection(*wanted, labelled=labelled, layout=schema.layout)
             blocks = self.blocks(self._selection, skip_empty=labelled)
         pairs = _encoded(
-            in_background(blocks) if self.threads > 2 else blocks,
+            in_background(blocks) if self.threads > 1 else blocks,
             Encoder(schema, labelled=labelled),
         )
         return in_background(pairs) if self.threads > 1 else pairs

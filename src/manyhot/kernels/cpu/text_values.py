@@ -23,6 +23,7 @@ _NO_BREAK, _NARROW, _EURO, _POUND = (
 _TRUE, _FALSE = (np.uint64(int.from_bytes(word, "little")) for word in (b"true", b"false"))
 _LOWER_CASE = np.uint64(0x2020202020)
 _ZEROS = np.uint64(0x3030303030303030)
+_TEN = np.uint64(10)
 _BUCKET_SALT = np.uint64(0xD6E8FEB86659FD93)
 _POWERS_OF_TEN = np.array([10.0**exponent for exponent in range(309)])
 
@@ -209,14 +210,16 @@ def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[
 
 
 @inline
-def _write_integer(value: int, out: Array) -> int:
-    out[0], length, rest = _MINUS, int(value < 0), abs(value)
-    while rest:
-        length, rest = length + 1, rest // 10
-    rest = abs(value)
-    for position in range(length - 1, int(value < 0) - 1, -1):
-        out[position], rest = _ZERO + rest % 10, rest // 10
-    return length
+def write_integer(value: int, out: Array, start: int) -> int:
+    """Returns the end of the text."""
+    rest = np.uint64(-value if value < 0 else value)
+    out[np.uint64(start)], first = _MINUS, start + (value < 0)
+    end, power = first + 1, _TEN
+    while rest >= power:
+        end, power = end + 1, power * _TEN
+    for position in range(end - 1, first - 1, -1):
+        out[np.uint64(position)], rest = np.uint64(_ZERO) + rest % _TEN, rest // _TEN
+    return end
 
 
 @kernel
@@ -228,7 +231,7 @@ def read_number(
     if length > 0:
         kind, amount = parse_number(spare, 0, length, True)
         if kind == DECIMAL and 1 <= abs(amount) < 1e15 and amount == np.floor(amount):
-            kind, length = INTEGER, _write_integer(int(amount), spare)  # as 6.74E+02 is
+            kind, length = INTEGER, write_integer(int(amount), spare, 0)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
     return (
