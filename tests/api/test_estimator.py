@@ -1,4 +1,6 @@
 import pickle
+import sys
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 
@@ -153,17 +155,32 @@ def test_requests_equal_the_file_for_every_kind_of_value(tmp_path):
             "seen": [n % 5, n % 7][: n % 3],
             "score": [None, float("nan"), 3.0, 1e17, 1e-7][n % 5],
             "flag": n % 2 == 0,
-            "note": ["a\0b", "plain"][n > 0],
+            "note": ["a\0b", "plain", "é" * 50][n % 3],
         }
         for n, row in enumerate(ROWS[:300])
     ]
     pq.write_table(pa.Table.from_pylist(rows), log := tmp_path / "log")
     printed("train", log, "--label", "click", "--cross", "at:seen", "--out", tmp_path / "model")
     estimator, wanted = mh.Classifier.load(tmp_path / "model"), predictions(tmp_path / "model", log)
-    assert estimator._predictor._requests.read_quickly(rows[1:])
+    assert estimator._predictor._requests.read_quickly(rows)
     singly = [estimator.predict_proba([row])[0, 1] for row in rows]
     assert singly == pytest.approx(wanted, abs=1e-6)
     assert estimator.predict_proba(rows * 40)[:, 1] == pytest.approx([*wanted] * 40, abs=1e-6)
+
+
+def test_unusual_requests_equal_their_text_and_leak_no_references(trained):
+    estimator = mh.Classifier.load(trained[0])
+    user = ROWS[0]["user"]
+    pairs = [(np.int64(user), str(user)), (2**70, str(2**70)), (b"x", "x"), (pd.NA, "")]
+    pairs += [(-(2**63), str(-(2**63))), ("x" * (2 << 20), "unknown"), ("\udcff", "unknown")]
+    for value, text in pairs:
+        request = [ROWS[0] | {"user": value}]
+        references = sys.getrefcount(value), sys.getrefcount(np.int64)
+        wanted = estimator.decision_function([OrderedDict(ROWS[0] | {"user": text})])
+        assert estimator.decision_function(request) == wanted
+        assert (sys.getrefcount(value), sys.getrefcount(np.int64)) == references
+    with pytest.raises(ValueError, match="row 2 of the request is a str"):
+        estimator.predict_proba([ROWS[0], "text"])
 
 
 def test_threads_share_one_model(trained):

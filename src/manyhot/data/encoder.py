@@ -117,8 +117,7 @@ class Encoder:
                     f"{cells.source}: the model reads lists in column {name}, and knows no "
                     "separator for text; give Parquet, or train with --multi"
                 )
-            many = column.separator is not None or column.role == "weighted"
-            if cells.forms and column.name in cells.forms and not many:
+            if cells.forms and column.name in cells.forms and not column.holds_many:
                 raise InputError(
                     f"{cells.source}: column {name} holds many values, but the model reads one"
                 )

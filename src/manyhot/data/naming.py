@@ -26,8 +26,7 @@ def feature_name(schema: Schema, cells: Cells, batch: Batch, feature: int) -> st
     for member in schema.crosses[field - len(schema.columns)]:
         column = schema.columns[number := schema.names.index(member)]
         ids = one.ids[one.fields == number]
-        many = column.role in ("multi", "vector", "weighted")
-        place, choice = divmod(place, len(ids) if many else 1)
+        place, choice = divmod(place, len(ids) if column.holds_many else 1)
         names.append(_name(column, cells, choice, ids[choice]))
     return " \N{MULTIPLICATION SIGN} ".join(names)
 

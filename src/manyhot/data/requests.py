@@ -1,9 +1,8 @@
-"""Turn a list of dicts into features, with as little Python as can be for each value."""
+"""Turn a list of dicts into features."""
 
-import operator
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import date, datetime
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from manyhot.data.schema import Schema
 from manyhot.data.selection import find_columns
 from manyhot.data.times import ORDERS
 from manyhot.errors import InputError
+from manyhot.kernels.cpu.python_rows import KNOWN_OBJECTS
 from manyhot.kernels.cpu.requests import request_features
 from manyhot.kernels.cpu.text_times import MAX_PARTS
 from manyhot.kernels.cpu.text_words import PADDING
@@ -23,6 +23,7 @@ Row = Mapping[Any, Any]
 _SOURCE = "the request"
 _QUICK_CELLS, _QUICK_BYTES, _QUICK_FEATURES = 1 << 16, 1 << 20, 1 << 17
 _CELLS_PER_BLOCK = 1 << 18
+_COLLECTIONS = (list, tuple, set, np.ndarray, Mapping)
 
 
 class Workspace(threading.local):
@@ -41,9 +42,14 @@ class Workspace(threading.local):
             orders = np.array([ORDERS[column.date_order] for column in schema.columns])
             times = np.empty((rows, count))
             time_work = orders, np.zeros((MAX_PARTS, 3), "i8"), np.empty(rows), np.empty(rows, "i1")
-        work = text, spans, number_room(), short
+        work = text, spans, number_room(), short, np.zeros(1, np.int64)
+        # Interned keys are found by their address, if the request's are literals.
+        self._objects: list[Any] = [*KNOWN_OBJECTS]
+        for column in schema.columns:
+            self._objects += sys.intern(column.name), cell_text if column.holds_many else _one_value
+        model = *feature_plan(schema), np.array([*map(id, self._objects)])
         self.arguments: tuple[Any, ...] = (
-            *(feature_plan(schema), work, times, time_work, np.empty((0, 0))),
+            *(model, work, times, time_work, np.empty((0, 0))),
             *(self.offsets, self.features),
         )
 
@@ -58,30 +64,14 @@ class RequestReader:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        names = schema.names
-        pick = operator.itemgetter(*names)
-        self._pick: Callable[[Row], Any] = pick if len(names) > 1 else lambda row: [pick(row)]
-        self._lists = [place for place, c in enumerate(schema.columns) if c.separator is not None]
-        if self._lists:
-            self._pick_plain, self._pick = self._pick, self._pick_with_lists
-        self._quick_rows = _QUICK_CELLS // len(names)
+        self._quick_rows = _QUICK_CELLS // len(schema.columns)
         self.workspace = Workspace(schema, self._quick_rows)
 
     def read_quickly(self, rows: Sequence[Row]) -> bool:
         """Fill the workspace. Returns False where that takes `read`, which also words errors."""
-        pick, spellings = self._pick, _SPELLINGS
-        try:
-            cells = [
-                value if type(value) is str else spellings[type(value)](value)
-                for row in rows
-                for value in pick(row)
-            ]
-            cells.append("")
-            joined = "\0".join(cells).encode()
-        except (LookupError, TypeError, ValueError):
-            return False
-        fits = len(joined) <= _QUICK_BYTES and len(rows) <= self._quick_rows
-        return fits and request_features(joined, len(rows), *self.workspace.arguments)
+        held = tuple(rows)
+        fits = len(held) <= self._quick_rows
+        return fits and request_features(id(held), len(held), *self.workspace.arguments)
 
     def read(self, rows: Sequence[Row]) -> Iterator[Batch]:
         encoder, names = Encoder(self._schema, labelled=False), self._schema.names
@@ -93,12 +83,6 @@ class RequestReader:
             cells.records[:] += start
             yield from encoder.encode(cells)
 
-    def _pick_with_lists(self, row: Row) -> list[Any]:
-        values = [*self._pick_plain(row)]
-        for place in self._lists:
-            values[place] = cell_text(values[place])
-        return values
-
     def _values(self, row: Row, number: int) -> Sequence[Any]:
         if not isinstance(row, Mapping):
             raise InputError(f"row {number} of {_SOURCE} is a {type(row).__name__}, not a dict")
@@ -109,8 +93,7 @@ class RequestReader:
         places = find_columns([*present] or names, keys, source)
         picked = [values[places[name]] if name in places else None for name in names]
         for column, value in zip(self._schema.columns, picked, strict=True):
-            many = column.separator is not None or column.role == "weighted"
-            if isinstance(value, _COLLECTIONS) and not many:
+            if isinstance(value, _COLLECTIONS) and not column.holds_many:
                 name = excerpt(column.name)
                 raise InputError(f"{source}: {name} holds many values, but the model reads one")
         return picked
@@ -131,15 +114,13 @@ def cell_text(value: Any) -> str:
     return "" if value is None or str(value) in ("<NA>", "NaT") else str(value)
 
 
+def _one_value(value: Any) -> str | None:
+    if type(value) is float:
+        return _float_text(value)
+    return None if isinstance(value, _COLLECTIONS) else cell_text(value)
+
+
 def _float_text(value: Any) -> str:
     if value.is_integer() and abs(value) < 2.0**63:
         return str(int(value))
     return str(value) if value == value else ""
-
-
-_COLLECTIONS = (list, tuple, set, np.ndarray, Mapping)
-_SPELLINGS: dict[type, Callable[[Any], str]] = {
-    **dict.fromkeys((int, bool, np.int32, np.int64, np.uint64, np.str_, datetime, date), str),
-    **dict.fromkeys((float, np.float32, np.float64), _float_text),
-    type(None): {None: ""}.__getitem__,
-}

@@ -16,6 +16,10 @@ class Column:
     bits: int = 0  # Sizes fall in 2**bits ranges per doubling. For times, 1 adds month and year.
     date_order: str | None = None
 
+    @property
+    def holds_many(self) -> bool:
+        return self.role in ("multi", "vector", "weighted")
+
 
 @dataclass(frozen=True)
 class Schema:

@@ -14,8 +14,7 @@ class UnseenShares:
     def __init__(self, schema: Schema, table: ServingTable) -> None:
         self._table = table
         self._names = schema.field_names
-        many = ("multi", "vector", "weighted", "cross")
-        self._many = np.array([field["role"] in many for field in schema.describe()])
+        self._many = np.array([c.holds_many for c in schema.columns] + [True] * len(schema.crosses))
         self._unseen, self._all = np.zeros((2, len(self._names)))
 
     def add(self, batch: Batch) -> None:

@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, *, nogil: bool = True) -> Function:
     """Compile on first call, cache on disk, and release the GIL while running.
 
     The function may be a closure over numbers, NumPy scalar types and `inline` functions,
@@ -34,9 +34,14 @@ def kernel(function: Function) -> Function:
         # Cached closures that share a name would share a symbol once loaded into one process.
         captured = [_stable_name(cell.cell_contents) for cell in function.__closure__]
         function.__qualname__ = f"{function.__name__}_{_digest(repr(captured).encode())}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(function)
     dispatcher._cache = _SharedCache(function)
     return cast(Function, dispatcher)
+
+
+def kernel_holding_gil(function: Function) -> Function:
+    """For a kernel that calls Python, or is too short to be worth waiting for the GIL again."""
+    return kernel(function, nogil=False)
 
 
 def inline(function: Function) -> Function:

@@ -1,38 +1,31 @@
-"""From the joined cells of a few rows to their features, in one call."""
+"""From a few dicts to their features, in one call."""
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.cells_features import AS_TIME, NO_FAULT, write_features
-from manyhot.kernels.cpu.jit import kernel
+from manyhot.kernels.cpu.jit import kernel_holding_gil
+from manyhot.kernels.cpu.python_rows import copy_cells
 from manyhot.kernels.cpu.text_times import ANY_ORDER, NEEDS_ORDER, read_times
 from manyhot.kernels.cpu.text_tokens import Out
 from manyhot.kernels.cpu.text_values import COMMA_UNKNOWN
 
 
-@kernel
+@kernel_holding_gil
 def request_features(
-    joined: bytes,
+    dicts: int,
     rows: int,
-    model: tuple[Array, Array],
-    work: tuple[Array, Array, Array, Array],
+    model: tuple[Array, Array, Array],
+    work: tuple[Array, Array, Array, Array, Array],
     times: Array | None,
     time_work: tuple[Array, Array, Array, Array] | None,
     no_times: Array,
     offsets: Array,
     out: Out,
 ) -> bool:
-    """Each cell of `joined` ends in a NUL. Returns False for anything unusual or too large."""
-    plan, crosses = model
-    text, spans, spare, short = work
-    row = column = start = 0
-    for position in range(len(joined)):
-        text[position] = joined[position]
-        if joined[position] == 0:
-            if row == rows:
-                return False
-            spans[row, column, 0], spans[row, column, 1] = start, position
-            start, column = position + 1, column + 1
-            if column == len(plan):
-                row, column = row + 1, 0
+    """`dicts` is the address of a tuple. Returns False for anything unusual or too large."""
+    plan, crosses, objects = model
+    text, spans, spare, short, number = work
+    if not copy_cells(dicts, rows, objects, text, spans, number):
+        return False
     seconds = no_times
     if times is not None and time_work is not None:
         orders, parts, one_column, shows = time_work

@@ -10,10 +10,11 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import NO_ROW, home
-from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import prefetch
+from manyhot.kernels.cpu.jit import inline, kernel, kernel_holding_gil
+from manyhot.kernels.cpu.simd import prefetch, where
 
 _GROUP = 128
+_ALWAYS_READ = 3
 
 
 @kernel
@@ -33,6 +34,12 @@ def place_keys(fields: Array, ids: Array, starts: Array, keys: Array, rows: Arra
 
 
 @inline
+def _holds(keys: Array, row: int, field: int, id_: int) -> bool:
+    key = keys[np.uint64(row)]
+    return bool((key[0] == np.int32(id_)) & (key[1] == np.int32(id_ >> 32)) & (key[2] == field))
+
+
+@inline
 def _find_group(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
     """In three rounds, so that the cache misses of each overlap."""
     for i in range(len(ids)):
@@ -40,17 +47,23 @@ def _find_group(starts: Array, keys: Array, fields: Array, ids: Array, rows: Arr
         prefetch(starts, rows[i])
     for i in range(len(ids)):
         prefetch(keys, 3 * np.int64(starts[rows[i]]))
+        prefetch(keys, 3 * (np.int64(starts[rows[i]]) + _ALWAYS_READ) - 1)
     for i in range(len(ids)):
-        bucket, rows[i] = rows[i], NO_ROW
-        low, high = np.int32(ids[i]), np.int32(ids[i] >> 32)
-        for row in range(starts[bucket], min(starts[bucket + 1], len(keys))):
-            if (keys[row, 0] == low) & (keys[row, 1] == high) & (keys[row, 2] == fields[i]):
-                rows[i] = row
+        first, last = starts[rows[i]], min(starts[rows[i] + 1], len(keys))
+        # Buckets are short and of random length. Reading past their end spares a wrong branch.
+        found = np.int64(NO_ROW)
+        for step in range(_ALWAYS_READ):
+            row = min(first + step, len(keys) - 1)
+            found = where(_holds(keys, row, fields[i], ids[i]), np.int64(row), found)
+        for row in range(first + _ALWAYS_READ, last):
+            found = where(_holds(keys, row, fields[i], ids[i]), np.int64(row), found)
+        rows[i] = found
 
 
 @kernel
 def find_keys(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
-    for at in range(0, len(ids), _GROUP):
+    rows[:] = NO_ROW
+    for at in range(0, len(ids) if len(keys) else 0, _GROUP):
         stop = at + _GROUP
         _find_group(starts, keys, fields[at:stop], ids[at:stop], rows[at:stop])
 
@@ -74,6 +87,8 @@ def score_keys(
     fields, ids, values = features
     size = offsets[len(outputs)]
     find_keys(starts, keys, fields[:size], ids[:size], rows[:size])
+    for i in range(min(size, _GROUP)):
+        prefetch(weights, rows[i])
     for example in range(len(outputs)):
         total = 0.0
         for i in range(offsets[example], offsets[example + 1]):
@@ -84,7 +99,7 @@ def score_keys(
         outputs[example] = bias + scale * total
 
 
-@kernel
+@kernel_holding_gil
 def both_probabilities(logits: Array, limit: float, out: Array) -> None:
     """Of the negative class and of the positive."""
     for row in range(len(logits)):
