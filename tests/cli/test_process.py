@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from logs import as_json, click_rows, csv_text, predictions, printed
+from logs import as_json, click_rows, csv_text, predictions, printed, refusal
 
 MANYHOT = [sys.executable, "-m", "manyhot"]
 
@@ -79,8 +79,9 @@ def test_help_loads_nothing_heavy():
     assert not any(name in result.stderr for name in (b"numba", b"numpy", b"pyarrow", b"torch"))
 
 
-def test_the_demo_comes_near_the_best_possible_loss():
-    text = printed("demo")
+def test_the_demo_comes_near_the_best_possible_loss(tmp_path):
+    text = printed("demo", "--save", tmp_path)
+    assert "day1.csv exists" in refusal("demo", "--save", tmp_path)
     assert "synthetic" in text
     constant, ours, best = (float(line.split()[-1]) for line in text.splitlines()[-5:-2])
     assert best < ours < best + (constant - best) / 3

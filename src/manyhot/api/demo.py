@@ -14,6 +14,7 @@ from manyhot.arrays import Array
 from manyhot.data.declared import Declared
 from manyhot.data.log import Log
 from manyhot.data.synthetic import write_synthetic_log
+from manyhot.errors import InputError
 from manyhot.evaluation.metrics import Metrics
 
 TRAINING_ROWS = 500_000
@@ -27,9 +28,14 @@ class HeldOutLosses:
     best: float | None
 
 
-def run_demo(report: Report) -> tuple[dict[str, Any], HeldOutLosses]:
+def run_demo(report: Report, save: Path | None = None) -> tuple[dict[str, Any], HeldOutLosses]:
+    """The logs are kept in `save`, if that is given."""
     with tempfile.TemporaryDirectory() as folder:
-        first, second, model = (Path(folder, name) for name in ("day1.csv", "day2.csv", "model"))
+        first, second = (Path(save or folder, name) for name in ("day1.csv", "day2.csv"))
+        if taken := [path for path in (first, second) if path.exists()]:
+            raise InputError(f"{taken[0]} exists already; give --save another folder")
+        first.parent.mkdir(parents=True, exist_ok=True)
+        model = Path(folder, "model")
         rate = write_synthetic_log(first, TRAINING_ROWS, day=1)[1].mean()
         true_logits, labels = write_synthetic_log(second, HELD_OUT_ROWS, day=2)
         summary = train(Log([first]), model, Training(Declared("click")), report=report)

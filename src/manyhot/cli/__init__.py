@@ -14,9 +14,9 @@ from manyhot.cli.evaluate import evaluate
 from manyhot.cli.export import export
 from manyhot.cli.inspect import inspect
 from manyhot.cli.predict import predict
-from manyhot.cli.printing import printable
 from manyhot.cli.train import train
 from manyhot.errors import CheckpointError, InputError
+from manyhot.wording import printable
 
 app = typer.Typer(help="Learn from features too many to list.", add_completion=False)
 app.command()(train)

@@ -1,11 +1,21 @@
 """manyhot demo"""
 
-from manyhot.cli.printing import metric_text, print_table
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from manyhot.cli.printing import print_table
 from manyhot.cli.progress_bar import announce_compiling, progress_bar
 from manyhot.cli.train_summary import print_summary
+from manyhot.wording import metric_text
 
 
-def demo() -> None:
+def demo(
+    save: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the logs there, as day1.csv and day2.csv.")
+    ] = None,
+) -> None:
     """Train and evaluate on a generated log."""
     from manyhot.api.demo import HELD_OUT_ROWS, TRAINING_ROWS, run_demo
 
@@ -15,7 +25,7 @@ def demo() -> None:
     )
     announce_compiling()
     with progress_bar() as report:
-        summary, losses = run_demo(report)
+        summary, losses = run_demo(report, save)
     print_summary(summary)
     print()
     rows = [

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from manyhot.cli import options
-from manyhot.cli.printing import metric_text, print_json, print_table
+from manyhot.cli.printing import print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
-from manyhot.wording import METRIC_TITLES
+from manyhot.wording import METRIC_TITLES, metric_text
 
 _SLICES_SHOWN = 50
 

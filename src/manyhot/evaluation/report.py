@@ -101,7 +101,7 @@ def _strongest(entries: Sequence[Mapping[str, Any]], loss: str) -> Iterator[str]
     note = f"Weights {'in log odds ' * (loss == 'logistic')}of values that these rows hold."
     for title, sign in (("Values that raise the prediction", 1), ("Values that lower it", -1)):
         rows = [
-            (x["column"], x["value"], _Number(f"{x['weight']:+.3g}", x["weight"]))
+            (x["column"], x["value"], _Number(f"{x['weight']:+#.3g}", x["weight"]))
             for x in entries[::sign]
             if sign * x["weight"] > 0
         ]
