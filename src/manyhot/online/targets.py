@@ -7,6 +7,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.kernels.cpu.base_rate import running_log_odds
 
 
 @dataclass(frozen=True)
@@ -47,46 +48,51 @@ class Targets:
     def output(self) -> tuple[float, float]:
         """A prediction is `scale * raw + offset`."""
         if not self.squared:
-            return 1.0, float(_log_odds(*self.sums, self.weight / self.rows))
+            unit = self.weight / self.rows
+            return 1.0, math.log((self.sums[0] + unit) / (self.sums[1] + unit))
         deviation, mean = _moments(self.weight, *self.sums)
         return float(deviation), self.origin + float(mean)
 
     def scaled(self, batch: Batch, *, fresh: bool) -> Scaled:
         """Only `fresh` rows, which the model has not met before, move the means."""
-        scale: Array | float
-        offset: Array | float
         if fresh:
-            labels, weights, scale, offset = self._take_in(batch)
-        else:
-            scale, offset = self.output()
-            labels = (batch.labels - offset) / (scale or 1) if self.squared else batch.labels
-            weights = batch.weights * (self.rows / self.weight)
-        bases = np.zeros(len(batch), np.float32)
-        if not self.squared:
-            bases[:] = offset - math.log(self.negative_rate)
-        return Scaled(labels.astype(np.float32), weights.astype(np.float32), bases, scale, offset)
+            return self._take_numbers(batch) if self.squared else self._take_classes(batch)
+        scale, offset = self.output()
+        labels = (batch.labels - offset) / (scale or 1) if self.squared else batch.labels
+        return self._scaled(labels, batch.weights * (self.rows / self.weight), scale, offset)
 
-    def _take_in(self, batch: Batch) -> tuple[Array, Array, Array | float, Array]:
-        totals = _running(self.weight, batch.weights)
-        units = totals[1:] / np.arange(self.rows + 1, self.rows + len(batch) + 1)
-        if self.squared:
-            self.origin = self.origin if self.rows else float(batch.labels[0])
-            distances = batch.labels - self.origin
-            terms = batch.weights * distances, batch.weights * distances**2
-        else:
-            self.positives += int(np.count_nonzero(batch.labels))
-            positive = batch.weights * batch.labels
-            terms = positive, (batch.weights - positive) / self.negative_rate
-        first, second = map(_running, self.sums, terms)
+    def _take_classes(self, batch: Batch) -> Scaled:
+        labels = batch.labels.astype(np.float32, copy=False)
+        weights, log_odds = np.empty(len(batch), np.float32), np.empty(len(batch))
+        before = self.rows, (self.weight, *self.sums), float(self.negative_rate)
+        sums = running_log_odds(labels, batch.weights, *before, weights, log_odds)
+        self.weight, self.sums = sums[0], sums[1:]
+        self.rows += len(batch)
+        self.positives += int(np.count_nonzero(labels))
+        return self._scaled(labels, weights, 1.0, log_odds)
+
+    def _take_numbers(self, batch: Batch) -> Scaled:
+        self.origin = self.origin if self.rows else float(batch.labels[0])
+        distances, totals = batch.labels - self.origin, _running(self.weight, batch.weights)
+        first = _running(self.sums[0], batch.weights * distances)
+        second = _running(self.sums[1], batch.weights * distances**2)
+        weights = batch.weights / totals[1:] * np.arange(self.rows + 1, self.rows + len(batch) + 1)
         self.rows, self.weight = self.rows + len(batch), float(totals[-1])
         self.sums = float(first[-1]), float(second[-1])
-        weights = batch.weights / units
-        if not self.squared:
-            return batch.labels, weights, 1.0, _log_odds(first[:-1], second[:-1], units)
         deviations, means = _moments(totals, first, second)
         # A label is scaled by moments that include it, so no outlier can be far out.
         labels = (distances - means[1:]) / np.where(deviations[1:] > 0, deviations[1:], 1)
-        return labels, weights, deviations[:-1], self.origin + means[:-1]
+        return self._scaled(labels, weights, deviations[:-1], self.origin + means[:-1])
+
+    def _scaled(
+        self, labels: Array, weights: Array, scale: Array | float, offset: Array | float
+    ) -> Scaled:
+        bases = np.zeros(len(labels), np.float32)
+        if not self.squared:
+            bases[:] = offset
+            bases -= math.log(self.negative_rate)
+        labels, weights = (x.astype(np.float32, copy=False) for x in (labels, weights))
+        return Scaled(labels, weights, bases, scale, offset)
 
 
 def unthinned(batch: Batch, negative_rate: float) -> Array:
@@ -97,12 +103,8 @@ def unthinned(batch: Batch, negative_rate: float) -> Array:
 
 
 def _running(start: float, terms: Array) -> Array:
-    return np.cumsum(np.concatenate([[start], terms]))
-
-
-def _log_odds(positive: Array | float, negative: Array | float, unit: Array | float) -> Array:
-    """As if a row of each class had come first."""
-    return np.log(np.divide(positive + unit, negative + unit))
+    sums = np.concatenate([[start], terms])
+    return np.cumsum(sums, out=sums)
 
 
 def _moments(
