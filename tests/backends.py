@@ -80,8 +80,14 @@ def device(backend, monkeypatch, request):
         else:
             from gpu import mock_device
 
-            monkeypatch.setattr("manyhot.ops.backend._GPU_TYPE", "mock")
             yield mock_device.make()
+
+
+@pytest.fixture
+def default_device(device):
+    """For tests that name no device."""
+    with device:
+        yield
 
 
 @functools.cache

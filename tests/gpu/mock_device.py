@@ -11,6 +11,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from manyhot.nn import parameter
+from manyhot.ops import backend
+
 aten = torch.ops.aten
 waits = []
 
@@ -28,9 +31,15 @@ def make():
     from triton.runtime.interpreter import InterpretedFunction
 
     _setup_privateuseone_for_python_backend("mock")
+    torch.mock.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     _library.fallback(_run, "PrivateUse1")
     for operator in (aten.index_put_.default, aten.index_add_.default):
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
+    # torch assigns `data` between the CPU and CUDA, but not to a device of this kind.
+    parameter._set_data = lambda old, new: torch._C._swap_tensor_impl(
+        old, new.detach().requires_grad_(old.requires_grad)
+    )
+    backend._GPU_TYPE = "mock"
     interpret = InterpretedFunction.run
 
     def run(kernel, *arguments, **options):
@@ -98,6 +107,10 @@ def _run(operator, *args, **kwargs):
 
     hosts = {id(x): _on_host(x) for x in tensors if _is_mock(x)}
     host_args, host_kwargs = tree_map(lambda x: hosts.get(id(x), _on_host(x)), (args, kwargs))
+    # Numbers that torch had wrapped as tensors arrive bare, and fit another overload.
+    pairs = zip(operator._schema.arguments, args, strict=False)
+    if any(str(x.type) == "Tensor" and not isinstance(given, torch.Tensor) for x, given in pairs):
+        operator = operator.overloadpacket
     result = operator(*host_args, **host_kwargs)
     originals = {id(hosts[id(x)]): x for x in tensors if _is_mock(x)}
     for x in originals.values():

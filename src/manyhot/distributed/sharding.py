@@ -47,6 +47,10 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable]) -> dict[str, 
     for name, table in tables.items():
         if isinstance(table.placement, Sharded):
             raise RuntimeError(f"{name} is already sharded")
+        if table.device.type != "cpu":
+            raise RuntimeError(
+                f"{name} is on {table.device}, but only tables on the CPU are sharded"
+            )
         if len(table.core.columns) > 1:
             raise RuntimeError(
                 f"an optimizer has state in {name}; shard the model first, and then make the "

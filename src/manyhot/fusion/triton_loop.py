@@ -88,7 +88,6 @@ def run_loop(plan: Plan, dtype: str, numbers: list[float], *arrays: Tensor) -> N
         run(body, programs, *arguments, *constants, enable_fp_fusion=False)
 
 
-@functools.lru_cache(maxsize=1024)
 def _prepare(plan: Plan, dtype: str) -> tuple[Any, list[int], list[tuple[int, tuple[Any, ...]]]]:
     """The kernel, its sizes and strides, and each launch's programs and constants."""
     *outer, width = plan.sizes

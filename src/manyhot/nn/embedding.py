@@ -42,7 +42,7 @@ class _TableLayer(nn.Module):
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
-        _check_placement(dtype, torch.device("cpu" if device is None else device))
+        _check_dtype(dtype)
         entry = Entry.parse(entry) if isinstance(entry, str) else entry
         if not isinstance(entry, CountFilterEntry | ProbabilityEntry | None):
             raise TypeError(f"entry must be a CountFilterEntry or ProbabilityEntry, not {entry!r}")
@@ -63,7 +63,9 @@ class _TableLayer(nn.Module):
             seed=inputs.signed_bits("seed", seed),
             init_std=float(init_std),
         )
-        self.weight = TableParameter(EmbeddingTable(core, fields, padding_id))
+        table = EmbeddingTable(core, fields, padding_id)
+        table.move(torch.empty(0, device=device).device)
+        self.weight = TableParameter(table)
 
     @property
     def table(self) -> EmbeddingTable:
@@ -85,12 +87,12 @@ class _TableLayer(nn.Module):
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        moved = fn(torch.zeros(1, dtype=self.table.dtype, device="cpu"))
-        _check_placement(moved.dtype, moved.device)
-        if moved.untyped_storage().is_shared():
+        moved = fn(torch.zeros(1, dtype=self.table.dtype, device=self.table.device))
+        _check_dtype(moved.dtype)
+        if moved.is_cpu and moved.untyped_storage().is_shared():
             raise RuntimeError("a growing table cannot be shared between processes")
-        if moved.dtype != self.table.dtype:
-            self.weight.cast(moved.dtype)
+        if (moved.dtype, moved.device) != (self.table.dtype, self.table.device):
+            self.weight.convert(moved.dtype, moved.device)
         # The base class serves whatever else a subclass has added.
         weight, self._parameters["weight"] = self.weight, None
         try:
@@ -156,7 +158,7 @@ class DynamicEmbedding(_TableLayer):
         init_std: the deviation of a new row's normally distributed numbers.
         seed: decides, with field and ID, a new row; by default drawn from torch's generator.
         dtype: float32 or float64.
-        device: the CPU.
+        device: the CPU or a CUDA device.
 
     >>> layer = mh.nn.DynamicEmbedding(8, entry=mh.CountFilterEntry(2))
     >>> layer(torch.tensor([2**60, -5, 2**60])).shape
@@ -168,9 +170,9 @@ class DynamicEmbedding(_TableLayer):
     @outside_graphs
     def forward(self, input: Tensor | Ragged) -> Any:
         """A row for each ID: a tensor with one more axis, or a Ragged of rows."""
-        request = inputs.single_ids(input, self.table.fields)
+        request = inputs.single_ids(input, self.table.fields, self.table.device)
         rows = look_up(self.weight, request, None, None, self.training)
-        return Ragged(rows, input.offsets, input.shape) if isinstance(input, Ragged) else rows
+        return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 
 class DynamicEmbeddingBag(_TableLayer):
@@ -208,7 +210,8 @@ class DynamicEmbeddingBag(_TableLayer):
         per_sample_weights: Tensor | Ragged | None = None,
     ) -> Tensor:
         """A row for each bag."""
-        request = inputs.bagged_ids(input, offsets, self.table.fields, self.include_last_offset)
+        settings = self.table.fields, self.include_last_offset, self.table.device
+        request = inputs.bagged_ids(input, offsets, *settings)
         weights = None
         if per_sample_weights is not None:
             if self.mode in CHOICES:
@@ -220,13 +223,8 @@ class DynamicEmbeddingBag(_TableLayer):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
-def _check_placement(dtype: torch.dtype, device: torch.device) -> None:
+def _check_dtype(dtype: torch.dtype) -> None:
     if dtype not in NUMPY_TYPES:
         raise TypeError(
             f"a growing table is float32 or float64, not {dtype}; for half precision use autocast"
-        )
-    if device.type != "cpu":
-        raise ValueError(
-            f"a growing table lives on the CPU, not on {device}; "
-            "move the rest of the model, and the rows that a lookup returns"
         )

@@ -1,7 +1,7 @@
-"""Check what users pass to a table, and turn it into arrays that kernels can trust."""
+"""Check what users pass to a table, and turn it into plain vectors."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.arrays import Array
-from manyhot.kernels.cpu.distinct import Bags
+from manyhot.ops.arguments import as_int64
 from manyhot.ragged import Ragged
-from manyhot.table.batch import even_bags, uneven_bags
 
 _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
 _INTEGERS = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -20,11 +18,17 @@ _INTEGERS = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
 
 @dataclass
 class Request:
-    """The IDs of one lookup, their bags, and the shape of the result without its last axis."""
+    """The IDs of one lookup, their bags, and the shape of the result without its last axis.
 
-    ids: Array
-    bags: Bags
+    There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
+    """
+
+    ids: Tensor
     shape: tuple[int, ...]
+    samples: int
+    fields: int
+    length: int = -1
+    offsets: Tensor | None = None
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -41,19 +45,18 @@ def signed_bits(name: str, value: Any) -> int:
     return (whole_number(name, value, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
 
 
-def integers(name: str, tensor: Any) -> Array:
-    """A tensor's integers as a flat int64 array."""
-    _check_tensor(name, tensor)
+def integers(name: str, tensor: Any, device: torch.device) -> Tensor:
+    """A tensor's integers as a contiguous int64 vector."""
+    _check_tensor(name, tensor, device)
     if tensor.dtype not in _INTEGERS:
         raise TypeError(f"{name} must be integers, not {tensor.dtype}")
-    # For uint64 the cast keeps the bits.
-    return np.ascontiguousarray(tensor.numpy(), np.int64).reshape(-1)
+    return as_int64(tensor).view(-1)
 
 
-def any_ids(ids: Any) -> tuple[Array, tuple[int, ...]]:
-    """IDs from a tensor, an array, a number or nested lists: flat, and their shape."""
+def any_ids(ids: Any, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:
+    """IDs from a tensor, an array, a number or nested lists: flat, on `device`, and their shape."""
     if isinstance(ids, Tensor):
-        return integers("IDs", ids), tuple(ids.shape)
+        return integers("IDs", ids.to(device) if ids.is_cpu else ids, device), tuple(ids.shape)
     array = np.asarray(ids)
     if array.dtype.kind not in "iu":
         if isinstance(ids, np.ndarray):
@@ -61,62 +64,68 @@ def any_ids(ids: Any) -> tuple[Array, tuple[int, ...]]:
         # NumPy takes a list for floats if it is empty, or mixes negative and huge integers.
         values = [signed_bits("an ID", x) for x in np.asarray(ids, object).flat]
         array = np.array(values, np.int64).reshape(array.shape)
-    return array.astype(np.int64).reshape(-1), array.shape
+    return torch.from_numpy(array.astype(np.int64).reshape(-1)).to(device), array.shape
 
 
-def single_ids(input: Tensor | Ragged, fields: int | None) -> Request:
+def single_ids(input: Tensor | Ragged, fields: int | None, device: torch.device) -> Request:
     """A lookup that gives one row for each ID."""
     if isinstance(input, Ragged):
-        request = _ragged(input, fields)
-        return Request(request.ids, request.bags, (len(request.ids),))
-    ids, shape = integers("IDs", input), tuple(input.shape)
+        request = _ragged(input, fields, device)
+        return replace(request, shape=(len(request.ids),))
+    ids, shape = integers("IDs", input, device), tuple(input.shape)
     if fields is None:
-        return Request(ids, even_bags(len(ids), 1, 1), shape)
+        return Request(ids, shape, len(ids), 1, 1)
     if len(shape) < 2 or shape[1] != fields:
         raise ValueError(f"with fields={fields}, IDs need shape (batch, {fields}), not {shape}")
-    return Request(ids, even_bags(shape[0], fields, math.prod(shape[2:])), shape)
+    return Request(ids, shape, shape[0], fields, math.prod(shape[2:]))
 
 
 def bagged_ids(
-    input: Tensor | Ragged, offsets: Tensor | None, fields: int | None, include_last_offset: bool
+    input: Tensor | Ragged,
+    offsets: Tensor | None,
+    fields: int | None,
+    include_last_offset: bool,
+    device: torch.device,
 ) -> Request:
     """A lookup that gives one row for each bag."""
     if isinstance(input, Ragged):
         if offsets is not None:
             raise ValueError("a Ragged has its own offsets; pass no others")
-        return _ragged(input, fields)
-    ids, shape = integers("IDs", input), tuple(input.shape)
+        return _ragged(input, fields, device)
+    ids, shape = integers("IDs", input, device), tuple(input.shape)
     if fields is not None:
         if len(shape) != 3 or shape[1] != fields or offsets is not None:
             raise ValueError(
                 f"with fields={fields}, pass IDs of shape (batch, {fields}, length) or a Ragged of "
                 f"shape (batch, {fields}), and no offsets; got IDs of shape {shape}"
             )
-        return Request(ids, even_bags(*shape), shape[:2])
+        return Request(ids, shape[:2], shape[0], fields, shape[2])
     if len(shape) == 2 and offsets is None:
-        return Request(ids, even_bags(shape[0], 1, shape[1]), shape[:1])
+        return Request(ids, shape[:1], shape[0], 1, shape[1])
     if len(shape) != 1 or offsets is None:
         raise ValueError(
             "pass IDs of shape (batch, length) alone, or a vector of IDs with offsets; "
             f"got IDs of shape {shape} {'without' if offsets is None else 'with'} offsets"
         )
-    bounds = integers("offsets", offsets)
+    bounds = integers("offsets", offsets, device)
     if not include_last_offset:
-        bounds = np.append(bounds, len(ids))
+        bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
     if offsets.dim() != 1 or len(bounds) == 0:
         raise ValueError(f"offsets must be a vector of bags' starts, not of shape {offsets.shape}")
-    return Request(ids, uneven_bags(bounds, 1, len(ids)), (len(bounds) - 1,))
+    return Request(ids, (len(bounds) - 1,), len(bounds) - 1, 1, offsets=bounds)
 
 
 def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
     """The weights as a vector, one for each of the checked IDs in `input`."""
+    device = input.device
     if isinstance(weights, Ragged):
-        if not isinstance(input, Ragged) or not np.array_equal(
-            integers("offsets", weights.offsets), input.offsets.numpy()
+        if not isinstance(input, Ragged) or not (
+            weights.offsets is input.offsets
+            or integers("offsets", weights.offsets, device).equal(input.offsets.long())
         ):
             raise ValueError("per_sample_weights must have the same offsets as the IDs")
         weights = weights.values
-    _check_tensor("per_sample_weights", weights)
+    _check_tensor("per_sample_weights", weights, device)
     if not weights.is_floating_point():
         raise TypeError(f"per_sample_weights must be floats, not {weights.dtype}")
     shape = (input.values if isinstance(input, Ragged) else input).shape
@@ -127,8 +136,8 @@ def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
     return weights.reshape(-1)
 
 
-def _ragged(input: Ragged, fields: int | None) -> Request:
-    ids, offsets = integers("IDs", input.values), integers("offsets", input.offsets)
+def _ragged(input: Ragged, fields: int | None, device: torch.device) -> Request:
+    ids, offsets = integers("IDs", input.values, device), integers("offsets", input.offsets, device)
     shape = tuple(input.shape)
     if input.values.dim() != 1 or len(offsets) != math.prod(shape) + 1:
         raise ValueError("a Ragged of IDs needs a vector of values, and offsets that fit its shape")
@@ -136,11 +145,11 @@ def _ragged(input: Ragged, fields: int | None) -> Request:
         raise ValueError(
             f"with fields={fields}, a Ragged needs shape (batch, {fields}), not {shape}"
         )
-    return Request(ids, uneven_bags(offsets, fields or 1, len(ids)), shape)
+    return Request(ids, shape, (len(offsets) - 1) // (fields or 1), fields or 1, offsets=offsets)
 
 
-def _check_tensor(name: str, tensor: Any) -> None:
+def _check_tensor(name: str, tensor: Any, device: torch.device) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu:
-        raise ValueError(f"the table is on the CPU, but {name} are on {tensor.device}")
+    if tensor.device != device:
+        raise ValueError(f"the table is on {device}, but {name} are on {tensor.device}")

@@ -9,11 +9,12 @@ from torch.autograd.function import once_differentiable
 from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
 from manyhot.nn.inputs import Request
 from manyhot.nn.parameter import TableParameter
-from manyhot.nn.placement import Found
 from manyhot.nn.replay import is_replay
+from manyhot.nn.supervision import note_unheld
 from manyhot.nn.table import outside_graphs
-from manyhot.table.batch import find_distinct
+from manyhot.table.batch import even_bags, find_distinct, uneven_bags
 from manyhot.table.pooling import Pooling
+from manyhot.table.table import Table
 
 
 def look_up(
@@ -24,24 +25,67 @@ def look_up(
     training: bool,
 ) -> Tensor:
     """Pool the request's bags, or with no `mode` give a row for each ID."""
-    table, threads = parameter.table, torch.get_num_threads()
-    trainable, action = parameter.requires_grad, READ
+    table, trainable, action = parameter.table, parameter.requires_grad, READ
     if training and trainable and not is_replay() and not torch.is_inference_mode_enabled():
         # IDs that are being trained must not look idle, even while nothing is counted.
         action = COUNT if table.counting else REFRESH
-    batch = find_distinct(request.ids, request.bags, threads)
     with table.lock:
-        found = table.placement.find(table, batch, action, threads)
-        factors = None
         if weights is not None:
             weights = weights.to(table.dtype).contiguous()
-            factors = weights.numpy(force=True)
-        pooling = Pooling(batch, found.rows, mode, factors, table.dim, found.matrix.dtype, threads)
-        out = torch.from_numpy(pooling.pool(found.matrix).reshape(*request.shape, table.dim))
-        if not torch.is_grad_enabled() or not (trainable or weights is not None):
-            return out
-        recorded: Tensor = _Lookup.apply(parameter, weights, found, pooling, [out])  # type: ignore[no-untyped-call]
-        return recorded
+        terms = request, action, mode, None if weights is None else weights.detach()
+        lookup: Any
+        if isinstance(table.core, Table):
+            lookup = HostLookup(parameter, *terms)
+        else:
+            from manyhot.nn.device_lookup import DeviceLookup
+
+            lookup = DeviceLookup(parameter, table.core, *terms)
+        out: Tensor = lookup.pool((*request.shape, table.dim))
+        if torch.is_grad_enabled() and (trainable or weights is not None):
+            witness = (
+                None if out.is_cpu or parameter.optimizers or not trainable else _witness(parameter)
+            )
+            out = _Lookup.apply(parameter, weights, witness, lookup, [out])  # type: ignore[no-untyped-call]
+        return out
+
+
+class HostLookup:
+    """Finds a request's rows in a table on the CPU. Gradients are matrices, a row per result."""
+
+    def __init__(
+        self,
+        parameter: TableParameter,
+        request: Request,
+        action: int,
+        mode: str | None,
+        weights: Tensor | None,
+    ) -> None:
+        table, ids, threads = parameter.table, request.ids.numpy(), torch.get_num_threads()
+        if request.offsets is None:
+            bags = even_bags(request.samples, request.fields, request.length)
+        else:
+            bags = uneven_bags(request.offsets.numpy(), request.fields, len(ids))
+        batch = find_distinct(ids, bags, threads)
+        self.unchanged = self._found = found = table.placement.find(table, batch, action, threads)
+        factors, dtype = None if weights is None else weights.numpy(), found.matrix.dtype
+        self._pooling = Pooling(batch, found.rows, mode, factors, table.dim, dtype, threads)
+
+    def pool(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.from_numpy(self._pooling.pool(self._found.matrix).reshape(shape))
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        incoming = grad.numpy(force=True)
+        return torch.from_numpy(self._pooling.weight_gradient(self._found.matrix, incoming))
+
+    def backward(self, parameter: TableParameter, grad: Tensor) -> None:
+        self._found.backward(parameter, self._pooling, grad.numpy(force=True))
+
+
+def _witness(parameter: TableParameter) -> Tensor:
+    """A GPU's backward runs on another thread, but this CPU tensor's hook on the caller's."""
+    witness = torch.zeros((), device="cpu", requires_grad=True)
+    witness.register_hook(lambda _: note_unheld(parameter))  # type: ignore[no-untyped-call]
+    return witness
 
 
 class _Lookup(torch.autograd.Function):
@@ -52,31 +96,32 @@ class _Lookup(torch.autograd.Function):
         ctx: Any,
         parameter: TableParameter,
         weights: Tensor | None,
-        found: Found,
-        pooling: Pooling,
+        witness: Tensor | None,
+        lookup: Any,
         out: list[Tensor],
     ) -> Tensor:
-        ctx.parameter, ctx.found, ctx.pooling = parameter, found, pooling
+        ctx.parameter, ctx.lookup = parameter, lookup
         ctx.save_for_backward(weights)
         return out[0]
 
     @staticmethod
     @outside_graphs
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # This raises if the weights were changed in place, or on a second backward.
         _ = ctx.saved_tensors
-        table, found, pooling, weights_grad = ctx.parameter.table, ctx.found, ctx.pooling, None
+        table, lookup, weights_grad = ctx.parameter.table, ctx.lookup, None
         with table.lock:
-            found.check(values_needed=ctx.needs_input_grad[1])
-            incoming = grad.contiguous().numpy(force=True).reshape(-1, table.dim)
+            lookup.unchanged.check(values_needed=ctx.needs_input_grad[1])
+            incoming = grad.contiguous().view(-1, table.dim)
             if ctx.needs_input_grad[1]:
-                weights_grad = torch.from_numpy(pooling.weight_gradient(found.matrix, incoming))
+                weights_grad = lookup.weight_gradient(incoming)
             # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
             if ctx.needs_input_grad[0] and torch._C._will_engine_execute_node(
                 ctx.next_functions[0][0]
             ):
-                found.backward(ctx.parameter, pooling, incoming)
+                lookup.backward(ctx.parameter, incoming)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            del ctx.found, ctx.pooling
-        return None, weights_grad, None, None, None
+            del ctx.lookup
+        witness_grad = torch.zeros((), device="cpu") if ctx.needs_input_grad[2] else None
+        return None, weights_grad, witness_grad, None, None

@@ -4,7 +4,7 @@ import copy
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from manyhot.nn.supervision import note_unheld, supervise_steps
 from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable, outside_graphs
 from manyhot.table.gradient import RowGradient, add_up
+from manyhot.table.table import Table
 
+if TYPE_CHECKING:
+    from manyhot.device.gradient import DeviceGradient
+
+Gradient: TypeAlias = "RowGradient | DeviceGradient"
+
+_set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _HARMLESS_METHODS = frozenset(
     {"__hash__", "__len__", "__dir__", "requires_grad_", "size", "dim", "ndimension", "stride"}
@@ -30,7 +37,8 @@ class TableParameter(nn.Parameter):
 
     table: EmbeddingTable
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"
-    _parts: list[RowGradient]
+    # All of the one kind that the table's device has.
+    _parts: list[Any]
     _shown: Tensor | None
 
     def __new__(cls, table: EmbeddingTable, requires_grad: bool = True) -> "TableParameter":
@@ -70,10 +78,11 @@ class TableParameter(nn.Parameter):
     @outside_graphs
     def grad(self) -> Tensor | None:
         with self.table.lock:
-            if self._shown is None and (merged := self._merged()):
+            if self._shown is None and self._parts:
                 # Made in inference mode, it could not be clipped or scaled outside it.
                 with torch.inference_mode(False):
-                    self._shown = self.table.placement.show(torch.from_numpy(merged.values))
+                    values = torch.as_tensor(self._merged().values, device=self.table.device)
+                    self._shown = self.table.placement.show(values)
             return self._shown
 
     @grad.setter
@@ -85,12 +94,12 @@ class TableParameter(nn.Parameter):
                 raise ValueError("a table's grad can be set to None, or to a tensor of its shape")
             present.copy_(value.detach())
 
-    def pending(self) -> RowGradient | None:
-        """The gradient to apply, in the table's present row numbers."""
+    def pending(self) -> Any:
+        """The gradient to apply, in the table's present row numbers, or None."""
         self._drop_if_zeroed()
-        return self._merged()
+        return self._merged() if self._parts else None
 
-    def accumulate(self, gradient: RowGradient) -> None:
+    def accumulate(self, gradient: Gradient) -> None:
         self._drop_if_zeroed()
         self._parts.append(gradient)
         self._shown = None
@@ -100,16 +109,18 @@ class TableParameter(nn.Parameter):
         if not self.optimizers:
             note_unheld(self)
 
-    def cast(self, dtype: torch.dtype) -> None:
-        """Change the type of the table's rows, state and gradient."""
+    def convert(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Change the type and the device of the table's rows, state and gradient."""
         with self.table.lock:
-            core = self.table.core
-            widths = {name: span.stop - span.start for name, span in core.columns.items()}
-            core.change_columns(widths, {}, NUMPY_TYPES[dtype])
-            core.removals += 1
-            self._merged()
+            pending = self.pending()
+            if device != self.table.device:
+                self.table.move(device)
+            if dtype != self.table.dtype:
+                self.table.core.change_columns(self.table.core.widths, {}, NUMPY_TYPES[dtype])
+                self.table.core.removals += 1
+            self._parts, self._shown = [self._moved(pending)] if pending else [], None
             with torch._C.DisableTorchFunctionSubclass():
-                torch._C.TensorBase.data.__set__(self, _stand_in(self.table))  # type: ignore[attr-defined]
+                _set_data(self, _stand_in(self.table))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TableParameter({self.table!r}, requires_grad={self.requires_grad})"
@@ -123,10 +134,27 @@ class TableParameter(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
         return TableParameter(copy.deepcopy(self.table, memo), self.requires_grad)
 
-    def _merged(self) -> RowGradient | None:
-        if not self._parts:
-            return None
-        merged = add_up(self._parts, self.table.core, torch.get_num_threads())
+    def _moved(self, gradient: Gradient) -> Gradient:
+        """On the table's device. Its stale `removals` has its rows looked up anew."""
+        arrays = gradient.fields, gradient.ids, gradient.rows, gradient.values
+        tensors: list[Any] = [torch.as_tensor(x, device=self.table.device) for x in arrays]
+        if isinstance(self.table.core, Table):
+            fields, ids, rows, values = (x.numpy() for x in tensors)
+            return RowGradient(fields, ids, rows, values, gradient.removals)
+        from manyhot.device.gradient import DeviceGradient
+
+        fields, ids, rows, values = tensors
+        return DeviceGradient(fields, ids, rows, values, gradient.removals)
+
+    def _merged(self) -> Gradient:
+        core = self.table.core
+        merged: Gradient
+        if isinstance(core, Table):
+            merged = add_up(self._parts, core, torch.get_num_threads())
+        else:
+            from manyhot.device import gradient
+
+            merged = gradient.add_up(self._parts, core, self.table.fields or 1)
         if merged is not self._parts[0]:
             self._parts, self._shown = [merged], None
         return merged
@@ -162,7 +190,7 @@ def named_tables(model: nn.Module) -> dict[str, EmbeddingTable]:
 def _stand_in(table: EmbeddingTable) -> Tensor:
     # Not empty, because some of `nn.init` would silently pass over that.
     with torch.inference_mode(False):
-        return torch.tensor(math.nan, dtype=table.dtype, device="cpu").expand(1, table.dim)
+        return torch.full((), math.nan, dtype=table.dtype, device=table.device).expand(1, table.dim)
 
 
 def _refuse(operation: str) -> NoReturn:

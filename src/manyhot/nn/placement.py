@@ -19,16 +19,12 @@ if TYPE_CHECKING:
     from manyhot.nn.table import EmbeddingTable
 
 
-class Found:
-    """What one lookup found: `rows` has the place of each distinct ID in `matrix`."""
+class Unchanged:
+    """Remembers how often a table had changed by the time of a lookup."""
 
-    def __init__(self, table: "EmbeddingTable", rows: Array) -> None:
-        self.table, self.rows = table, rows
+    def __init__(self, table: "EmbeddingTable") -> None:
+        self.table = table
         self._removals, self._writes = table.core.removals, table.writes
-
-    @property
-    def matrix(self) -> Array:
-        return self.table.core.rows
 
     def check(self, *, values_needed: bool) -> None:
         """Raise if the table has changed too much for this lookup's backward."""
@@ -42,6 +38,18 @@ class Found:
                 "the table's rows changed between a lookup and its backward, but the "
                 "gradient of per_sample_weights needs them; step only after backward"
             )
+
+
+class Found(Unchanged):
+    """What one lookup found: `rows` has the place of each distinct ID in `matrix`."""
+
+    def __init__(self, table: "EmbeddingTable", rows: Array) -> None:
+        super().__init__(table)
+        self.rows = rows
+
+    @property
+    def matrix(self) -> Array:
+        return self.table.on_host().rows
 
     def row_gradient(self, pooling: Pooling, grad: Array) -> RowGradient:
         chosen, values = pooling.merge(grad)
@@ -59,13 +67,13 @@ class Placement:
     team: Team = ALONE
 
     def find(self, table: "EmbeddingTable", batch: Batch, action: int, threads: int) -> Found:
-        core, keys = table.core, (batch.fields, batch.ids, batch.repeats)
+        core, keys = table.on_host(), (batch.fields, batch.ids, batch.repeats)
         rows = core.look_up(*keys, action=action, padding_id=table.padding_id, threads=threads)
         if is_replay():
-            if (hidden := table.log.first_hidden_row(batch)) is not None:
+            if (hidden := table.log.first_hidden_row(_fingerprint(batch))) is not None:
                 rows[rows >= hidden] = NO_ROW
         elif action == COUNT and core.entry is not None:
-            table.log.add(batch, core.next_row)
+            table.log.add(_fingerprint(batch), core.next_row)
         return Found(table, rows)
 
     def to_owners(self, fields: Array, ids: Array, *values: Array) -> tuple[Array, ...]:
@@ -87,3 +95,7 @@ class Placement:
 
     def check_whole(self) -> None:
         """Raise unless a `state_dict` or a copy made here would hold the whole table."""
+
+
+def _fingerprint(batch: Batch) -> tuple[int, int]:
+    return batch.size, hash(batch.ids.tobytes())

@@ -5,7 +5,7 @@ import contextvars
 import threading
 from collections.abc import Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,13 +17,20 @@ from manyhot.kernels.cpu.index import MAX_COUNT
 from manyhot.nn.inputs import any_ids, whole_number
 from manyhot.nn.placement import Placement
 from manyhot.nn.replay import LookupLog
+from manyhot.ops.backend import uses_triton
 from manyhot.table import snapshot
+from manyhot.table.base import BaseTable
 from manyhot.table.entry import Entry
 from manyhot.table.state import RowStates
 from manyhot.table.table import Table
+from manyhot.table.team import ALONE
+
+if TYPE_CHECKING:
+    from manyhot.device.table import DeviceTable
 
 _CLOCK = ("num_fields", "seed", "step", "lookups")
 STATE_KEYS = (*snapshot.NAMES, *_CLOCK)
+_CPU = torch.device("cpu")
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 # Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
@@ -45,8 +52,9 @@ def tables_left_out() -> Iterator[None]:
 class EmbeddingTable:
     """The rows of a `DynamicEmbedding` or `DynamicEmbeddingBag`.
 
-    Methods take IDs as a tensor, an array or a list, of any shape. Set `counting` to False to stop
-    lookups from counting and admitting, as in a second pass over the same data.
+    Methods take IDs as a tensor, an array or a list, of any shape, and give tensors on the table's
+    device. Set `counting` to False to stop lookups from counting and admitting, as in a second
+    pass over the same data.
 
     Once sharded, all ranks call a method that takes IDs together, each with any IDs it likes.
     `len`, `ids`, `nbytes`, `waiting` and the counts of removed rows are this rank's share.
@@ -62,7 +70,7 @@ class EmbeddingTable:
         self.padding_id = padding_id
         self.counting = True
         # The rest is for the layers, optimizers and checkpoints of this package.
-        self.core = core
+        self.core: Table | DeviceTable = core
         self.placement = Placement()
         self.states = RowStates()
         self.log = LookupLog()
@@ -83,7 +91,11 @@ class EmbeddingTable:
     @property
     def dtype(self) -> torch.dtype:
         with self.lock:
-            return torch.float32 if self.core.rows.itemsize == 4 else torch.float64
+            return torch.float32 if self.core.dtype.itemsize == 4 else torch.float64
+
+    @property
+    def device(self) -> torch.device:
+        return _CPU if isinstance(self.core, Table) else self.core.device
 
     @property
     def entry(self) -> Entry | None:
@@ -108,6 +120,8 @@ class EmbeddingTable:
         """The field's IDs that have a row, in rising order."""
         tag = self._checked(field) + 1
         with self.lock:
+            if not isinstance(self.core, Table):
+                return self.core.ids_of(tag - 1)
             pieces = [slots["id"][slots["tag"] == tag] for slots in self.core.slots(admitted=True)]
         return torch.from_numpy(np.sort(np.concatenate(pieces)))
 
@@ -116,7 +130,9 @@ class EmbeddingTable:
         """Whether each ID has a row."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            rows = self.placement.ask_owners(fields, flat, self.core.find)
+            if not isinstance(self.core, Table):
+                return (self.core.rows_of(fields, flat) >= 0).view(shape)
+            rows = self.placement.ask_owners(fields.numpy(), flat.numpy(), self.core.find)
         return torch.from_numpy((rows >= 0).reshape(shape))
 
     @outside_graphs
@@ -124,7 +140,10 @@ class EmbeddingTable:
         """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            values = self.placement.ask_owners(fields, flat, self._read)
+            if not isinstance(self.core, Table):
+                rows = self.core.rows_of(fields, flat).view(shape)
+                return self.core.pages.read(rows, self.core.columns["weight"])
+            values = self.placement.ask_owners(fields.numpy(), flat.numpy(), self._read)
         return torch.from_numpy(values.reshape(*shape, self.dim))
 
     @outside_graphs
@@ -135,20 +154,22 @@ class EmbeddingTable:
         """
         fields, flat, shape = self._keys(ids, field)
         values = torch.as_tensor(rows, dtype=self.dtype).detach()
-        if not values.is_cpu:
-            raise ValueError(f"the table is on the CPU, but the rows are on {values.device}")
+        if not values.is_cpu and values.device != self.device:
+            raise ValueError(f"the table is on {self.device}, but the rows are on {values.device}")
         if values.shape != (*shape, self.dim):
             raise ValueError(
                 f"rows must have shape {(*shape, self.dim)}, not {tuple(values.shape)}"
             )
-        matrix = values.numpy().reshape(-1, self.dim)
+        matrix = values.reshape(-1, self.dim).to(self.device)
         if self.padding_id is not None:
             kept = flat != self.padding_id
             fields, flat, matrix = fields[kept], flat[kept], matrix[kept]
         with self.lock:
-            fields, flat, matrix = self.placement.to_owners(fields, flat, matrix)
-            numbers = self.core.insert(fields, flat)
-            self.core.rows[numbers, : self.dim] = matrix
+            if isinstance(self.core, Table):
+                *keys, own = self.placement.to_owners(fields.numpy(), flat.numpy(), matrix.numpy())
+                self.core.write(self.core.insert(*keys), "weight", own)
+            else:
+                self.core.set_weights(fields, flat, matrix)
             self.writes += 1
 
     @outside_graphs
@@ -157,7 +178,10 @@ class EmbeddingTable:
         fields, flat, _ = self._keys(ids, field)
         with self.lock:
             before = len(self)
-            self.core.remove(*self.placement.to_owners(fields, flat))
+            if isinstance(self.core, Table):
+                self.core.remove(*self.placement.to_owners(fields.numpy(), flat.numpy()))
+            else:
+                self.core.remove(fields, flat)
             return before - len(self)
 
     @outside_graphs
@@ -201,10 +225,25 @@ class EmbeddingTable:
         return core
 
     def replace_core(self, core: Table) -> None:
+        """The table stays on its device."""
         with self.lock:
-            core.removals = self.core.removals + 1
-            self.core = core
-            self.log.clear()
+            self._adopt(core if isinstance(self.core, Table) else _copy_to(self.device, core))
+
+    def move(self, device: torch.device) -> None:
+        """Take the rows, counters and optimizer state to another device."""
+        with self.lock:
+            if not uses_triton(device):
+                self._adopt(self.on_host())
+            elif self.placement.team is ALONE:
+                self._adopt(_copy_to(device, self.core))
+            else:
+                raise ValueError(f"a sharded table lives on the CPU, and cannot move to {device}")
+
+    def on_host(self) -> Table:
+        """The core itself, or a copy of one that lies on a GPU."""
+        return (
+            self.core if isinstance(self.core, Table) else Table({"weight": 1}).fill_from(self.core)
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights, counts and ages. Optimizers save their own state."""
@@ -229,15 +268,22 @@ class EmbeddingTable:
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self.dim, self.dtype, self.entry, self.max_rows, self.core.init_std
         saved = for_pickle(self.state_dict()), self.counting
-        return _empty_table, (*settings, self.fields, self.padding_id), saved
+        # As a tensor's, the device follows `map_location`.
+        marker = None if self.device == _CPU else torch.empty(0, device=self.device)
+        return _empty_table, (*settings, self.fields, self.padding_id, marker), saved
 
     def __setstate__(self, saved: tuple[Mapping[str, Any], bool]) -> None:
         state, self.counting = saved
         self.load_state_dict(state)
 
+    def _adopt(self, core: "Table | DeviceTable") -> None:
+        core.removals = self.core.removals + 1
+        self.core = core
+        self.log.clear()
+
     def _read(self, fields: Array, ids: Array) -> Array:
         rows = self.core.find(fields, ids)
-        values = self.core.rows[rows.clip(0), : self.dim]
+        values = self.on_host().rows[rows.clip(0), : self.dim]
         values[rows < 0] = 0
         return values
 
@@ -247,9 +293,16 @@ class EmbeddingTable:
             raise IndexError(f"field {number} is out of range: the table has {self.fields or 1}")
         return number
 
-    def _keys(self, ids: Any, field: int) -> tuple[Array, Array, tuple[int, ...]]:
-        flat, shape = any_ids(ids)
-        return np.full(len(flat), self._checked(field), np.int32), flat, shape
+    def _keys(self, ids: Any, field: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+        flat, shape = any_ids(ids, self.device)
+        return torch.full_like(flat, self._checked(field), dtype=torch.int32), flat, shape
+
+
+def _copy_to(device: torch.device, core: BaseTable) -> "DeviceTable":
+    # Only here is Triton imported, which a machine without a GPU need not have.
+    from manyhot.device.table import DeviceTable
+
+    return DeviceTable(device).fill_from(core)
 
 
 def as_array(name: str, value: object) -> Array:
@@ -275,8 +328,11 @@ def _empty_table(
     init_std: float,
     fields: int | None,
     padding_id: int | None,
+    marker: Tensor | None,
 ) -> EmbeddingTable:
     core = Table(
         {"weight": dim}, dtype=NUMPY_TYPES[dtype], entry=entry, max_rows=max_rows, init_std=init_std
     )
-    return EmbeddingTable(core, fields, padding_id)
+    table = EmbeddingTable(core, fields, padding_id)
+    table.move(_CPU if marker is None else marker.device)
+    return table

@@ -36,12 +36,16 @@ _STORED_AS = {
 _HUGE_PAGE = 2**21
 
 
+def has_kernels(device: torch.device) -> bool:
+    return device.type in ("cpu", _GPU_TYPE)
+
+
 def uses_triton(device: torch.device) -> bool:
     """Whether Triton's kernels serve this device, and not Numba's. Raises if neither can."""
+    if not has_kernels(device):
+        raise ValueError(f"manyhot has kernels for the CPU and for CUDA, but none for {device}")
     if device.type == _GPU_TYPE:
         return True
-    if device.type != "cpu":
-        raise ValueError(f"manyhot has kernels for the CPU and for CUDA, but none for {device}")
     backend = os.environ.get("MANYHOT_BACKEND") or "numba"
     if backend not in ("numba", "triton"):
         raise ValueError(f"MANYHOT_BACKEND must be numba or triton, not {backend!r}")

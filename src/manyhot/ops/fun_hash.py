@@ -129,7 +129,6 @@ def _product(
     values: Tensor, keys: Tensor, offsets: Tensor, num_outputs: int, *matrix: Any
 ) -> Tensor:
     """`matrix` is weight, alpha, seed and block."""
-    check_offsets("offsets", offsets, len(keys))
     out = allocate(values, (len(offsets) - 1, num_outputs))
     launch("fun_hash", values, keys, offsets, *matrix, out)
     return out
@@ -147,6 +146,7 @@ def _forward(
     block: int,
 ) -> Tensor:
     if keys is not None and offsets is not None:
+        check_offsets("offsets", offsets, len(keys))
         return _product(values, keys, offsets, num_outputs, weight, alpha, seed, block)
     out = values.new_zeros(len(values), num_outputs)
     for columns, ones, keys, offsets in _tiles(values, num_outputs):

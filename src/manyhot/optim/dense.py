@@ -10,6 +10,7 @@ from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.nn.table import NUMPY_TYPES
+from manyhot.ops.backend import has_kernels, uses_triton
 from manyhot.table.pooling import MAX_LANES
 from manyhot.table.state import State
 from manyhot.table.update import Update
@@ -28,6 +29,10 @@ def state_dtype(parameter: Tensor) -> torch.dtype:
 
 def fit_state(parameter: Tensor, held: dict[str, Tensor], states: Mapping[str, State]) -> None:
     """Make `held` have exactly these states."""
+    for name, x in held.items():
+        # Unlike torch's, the state follows its parameter, as a table's does.
+        if x.device != parameter.device:
+            held[name] = x.to(parameter.device)
     if held.keys() != states.keys():
         for name in held.keys() - states.keys():
             del held[name]
@@ -67,7 +72,9 @@ def update_dense(
 
     tensors = {"weight": parameter, **held}
     fits_kernel = parameter.dtype in NUMPY_TYPES and not (update.reduces and width > MAX_LANES)
-    if fits_kernel and all(
+    if has_kernels(parameter.device) and uses_triton(parameter.device):
+        _update_with_triton(tensors, grad, rows, update, settings)
+    elif fits_kernel and all(
         x.is_cpu and x.dtype == parameter.dtype and x.is_contiguous() for x in tensors.values()
     ):
         places = {name: (x.numpy(force=True).reshape(count, -1), 0) for name, x in tensors.items()}
@@ -77,6 +84,24 @@ def update_dense(
         torch.autograd.graph.increment_version(parameter)
     else:
         _update_with_torch(tensors, grad, rows, update, settings)
+
+
+def _update_with_triton(
+    tensors: Mapping[str, Tensor],
+    grad: Tensor,
+    rows: Tensor | None,
+    update: Update,
+    settings: Mapping[str, float],
+) -> None:
+    from manyhot.device.update import update_matrices
+
+    count = _count_rows(tensors["weight"])
+    matrices = {name: x.detach().contiguous().view(count, -1) for name, x in tensors.items()}
+    update_matrices(update, matrices, None if rows is None else rows.contiguous(), grad, settings)
+    for name, x in tensors.items():
+        if not x.is_contiguous():
+            x.copy_(matrices[name].view(x.shape))
+    torch.autograd.graph.increment_version(tensors["weight"])
 
 
 def _update_with_torch(

@@ -12,7 +12,9 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
 from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle, outside_graphs
 from manyhot.optim import dense
+from manyhot.table.gradient import RowGradient
 from manyhot.table.state import State
+from manyhot.table.table import Table
 from manyhot.table.update import Update, update_for
 
 Group = dict[str, Any]
@@ -178,14 +180,30 @@ class Optimizer(torch.optim.Optimizer):
         table.states.before_step(core, self)
         if gradient := parameter.pending():
             columns = {"weight": "weight", **table.states.claim(core, self, states)}
-            places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
-            update.run(gradient.rows, gradient.values, places, settings, torch.get_num_threads())
-            # Memory that an array still views cannot be remapped.
-            del places
+            if isinstance(core, Table):
+                _update_table(update, core, gradient, columns, settings)
+            else:
+                from manyhot.device.update import update_table
+
+                update_table(update, core, gradient, columns, settings)
             table.writes += 1
         if parameter.requires_grad:
-            table.placement.end_step(core)
+            if isinstance(core, Table):
+                table.placement.end_step(core)
+            else:
+                core.end_step()
             table.log.clear()
+
+
+def _update_table(
+    update: Update,
+    core: Table,
+    gradient: RowGradient,
+    columns: Mapping[str, str],
+    settings: Mapping[str, float],
+) -> None:
+    places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
+    update.run(gradient.rows, gradient.values, places, settings, torch.get_num_threads())
 
 
 def _checked_copy(

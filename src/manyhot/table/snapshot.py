@@ -6,13 +6,14 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.table.base import BaseTable
 from manyhot.table.table import Table
 
 _KEYS = {"ids": np.int64, "fields": np.int32, "counts": np.int64, "steps": np.int64}
 NAMES = ("weight", *_KEYS, *(f"waiting_{name}" for name in _KEYS))
 
 
-def in_order(table: Table, *, admitted: bool) -> Array:
+def in_order(table: BaseTable, *, admitted: bool) -> Array:
     """Copies of the slots, by field and then ID."""
     slots = np.concatenate(list(table.slots(admitted=admitted)))
     order = np.argsort(slots["id"])
@@ -22,7 +23,7 @@ def in_order(table: Table, *, admitted: bool) -> Array:
     return slots.take(order[np.argsort(narrow, kind="stable")])
 
 
-def snapshot(table: Table) -> dict[str, Array]:
+def snapshot(table: BaseTable) -> dict[str, Array]:
     arrays = {}
     for prefix, admitted in (("", True), ("waiting_", False)):
         slots = in_order(table, admitted=admitted)

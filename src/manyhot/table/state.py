@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.table.base import BaseTable
 from manyhot.table.snapshot import check_arrays, in_order
-from manyhot.table.table import Table
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class RowStates:
         self._numbers = itertools.count()
         self._weights_are_new = False
 
-    def claim(self, table: Table, owner: object, states: Mapping[str, State]) -> dict[str, str]:
+    def claim(self, table: BaseTable, owner: object, states: Mapping[str, State]) -> dict[str, str]:
         """Give the owner exactly these states, and return the name of each one's column."""
         if owner not in self._prefixes:
             self._prefixes[owner] = f"{next(self._numbers)}."
@@ -57,22 +57,24 @@ class RowStates:
             table.change_columns(widths, {own + name: x.initial for name, x in states.items()})
         return {name: own + name for name in states}
 
-    def has_state(self, table: Table, owner: object) -> bool:
+    def has_state(self, table: BaseTable, owner: object) -> bool:
         prefix = self._prefixes.get(owner)
         return prefix is not None and any(name.startswith(prefix) for name in table.columns)
 
-    def before_step(self, table: Table, owner: object) -> None:
+    def before_step(self, table: BaseTable, owner: object) -> None:
         self._weights_are_new = False
         self.settle(table, owner)
         self._early.pop(owner, None)
 
-    def settle(self, table: Table, owner: object) -> None:
+    def settle(self, table: BaseTable, owner: object) -> None:
         """Write state that was loaded while the table was empty, or raise."""
         if (early := self._early.get(owner)) and not early.written:
             self._write(table, owner, early.states, early.arrays)
             early.written = True
 
-    def export(self, table: Table, owner: object, states: Mapping[str, State]) -> dict[str, Array]:
+    def export(
+        self, table: BaseTable, owner: object, states: Mapping[str, State]
+    ) -> dict[str, Array]:
         """The owner's state by ID, or nothing if it has none yet."""
         self.settle(table, owner)
         if not states or not self.has_state(table, owner):
@@ -82,7 +84,9 @@ class RowStates:
         arrays = {"row_fields": slots["tag"] - 1, "row_ids": slots["id"].copy()}
         return arrays | {name: table.read(slots, column) for name, column in columns.items()}
 
-    def check(self, table: Table, states: Mapping[str, State], arrays: Mapping[str, Array]) -> None:
+    def check(
+        self, table: BaseTable, states: Mapping[str, State], arrays: Mapping[str, Array]
+    ) -> None:
         """Raise unless `load` can take these arrays."""
         if arrays:
             dim = table.columns["weight"].stop
@@ -92,7 +96,11 @@ class RowStates:
                 _rows_of(table, arrays)
 
     def load(
-        self, table: Table, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
+        self,
+        table: BaseTable,
+        owner: object,
+        states: Mapping[str, State],
+        arrays: Mapping[str, Array],
     ) -> None:
         """Replace the owner's state. As in torch, the weights may be loaded before or after."""
         self._early.pop(owner, None)
@@ -104,7 +112,7 @@ class RowStates:
                 copies = {name: array.copy() for name, array in arrays.items()}
                 self._early[owner] = _Early(states, copies, written)
 
-    def move_to(self, table: Table) -> None:
+    def move_to(self, table: BaseTable) -> None:
         """Newly loaded weights get the state that was loaded just before them, and no other."""
         for owner, early in self._early.items():
             try:
@@ -119,14 +127,18 @@ class RowStates:
         self._weights_are_new = True
 
     def _write(
-        self, table: Table, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
+        self,
+        table: BaseTable,
+        owner: object,
+        states: Mapping[str, State],
+        arrays: Mapping[str, Array],
     ) -> None:
         rows = _rows_of(table, arrays)
         for name, column in self.claim(table, owner, states).items():
-            table.rows[rows, table.columns[column]] = arrays[name]
+            table.write(rows, column, arrays[name])
 
 
-def _rows_of(table: Table, arrays: Mapping[str, Array]) -> Array:
+def _rows_of(table: BaseTable, arrays: Mapping[str, Array]) -> Array:
     rows = table.find(*(np.ascontiguousarray(arrays[name]) for name in ("row_fields", "row_ids")))
     if (rows < 0).any():
         raise ValueError(

@@ -1,6 +1,6 @@
 """A growing, collision-free table from (field, 64-bit ID) to a row of numbers."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,12 +8,12 @@ from numpy.typing import DTypeLike
 from manyhot.arrays import Array
 from manyhot.kernels.cpu import index, parallel
 from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
-from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.table.base import MAX_IDS, BaseTable, lay_out
+from manyhot.table.entry import Entry
 from manyhot.table.eviction import coldest
 from manyhot.table.storage import RowStorage, zeros
 from manyhot.table.team import ALONE, Team
 
-MAX_IDS = 2**31 - 1
 # Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
 _MAX_LOAD = 0.8
 _LOAD_AFTER_GROWTH = 0.535
@@ -26,14 +26,8 @@ _BYTES_IN_CACHE = 256 << 10
 _ANY_WARMTH = np.uint64(2**64 - 1)
 
 
-class Table:
-    """Each row holds the named `columns` side by side, such as weights and optimizer state.
-
-    Methods take `fields` (int32, not negative) and `ids` (int64) as contiguous vectors of one
-    length, and give row numbers into `rows`, with NO_ROW for an ID that has none. A new row
-    follows all earlier rows. It is zeros, but for a first column drawn with deviation `init_std`
-    and the columns named in `initial`. Row numbers hold until `removals` changes.
-    """
+class Table(BaseTable):
+    """A table in the host's memory. Row numbers index `rows`."""
 
     def __init__(
         self,
@@ -45,15 +39,7 @@ class Table:
         seed: int = 0,
         init_std: float = 0.0,
     ) -> None:
-        self.entry = entry
-        self.max_rows = max_rows
-        self.seed = seed
-        self.init_std = init_std
-        self.initial: dict[str, float] = {}
-        self.step = 0
-        self.lookups = 0
-        self.removals = 0
-        self.columns = _lay_out(columns)
+        super().__init__(columns, entry, max_rows, seed, init_std)
         self._storage = RowStorage(sum(columns.values()), dtype)
         self._slots = zeros(_MIN_SLOTS, SLOT)
         self._sizes = np.zeros(3, np.int64)
@@ -62,8 +48,11 @@ class Table:
         return int(self._sizes[ROWS_USED] - self._sizes[HOLES])
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.rows.dtype
+
+    @property
     def waiting(self) -> int:
-        """How many IDs have a counter but no row."""
         return int(self._sizes[SLOTS_USED]) - len(self)
 
     @property
@@ -82,7 +71,6 @@ class Table:
         return self._storage.array
 
     def find(self, fields: Array, ids: Array) -> Array:
-        """Look IDs up and change nothing."""
         rows = np.empty(len(ids), np.int64)
         index.find(self._slots, fields, ids, rows)
         return rows
@@ -161,11 +149,7 @@ class Table:
         initial: Mapping[str, float],
         dtype: DTypeLike | None = None,
     ) -> None:
-        """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
-        spans = _lay_out(columns)
-        initial = {
-            name: x for name, x in {**self.initial, **initial}.items() if name in spans and x
-        }
+        spans, initial = lay_out(columns), self._initial_for(columns, initial)
         storage = RowStorage(sum(columns.values()), dtype or self.rows.dtype, self.next_row)
         for piece in self._storage.drain(self.next_row):
             for name, span in spans.items():
@@ -175,20 +159,12 @@ class Table:
                     storage.array[piece, span] = initial[name]
         self._storage, self.columns, self.initial = storage, spans, initial
 
-    def end_step(self, team: Team = ALONE) -> None:
-        """Enforce `max_rows` and move the clock by which IDs age."""
-        self.enforce_max_rows(team)
-        self.step += 1
-
     def enforce_max_rows(self, team: Team = ALONE) -> None:
-        """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
         for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if self.max_rows is not None and (total := team.total(size)) > self.max_rows:
-                excess = total - max(self.max_rows * 9 // 10, 1)
+            if self.max_rows is not None and (excess := self._excess(team.total(size))):
                 self.remove(*coldest(self._slots, admitted, size, excess, team))
 
     def slots(self, *, admitted: bool) -> Iterator[Array]:
-        """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size."""
         length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
         for start in range(0, len(self._slots), length):
             piece = self._slots[start : start + length]
@@ -196,28 +172,15 @@ class Table:
             yield out[: index.select(piece, admitted, _ANY_WARMTH, out)]
 
     def read(self, slots: Array, column: str) -> Array:
-        """A copy of one column of these admitted slots' rows."""
         span = self.columns[column]
         values = np.empty((len(slots), span.stop - span.start), self.rows.dtype)
         index.gather(self.rows, slots, span.start, values)
         return values
 
-    def parts(self, columns: Collection[str] | None = None) -> Iterator[dict[str, Array]]:
-        """Everything held, by ID, in parts of bounded size. Those of waiting IDs lack columns."""
-        for admitted in (True, False) if self.waiting else (True,):
-            for slots in self.slots(admitted=admitted):
-                part = {name: np.ascontiguousarray(slots[name]) for name in ("id", "count", "step")}
-                part["field"] = slots["tag"] - 1
-                if admitted:
-                    part |= {name: self.read(slots, name) for name in columns or self.columns}
-                yield part
+    def write(self, rows: Array, column: str, values: Array) -> None:
+        self.rows[rows, self.columns[column]] = values
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
-        """Make room for this many IDs in all.
-
-        Call it before restoring parts: they come in hash order, which would crowd one end of
-        an index that is still growing.
-        """
         if rows + waiting > MAX_IDS:
             raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
         if rows + waiting > len(self._slots) * _MAX_LOAD:
@@ -230,7 +193,7 @@ class Table:
             self._storage.resize(rows)
 
     def restore(self, part: Mapping[str, Array]) -> None:
-        """Add one of another table's `parts`. A column that the part lacks stays zero."""
+        """A column that the part lacks stays zero."""
         size, first = len(part["id"]), self.next_row
         shapes = dict.fromkeys(("id", "field", "count", "step"), (size,))
         present = {name: span for name, span in self.columns.items() if name in part}
@@ -257,12 +220,6 @@ class Table:
         self._sizes[SLOTS_USED] += added
         if added != size:
             raise ValueError("an ID occurs twice")
-
-    def _entry_terms(self) -> tuple[int, float]:
-        """The count at which an ID may enter, and its chance at each occurrence."""
-        count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
-        chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
-        return min(count, index.MAX_COUNT + 1), chance
 
     def _make_room(self, count: int) -> None:
         """Grow in one go for new IDs that are all sure to get a row."""
@@ -335,10 +292,3 @@ class Table:
         slots = zeros(max(capacity, _MIN_SLOTS), SLOT)
         index.place_all(self._slots, slots)
         self._slots = slots
-
-
-def _lay_out(widths: Mapping[str, int]) -> dict[str, slice]:
-    stops = np.cumsum(list(widths.values())).tolist()
-    return {
-        name: slice(stop - widths[name], stop) for name, stop in zip(widths, stops, strict=True)
-    }

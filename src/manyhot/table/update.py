@@ -48,12 +48,12 @@ class Update:
         maximize: bool = False,
     ) -> None:
         names = inspect.signature(rule).parameters
-        self._held = ("weight", *states)
-        if lacking := {"grad", *self._held} - set(names):
+        self.held = ("weight", *states)
+        if lacking := {"grad", *self.held} - set(names):
             raise TypeError(f"the rule has no argument named {', '.join(sorted(lacking))}")
         self._per_row = per_row
         self._settings = tuple(name for name in settings if name in names)
-        absent = set(names) - {"grad", *self._held, *settings}
+        absent = set(names) - {"grad", *self.held, *settings}
 
         @functools.wraps(rule)
         def ascend(grad: Any, **others: Any) -> None:
@@ -64,7 +64,7 @@ class Update:
         if "weight" not in writes:
             raise TypeError("the rule never updates `weight`; assign to it, as in weight[:] = ...")
         self.reduces = any(map(_reduces, writes.values()))
-        wide = {"grad", *self._held} - per_row
+        wide = {"grad", *self.held} - per_row
         for name in per_row.intersection(writes):
             if _varies_along_row(writes[name], wide):
                 raise TypeError(f"{name} is one number per row, but the rule gives it a whole row")
@@ -89,7 +89,7 @@ class Update:
         if (known, grads.dtype) not in self._kernels:
             source = print_rule(self.program, grads.dtype.name) + self._print(known, grads.itemsize)
             self._kernels[known, grads.dtype] = load_source(source).update
-        arrays, columns = zip(*(places[name] for name in self._held), strict=True)
+        arrays, columns = zip(*(places[name] for name in self.held), strict=True)
         numbers = np.array([settings[name] for name in self._settings], grads.dtype)
         parallel.run(
             self._kernels[known, grads.dtype],
@@ -101,7 +101,7 @@ class Update:
     def _print(self, width: int | None, itemsize: int) -> str:
         prologue = [f"{name}_ = settings[{i}]" for i, name in enumerate(self._settings)]
         row = []
-        for i, name in enumerate(self._held):
+        for i, name in enumerate(self.held):
             matrix, count = f"arrays[{i}]", "1" if name in self._per_row else "min(width, 256)"
             row += [
                 f"fetch({matrix}, ahead * {matrix}.shape[1] + columns[{i}], {count})",
@@ -127,16 +127,16 @@ class Update:
 
     def _print_block(self, column: str, lanes: int) -> list[str]:
         lines = [f"grad_ = load(grads, i * width + {column}, {lanes})"]
-        for i, name in enumerate(self._held):
+        for i, name in enumerate(self.held):
             if name not in self._per_row:
                 lines += [f"{name}_ = load(arrays[{i}], at{i} + {column}, {lanes})"]
         lines += [f"new = rule({', '.join(name + '_' for name in self.program.arguments)})"]
         for number, name in enumerate(self.program.writes):
             if name in self._per_row:
-                i = self._held.index(name)
+                i = self.held.index(name)
                 lines += [f"store(arrays[{i}], at{i}, simd.splat(new[{number}], 1))"]
-            elif name in self._held:
-                i = self._held.index(name)
+            elif name in self.held:
+                i = self.held.index(name)
                 lines += [f"store(arrays[{i}], at{i} + {column}, new[{number}])"]
         return lines
 

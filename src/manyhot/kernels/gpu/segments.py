@@ -29,7 +29,13 @@ class Tile(NamedTuple):
 
 
 def map_entries(
-    term: Any, arguments: tuple[Any, ...], offsets: Tensor | None, out: Tensor, *, keep: bool = True
+    term: Any,
+    arguments: tuple[Any, ...],
+    offsets: Tensor | None,
+    out: Tensor,
+    *,
+    keep: bool = True,
+    **options: Any,
 ) -> None:
     """out[entry, column] = term. Without `offsets`, each entry is a row of its own.
 
@@ -38,8 +44,8 @@ def map_entries(
     entries, width = out.shape
     columns = lanes_for(width, _MOST_COLUMNS)
     programs = blocks(entries, _TILE // columns) * blocks(width, columns)
-    sizes = _count_rows(offsets), entries, width
-    run(_map, programs, term, arguments, offsets, out, *sizes, keep, _TILE // columns, columns)
+    sizes = _count_rows(offsets), entries, width, keep, _TILE // columns, columns
+    run(_map, programs, term, arguments, offsets, out, *sizes, **options)
 
 
 def sum_columns(

@@ -1,0 +1,1 @@
+"""The growing table in a GPU's memory. Importing any module here imports Triton."""

@@ -1,0 +1,80 @@
+"""Device memory for rows that grows without holding them twice."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from manyhot.kernels.gpu import embedding
+from manyhot.kernels.gpu.pooling import Source
+
+_PAGE_BYTES = 32 << 20
+_FEWEST_ROWS = 64
+# Every allocation starts on a multiple of this many bytes.
+_ALIGNMENT = 64
+
+
+class Pages:
+    """Rows of `width` numbers, unset at first. Only the first page grows by copying.
+
+    Kernels reach all pages from the lowest, by a row's *place*: its distance from there, in units.
+    """
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        line = _ALIGNMENT // dtype.itemsize
+        padding = -width % line
+        self._stride = width + (padding if padding * 8 <= width else 0)
+        self._unit = math.gcd(self._stride, line)
+        self.row_bytes = self._stride * dtype.itemsize
+        self._page_bits = max(_PAGE_BYTES // self.row_bytes, 1).bit_length() - 1
+        self._page_rows = 1 << self._page_bits
+        self._adopt([self._new_page(min(_FEWEST_ROWS, self._page_rows))])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(page.nbytes for page in self._pages)
+
+    def reserve(self, rows: int) -> None:
+        """Make room for this many rows. Places found earlier may no longer hold."""
+        pages = self._pages
+        if len(pages[0]) < min(rows, self._page_rows):
+            larger = self._new_page(min(max(rows, 2 * len(pages[0])), self._page_rows))
+            larger[: len(pages[0])] = pages[0]
+            pages = [larger]
+        if (lacking := -(-rows // self._page_rows) - len(pages)) > 0:
+            pages = pages + [self._new_page(self._page_rows) for _ in range(lacking)]
+        if pages is not self._pages:
+            self._adopt(pages)
+
+    def trim(self, rows: int) -> None:
+        """Free the pages beyond this many rows."""
+        if (kept := max(-(-rows // self._page_rows), 1)) < len(self._pages):
+            self._adopt(self._pages[:kept])
+
+    def source(self, rows: Tensor, column: int = 0) -> Source:
+        """These rows, from `column` on. It holds until the room next changes."""
+        row_units = self._stride // self._unit
+        places = embedding.locate(rows, self._page_places, self._page_bits, row_units)
+        return Source(self._lowest[column:], self._unit, places)
+
+    def read(self, rows: Tensor, span: slice) -> Tensor:
+        """A copy of these columns, in the shape of `rows`, with zeros for a negative row."""
+        out = self._lowest.new_empty(*rows.shape, span.stop - span.start)
+        embedding.gather(self.source(rows.view(-1), span.start), out.view(-1, out.shape[-1]))
+        return out
+
+    def write(self, rows: Tensor, column: int, values: Tensor) -> None:
+        """The rows must be distinct."""
+        embedding.scatter(values.to(self.dtype).contiguous(), self.source(rows, column))
+
+    def _new_page(self, rows: int) -> Tensor:
+        # Made in inference mode, it could not be written outside it.
+        with torch.inference_mode(False):
+            return torch.empty(rows, self._stride, dtype=self.dtype, device=self.device)
+
+    def _adopt(self, pages: list[Tensor]) -> None:
+        lowest, unit_bytes = min(pages, key=Tensor.data_ptr), self._unit * self.dtype.itemsize
+        places = [(page.data_ptr() - lowest.data_ptr()) // unit_bytes for page in pages]
+        self._page_places = torch.tensor(places, device=self.device)
+        self._pages, self._lowest = pages, lowest.view(-1)

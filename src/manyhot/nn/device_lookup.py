@@ -1,0 +1,67 @@
+"""A lookup of a table that lies on a GPU."""
+
+import torch
+from torch import Tensor
+
+from manyhot.device.pooling import Pooling, even_bags, uneven_bags
+from manyhot.device.table import DeviceTable
+from manyhot.kernels.cpu.index import COUNT, NO_ROW, READ
+from manyhot.kernels.gpu.distinct import find_distinct
+from manyhot.nn.inputs import Request
+from manyhot.nn.parameter import TableParameter
+from manyhot.nn.placement import Unchanged
+from manyhot.nn.replay import is_replay
+
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+class DeviceLookup:
+    """The counterpart of `HostLookup`."""
+
+    def __init__(
+        self,
+        parameter: TableParameter,
+        core: DeviceTable,
+        request: Request,
+        action: int,
+        mode: str | None,
+        weights: Tensor | None,
+    ) -> None:
+        table, ids = parameter.table, request.ids
+        if request.offsets is None:
+            bags = even_bags(request.samples, request.fields, request.length, ids.device)
+        else:
+            bags = uneven_bags(request.offsets, request.fields, len(ids))
+        self.unchanged = Unchanged(table)
+        trains = parameter.requires_grad and torch.is_grad_enabled()
+        if action == READ and not trains and not is_replay():
+            rows = core.rows_of(bags.fields, ids, table.padding_id)
+        else:
+            self._distinct = find_distinct(bags.fields, ids, request.fields)
+            self._found = found = core.look_up(self._distinct, action, table.padding_id)
+            if is_replay():
+                hidden = table.log.first_hidden_row(_fingerprint(len(ids), found.ids))
+                if hidden is not None:
+                    shown = found.rows.masked_fill(found.rows >= hidden, NO_ROW)
+                    self._found = found._replace(rows=shown, rowless=int((shown < 0).sum()))
+            elif action == COUNT and core.entry is not None:
+                table.log.add(_fingerprint(len(ids), found.ids), len(core))
+            rows = self._found.rows[self._distinct.inverse]
+        self._pooling = Pooling(
+            core, bags, rows, mode, weights, padded=table.padding_id is not None
+        )
+
+    def pool(self, shape: tuple[int, ...]) -> Tensor:
+        return self._pooling.pool(shape)
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return self._pooling.weight_gradient(grad)
+
+    def backward(self, parameter: TableParameter, grad: Tensor) -> None:
+        parameter.accumulate(self._pooling.row_gradient(self._distinct, self._found, grad))
+
+
+def _fingerprint(size: int, distinct_ids: Tensor) -> tuple[int, Tensor]:
+    """The hash stays on the device until a replay compares it."""
+    bits = distinct_ids * _ODD_MULTIPLIER
+    return size, ((bits ^ (bits >> 32)) * _ODD_MULTIPLIER).sum()

@@ -1,0 +1,148 @@
+"""What a table has on any device: settings, columns, a clock, and its contents as host arrays."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from typing import Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.table.team import ALONE, Team
+
+MAX_IDS = 2**31 - 1
+
+
+class BaseTable(ABC):
+    """Each row holds the named `columns` side by side, such as weights and optimizer state.
+
+    Methods take `fields` (int32, not negative) and `ids` (int64) as contiguous vectors of one
+    length, and give row numbers, with NO_ROW for an ID that has none. A new row follows all
+    earlier rows. It is zeros, but for a first column drawn with deviation `init_std` and the
+    columns named in `initial`. Row numbers hold until `removals` changes.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, int],
+        entry: Entry | None,
+        max_rows: int | None,
+        seed: int,
+        init_std: float,
+    ) -> None:
+        self.entry = entry
+        self.max_rows = max_rows
+        self.seed = seed
+        self.init_std = init_std
+        self.initial: dict[str, float] = {}
+        self.step = 0
+        self.lookups = 0
+        self.removals = 0
+        self.columns = lay_out(columns)
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    @abstractmethod
+    def waiting(self) -> int:
+        """How many IDs have a counter but no row."""
+
+    @abstractmethod
+    def find(self, fields: Array, ids: Array) -> Array:
+        """Look IDs up and change nothing."""
+
+    @abstractmethod
+    def slots(self, *, admitted: bool) -> Iterator[Array]:
+        """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size."""
+
+    @abstractmethod
+    def read(self, slots: Array, column: str) -> Array:
+        """A copy of one column of these admitted slots' rows."""
+
+    @abstractmethod
+    def write(self, rows: Array, column: str, values: Array) -> None:
+        """Set one column of these distinct rows."""
+
+    @abstractmethod
+    def change_columns(
+        self,
+        columns: Mapping[str, int],
+        initial: Mapping[str, float],
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
+
+    @abstractmethod
+    def enforce_max_rows(self, team: Team = ALONE) -> None:
+        """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
+
+    @abstractmethod
+    def reserve(self, rows: int, waiting: int = 0) -> None:
+        """Make room for this many IDs in all.
+
+        Call it before restoring parts: they come in hash order, which would crowd one end of
+        an index that is still growing.
+        """
+
+    @abstractmethod
+    def restore(self, part: Mapping[str, Array]) -> None:
+        """Add one of another table's `parts`."""
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {name: span.stop - span.start for name, span in self.columns.items()}
+
+    def end_step(self, team: Team = ALONE) -> None:
+        """Enforce `max_rows` and move the clock by which IDs age."""
+        self.enforce_max_rows(team)
+        self.step += 1
+
+    def parts(self, columns: Collection[str] | None = None) -> Iterator[dict[str, Array]]:
+        """Everything held, by ID, in parts of bounded size. Those of waiting IDs lack columns."""
+        for admitted in (True, False) if self.waiting else (True,):
+            for slots in self.slots(admitted=admitted):
+                part = {name: np.ascontiguousarray(slots[name]) for name in ("id", "count", "step")}
+                part["field"] = slots["tag"] - 1
+                if admitted:
+                    part |= {name: self.read(slots, name) for name in columns or self.columns}
+                yield part
+
+    def fill_from(self, other: "BaseTable") -> Self:
+        """Make this empty table a copy of `other`, but for its row numbers."""
+        self.entry, self.max_rows = other.entry, other.max_rows
+        self.seed, self.init_std = other.seed, other.init_std
+        self.step, self.lookups, self.removals = other.step, other.lookups, other.removals + 1
+        self.change_columns(other.widths, other.initial, other.dtype)
+        self.reserve(len(other), other.waiting)
+        for part in other.parts():
+            self.restore(part)
+        return self
+
+    def _entry_terms(self) -> tuple[int, float]:
+        """The count at which an ID may enter, and its chance at each occurrence."""
+        count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
+        chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
+        return min(count, MAX_COUNT + 1), chance
+
+    def _excess(self, size: int) -> int:
+        """How many of `size` rows, or counters, must go."""
+        if self.max_rows is None or size <= self.max_rows:
+            return 0
+        return size - max(self.max_rows * 9 // 10, 1)
+
+    def _initial_for(self, columns: Collection[str], new: Mapping[str, float]) -> dict[str, float]:
+        return {name: x for name, x in {**self.initial, **new}.items() if name in columns and x}
+
+
+def lay_out(widths: Mapping[str, int]) -> dict[str, slice]:
+    stops = np.cumsum(list(widths.values())).tolist()
+    return {
+        name: slice(stop - widths[name], stop) for name, stop in zip(widths, stops, strict=True)
+    }
