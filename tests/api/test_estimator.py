@@ -106,7 +106,8 @@ def test_a_sparse_matrix_equals_its_libsvm_file(tmp_path):
     as_json("train", log, "--out", tmp_path / "model")
     fitted = mh.Classifier().fit(matrix.tocoo(), Y)
     wanted = predictions(tmp_path / "model", log)
-    assert fitted.predict_proba(matrix)[:, 1] == pytest.approx(wanted, abs=1e-6)
+    for form in (matrix, matrix.toarray()):
+        assert fitted.predict_proba(form)[:, 1] == pytest.approx(wanted, abs=1e-6)
 
 
 @pytest.mark.parametrize("model", ["linear", "deepfm"])

@@ -14,6 +14,7 @@ GOOD = "y,a\n1,p\n0,q\n"
         ("", "is empty"),
         ("\n\n", "is empty"),
         ("y,a\n", "no rows"),
+        ("1,p\n0,q\n", "--no-header"),
         ("y\n1\n0\n", "no column to learn from"),
         ("y,a,a\n1,2,3\n", "2 columns named 'a'"),
         (GOOD + "1,p,extra\n", "record 4: 3 cells where the header has 2: '1,p,extra'"),

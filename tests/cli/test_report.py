@@ -3,6 +3,11 @@ import shutil
 import pytest
 from logs import as_json, click_rows, printed, write
 
+from manyhot.api.predictor import Predictor
+from manyhot.data.batch import Batch
+from manyhot.data.log import Log
+from manyhot.evaluation.columns import Importance
+
 HOSTILE = "<img src=x onerror=document.title='ran'></td><script>document.title='ran'</script>"
 
 
@@ -39,6 +44,16 @@ def test_importance_curves_and_strongest_values(model, next_log):
     assert all(abs(predicted - seen) < 0.2 for predicted, seen in data["calibration_curve"])
     users = {x["value"] for x in data["strongest"] if x["column"] == "user"}
     assert users and users <= {str(2**62 + user) for user in range(60)}
+
+
+def test_a_linear_models_shortcut_gives_the_same_importance(model, next_log):
+    predictor = Predictor.load(model)
+    sample = Batch.join([x for _, x in Log([next_log]).read(predictor.schema, labelled=True)])
+    quick, whole = (
+        Importance(sample, predictor.scorer.logits, "logistic", additive=additive).of([0, 2])
+        for additive in (True, False)
+    )
+    assert quick == pytest.approx(whole)
 
 
 def test_values_of_every_role_are_named(tmp_path):

@@ -49,6 +49,7 @@ SAME_AS_CLEAN = {
     "spaces": CLEAN.replace(",", ", "),
     "empty rows": CLEAN.replace("\n", "\n\n,,,,\n", 5),
     "title": "Clicks, by day\n\n" + CLEAN,
+    "long title": "# one, two, three, four, five, six\n" + CLEAN,
     "padded title": "Clicks,,,,\n,,,,\n" + CLEAN,
     "letter case": CLEAN.replace("click,user", "CLICK, User", 1),
     "pandas index": pd.DataFrame(ROWS).to_csv(),
@@ -108,6 +109,13 @@ def test_no_header_with_the_label_by_position(tmp_path, clean, title):
     schema, batch = read(write(tmp_path / "log", title + CLEAN.partition("\n")[2]), label="1")
     assert schema.names == ["2", "3", "4", "5"]
     assert_same_examples(clean, batch)
+
+
+@pytest.mark.parametrize(
+    "line", ["1\ta,b,c,d\t2\n", "1,a|b|c|d,2\n", "1;1,5;2,5\n", "1,a;b,2\n", '"1"\t"a"\t"2"\n']
+)
+def test_the_separator_is_found_without_a_header(tmp_path, line):
+    assert read(write(tmp_path / "log", line * 3), label="1")[0].names == ["2", "3"]
 
 
 def test_a_header_of_numbers_as_pandas_writes_it(tmp_path, clean):

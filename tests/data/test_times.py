@@ -71,6 +71,11 @@ def test_the_hour_and_the_weekday_are_features(tmp_path):
     assert shared == [3, 1, 1]
 
 
+def test_a_clock_alone_gives_its_hour(tmp_path):
+    batch = read_times(tmp_path / "log", ["13:45:10", "1:05 PM", "9:45"])[1]
+    assert features(batch, 0) == features(batch, 1) != features(batch, 2)
+
+
 def test_an_open_order_of_day_and_month_is_asked_for(tmp_path):
     with pytest.raises(InputError, match=r"record 2.*01/02/2024.*--dates"):
         read_times(tmp_path / "log", ["01/02/2024"] * 3)

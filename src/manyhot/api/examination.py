@@ -13,7 +13,7 @@ from manyhot.data.log import Log
 from manyhot.data.naming import feature_name
 from manyhot.data.schema import Schema
 from manyhot.errors import InputError
-from manyhot.evaluation.columns import SUSPICIOUS, Sample, importance, strength_alone
+from manyhot.evaluation.columns import SUSPICIOUS, Importance, Sample, strength_alone
 from manyhot.evaluation.curves import calibration_curve, roc_curve
 from manyhot.evaluation.metrics import Metrics, metrics_for
 from manyhot.evaluation.unseen import UnseenShares
@@ -25,7 +25,8 @@ _STRONGEST = 12
 def examine(directory: Path, log: Log, report: Report = ignore_progress) -> dict[str, Any]:
     model = Predictor.load(directory)
     schema = model.schema
-    metrics, sample = metrics_for(schema.loss), Sample()
+    linear, field_names = isinstance(model.scorer, Scorer), schema.field_names
+    metrics, sample = metrics_for(schema.loss), Sample(1 if linear else len(field_names))
     unseen = None if model.table is None else UnseenShares(schema, model.table)
     strongest = _Strongest(schema, model.scorer) if isinstance(model.scorer, Scorer) else None
     for cells, batch in log.read(schema, labelled=True):
@@ -40,15 +41,16 @@ def examine(directory: Path, log: Log, report: Report = ignore_progress) -> dict
         raise InputError(f"{log.name} has no rows with a label and a weight above 0")
 
     columns, shares = [], unseen.summary() if unseen else {}
-    for field, name in enumerate(schema.field_names):
-        report(Progress("Weighing columns", len(sample.batch), field / len(schema.field_names)))
+    importance = Importance(sample.batch, model.scorer.logits, schema.loss, additive=linear)
+    for field, name in enumerate(field_names):
+        report(Progress("Weighing columns", len(sample.batch), field / len(field_names)))
         crosses = enumerate(schema.crosses, len(schema.columns))
         fields = [field, *(number for number, members in crosses if name in members)]
         alone = strength_alone(sample.batch, field, schema.loss)
         columns.append(
             {
                 "name": name,
-                "importance": importance(sample.batch, fields, model.scorer.logits, schema.loss),
+                "importance": importance.of(fields),
                 "alone": alone,
                 "suspicious": alone is not None and alone > SUSPICIOUS,
                 "unseen": shares.get(name),

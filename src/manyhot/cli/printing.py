@@ -8,6 +8,8 @@ from manyhot.wording import metric_text as metric_text
 from manyhot.wording import printable as printable
 from manyhot.wording import role_text as role_text
 
+_MAX_PADDED = 48
+
 
 def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
@@ -17,18 +19,13 @@ def print_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, numbers_from: int = 99
 ) -> None:
     """Columns from `numbers_from` on are aligned to the right."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich.cells import cell_len  # Rich's own tables take a millisecond a row.
 
-    table = Table(box=None, show_header=bool(header), pad_edge=False)
-    for title in header:
-        table.add_column(Text(printable(title)))
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    for place, column in enumerate(table.columns):
-        column.overflow, column.justify = "fold", "right" if place >= numbers_from else "left"
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000
-    console.print(table)
+    lines = [[*map(printable, row)] for row in ([header, *rows] if header else rows)]
+    widths = [min(max(map(cell_len, column)), _MAX_PADDED) for column in zip(*lines, strict=True)]
+    for line in lines:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        cells = enumerate(zip(line, gaps, strict=True))
+        print(
+            "  ".join(gap + x if at >= numbers_from else x + gap for at, (x, gap) in cells).rstrip()
+        )

@@ -31,7 +31,12 @@ def read_delimited(
         raise InputError(f"{source} is empty")
     width = len(header.names)
     names = tuple(header.names) if named else selection.names_by_position(width, source)
-    columns = selection.locate(Layout("table", names, named), source)
+    try:
+        columns = selection.locate(Layout("table", names, named), source)
+    except InputError as error:
+        if not named or selection.matches(names) or not any(x.strip().isdigit() for x in names):
+            raise
+        raise InputError(f"{error}. If it has no header, pass --no-header") from None
     style = options.number_style(header.separator, head, source)
     record, model_row = (2, "header") if named else (1, "first row")
 

@@ -74,6 +74,8 @@ class Frame(Log):
             yield cells, batch
 
     def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
+        if self._matrix is None and self.names is None and selection.layout == _SPARSE_LAYOUT:
+            self._matrix = scipy.sparse.csr_array(np.column_stack(self._columns).astype(float))
         if self._matrix is not None:
             return self._sparse_blocks(selection)
         return self._table_blocks(selection)

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from manyhot.data.selection import Selection
 
 _SEPARATORS = ",\t;|"
 _MAX_TITLE_LINES = 30
+_SEPARATING_COMMA = re.compile(rb"\D,|,\D|,\d+,")
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
@@ -34,15 +36,22 @@ def find_first_row(head: bytes) -> Header | None:
     lines = first_lines(head)
     best, most = None, (0, 0)
     for separator in _SEPARATORS:
-        quoting = separator != "\t"
+        quoting = separator != "\t" or head.startswith(b'"')
         rows = [_cells(lines, number, separator, quoting)[0] for number in range(len(lines))]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        if widths and (found := widths.most_common(1)[0][::-1]) > most:
-            most = found
-            first = next(n for n, row in enumerate(rows) if len(row) == most[1] or _filled(row) > 1)
-            start = sum(map(len, lines[:first]))
-            best = Header([""] * most[1], separator, quoting, start)
+        for width, count in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
+            if (found := (count, _likelihood(separator, width, lines))) > most:
+                first = next(n for n, x in enumerate(rows) if len(x) == width or _filled(x) > 1)
+                start = sum(map(len, lines[:first]))
+                best, most = Header([""] * width, separator, quoting, start), found
     return best or (Header([""], ",", True, 0) if head.strip() else None)
+
+
+def _likelihood(separator: str, width: int, lines: list[bytes]) -> int:
+    """Cells seldom hold tabs, often hold bars, and hold decimal commas between semicolons."""
+    only_decimal_commas = not any(_SEPARATING_COMMA.search(line) for line in lines)
+    if separator == "\t" or (separator == ";" and only_decimal_commas):
+        return sys.maxsize - (separator == ";")
+    return 1 if separator == "|" else width
 
 
 def find_header(head: bytes, selection: Selection) -> Header | None:
@@ -55,15 +64,16 @@ def find_header(head: bytes, selection: Selection) -> Header | None:
 
 
 def _candidates(lines: list[bytes], separator: str) -> Iterator[Header]:
-    """Lines that fill more cells than all before them, as a header does after a title."""
-    most = 0
+    """Lines that fill another number of cells than those before, as a header after a title does."""
+    most, widths = 0, set()
     for number, line in enumerate(lines):
         # Quotes in tab-separated text are literal, unless its writer quoted the header too.
         quoting = separator != "\t" or line.startswith(b'"')
         names, used = _cells(lines, number, separator, quoting)
-        if _filled(names) > most:
-            most = _filled(names)
+        if _filled(names) > most or (_filled(names) > 1 and len(names) not in widths):
             yield Header(names, separator, quoting, sum(map(len, lines[: number + used])))
+        most = max(most, _filled(names))
+        widths.add(len(names))
 
 
 def _cells(lines: list[bytes], number: int, separator: str, quoting: bool) -> tuple[list[str], int]:

@@ -124,4 +124,4 @@ def _hint(name: str, header: Sequence[str]) -> str:
     spelled = {folded(other): other for other in header}
     if nearest := difflib.get_close_matches(folded(name), spelled, 1):
         return f"did you mean {excerpt(spelled[nearest[0]])}?"
-    return f"it has {excerpt(', '.join(header))}. If it has no header, see --no-header"
+    return f"it has {excerpt(', '.join(header))}"

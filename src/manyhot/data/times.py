@@ -17,8 +17,8 @@ _SPELLED = re.compile(
     r"[-,/. ]+\d\d.*",
     re.IGNORECASE,
 )
-_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?")
-# Digits alone could be IDs, so the column's name must speak of time too.
+_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\d?:\d\d.*")
+# Digits alone could be IDs, and a clock alone a duration, so the column's name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
     r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"

@@ -7,9 +7,11 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.evaluation.metrics import Metrics, row_losses
+from manyhot.evaluation.groups import GroupMetrics, mean_auc
+from manyhot.evaluation.metrics import row_losses
 
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 50_000, 1 << 20
+_SCORED_FEATURES = 1 << 27
 _FOLDS = 5
 _MIN_ROWS, _MIN_PER_CLASS = 50, 10
 # Honest columns of click logs stay far below this AUC or, for regression, explained variance.
@@ -19,7 +21,9 @@ SUSPICIOUS = 0.95
 class Sample:
     """Every row of positive weight has the same chance to be in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, passes: int) -> None:
+        """`passes` is how often it will be scored whole."""
+        self._most_features = min(_SAMPLE_FEATURES, _SCORED_FEATURES // passes)
         self._random = np.random.default_rng(0)
         self._keys = np.empty(0)
         self._cutoff = 1.0
@@ -34,27 +38,42 @@ class Sample:
         keys = np.concatenate([self._keys, keys[chosen]])
         order = np.argsort(keys)
         fitting = np.searchsorted(
-            np.cumsum(np.diff(held.offsets)[order]), _SAMPLE_FEATURES, "right"
+            np.cumsum(np.diff(held.offsets)[order]), self._most_features, "right"
         )
         if (size := min(max(int(fitting), 1), _SAMPLE_ROWS)) < len(order):
             self._cutoff = keys[order[size]]
         self.batch, self._keys = held.take(order[:size]), keys[order[:size]]
 
 
-def importance(
-    sample: Batch, fields: list[int], score: Callable[[Batch], Array], loss: str
-) -> float:
-    """The rise in loss when each row gets these fields from another. Rows are in random order."""
-    moved = np.isin(sample.fields, fields)
-    examples = (sample.examples + moved) % len(sample)
-    order = np.lexsort((sample.fields, examples))
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(examples, minlength=len(sample)))])
-    features = {name: getattr(sample, name)[order] for name in ("fields", "ids", "values")}
-    before, after = (
-        row_losses(loss, score(batch), sample.labels)
-        for batch in (sample, replace(sample, offsets=offsets, **features))
-    )
-    return float(np.average(after - before, weights=sample.weights))
+class Importance:
+    """The rise in loss when each row gets some fields from another. Rows are in random order.
+
+    An `additive` model need score only the fields that move.
+    """
+
+    def __init__(
+        self, sample: Batch, score: Callable[[Batch], Array], loss: str, *, additive: bool
+    ) -> None:
+        self._sample, self._score, self._loss, self._additive = sample, score, loss, additive
+        self._examples, self._outputs = sample.examples, score(sample)
+
+    def of(self, fields: list[int]) -> float:
+        sample = self._sample
+        moved = np.logical_or.reduce([sample.fields == field for field in fields])
+        if self._additive:
+            own = self._score(self._arranged(np.flatnonzero(moved), self._examples))
+            outputs = self._outputs - own + np.roll(own, 1)
+        else:
+            examples = (self._examples + moved) % len(sample)
+            outputs = self._score(self._arranged(np.lexsort((sample.fields, examples)), examples))
+        before, after = (row_losses(self._loss, x, sample.labels) for x in (self._outputs, outputs))
+        return float(np.average(after - before, weights=sample.weights))
+
+    def _arranged(self, features: Array, examples: Array) -> Batch:
+        sample = self._sample
+        sizes = np.bincount(examples[features], minlength=len(sample))
+        taken = {name: getattr(sample, name)[features] for name in ("fields", "ids", "values")}
+        return replace(sample, offsets=np.concatenate([[0], np.cumsum(sizes)]), **taken)
 
 
 def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
@@ -70,8 +89,9 @@ def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
         return None
     if not np.ptp(labels):
         return None
-    own = sample.fields == field
-    examples, values = sample.examples[own], np.unique(sample.ids[own], return_inverse=True)[1]
+    own = np.flatnonzero(sample.fields == field)
+    examples = np.searchsorted(sample.offsets, own, "right") - 1
+    values = np.unique(sample.ids[own], return_inverse=True)[1]
     predicted = np.zeros(len(sample))
     for fold in range(_FOLDS):
         asked = examples % _FOLDS == fold
@@ -84,6 +104,6 @@ def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
     if loss == "squared":
         errors, spread = (labels - mean - predicted) ** 2, (labels - mean) ** 2
         return float(1 - (weights * errors).sum() / (weights * spread).sum())
-    metrics = Metrics()
-    metrics.add(10 * predicted, labels, weights)
-    return metrics.auc
+    metrics = GroupMetrics(loss)
+    metrics.add(np.zeros(len(sample), np.int64), predicted, labels, weights)
+    return mean_auc(metrics.result())[0]

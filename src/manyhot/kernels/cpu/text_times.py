@@ -99,9 +99,11 @@ def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> t
         return _from_digits(a, digits, order), ANY_ORDER
 
     shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
-    if count < clock:
+    if mark == _COLON and count >= 2 and digits <= 2 and not month:
+        year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
+    elif count < clock:
         return np.nan, ANY_ORDER
-    if month:
+    elif month:
         year, day, year_digits = (a, b, digits) if digits == 4 else (b, a, parts[1, _DIGITS])
         # As in Mon Jan 5 13:45:00 2024.
         if count >= 5 and parts[2, _MARK] == _COLON and year_digits <= 2:
