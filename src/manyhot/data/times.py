@@ -18,7 +18,7 @@ _SPELLED = re.compile(
     re.IGNORECASE,
 )
 _DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\d?:\d\d.*")
-# Digits alone could be IDs, and a clock alone a duration, so the column's name must speak of time too.
+# Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
     r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"
