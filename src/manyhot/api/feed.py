@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from manyhot.data.hold_out import HoldOut
 from manyhot.data.label_order import LabelOrder
 from manyhot.data.log import Log
 from manyhot.data.number_order import NumberOrder
+from manyhot.data.portions import Portion, SharedHoldOut, in_common
 from manyhot.data.rows import RowStream, pick
 from manyhot.errors import InputError
 from manyhot.online.crossing import Pair, find_crosses, with_crosses
@@ -24,6 +25,15 @@ from manyhot.online.crossing import Pair, find_crosses, with_crosses
 # Fewer rows than this are all learned, since a fifth of them could judge nothing.
 _LEAST_ROWS_TO_SPLIT = 100
 _SAMPLE_FEATURES = 1 << 22
+
+
+@dataclass
+class _OrderOfAll:
+    """What the ranks have found of their labels between them. Numbers have no `counts`."""
+
+    counts: list[int]
+    is_grouped: bool
+    is_sorted: bool
 
 
 class Feed:
@@ -34,7 +44,8 @@ class Feed:
         self.rows = self.skipped = self.kept = 0
         self.share: float | None = None
         earlier = origin.targets.rows, origin.targets.positives
-        self.order = NumberOrder() if origin.schema.loss == "squared" else LabelOrder(*earlier)
+        self._order = NumberOrder() if origin.schema.loss == "squared" else LabelOrder(*earlier)
+        self.order: NumberOrder | LabelOrder | _OrderOfAll = self._order
 
     def batches(self) -> Iterator[Batch]:
         return (batch for batch, _ in self.ranked(None))
@@ -52,8 +63,17 @@ class Feed:
             kept = np.flatnonzero(wanted)
             batch = batch if len(kept) == len(batch) else pick(batch, kept)
             self.kept += len(batch)
-            self.order.add(batch.labels)
+            self._order.add(batch.labels)
             yield batch, np.zeros(len(kept)) if hold_out is None else hold_out.rank(cells, kept)
+
+    def add_up(self) -> None:
+        """Once each rank has read its portion, make the counts those of the whole log."""
+        order = self._order
+        own = [self.rows, self.skipped, self.kept, order.is_grouped, order.is_sorted]
+        own += order.counts if isinstance(order, LabelOrder) else []
+        totals = self._training.team.add_up(np.array(own, np.int64)).tolist()
+        self.rows, self.skipped, self.kept, grouped, in_order, *counts = totals
+        self.order = _OrderOfAll(counts, grouped > 0, in_order > 0)
 
     def check_has_rows(self) -> None:
         if not self.rows:
@@ -78,7 +98,10 @@ class Feed:
 
 
 class Split:
-    """A log read once into a cache, and divided into rows to learn and rows to validate on."""
+    """A log read once into a cache, and divided into rows to learn and rows to validate on.
+
+    Each of several ranks caches its own portion, and the numbers of rows are those of all.
+    """
 
     def __init__(
         self, feed: Feed, training: Training, origin: Origin, report: Report, *, shuffle: bool
@@ -87,49 +110,62 @@ class Split:
         self.schema = origin.schema
         self._pairs: list[Pair] = []
         self.hold_out = training.hold_out_for(origin.kind)
-        seed = origin.settings.seed
-        ranker = None if self.hold_out is None else HoldOut(self.hold_out, self.schema, seed)
-        self._cache = RowCache(self._announced(feed, ranker), seed if shuffle else None)
+        seed, team, ranker = origin.settings.seed, training.team, None
+        self._team, self._keep_order = team, not shuffle or self.hold_out == "time"
+        if self.hold_out is not None:
+            ranker = SharedHoldOut(self.hold_out, self.schema, seed, team)
+        self._cache = self._cached(feed, ranker, seed + team.rank if shuffle else None)
         feed.check_both_labels()
-        self.all_rows = self.training_rows = self._cache.rows
+        self.all_rows, held_rows = team.total(self._cache.rows), 0
         self._threshold, self._valid = np.inf, None
         self.valid_negative_rate = training.sampled_at
         if training.valid is not None:
             unthinned = replace(training, negative_rate=1.0, hold_out=None)
             valid = Feed(training.valid, unthinned, origin)
-            self._valid = RowCache(self._announced(valid, None), None)
+            self._valid = self._cached(valid, None, None)
             valid.check_has_rows()
         elif ranker and self.all_rows >= (1 if training.hold_out else _LEAST_ROWS_TO_SPLIT):
             self._threshold = ranker.threshold()
             self.valid_negative_rate *= training.negative_rate
             held = self._cache.read(0, lambda ranks: ranks >= self._threshold)
             self._valid = RowCache(((batch, np.zeros(len(batch))) for batch in held), None)
-            self.training_rows -= self._valid.rows
-            if not self.training_rows:
+            if team.total(held_rows := self._valid.rows) == self.all_rows:
                 raise ranker.nothing_left()
-        self.valid_rows = 0 if self._valid is None else self._valid.rows
+        own = self._cache.rows, self._cache.rows - held_rows, self._valid.rows if self._valid else 0
+        counts = zip(*team.gather("the numbers of rows", own), strict=True)
+        self._all_counts, self._training_counts, self._valid_counts = counts
+        self.training_rows, self.valid_rows = sum(self._training_counts), sum(self._valid_counts)
 
-    def training(self, number: int) -> Iterator[Batch]:
+    def training(self, number: int, *, features: bool = False) -> Iterator[Batch]:
         """The pass of this `number` over the rows that are not held out."""
-        return self._read(number, lambda ranks: ranks < self._threshold)
+        own = self._read(number, lambda ranks: ranks < self._threshold)
+        return in_common(own, self._training_counts, self._team, features=features)
 
     def everything(self, number: int) -> Iterator[Batch]:
-        return self._read(number, None)
+        return in_common(self._read(number, None), self._all_counts, self._team)
 
-    def valid(self, _: int = 0) -> Iterator[Batch]:
+    def valid(self, _: int = 0, *, features: bool = False) -> Iterator[Batch]:
         assert self._valid is not None
-        return map(self._crossed, self._valid.read())
+        own = map(self._crossed, self._valid.read())
+        return in_common(own, self._valid_counts, self._team, features=features)
+
+    def sample(self) -> Batch:
+        """The first rows to learn, the same on every rank."""
+        return sample_of(RowStream(self.training(0, features=True)))
 
     def add_crosses(self) -> None:
         """Search on a sample, which grows with the log."""
         rows = min(max(self.training_rows // 16, 65_536), 500_000)
-        samples = [sample_of(RowStream(x), rows) for x in (self.training(0), self.valid())]
+        sources = self.training(0, features=True), self.valid(features=True)
+        samples = [sample_of(RowStream(source), rows) for source in sources]
         trials = itertools.count(1)
 
         def tick() -> None:
             self._report(Progress("Trying crosses", next(trials) * len(samples[0])))
 
-        self._pairs = find_crosses(self.schema, samples[0], samples[1], self._origin.settings, tick)
+        pairs = find_crosses(self.schema, samples[0], samples[1], self._origin.settings, tick)
+        # Hosts of different makes may round differently.
+        self._pairs = [(a, b) for a, b in self._team.gather("the crosses", pairs)[0]]
         names = self.schema.names
         found = ((names[a], names[b]) for a, b in self._pairs)
         self.schema = replace(self.schema, crosses=(*self.schema.crosses, *found))
@@ -140,6 +176,15 @@ class Split:
 
     def _crossed(self, batch: Batch) -> Batch:
         return with_crosses(batch, self._origin.schema, self._pairs)
+
+    def _cached(self, feed: Feed, ranker: HoldOut | None, seed: int | None) -> RowCache:
+        if self._team.size > 1:
+            feed.log = Portion(feed.log, self._team, keep_order=self._keep_order)
+        caches: list[RowCache] = []
+        rows = self._announced(feed, ranker)
+        self._team.together("reading", lambda: caches.append(RowCache(rows, seed)), InputError)
+        feed.add_up()
+        return caches[0]
 
     def _announced(self, feed: Feed, ranker: HoldOut | None) -> Iterator[Ranked]:
         for ranked in feed.ranked(ranker):

@@ -11,14 +11,16 @@ from typing import Any, Protocol, TypeAlias, cast
 from manyhot.api.plan import MODELS
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Checkpoint, read_checkpoint, write_checkpoint
+from manyhot.checkpoint.store import Checkpoint, Shard, read_checkpoint, write_checkpoint
 from manyhot.data.batch import Batch
 from manyhot.data.schema import Schema
 from manyhot.data.spool import Spool
 from manyhot.errors import CheckpointError
 from manyhot.online.learner import Learner as LinearLearner
 from manyhot.online.settings import Settings
+from manyhot.online.sharded import ShardedLearner
 from manyhot.online.targets import Targets
+from manyhot.table.team import ALONE, Team
 
 Packed: TypeAlias = tuple[dict[str, Any], Mapping[str, Iterable[Part]]]
 
@@ -32,6 +34,7 @@ class Learner(Protocol):
 
     settings: Settings
     targets: Targets
+    team: Team
 
     def learn(
         self,
@@ -66,7 +69,7 @@ class Model:
         self, directory: Path, *, overwrite: bool = False, run: Mapping[str, Any] | None = None
     ) -> int:
         """Returns the number of non-zero linear weights, counted on the way out."""
-        nonzero = []
+        nonzero, team = [], self.learner.team
 
         def counted(parts: Iterable[Part]) -> Iterator[Part]:
             for part in parts:
@@ -74,9 +77,9 @@ class Model:
                 yield part
 
         with self.packed() as (state, groups):
-            groups = {name: counted(x) if name == "table" else x for name, x in groups.items()}
-            write_checkpoint(directory, state | {"run": run}, groups, replace=overwrite)
-        return sum(nonzero)
+            groups = {x: Shard(counted(y)) if x == "table" else y for x, y in groups.items()}
+            write_checkpoint(directory, state | {"run": run}, groups, replace=overwrite, team=team)
+        return team.total(sum(nonzero))
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[Packed]:
@@ -96,6 +99,7 @@ class Snapshot:
     def __init__(self, state: Mapping[str, Any], groups: Mapping[str, Iterable[Part]]) -> None:
         self.state: dict[str, Any] = json.loads(json.dumps(state))
         self._spool = Spool()
+        self.sharded = [name for name, parts in groups.items() if isinstance(parts, Shard)]
         self.groups = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
 
     @staticmethod
@@ -126,16 +130,22 @@ def check_trainable(checkpoint: Checkpoint) -> None:
         )
 
 
-def restore(saved: Checkpoint | Snapshot, device: str, settings: Settings | None = None) -> Model:
+def linear_type(team: Team) -> type[LinearLearner]:
+    return LinearLearner if team.size == 1 else ShardedLearner
+
+
+def restore(
+    saved: Checkpoint | Snapshot, device: str, settings: Settings | None = None, team: Team = ALONE
+) -> Model:
     checkpoint, state = cast(Checkpoint, saved), saved.state
     settings = settings or Settings(**state["learner"]["settings"])
     learner: Learner
     if state["model"] == "linear":
-        learner = LinearLearner.load(checkpoint, settings)
+        learner = linear_type(team).load(checkpoint, settings, team)
     else:
         from manyhot.deep.learner import DeepLearner  # Only deep models need torch.
 
-        learner = DeepLearner.load(checkpoint, settings, device)
+        learner = DeepLearner.load(checkpoint, settings, device, team)
     schema = Schema.from_json(state["schema"])
     return Model(state["model"], schema, learner, state["rows"], list(state["curve"]))
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from manyhot.api.model import Learner, Model, Snapshot, check_trainable, restore
+from manyhot.api.model import Learner, Model, Snapshot, check_trainable, linear_type, restore
 from manyhot.api.plan import Training
 from manyhot.checkpoint.store import read_checkpoint
 from manyhot.data.batch import Batch
 from manyhot.data.log import Log
 from manyhot.data.schema import Schema
 from manyhot.errors import InputError
-from manyhot.online.learner import Learner as LinearLearner
 from manyhot.online.settings import DEEP_ONLY, Settings, option
 from manyhot.online.targets import Targets
 
@@ -52,7 +51,7 @@ class Origin:
 
     def model(self, schema: Schema, sample: Callable[[], Batch], *, again: bool = False) -> Model:
         """The model before its first row. With `again`, it can be asked for once more."""
-        start, device = self._start, self._training.device
+        start, device, team = self._start, self._training.device, self._training.team
         if isinstance(start, Model) and (again or start.learner.settings != self.settings):
             start = self._start = Snapshot.of(start)
         if isinstance(start, Model):
@@ -60,8 +59,8 @@ class Origin:
         elif start is not None:
             model = restore(start, device, self.settings)
         elif self._training.start_from is not None:
-            with read_checkpoint(self._training.start_from) as checkpoint:
-                model = restore(checkpoint, device, self.settings)
+            with read_checkpoint(self._training.start_from, team) as checkpoint:
+                model = restore(checkpoint, device, self.settings, team)
         else:
             model = Model(self.kind, schema, self._new_learner(schema, sample))
         model.learner.targets.negative_rate = (
@@ -70,11 +69,12 @@ class Origin:
         return model
 
     def _new_learner(self, schema: Schema, sample: Callable[[], Batch]) -> Learner:
+        device, team = self._training.device, self._training.team
         if self.kind == "linear":
-            return LinearLearner(self.settings, squared=schema.loss == "squared")
+            return linear_type(team)(self.settings, squared=schema.loss == "squared", team=team)
         from manyhot.deep.learner import DeepLearner  # Only deep models need torch.
 
-        return DeepLearner.new(self.kind, schema, self.settings, sample(), self._training.device)
+        return DeepLearner.new(self.kind, schema, self.settings, sample(), device, team)
 
     def _check_model_options(self) -> None:
         device = self._training.device

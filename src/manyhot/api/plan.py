@@ -9,6 +9,7 @@ from manyhot.data.declared import Declared
 from manyhot.data.hold_out import parse_hold_out
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.table.team import ALONE, Team
 
 MODELS = ("linear", "fm", "deepfm", "dcn", "din")
 
@@ -34,6 +35,7 @@ class Training:
     sampled_at: float = 1.0
     device: str = "cpu"
     partial: bool = False  # The log is one batch of many: by default one pass, in its own order.
+    team: Team = field(default=ALONE, repr=False)  # The processes that train together.
 
     def __post_init__(self) -> None:
         if self.model not in (None, *MODELS):
@@ -49,6 +51,8 @@ class Training:
         for option, rate in ("negative-rate", self.negative_rate), ("sampled-at", self.sampled_at):
             if not 1e-9 <= rate <= 1:
                 raise InputError(f"--{option} must be above 0 and at most 1, not {rate}")
+        if self.team.size > 1 and self.device != "cpu":
+            raise InputError("several ranks train on the CPU only; drop --device")
 
     @property
     def kept_columns(self) -> list[str]:

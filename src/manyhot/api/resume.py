@@ -6,6 +6,7 @@ An earlier model in `--out` therefore stays whole until the new one is finished.
 import contextlib
 import hashlib
 import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from manyhot.api.model import Snapshot, restore
 from manyhot.api.plan import Training
 from manyhot.api.run import Place, RunState
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest
-from manyhot.checkpoint.store import check_destination, read_checkpoint, write_checkpoint
+from manyhot.checkpoint.part import Part
+from manyhot.checkpoint.store import Shard, check_destination, read_checkpoint, write_checkpoint
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.evaluation.metrics import metrics_for
@@ -38,14 +40,22 @@ class Checkpoints:
             )
         self.every, self._resume = every, resume
         self._out, self._folder, self._device = out, out / FOLDER, training.device
+        self._team = training.team
         options = replace(training, valid=None, device="cpu", start_from=None)
         files = [Path(source.path) for log in logs if not log.is_stream for source in log.sources]
-        self.command = {
+
+        def content() -> str | None:
+            # Reading every byte is worth its time only where a training may be resumed.
+            wanted = (every or resume) and self._team.rank == 0
+            return _digest([*map(_checksum, files)]) if wanted else None
+
+        command = {
             "options": _digest([options, log._text, training.start_from is None, len(log.sources)]),
             "stamps": _digest([(x.stat().st_size, x.stat().st_mtime_ns) for x in files]),
-            # Reading every byte is worth its time only where a training may be resumed.
-            "content": _digest([*map(_checksum, files)]) if every or resume else None,
+            "content": content(),
+            "ranks": self._team.size,
         }
+        self.command: dict[str, Any] = self._team.gather("the command", command)[0]
         start = training.start_from
         self._start = start and _digest(read_manifest(start)["groups"])
 
@@ -55,7 +65,8 @@ class Checkpoints:
             return None
         run = read_manifest(self._out)["state"].get("run")
         if run and (change := self._change(run["command"])) is None:
-            if self._saved_run() and not self._change(self._saved_run()["command"]):
+            leftover = self._team.rank == 0 and self._saved_run()
+            if leftover and not self._change(leftover["command"]):
                 self.delete()
             return dict(run["summary"])
         if run and not overwrite:
@@ -86,12 +97,15 @@ class Checkpoints:
     def load(self) -> RunState | None:
         if not (self._resume and (run := self._saved_run())):
             return None
-        with read_checkpoint(self._folder) as checkpoint:
-            model, best = restore(checkpoint, self._device), None
+        with read_checkpoint(self._folder, self._team) as checkpoint:
+            model, best = restore(checkpoint, self._device, team=self._team), None
             metrics = metrics_for(model.schema.loss)
             vars(metrics).update(run["metrics"], **next(checkpoint.parts("metrics")))
             if run["best"]:
-                groups = {name: checkpoint.parts(f"best {name}") for name in run["best_groups"]}
+                groups: dict[str, Iterable[Part]] = {}
+                for name, sharded in run["best_groups"].items():
+                    parts = checkpoint.parts(f"best {name}", self._team.rank if sharded else 0)
+                    groups[name] = Shard(parts) if sharded else parts
                 best = Snapshot(run["best"], groups)
         return RunState(model, Place(**run["place"]), Curve(metrics, **run["curve"]), best)
 
@@ -107,19 +121,20 @@ class Checkpoints:
             "curve": curve,
             "metrics": {name: x for name, x in metrics.items() if name not in arrays},
             "best": best and best.state,
-            "best_groups": best and list(best.groups),
+            "best_groups": best and {name: name in best.sharded for name in best.groups},
         }
-        own = {f"best {name}": best.parts(name) for name in best.groups} if best else {}
+        own: dict[str, Iterable[Part]] = {"metrics": [arrays]}
+        if best:
+            own |= {f"best {name}": best.parts(name) for name in best.groups}
+            own |= {f"best {name}": Shard(best.parts(name)) for name in best.sharded}
         with state.model.packed() as (saved, groups):
             saved |= {"unfinished": run, "curve": state.curve.points}
             saved["rows"] = state.model.learner.targets.rows
-            write_checkpoint(
-                self._folder, saved, {**groups, **own, "metrics": [arrays]}, replace=True
-            )
+            write_checkpoint(self._folder, saved, {**groups, **own}, replace=True, team=self._team)
 
     def delete(self) -> None:
         """Only an unfinished training's own files go, and the folder if that empties it."""
-        if self._saved_run() or (self.every and self._folder.is_dir()):
+        if self._team.rank == 0 and (self._saved_run() or (self.every and self._folder.is_dir())):
             (self._folder / MANIFEST).unlink(missing_ok=True)
             for path in self._folder.iterdir():
                 if OUR_FILE.fullmatch(path.name):
@@ -138,6 +153,8 @@ class Checkpoints:
             return "the input has"
         if saved["options"] != self.command["options"]:
             return "the options have"
+        if saved["ranks"] != self.command["ranks"]:
+            return f"the number of ranks, which was {saved['ranks']}, has"
         return "the model in --from has" if other_start else None
 
 

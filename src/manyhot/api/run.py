@@ -90,10 +90,7 @@ class Run:
         anew = refit and held * 10 > split.all_rows
 
         def start(*, again: bool) -> Model:
-            def sample() -> Batch:
-                return sample_of(RowStream(split.training(0)))
-
-            return self._origin.model(split.schema, sample, again=again)
+            return self._origin.model(split.schema, split.sample, again=again)
 
         state = self.state = resumed or self._begin(start(again=anew), SEARCH)
         place = state.place
@@ -106,7 +103,8 @@ class Run:
             if anew or place.best_at < place.done:
                 del state.model  # Two tables at once would double the peak memory.
                 best, state.best = state.best, None
-                state.model = restore(best, self._training.device) if best else start(again=False)
+                device, team = self._training.device, self._training.team
+                state.model = restore(best, device, team=team) if best else start(again=False)
             place.stage, place.done, state.best = REFIT if anew else TOP_UP, 0, None
         if anew:
             self._passes(split.everything, split.all_rows, place.best_at // size * split.all_rows)

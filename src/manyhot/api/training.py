@@ -34,6 +34,9 @@ def train(
     replace = overwrite or (
         start is not None and start.exists() and out.exists() and out.samefile(start)
     )
+    logs = [log] if training.valid is None else [log, training.valid]
+    if training.team.size > 1 and any(log.is_stream for log in logs):
+        raise InputError("several ranks cannot share a stream; name files")
     checkpoints = Checkpoints(log, out, training, checkpoint_every, resume=resume)
     if (summary := checkpoints.finished(overwrite=replace)) is not None:
         return summary | {"already_finished": True}
@@ -64,7 +67,7 @@ def fit(
     saving = {"save": checkpoints.save, "save_every": checkpoints.every} if checkpoints else {}
     run = Run(origin, training, report, overlap=log.threads > 1, **saving)  # type: ignore[arg-type]
     resumed = checkpoints.load() if checkpoints else None
-    feed, split = Feed(log, training, origin), None
+    feed, split, alone = Feed(log, training, origin), None, training.team.size == 1
 
     validates = training.valid is not None or training.hold_out_for(origin.kind) is not None
     one_pass = not validates and training.epochs in (None, 1)
@@ -73,7 +76,8 @@ def fit(
         training.partial or not one_pass or origin.kind != "linear" or origin.in_memory
     ):
         shuffle = not training.partial
-    if one_pass and not shuffle and (resumed is None or resumed.place.stage == STREAM):
+    # Ranks must know how many rows each has, so they never learn straight from the log.
+    if alone and one_pass and not shuffle and (resumed is None or resumed.place.stage == STREAM):
         run.stream(feed, resumed)
         feed.check_both_labels()
         if shuffle is None and feed.order.is_grouped and not log.is_stream:
@@ -81,7 +85,7 @@ def fit(
             shuffle, resumed, feed = True, None, Feed(log, training, origin)
     elif shuffle is None:
         shuffle = True
-    if shuffle or not one_pass:
+    if shuffle or not one_pass or not alone:
         split = Split(feed, training, origin, report, shuffle=bool(shuffle))
     if feed.order.is_sorted and not shuffle and not training.partial:
         raise InputError(
@@ -115,6 +119,7 @@ def _summary(state: RunState, feed: Feed, split: Split | None, *, shuffled: bool
         "epochs": 1 if split is None else place.best_at // split.training_rows,
         "valid": valid and valid | place.best_metrics,
         **model.learner.sizes(),
+        "ranks": model.learner.team.size,
         "shuffled": shuffled,
         "grouped_by_label": feed.order.is_grouped and not shuffled,
         "label": model.schema.label,

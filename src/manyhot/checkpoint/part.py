@@ -1,6 +1,7 @@
 """One safetensors file of a checkpoint, with its checksum."""
 
 import json
+import mmap
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -40,10 +41,11 @@ def write_part(path: Path, part: Part) -> str:
 
 def read_part(path: Path, checksum: str) -> dict[str, Array]:
     try:
+        _read_ahead(path)
         part = load_file(path)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing, so the model is damaged") from None
-    except (SafetensorError, TypeError) as error:
+    except (SafetensorError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is damaged: {error}") from None
     if checksum_of(part) != checksum:
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
@@ -68,6 +70,13 @@ def checksum_of(part: Part) -> str:
         checksum.update(f"{name} {array.dtype.str} {array.shape}".encode())
         checksum.update(_bytes_of(array))
     return checksum.hexdigest()
+
+
+def _read_ahead(path: Path) -> None:
+    """The library would wait for the disk with the GIL held, and so stall the restoring thread."""
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    with path.open("rb") as file:
+        mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ).close()
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -18,9 +18,9 @@ def restore_share(
     sizes: list[list[int]],
     table: Table,
     team: Team,
-    names: Mapping[str, str],
+    names: Mapping[str, str] | None = None,
 ) -> None:
-    """Fill an empty table with this rank's IDs. It takes the arrays in `names`, renamed by it.
+    """Fill an empty table with this rank's IDs. `names` chooses arrays and renames them.
 
     Ranks own ranges of one hash, so a rank reads only the shards whose range meets its own.
     """
@@ -30,8 +30,9 @@ def restore_share(
     )
     table.reserve(*map(round, expected))
     for shard, share in enumerate(shares):
-        for saved in checkpoint.parts(group, shard) if share else ():
-            part = {names[key]: array for key, array in saved.items() if key in names}
+        for part in checkpoint.parts(group, shard) if share else ():
+            if names is not None:
+                part = {names[key]: array for key, array in part.items() if key in names}
             if share < 1:
                 own = team.owners(part["field"], part["id"]) == team.rank
                 part = {key: array[own] for key, array in part.items()}

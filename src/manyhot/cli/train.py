@@ -1,5 +1,6 @@
 """manyhot train"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -180,6 +181,7 @@ def train(
 ) -> None:
     """Train a model on a log."""
     from manyhot.api import training
+    from manyhot.api.launch import launched_team
     from manyhot.data.declared import Declared
 
     searches = {"auto", "none"}.intersection(cross or ())
@@ -217,16 +219,18 @@ def train(
         device=device,
     )
     log = open_log(files, *reading)
-    with progress_bar() as report:
+    with launched_team() as team, progress_bar(hidden=team.rank > 0) as report:
         summary = training.train(
             log,
             out,
-            plan,
+            replace(plan, team=team),
             overwrite=overwrite,
             report=report,
             checkpoint_every=checkpoint_every,
             resume=resume,
         )
+    if team.rank > 0:
+        return
     if json:
         print_json(summary)
     elif summary.get("already_finished"):

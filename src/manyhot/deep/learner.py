@@ -21,6 +21,8 @@ from manyhot.deep.history import attention_fields
 from manyhot.deep.models import DCN, DIN, FM, DeepFM, WideAndDeep
 from manyhot.deep.optimizers import optimizers_for, set_pace
 from manyhot.deep.scorer import TABLE_GROUPS, DeepScorer
+from manyhot.deep.sharded import run_shared
+from manyhot.distributed import shard
 from manyhot.errors import InputError
 from manyhot.kernels.cpu.examples import sort_into_bags
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
@@ -32,6 +34,7 @@ from manyhot.online.settings import Settings
 from manyhot.online.targets import Scaled, Targets
 from manyhot.ragged import Ragged
 from manyhot.saving.packing import packed, unpack
+from manyhot.table.team import ALONE, Team
 
 MODELS: dict[str, type[WideAndDeep]] = {"fm": FM, "deepfm": DeepFM, "dcn": DCN, "din": DIN}
 _MIN_BATCH, _MAX_BATCH = 32, 4096
@@ -49,10 +52,11 @@ class DeepLearner:
         settings: Settings,
         targets: Targets,
         device: str,
+        team: Team,
         wide_lane: tuple[float, float] = (0.0, 0.0),
     ) -> None:
         self.shape, self.settings, self.targets, self.ages = dict(shape), settings, targets, Ages()
-        self.kind = kind
+        self.kind, self.team = kind, team
         self.device = find_device(device)
         # The caller's own random numbers are left as they were.
         with torch.random.fork_rng(devices=[]):
@@ -63,6 +67,8 @@ class DeepLearner:
                 max_rows=settings.max_rows,
                 hashed_weights=settings.hashed_weights,
             ).to(self.device, torch.float32)
+        if team.size > 1:
+            shard(self.module)
         self.optimizers = optimizers_for(self.module, *wide_lane)
         self.optimizers[0].param_groups[0]["l1"] = settings.l1
         self.tables: dict[str, EmbeddingTable] = {
@@ -73,7 +79,12 @@ class DeepLearner:
 
     @staticmethod
     def new(
-        kind: str, schema: Schema, settings: Settings, sample: Batch, device: str
+        kind: str,
+        schema: Schema,
+        settings: Settings,
+        sample: Batch,
+        device: str,
+        team: Team = ALONE,
     ) -> "DeepLearner":
         """The first rows, in `sample`, settle the wide part's rate."""
         shape: dict[str, Any] = {"fields": len(schema.field_names), "dim": settings.dim or 8}
@@ -86,9 +97,9 @@ class DeepLearner:
             shape |= {"history": history, "item": item}
             settings = replace(settings, history=schema.names[history], item=schema.names[item])
         squared = schema.loss == "squared"
-        rate, beta = best_lane(sample, squared=squared)
+        rate, beta = team.gather("the wide rate", best_lane(sample, squared=squared))[0]
         settings = replace(settings, dim=shape["dim"])
-        return DeepLearner(kind, shape, settings, Targets(squared), device, (rate, beta))
+        return DeepLearner(kind, shape, settings, Targets(squared), device, team, (rate, beta))
 
     def learn(
         self,
@@ -136,7 +147,7 @@ class DeepLearner:
         size = self.batch_size(_MAX_BATCH**2)
         pieces = (batch.slice(at, at + size) for at in range(0, len(batch), size))
         with _one_thread(), torch.no_grad():
-            raw = torch.cat([self.module(*self._inputs(piece)) for piece in pieces])
+            raw = torch.cat([self._outputs(piece) for piece in pieces])
         scale, offset = self.targets.output()
         logits: Array = raw.double().numpy(force=True) * scale + offset
         return logits
@@ -153,12 +164,13 @@ class DeepLearner:
         wide = self.tables.get("table")
         states = (x for o in self.optimizers for held in o.state.values() for x in held.values())
         dense = [*split_parameters(self.module)[1], *states]
-        return {
+        own = {
             "ids": 0 if wide is None else len(wide),
             "waiting_ids": 0 if wide is None else wide.waiting,
             "embeddings": sum(len(table) for table in self.tables.values() if table is not wide),
             "memory_bytes": sum(x.nbytes for x in (*self.tables.values(), *dense)),
         }
+        return {name: self.team.total(size) for name, size in own.items()}
 
     def nonzero_weights(self, part: Part) -> int:
         return int(np.count_nonzero(part["weight"]))
@@ -180,7 +192,7 @@ class DeepLearner:
                 "shape": self.shape,
                 "targets": asdict(self.targets),
                 "ages": asdict(self.ages),
-                "tables": {group: len(table) for group, table in self.tables.items()},
+                "tables": {name: self.team.total(len(x)) for name, x in self.tables.items()},
                 "torch": torch_state,
             }
             yield (
@@ -189,9 +201,13 @@ class DeepLearner:
             )
 
     @staticmethod
-    def load(checkpoint: Checkpoint, settings: Settings, device: str) -> "DeepLearner":
+    def load(
+        checkpoint: Checkpoint, settings: Settings, device: str, team: Team = ALONE
+    ) -> "DeepLearner":
         kind, state = checkpoint.state["model"], checkpoint.state["learner"]
-        learner = DeepLearner(kind, state["shape"], settings, Targets(**state["targets"]), device)
+        learner = DeepLearner(
+            kind, state["shape"], settings, Targets(**state["targets"]), device, team
+        )
         learner.ages = Ages.load(state["ages"])
         torch_part: Any = _TorchPart(checkpoint, state["torch"])
         unpack(torch_part, learner.module, *learner.optimizers)
@@ -207,17 +223,24 @@ class DeepLearner:
         return dense
 
     def _step(self, batch: Batch, scaled: Scaled) -> Array:
-        raw = self.module(*self._inputs(batch))
+        raw = self._outputs(batch)
         terms = np.stack([scaled.labels, scaled.weights, scaled.bases])
         labels, weights, bases = torch.from_numpy(terms).to(self.device)
         # The gradient of the summed loss, be it logistic or half the squared error.
         found = raw.detach() if self.targets.squared else (raw.detach() + bases).sigmoid()
-        raw.backward((found - labels) * weights)
+        torch.autograd.backward(raw, (found - labels) * weights)
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
         result: Array = raw.numpy(force=True).astype(np.float64)
         return result
+
+    def _outputs(self, batch: Batch) -> Tensor:
+        def run(rows: Batch) -> Tensor:
+            outputs: Tensor = self.module(*self._inputs(rows))
+            return outputs
+
+        return run(batch) if self.team.size == 1 else run_shared(run, batch, self.team)
 
     def _inputs(self, batch: Batch) -> tuple[Ragged, Tensor | None]:
         fields = self.module.fields

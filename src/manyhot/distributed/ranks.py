@@ -51,7 +51,6 @@ class Ranks(Team):
         return group
 
     def announce(self, occasion: str, counts: Array) -> Array:
-        """Tell rank r `counts[r]`, and hear from each. Raises unless all name the same occasion."""
         sent = np.empty(self.size, _GREETING)
         sent["count"], sent["occasion"] = counts, occasion.encode()
         each = np.ones(self.size, np.int64)
@@ -67,7 +66,6 @@ class Ranks(Team):
         return heard["count"].copy()
 
     def exchange(self, values: Array, sent: Array, received: Array) -> Array:
-        """Send the next `sent[r]` rows to each rank r in turn, and join the rows that come."""
         length, width = int(received.sum()), int(np.prod(values.shape[1:]))
         out = aligned(length, width, values.dtype).reshape(length, *values.shape[1:])
         size = width * values.itemsize
@@ -83,8 +81,9 @@ class Ranks(Team):
         texts = self.exchange(np.tile(text, self.size), sent, received)
         return [json.loads(x.tobytes()) for x in np.split(texts, received.cumsum()[:-1])]
 
-    def total(self, count: int) -> int:
-        return int(self.announce("the end of a step", np.full(self.size, count)).sum())
+    def add_up(self, values: Array) -> Array:
+        dist.all_reduce(torch.from_numpy(values), group=self._group)
+        return values
 
     def nth_least(self, values: Array, n: int) -> int:
         """Narrow the range that holds it, by asking how many values lie below some guesses."""
@@ -95,8 +94,7 @@ class Ranks(Team):
         while low < high:
             guesses = [low + (high - low) * i // (_GUESSES - 1) for i in range(_GUESSES)]
             counts = values.searchsorted(np.array(guesses, values.dtype), side="right")
-            dist.all_reduce(torch.from_numpy(counts), group=self._group)
-            enough = int(counts.searchsorted(n))
+            enough = int(self.add_up(counts).searchsorted(n))
             low, high = guesses[enough - 1] + 1 if enough else low, guesses[enough]
         return int(low)
 

@@ -19,7 +19,8 @@ import numpy as np
 from manyhot import rules
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Checkpoint
+from manyhot.checkpoint.shards import count_shards, restore_share
+from manyhot.checkpoint.store import Checkpoint, Shard
 from manyhot.data.batch import Batch
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
@@ -30,6 +31,7 @@ from manyhot.online.scorer import LiveScorer, fold
 from manyhot.online.settings import Settings
 from manyhot.online.targets import Scaled, Targets
 from manyhot.table.table import Table
+from manyhot.table.team import ALONE, Team
 
 # With a small beta an ID's first step is a full one; with a large one, rare IDs stay near zero.
 RATES = np.concatenate([np.geomspace(0.02, 1, LANES // 2), np.geomspace(0.05, 2, LANES // 2)])
@@ -44,8 +46,8 @@ _BATCHES_AHEAD = 3
 class Learner:
     """The result depends on the examples and their order, never on how they are batched."""
 
-    def __init__(self, settings: Settings, *, squared: bool = False) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, *, squared: bool = False, team: Team = ALONE) -> None:
+        self.settings, self.team = settings, team
         self.targets, self.ages = Targets(squared), Ages()
         columns = ["weight", "accumulator", "linear"][: 2 + (settings.l1 > 0)]
         self.table = Table(
@@ -112,7 +114,7 @@ class Learner:
 
     def finish(self) -> None:
         """Bring the table within its bounds, at the end of a log."""
-        self.table.enforce_max_rows()
+        self.table.enforce_max_rows(self.team)
         if idle_rows := self.settings.forget_after:
             self._end_step()
             if (first_step := self.ages.sweep(idle_rows, self.targets.rows)) is not None:
@@ -120,7 +122,8 @@ class Learner:
 
     def sizes(self) -> dict[str, int]:
         table = self.table
-        return {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
+        own = {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
+        return {name: self.team.total(size) for name, size in own.items()}
 
     def nonzero_weights(self, part: Part) -> int:
         """In a part of the table, whose lanes come to one weight per ID."""
@@ -129,28 +132,28 @@ class Learner:
     @contextlib.contextmanager
     def packed(self) -> Iterator[tuple[dict[str, Any], Mapping[str, Iterable[Part]]]]:
         """The state and the groups of a checkpoint."""
+        shards = count_shards(self.table, self.team)
         state = {
             "settings": vars(self.settings),
             "targets": asdict(self.targets),
             "ages": asdict(self.ages),
-            "ids": len(self.table),
-            "waiting_ids": self.table.waiting,
+            "ids": sum(rows for rows, _ in shards),
+            "waiting_ids": sum(waiting for _, waiting in shards),
+            "shards": shards,
             "step": self.table.step,
             "lookups": self.table.lookups,
         }
-        yield state, {"dense": [self._dense()], "table": self.table.parts()}
+        yield state, {"dense": [self._dense()], "table": Shard(self.table.parts())}
 
-    @staticmethod
-    def load(checkpoint: Checkpoint, settings: Settings) -> "Learner":
-        learner, state = Learner(settings), checkpoint.state["learner"]
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, settings: Settings, team: Team = ALONE) -> "Learner":
+        learner, state = cls(settings, team=team), checkpoint.state["learner"]
         learner.targets, learner.ages = Targets(**state["targets"]), Ages.load(state["ages"])
         (dense,) = checkpoint.parts("dense")
         learner._lanes[:], learner._bias[:] = dense["lanes"], dense["bias"]
         learner._blend[:], learner._blend_system[:] = dense["blend"], dense["blend_system"]
         learner.table.step, learner.table.lookups = state["step"], state["lookups"]
-        learner.table.reserve(state["ids"], state["waiting_ids"])
-        for part in checkpoint.parts("table"):
-            learner.table.restore(part)
+        restore_share(checkpoint, "table", state["shards"], learner.table, team)
         return learner
 
     def _dense(self) -> dict[str, Array]:
@@ -159,7 +162,7 @@ class Learner:
         return lanes | {"blend_system": self._blend_system, "scale": scale, "offset": offset}
 
     def _end_step(self) -> None:
-        self.table.end_step()
+        self.table.end_step(self.team)
         self.ages.mark(self.targets.rows, self.table.step)
 
     def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:

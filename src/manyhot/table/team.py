@@ -23,8 +23,26 @@ class Team:
         """Each member's value, which is plain JSON, in the order of their ranks."""
         return [value]
 
+    def announce(self, occasion: str, counts: Array) -> Array:
+        """Tell rank r `counts[r]`, and hear from each. Raises unless all name the same occasion."""
+        return counts
+
+    def exchange(self, values: Array, sent: Array, received: Array) -> Array:
+        """Send the next `sent[r]` rows to each rank r in turn, and join the rows that come."""
+        return values
+
+    def add_up(self, values: Array) -> Array:
+        """The sum of all members' contiguous arrays of one shape. It may overwrite `values`."""
+        return values
+
+    def join(self, occasion: str, values: Array) -> Array:
+        """All members' rows, in the order of their ranks."""
+        sent = np.full(self.size, len(values))
+        copies = np.concatenate([values] * self.size)
+        return self.exchange(copies, sent, self.announce(occasion, sent))
+
     def total(self, count: int) -> int:
-        return count
+        return int(self.announce("a count", np.full(self.size, count)).sum())
 
     def nth_least(self, values: Array, n: int) -> int:
         """Of all members' integers, counting from 1. It may reorder `values`."""
