@@ -3,7 +3,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from logs import click_rows, read, write
+from sklearn.metrics import log_loss
 
+import manyhot as mh
 from manyhot.online.learner import BETAS, RATES, Learner
 from manyhot.online.settings import Settings
 
@@ -55,3 +57,11 @@ def test_a_row_is_scored_before_its_label_is_seen_however_rows_are_batched(batch
     whole = logits([batch])
     batch.labels[-1] = 1 - batch.labels[-1]
     assert (logits(batch.slice(at, at + 7) for at in range(0, 400, 7)) == whole).all()
+
+
+def test_rows_of_a_thousand_columns_do_not_make_it_diverge():
+    random = np.random.default_rng(0)
+    table = random.poisson(1.5, (3000, 1000))
+    labels = random.logistic(size=3000) < table[:, :5].sum(1) - 8
+    model = mh.Classifier().fit(table[:2000], labels[:2000])
+    assert log_loss(labels[2000:], model.predict_proba(table[2000:])) < np.log(2)

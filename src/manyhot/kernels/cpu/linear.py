@@ -13,6 +13,8 @@ from manyhot.kernels.cpu.simd import lane_sum, load, prefetch, store
 
 LANES = 8
 _AHEAD = 160
+# The steps of a row's features add up, so rates shrink for a row with more features than this.
+_WIDEST = np.float32(64)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -39,10 +41,10 @@ def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]
 
         Under logistic loss the logits are additions to the example's entry in `bases`.
         """
-        lr, beta = load(settings, 0, LANES), load(settings, LANES, LANES)
+        rates, beta = load(settings, 0, LANES), load(settings, LANES, LANES)
         stride = table.shape[1]
 
-        def update(memory: Array, at: int, grad: Any) -> None:
+        def update(memory: Array, at: int, grad: Any, lr: Any) -> None:
             weight, accumulator = load(memory, at, LANES), load(memory, at + LANES, LANES)
             if with_l1:
                 linear = load(memory, at + 2 * LANES, LANES)
@@ -57,22 +59,24 @@ def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]
 
         for example in range(len(labels)):
             first, last = np.uint64(offsets[example]), np.uint64(offsets[example + 1])
-            logit = load(bias, 0, LANES)
+            logit, size = load(bias, 0, LANES), _ZERO
             for i in range(first, last):
+                size += abs(values[i])
                 if rows[i] >= 0:
                     logit += load(table, rows[i] * stride, LANES) * values[i]
             store(logits, example * LANES, logit)
             if not squared:
                 logit = _ONE / (_ONE + exp(-bases[example] - logit))
             error = (logit - labels[example]) * weights[example]
-            update(bias, 0, error)
+            lr = rates * (_WIDEST / max(size, _WIDEST))
+            update(bias, 0, error, lr)
             for i in range(first, last):
                 coming = rows[min(i + np.uint64(_AHEAD), np.uint64(len(rows) - 1))] * stride
                 prefetch(table, coming)
                 if with_l1:
                     prefetch(table, coming + 2 * LANES)
                 if rows[i] >= 0:
-                    update(table, rows[i] * stride, error * values[i])
+                    update(table, rows[i] * stride, error * values[i], lr)
 
     return learn
 
