@@ -58,9 +58,11 @@ def test_din_pools_the_history_by_attention_over_the_rows_of_items():
     vectors = model.embed(ids, None)
     assert model.items.table.ids().tolist() == [7, 8, 9]
     query, keys = model.items.table.get(7), model.items.table.get([8, 7, 9])
-    pairs = torch.cat([query.expand(3, -1), keys, query * keys], 1)
-    shares = (keys @ query + model.attention.score(pairs)).softmax(0)
-    torch.testing.assert_close(vectors[0, 2], shares @ keys)
+    same = torch.tensor([0.0, 1.0, 0.0])
+    marked = keys + same[:, None] * model.attention.mark
+    pairs = torch.cat([query.expand(3, -1), marked, query * keys], 1)
+    shares = (6 * keys @ query + same + model.attention.score(pairs)).softmax(0)
+    torch.testing.assert_close(vectors[0, 2], shares @ marked)
     torch.testing.assert_close(vectors[0, 0], query + model.embeddings.table.get(99))
     torch.testing.assert_close(vectors[2, 2], keys[2])
     assert not vectors[1, 2].any()

@@ -60,6 +60,15 @@ def test_a_column_that_changes_by_the_day_does_not_take_the_intercept(tmp_path):
     assert later["calibration"] == pytest.approx(1, abs=0.15)
 
 
+def test_the_last_few_labels_do_not_set_the_rate(tmp_path):
+    constant = {f"c{number}": "x" for number in range(20)}
+    rows = [row | constant for row in rare_clicks(30_000)]
+    for row in rows[-30::6]:
+        row["click"] = 1
+    train(tmp_path, rows, "--no-shuffle")
+    assert scores(tmp_path, rows)["calibration"] == pytest.approx(1, abs=0.08)
+
+
 def day_rows(day):
     return [row | {"user": f"{day}-{n // 2}"} for n, row in enumerate(click_rows(1000, seed=day))]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from logs import click_rows, predictions, printed, read, refusal, write
-from training.support import DEEP, history_rows, paired_rows, saved, scores, train
+from training.support import DEEP, history_rows, paired_rows, saved, scores, table, train
 
 from manyhot.api.training import Training, fit
 from manyhot.data.declared import Declared
@@ -25,6 +25,18 @@ def test_din_finds_its_columns_and_the_matching_item(tmp_path):
     assert (summary["settings"]["history"], summary["settings"]["item"]) == ("seen", "item")
     assert len(saved(tmp_path / "model", "items", "id")) == 12
     assert scores(tmp_path, history_rows(1000, seed=1))["log_loss"] < 0.1
+
+
+def test_din_notices_a_candidate_that_is_itself_in_the_history(tmp_path):
+    def rows(seed):
+        random = np.random.default_rng(seed)
+        seen, other = random.integers(5000, size=(3000, 6)), random.integers(5000, size=3000)
+        click = random.integers(2, size=3000)
+        histories = ["|".join(map(str, ids)) for ids in seen]
+        return table(click=click, item=np.where(click, seen[:, 2], other), seen=histories)
+
+    train(tmp_path, rows(0), "--multi", "seen:|", "--model", "din", "--epochs", 6, "--no-refit")
+    assert scores(tmp_path, rows(1))["log_loss"] < 0.15
 
 
 def test_the_result_follows_the_seed_and_not_the_threads(tmp_path):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from manyhot.deep.scorer import FIELD_SALT
+from manyhot.deep.scorer import FIELD_SALT, SHARPNESS
 from manyhot.nn.fun_hash import FunHashLinear
 from manyhot.ops.pooling import pool
 from manyhot.ops.softmax import csr_softmax
@@ -61,15 +61,22 @@ class CrossLayer(nn.Module):
 
 
 class Attention(nn.Module):
-    """Pool each row's keys by how well they match the row's query."""
+    """Pool each row's keys by how well they match the row's query.
+
+    A key that is the `same` item as the query is marked, which embeddings alone would take many
+    rows for each item to discover.
+    """
 
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.score = Perceptron(3 * dim, hidden)
+        self.mark = nn.Parameter(torch.full((dim,), 0.5))
 
-    def forward(self, query: Tensor, keys: Ragged) -> Tensor:
+    def forward(self, query: Tensor, keys: Ragged, same: Tensor) -> Tensor:
         repeated = query.index_select(0, keys.row_numbers())
         products = repeated * keys.values
-        # The plain dot product lets attention start before the perceptron has learned anything.
-        scores = products.sum(1) + self.score(torch.cat([repeated, keys.values, products], 1))
-        return pool(keys, "sum", weights=csr_softmax(keys.with_values(scores)))
+        marked = torch.addcmul(keys.values, same[:, None], self.mark)
+        # The plain terms let attention start before the perceptron has learned anything.
+        plain = SHARPNESS * products.sum(1) + same
+        scores = plain + self.score(torch.cat([repeated, marked, products], 1))
+        return pool(keys.with_values(marked), "sum", weights=csr_softmax(keys.with_values(scores)))

@@ -159,7 +159,7 @@ class DIN(DeepFM):
                 dim,
                 entry=table.entry,
                 max_rows=table.max_rows,
-                init_std=settings.get("init_std", 0.1),
+                init_std=settings.get("init_std", 0.2),
             )
 
     def embed(self, ids: Ragged, values: Tensor | None) -> Tensor:
@@ -167,9 +167,13 @@ class DIN(DeepFM):
         in_history = bags % self.fields == self.history
         has_item = lengths[:, self.item] > 0
         items = ids.offsets[self.item : -1 : self.fields][has_item]
-        rows = self.items(torch.cat([ids.values[items], ids.values[in_history]]))
+        past = _ragged(ids.values[in_history], lengths[:, self.history])
+        rows = self.items(torch.cat([ids.values[items], past.values]))
         query = rows.new_zeros(len(ids), self.dim).index_put((has_item,), rows[: len(items)])
-        interest = self.attention(query, _ragged(rows[len(items) :], lengths[:, self.history]))
+        candidates = ids.values.new_zeros(len(ids)).index_put((has_item,), ids.values[items])
+        owners = bags[in_history] // self.fields
+        same = (has_item[owners] & (candidates[owners] == past.values)).to(rows.dtype)
+        interest = self.attention(query, past.with_values(rows[len(items) :]), same)
 
         rest = ~in_history
         rest[items] = False

@@ -21,6 +21,8 @@ from manyhot.table.table import Table
 TABLE_GROUPS = {"wide": "table", "embeddings": "embeddings", "items": "items"}
 # Under hashed weights, this gives the same ID another key in every field.
 FIELD_SALT = 0x1E3779B97F4A7C15
+# Embeddings are small, so their plain dot products would leave attention nearly even.
+SHARPNESS = 6.0
 _NUMBERS_AT_ONCE = 1 << 18
 
 
@@ -106,8 +108,12 @@ class DeepScorer:
         if len(history):
             owners = examples[history]
             products = query[owners] * keys
+            candidates = np.full(len(batch), -1)
+            candidates[examples[items]] = items
+            same = (candidates[owners] >= 0) & (batch.ids[candidates[owners]] == batch.ids[history])
+            keys = keys + same[:, None] * self._dense["attention.mark"]
             pairs = np.concatenate([query[owners], keys, products], 1)
-            scores = products.sum(1) + _perceptron(self._attention, pairs)
+            scores = SHARPNESS * products.sum(1) + same + _perceptron(self._attention, pairs)
             starts = np.flatnonzero(np.diff(owners, prepend=-1))
             lengths = np.diff(starts, append=len(owners))
             shares = np.exp(scores - np.maximum.reduceat(scores, starts).repeat(lengths))[:, None]

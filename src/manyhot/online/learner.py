@@ -27,6 +27,7 @@ from manyhot.fusion.trace import trace
 from manyhot.kernels.cpu.blend import PRIOR, TERMS, blend
 from manyhot.kernels.cpu.linear import LANES, learn_kernel
 from manyhot.online.ages import Ages
+from manyhot.online.hot_ids import HotIds, Watch
 from manyhot.online.scorer import LiveScorer, fold
 from manyhot.online.settings import Settings
 from manyhot.online.targets import Scaled, Targets
@@ -64,6 +65,8 @@ class Learner:
         self._bias = np.zeros((3, LANES), np.float32)
         self._blend = PRIOR.copy()
         self._blend_system = np.zeros((TERMS, TERMS + 1))
+        # Ranks learn in batches, whose steps wander less, and no rank holds all the hot IDs.
+        self._hot = HotIds(active=team.size == 1)
         self._learn = _kernel(settings.l1 > 0)
 
     def learn(
@@ -83,17 +86,21 @@ class Learner:
         table = self.table
         running: deque[Future[tuple[Batch, Array]]] = deque()
         with ThreadPoolExecutor(1) as pool:
-            for batch in self._cut_at_steps(batches) if fresh else batches:
+            for batch in self._hot.cut(self._cut_at_steps(batches) if fresh else batches):
                 if fresh and table.next_row + len(batch.ids) > len(table.rows):
                     wait(running)  # Growth moves the rows.
                     table.reserve_rows((table.next_row + len(batch.ids)) * 5 // 4)
                 rows = (table.admit if fresh else table.find)(batch.fields, batch.ids)
                 seen = self.targets.rows if fresh else None
-                work = batch, rows, self.targets.scaled(batch, fresh=fresh), seen
+                watch = self._hot.watch(batch, table)
+                work = batch, rows, self.targets.scaled(batch, fresh=fresh), seen, watch
                 if overlap:
                     running.append(pool.submit(self._update, *work))
                 else:
                     yield self._update(*work)
+                if self._hot.is_time_to_choose:
+                    wait(running)
+                    self._hot.choose(table, self._bias)
                 if fresh and self.targets.rows % self._step_examples == 0:
                     if table.max_rows and max(len(table), table.waiting) > table.max_rows:
                         wait(running)  # So does eviction.
@@ -143,7 +150,14 @@ class Learner:
             "step": self.table.step,
             "lookups": self.table.lookups,
         }
-        yield state, {"dense": [self._dense()], "table": Shard(self.table.parts())}
+        yield (
+            state,
+            {
+                "dense": [self._dense()],
+                "hot": self._hot.parts(),
+                "table": Shard(self.table.parts()),
+            },
+        )
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, settings: Settings, team: Team = ALONE) -> "Learner":
@@ -152,14 +166,17 @@ class Learner:
         (dense,) = checkpoint.parts("dense")
         learner._lanes[:], learner._bias[:] = dense["lanes"], dense["bias"]
         learner._blend[:], learner._blend_system[:] = dense["blend"], dense["blend_system"]
+        learner._hot.restore(checkpoint.parts("hot"))
         learner.table.step, learner.table.lookups = state["step"], state["lookups"]
         restore_share(checkpoint, "table", state["shards"], learner.table, team)
         return learner
 
     def _dense(self) -> dict[str, Array]:
-        scale, offset = map(np.array, self.targets.output())
+        scale, offset = self.targets.output()
+        offset += scale * (self._hot.correction(self.table, self._bias) @ self._blend[:LANES])
+        output = {"scale": np.array(scale), "offset": np.array(offset)}
         lanes = {"lanes": self._lanes, "bias": self._bias, "blend": self._blend}
-        return lanes | {"blend_system": self._blend_system, "scale": scale, "offset": offset}
+        return lanes | output | {"blend_system": self._blend_system}
 
     def _end_step(self) -> None:
         self.table.end_step(self.team)
@@ -172,9 +189,18 @@ class Learner:
             yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
 
     def _update(
-        self, batch: Batch, rows: Array, scaled: Scaled, seen: int | None
+        self, batch: Batch, rows: Array, scaled: Scaled, seen: int | None, watch: Watch
     ) -> tuple[Batch, Array]:
-        lane_logits, squared = self.learn_lanes(batch, rows, scaled), self.targets.squared
+        pieces, start, squared = [], 0, self.targets.squared
+        for stop, share in sorted(({len(batch): 0.0} | watch.moves).items()):
+            own = rows[batch.offsets[start] : batch.offsets[stop]]
+            pieces.append(
+                self.learn_lanes(batch.slice(start, stop), own, scaled.slice(start, stop))
+            )
+            if share:
+                self._hot.move(watch, share, self.table, self._bias)
+            start = stop
+        lane_logits = np.concatenate(pieces)
         if seen is None:
             # Lanes that have met a label would be trusted for remembering it, so the blend stays.
             return batch, scaled.predictions(lane_logits @ self._blend[:LANES] + self._blend[LANES])

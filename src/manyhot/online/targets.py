@@ -20,6 +20,9 @@ class Scaled:
     scale: Array | float
     offset: Array | float
 
+    def slice(self, start: int, stop: int) -> "Scaled":
+        return Scaled(*(x[start:stop] if np.ndim(x) else x for x in vars(self).values()))
+
     def predictions(self, raw: Array) -> Array:
         predictions: Array = raw * self.scale + self.offset
         return predictions
