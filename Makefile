@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+GPU_TESTS := tests/gpu tests/ops tests/nn/test_embedding_lookup.py tests/optim/test_optimizers.py
+GPU_WORKERS ?= 8
 
-.PHONY: demo test lint bench-env
+.PHONY: demo test test-gpu bench-gpu lint bench-env
 
 demo: $(VENV)/.package
 	$(BIN)/manyhot demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# These two install nothing: $(PYTHON) brings its own CUDA build of torch.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --backend cuda --numprocesses $(GPU_WORKERS) $(GPU_TESTS)
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

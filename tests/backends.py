@@ -46,15 +46,16 @@ def pytest_generate_tests(metafunc):
         chosen = metafunc.config.getoption("backend")
         backends = [chosen] if chosen else ["numba", "triton"]
         if marker := metafunc.definition.get_closest_marker("backends"):
-            backends = [x for x in backends if x in marker.args] or [
-                pytest.param(None, marks=pytest.mark.skip(f"needs --backend {marker.args[-1]}"))
-            ]
+            backends = [x for x in backends if x in marker.args] or [None]
         metafunc.parametrize("backend", backends)
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("backend"):
-        items[:] = [item for item in items if "backend" in getattr(item, "fixturenames", ())]
+    def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("backend", not config.getoption("backend"))
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture

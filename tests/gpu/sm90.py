@@ -7,7 +7,6 @@ lists its launches, and this script compiles them:
     python tests/gpu/sm90.py launches.pickle
 """
 
-import os
 import pickle
 import sys
 from importlib import import_module
@@ -59,7 +58,6 @@ def rebuild(kind, *content):
 
 
 def compile_all(launches):
-    os.environ["TRITON_INTERPRET"] = "0"
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 

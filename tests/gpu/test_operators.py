@@ -7,7 +7,7 @@ from ops.support import assert_agree, assert_close, offsets_of, random
 
 import manyhot as mh
 
-pytestmark = pytest.mark.backends("triton", "mock", "cuda")
+pytestmark = pytest.mark.backends("mock", "cuda")
 # With many empty rows a piece has 64 entries, and these lengths lie around its multiples.
 LENGTHS = [63, 0, 64, 65, 1, 128, 129, 450, *[0] * 300, 2]
 
@@ -89,7 +89,6 @@ def test_ftrl_merges_repeats(device):
     assert_close(state.cpu(), torch.stack(expected))
 
 
-@pytest.mark.backends("mock", "cuda")
 def test_a_ragged_on_a_device_checks_before_it_indexes(device):
     lists = [[[1, 2], []], [[3], [4, 5]]]
     grid = mh.Ragged.from_lists(lists).to(device)

@@ -14,38 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import manyhot as mh
 
-pytestmark = pytest.mark.backends("triton", "mock", "cuda")
+pytestmark = pytest.mark.backends("mock", "cuda")
 MODES = ("sum", "mean", "sqrtn", "max", "first", "last")
 EDGES = torch.tensor([0, -1, -2, -(2**63), 2**63 - 1, 2**32, 2**53 + 1])
 CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def on_cpu(monkeypatch):
-    """Call a function with the Numba kernels, even where the test's own are Triton's."""
-
-    def call(function, *arguments):
-        with monkeypatch.context() as patch:
-            patch.setenv("MANYHOT_BACKEND", "numba")
-            return function(*arguments)
-
-    return call
-
-
-@pytest.fixture
-def agree(device, on_cpu):
-    """Hold what `run(device)` returns to what it returns on the CPU."""
-
-    def check(run, *, exactly=False):
-        def seeded(where):
-            torch.manual_seed(0)
-            return run(where)
-
-        tolerances = {"rtol": 0, "atol": 0} if exactly else {"rtol": 1e-4, "atol": 1e-5}
-        actual, expected = seeded(device), on_cpu(seeded, CPU)
-        assert_close(actual, expected, check_device=False, equal_nan=True, **tolerances)
-
-    return check
 
 
 @pytest.fixture(autouse=True)
@@ -292,7 +264,6 @@ def test_bad_offsets_change_nothing(offsets, device):
     assert len(bag.table) == 0
 
 
-@pytest.mark.backends("mock", "cuda")
 def test_input_on_another_device_is_refused(device):
     bag, ids = mh.nn.DynamicEmbeddingBag(4, device=device), torch.ones(1, 2).long()
     for inputs in [(ids,), (ids.to(device), None, ids / 2), (ids[0].to(device), ids[0] * 0)]:

@@ -46,7 +46,7 @@ def assert_same_step(layer, dense):
 @pytest.mark.parametrize(
     ("mode", "weighted"), [(mode, False) for mode in MODES] + [(mode, True) for mode in MODES[:3]]
 )
-def test_bags_match_the_reference(mode, weighted, dim, dtype):
+def test_bags_match_the_reference(mode, weighted, dim, dtype, default_device):
     torch.manual_seed(0)
     bag = mh.nn.DynamicEmbeddingBag(dim, mode, fields=3, padding_id=PADDING, dtype=dtype)
     bag, dense = filled(bag, 3)
@@ -76,7 +76,7 @@ def test_bags_match_the_reference(mode, weighted, dim, dtype):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("form", ["matrix", "offsets", "last offset"])
-def test_bags_match_torch(mode, form):
+def test_bags_match_torch(mode, form, default_device):
     torch.manual_seed(1)
     last = form == "last offset"
     bag = mh.nn.DynamicEmbeddingBag(4, mode, padding_id=PADDING, include_last_offset=last)
@@ -108,7 +108,7 @@ def test_rows_by_field_match_indexing(shape, dim, dtype):
     assert_same_step(layer, dense)
 
 
-def test_ragged_ids_give_ragged_rows():
+def test_ragged_ids_give_ragged_rows(default_device):
     layer, dense = filled(mh.nn.DynamicEmbedding(4, fields=2), 2)
     ids = mh.Ragged.from_lists([[[1, 2], []], [[3], [1, 4]]])
     rows = layer(ids)
@@ -116,7 +116,7 @@ def test_ragged_ids_give_ragged_rows():
     assert_identical(rows.values, dense[[0, 0, 0, 1, 1], [1, 2, 3, 1, 4]])
 
 
-def test_weights_may_be_ragged_or_of_another_type():
+def test_weights_may_be_ragged_or_of_another_type(default_device):
     bag, dense = filled(mh.nn.DynamicEmbeddingBag(4, "mean"), 1)
     ids = mh.Ragged.from_lists([[1, 2], [3, 4]])
     weights = torch.tensor([1, 3, 1, -1], dtype=torch.bfloat16, requires_grad=True)
@@ -135,7 +135,7 @@ def test_max_passes_nan_on_and_breaks_ties_by_the_first():
     assert bag.weight.grad.tolist() == [[1, 0, 1, 0], [0, 1, 0, 1]]
 
 
-def test_no_id_is_reserved_or_rounded():
+def test_no_id_is_reserved_or_rounded(default_device):
     edges = [0, -1, -2, -(2**63), 2**63 - 1, 2**24, 2**24 + 1, 2**53, 2**53 + 1, 2**32, 2**33]
     layer = mh.nn.DynamicEmbedding(4)
     rows = layer(torch.tensor(edges))
@@ -174,7 +174,7 @@ def test_new_rows_are_normal_and_independent():
 
 @pytest.mark.parametrize("shape", [(0, 2, 3), (3, 2, 0)])
 @pytest.mark.parametrize("mode", ["mean", "max"])
-def test_empty_batches_and_bags_train(shape, mode):
+def test_empty_batches_and_bags_train(shape, mode, default_device):
     bag = mh.nn.DynamicEmbeddingBag(4, mode, fields=2)
     optimizer = mh.optim.Adagrad(bag.parameters())
     nothing = torch.zeros(shape, dtype=torch.int64)

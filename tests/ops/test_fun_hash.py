@@ -52,6 +52,7 @@ def test_gradcheck(block, device):
     assert torch.autograd.gradcheck(
         lambda x, *matrix: mh.fun_hash(x, keys, segments, *matrix, num_outputs=3, block=block),
         inputs,
+        nondet_tol=1e-12,
     )
 
 

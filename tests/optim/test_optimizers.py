@@ -38,7 +38,7 @@ def descend(layer, optimizer, ids, grad):
         ("Adam", {"lr": 0.1, "betas": (0.0, 0.5), "amsgrad": True, "weight_decay": 0.1}),
     ],
 )
-def test_rules_and_defaults_match_torch_row_by_row(name, settings):
+def test_rules_and_defaults_match_torch_row_by_row(name, settings, default_device):
     """Lazy updates are torch's on a model that has each row as a parameter of its own."""
     torch.manual_seed(0)
     layer = table_with(torch.randn(6, 131, dtype=torch.float64))

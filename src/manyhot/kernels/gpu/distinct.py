@@ -9,7 +9,7 @@ from torch import Tensor
 from manyhot.kernels.gpu.grouping import narrowed
 from manyhot.kernels.gpu.jit import blocks, kernel, own_items, run
 
-_BLOCK = 1024
+_BLOCK = 512
 
 
 class Distinct(NamedTuple):

@@ -8,7 +8,7 @@ from manyhot.kernels.gpu.jit import blocks, inline, kernel, own_items, run
 from manyhot.kernels.gpu.pooling import Pooled, Source, fetch, share
 from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows
 
-_BLOCK = 1024
+_BLOCK = 512
 
 
 def locate(rows: Tensor, page_places: Tensor, page_bits: int, row_units: int) -> Tensor:

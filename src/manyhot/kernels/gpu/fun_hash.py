@@ -8,7 +8,7 @@ from manyhot.kernels.gpu.hashing import GOLDEN, combine, mix, unsigned
 from manyhot.kernels.gpu.jit import blocks, inline, kernel, own_items, run
 from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows, sum_columns
 
-_BLOCK = 1024
+_BLOCK = 512
 # In deterministic mode this many terms of the weights' gradient exist at a time.
 _MOST_TERMS = 2**24
 

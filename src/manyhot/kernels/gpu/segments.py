@@ -13,7 +13,8 @@ from torch import Tensor
 from manyhot.kernels.gpu.elementary import from_bits
 from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, lanes_for, run
 
-_TILE, _MOST_COLUMNS, _MOST_STEPS = 2048, 128, 64
+# Each place of a tile may hold a 64-bit address, so a larger one runs short of registers.
+_TILE, _MOST_COLUMNS, _MOST_STEPS = 1024, 128, 64
 # No program of a reduction goes round its loop more often than this.
 _ROUNDS = 64
 

@@ -1,0 +1,37 @@
+"""The deep models need nothing but `to(device)`."""
+
+import pytest
+import torch
+
+import manyhot as mh
+
+pytestmark = pytest.mark.backends("mock", "cuda")
+
+
+@pytest.mark.parametrize(("name", "hashed_weights"), [("DIN", None), ("DCN", 500)])
+def test_a_model_trains_as_on_the_cpu(name, hashed_weights, agree):
+    def run(device):
+        own = {"history": 2, "item": 0} if name == "DIN" else {}
+        model = getattr(mh.deep, name)(3, hashed_weights=hashed_weights, init_std=0.1, **own)
+        optimizer = mh.optim.SGD(model.to(device).parameters(), lr=0.1)
+        lists = [[[7, 99], [1], [8, 7, 9]], [[8], [1], []], [[], [], [9]]]
+        ids, values = mh.Ragged.from_lists(lists).to(device), torch.rand(9).to(device)
+        for _ in range(2):
+            model(ids, values).sigmoid().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    agree(run)
+
+
+@pytest.mark.backends("cuda")
+def test_the_command_trains_as_on_the_cpu(device, tmp_path):
+    from logs import as_json, click_rows, write
+
+    log, losses = write(tmp_path / "log.csv", click_rows()), []
+    for name in ("cuda", "cpu"):
+        options = "--model", "deepfm", "--device", name, "--out", tmp_path / name
+        as_json("train", log, "--label", "click", *options)
+        losses.append(as_json("eval", tmp_path / name, log)["log_loss"])
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
