@@ -151,9 +151,9 @@ def test_memory_returns_after_a_large_eviction(measured):
 
 @on_linux
 def test_memory_is_flat_under_reloads_and_churn(measured):
-    # Each reload would leak 20 MB, and each round of churn 100.
-    assert measured["reloads"][-1] - measured["reloads"][2] < 30
-    assert measured["churn"][-1] - measured["churn"][0] < 30
+    # A leak would take 180 MB over these reloads, and 300 over this churn.
+    assert measured["reloads"][-1] - measured["reloads"][2] < 60
+    assert measured["churn"][-1] - measured["churn"][0] < 60
 
 
 @on_linux

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 
 from manyhot.checkpoint.store import Checkpoint
+from manyhot.table.base import BaseTable
 from manyhot.table.table import Table
 from manyhot.table.team import Team
 
 
-def count_shards(table: Table, team: Team) -> list[list[int]]:
+def count_shards(table: BaseTable, team: Team) -> list[list[int]]:
     """Each rank's numbers of rows and of waiting IDs, to be saved for `restore_share`."""
     return team.gather("a save", [len(table), table.waiting])
 

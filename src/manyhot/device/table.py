@@ -16,6 +16,7 @@ from manyhot.kernels.cpu.index import COUNT, NO_ROW, SLOT
 from manyhot.kernels.gpu import index
 from manyhot.kernels.gpu.distinct import Distinct, find_distinct
 from manyhot.table.base import MAX_IDS, BaseTable, lay_out
+from manyhot.table.eviction import coldest
 from manyhot.table.team import ALONE, Team
 
 # A block of threads searches until its longest run ends, so runs must be shorter than on the CPU.
@@ -87,10 +88,12 @@ class DeviceTable(BaseTable):
         chosen = (member(self._slots, index.TAG) == field + 1) & of_kind(self._slots, admitted=True)
         return self._slots[:, 0][chosen].sort().values
 
-    def look_up(self, distinct: Distinct, action: int, padding_id: int | None) -> Found:
+    def look_up(
+        self, distinct: Distinct, repeats: Tensor, action: int, padding_id: int | None
+    ) -> Found:
         """One lookup, as `Table.look_up`. It waits for the device once."""
         admission = index.Admission(*self._entry_terms(), self.seed, self.lookups)
-        found = self._touch(distinct, distinct.starts.diff(), action, padding_id, admission)
+        found = self._touch(distinct, repeats, action, padding_id, admission)
         self.lookups += action == COUNT
         return found
 
@@ -111,8 +114,13 @@ class DeviceTable(BaseTable):
 
     def enforce_max_rows(self, team: Team = ALONE) -> None:
         for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if excess := self._excess(size):
+            if self.max_rows is None or not (excess := self._excess(team.total(size))):
+                continue
+            if team is ALONE:
                 self._drop_places(eviction.coldest(self._slots, admitted, excess))
+            else:
+                slots = np.concatenate(list(self.slots(admitted=admitted)))
+                self.remove(*map(self._uploaded, coldest(slots, admitted, size, excess, team)))
 
     def change_columns(
         self,

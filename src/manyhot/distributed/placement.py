@@ -1,38 +1,24 @@
 """A lookup of a sharded table: distinct IDs go to their owners, rows come back, gradients go."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.distributed.gradients import ShardGradient
 from manyhot.distributed.ranks import Ranks
 from manyhot.distributed.replicas import Replicas
+from manyhot.distributed.route import LOOKUPS, Route
 from manyhot.kernels.cpu import routing
-from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.placement import Found, Placement
 from manyhot.nn.table import EmbeddingTable
+from manyhot.table.base import BaseTable
 from manyhot.table.batch import Batch, find_distinct, uneven_bags
 from manyhot.table.pooling import Pooling
-from manyhot.table.table import Table
-
-_LOOKUPS = {READ: "an evaluating lookup", REFRESH: "an uncounted lookup", COUNT: "a lookup"}
-
-
-class Route:
-    """How many IDs go from this rank to each, and how many come."""
-
-    def __init__(self, ranks: Ranks, occasion: str, sent: Array) -> None:
-        self._ranks, self.sent = ranks, sent
-        self.received = ranks.announce(occasion, sent)
-
-    def there(self, values: Array) -> Array:
-        return self._ranks.exchange(values, self.sent, self.received)
-
-    def back(self, values: Array) -> Array:
-        return self._ranks.exchange(values, self.received, self.sent)
 
 
 class Sharded(Placement):
@@ -48,27 +34,30 @@ class Sharded(Placement):
         keys = np.empty(len(batch.ids), routing.KEY)
         padding = np.array([] if table.padding_id is None else [table.padding_id], np.int64)
         routing.sort_by_owner(batch.fields, batch.ids, batch.repeats, padding, ends, places, keys)
-        route = Route(self.team, f"{_LOOKUPS[action]} in {self.name}", np.diff(ends, prepend=0))
+        route = Route(self.team, f"{LOOKUPS[action]} in {self.name}", np.diff(ends, prepend=0))
         asked = _merge_requests(route.there(keys[: ends[-1]]), route, batch.bags.fields, threads)
 
         own = super().find(table, asked, action, threads)
         serving = Pooling(asked, own.rows, None, None, table.dim, own.matrix.dtype, threads)
         return _Fetched(self, places, route.back(serving.pool(own.matrix)), route, own, serving)
 
-    def to_owners(self, fields: Array, ids: Array, *values: Array) -> tuple[Array, ...]:
+    def device_lookup(self, *terms: Any) -> Any:
+        from manyhot.distributed.device_lookup import ShardedDeviceLookup  # This imports Triton.
+
+        return ShardedDeviceLookup(self, *terms)
+
+    def to_owners(self, fields: Tensor, ids: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         route, order = self._route(f"a change to {self.name}", fields, ids)
         return tuple(route.there(array[order]) for array in (fields, ids, *values))
 
     def ask_owners(
-        self, fields: Array, ids: Array, answer: Callable[[Array, Array], Array]
-    ) -> Array:
+        self, fields: Tensor, ids: Tensor, answer: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         route, order = self._route(f"{answer.__name__.strip('_')} in {self.name}", fields, ids)
         answers = route.back(answer(route.there(fields[order]), route.there(ids[order])))
-        in_order = np.empty_like(answers)
-        in_order[order] = answers
-        return in_order
+        return torch.empty_like(answers).index_copy_(0, order, answers)
 
-    def end_step(self, core: Table) -> None:
+    def end_step(self, core: BaseTable) -> None:
         self._replicas.check_averaged()
         super().end_step(core)
 
@@ -81,10 +70,10 @@ class Sharded(Placement):
             "call mh.save and mh.load on every rank"
         )
 
-    def _route(self, occasion: str, fields: Array, ids: Array) -> tuple[Route, Array]:
-        owners = self.team.owners(fields, ids)
+    def _route(self, occasion: str, fields: Tensor, ids: Tensor) -> tuple[Route, Tensor]:
+        owners = self.team.owners(fields.numpy(force=True), ids.numpy(force=True))
         route = Route(self.team, occasion, np.bincount(owners, minlength=self.team.size))
-        return route, owners.argsort(kind="stable")
+        return route, torch.from_numpy(owners.argsort(kind="stable")).to(ids.device)
 
 
 class _Fetched(Found):
@@ -108,11 +97,10 @@ class _Fetched(Found):
         return self._copies
 
     def backward(self, parameter: TableParameter, pooling: Pooling, grad: Array) -> None:
-        ranks = self._placement.team
-        ranks.announce(f"the backward of {self._placement.name}", self._route.sent)
+        self._route.confirm(f"the backward of {self._placement.name}")
         arrived = self._route.there(pooling.matrix_gradient(grad, len(self._copies)))
         gradient = self._own.row_gradient(self._serving, arrived)
-        gradient.values *= 1 / ranks.size
+        gradient.values *= 1 / self._placement.team.size
         parameter.accumulate(gradient)
 
 

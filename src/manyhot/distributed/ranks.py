@@ -32,7 +32,7 @@ def all_ranks() -> "Ranks":
 
 
 class Ranks(Team):
-    """Its exchanges have a gloo group of their own, whatever carries the dense gradients.
+    """Exchanges on the CPU have a gloo group of their own, whatever carries dense gradients.
 
     `bytes_sent` counts what has left for other ranks.
     """
@@ -72,6 +72,15 @@ class Ranks(Team):
         splits = (received * size).tolist(), (sent * size).tolist()
         dist.all_to_all_single(_bytes(out), _bytes(values), *splits, group=self._group)
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * size
+        return out
+
+    def exchange_tensors(self, values: torch.Tensor, sent: Array, received: Array) -> torch.Tensor:
+        """As `exchange`. Tensors on a GPU go by the default group, which there is NCCL's."""
+        if values.is_cpu:
+            return torch.from_numpy(self.exchange(values.numpy(), sent, received))
+        out = values.new_empty(int(received.sum()), *values.shape[1:])
+        dist.all_to_all_single(out, values.contiguous(), received.tolist(), sent.tolist())
+        self.bytes_sent += int(sent.sum() - sent[self.rank]) * values.nbytes // max(len(values), 1)
         return out
 
     def gather(self, occasion: str, value: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from torch import nn
 from manyhot.distributed.placement import Sharded
 from manyhot.distributed.ranks import Ranks, all_ranks
 from manyhot.distributed.replicas import Replicas
+from manyhot.distributed.route import Route
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import EmbeddingTable
 
@@ -47,10 +48,6 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable]) -> dict[str, 
     for name, table in tables.items():
         if isinstance(table.placement, Sharded):
             raise RuntimeError(f"{name} is already sharded")
-        if table.device.type != "cpu":
-            raise RuntimeError(
-                f"{name} is on {table.device}, but only tables on the CPU are sharded"
-            )
         if len(table.core.columns) > 1:
             raise RuntimeError(
                 f"an optimizer has state in {name}; shard the model first, and then make the "
@@ -58,6 +55,7 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable]) -> dict[str, 
             )
         names = "dim", "fields", "dtype", "entry", "max_rows", "padding_id"
         settings = {x: getattr(table, x) for x in names} | {"init_std": table.core.init_std}
+        settings["device"] = table.device.type
         described[name] = ", ".join(f"{key}={value}" for key, value in settings.items())
     return described
 
@@ -76,7 +74,8 @@ def _deal_out(table: EmbeddingTable, ranks: Ranks) -> None:
         if not (layout := ranks.gather("shard", layout)[0]):
             break
         part = part or {name: np.empty((0, *rest), kind) for name, (kind, rest) in layout.items()}
-        names = ["field", "id", *sorted(part.keys() - {"field", "id"})]
-        arrived = table.placement.to_owners(*(part[name] for name in names))
-        core.restore(dict(zip(names, arrived, strict=True)))
+        owners = ranks.owners(part["field"], part["id"])
+        route = Route(ranks, "shard", np.bincount(owners, minlength=ranks.size))
+        order = owners.argsort(kind="stable")
+        core.restore({name: route.there(part[name][order]) for name in sorted(part)})
     table.replace_core(core)

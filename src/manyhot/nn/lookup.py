@@ -37,9 +37,7 @@ def look_up(
         if isinstance(table.core, Table):
             lookup = HostLookup(parameter, *terms)
         else:
-            from manyhot.nn.device_lookup import DeviceLookup
-
-            lookup = DeviceLookup(parameter, table.core, *terms)
+            lookup = table.placement.device_lookup(parameter, table.core, *terms)
         out: Tensor = lookup.pool((*request.shape, table.dim))
         if torch.is_grad_enabled() and (trainable or weights is not None):
             witness = (

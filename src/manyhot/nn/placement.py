@@ -1,17 +1,17 @@
 """Where a table's rows are. Here they are all in this process; sharding subclasses this."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import COUNT, NO_ROW
 from manyhot.nn.replay import is_replay
+from manyhot.table.base import BaseTable
 from manyhot.table.batch import Batch
 from manyhot.table.gradient import RowGradient
 from manyhot.table.pooling import Pooling
-from manyhot.table.table import Table
 from manyhot.table.team import ALONE, Team
 
 if TYPE_CHECKING:
@@ -76,17 +76,22 @@ class Placement:
             table.log.add(_fingerprint(batch), core.next_row)
         return Found(table, rows)
 
-    def to_owners(self, fields: Array, ids: Array, *values: Array) -> tuple[Array, ...]:
+    def device_lookup(self, *terms: Any) -> Any:
+        from manyhot.nn.device_lookup import DeviceLookup  # This imports Triton.
+
+        return DeviceLookup(*terms)
+
+    def to_owners(self, fields: Tensor, ids: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
         """Of the IDs that the team names, and their `values`, those that belong here."""
         return fields, ids, *values
 
     def ask_owners(
-        self, fields: Array, ids: Array, answer: Callable[[Array, Array], Array]
-    ) -> Array:
+        self, fields: Tensor, ids: Tensor, answer: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """What `answer` gives for each ID, in the process where the ID belongs."""
         return answer(fields, ids)
 
-    def end_step(self, core: Table) -> None:
+    def end_step(self, core: BaseTable) -> None:
         core.end_step(self.team)
 
     def show(self, grad: Tensor) -> Tensor:

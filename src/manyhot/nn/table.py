@@ -130,21 +130,14 @@ class EmbeddingTable:
         """Whether each ID has a row."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            if not isinstance(self.core, Table):
-                return (self.core.rows_of(fields, flat) >= 0).view(shape)
-            rows = self.placement.ask_owners(fields.numpy(), flat.numpy(), self.core.find)
-        return torch.from_numpy((rows >= 0).reshape(shape))
+            return (self.placement.ask_owners(fields, flat, self._find) >= 0).view(shape)
 
     @outside_graphs
     def get(self, ids: Any, field: int = 0) -> Tensor:
         """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
         fields, flat, shape = self._keys(ids, field)
         with self.lock:
-            if not isinstance(self.core, Table):
-                rows = self.core.rows_of(fields, flat).view(shape)
-                return self.core.pages.read(rows, self.core.columns["weight"])
-            values = self.placement.ask_owners(fields.numpy(), flat.numpy(), self._read)
-        return torch.from_numpy(values.reshape(*shape, self.dim))
+            return self.placement.ask_owners(fields, flat, self._read).view(*shape, self.dim)
 
     @outside_graphs
     def set(self, ids: Any, rows: Any, field: int = 0) -> None:
@@ -165,9 +158,10 @@ class EmbeddingTable:
             kept = flat != self.padding_id
             fields, flat, matrix = fields[kept], flat[kept], matrix[kept]
         with self.lock:
+            fields, flat, matrix = self.placement.to_owners(fields, flat, matrix)
             if isinstance(self.core, Table):
-                *keys, own = self.placement.to_owners(fields.numpy(), flat.numpy(), matrix.numpy())
-                self.core.write(self.core.insert(*keys), "weight", own)
+                numbers = self.core.insert(fields.numpy(), flat.numpy())
+                self.core.write(numbers, "weight", matrix.numpy())
             else:
                 self.core.set_weights(fields, flat, matrix)
             self.writes += 1
@@ -178,8 +172,9 @@ class EmbeddingTable:
         fields, flat, _ = self._keys(ids, field)
         with self.lock:
             before = len(self)
+            fields, flat = self.placement.to_owners(fields, flat)
             if isinstance(self.core, Table):
-                self.core.remove(*self.placement.to_owners(fields.numpy(), flat.numpy()))
+                self.core.remove(fields.numpy(), flat.numpy())
             else:
                 self.core.remove(fields, flat)
             return before - len(self)
@@ -237,7 +232,7 @@ class EmbeddingTable:
             elif self.placement.team is ALONE:
                 self._adopt(_copy_to(device, self.core))
             else:
-                raise ValueError(f"a sharded table lives on the CPU, and cannot move to {device}")
+                raise ValueError(f"move a table to {device} before it is sharded")
 
     def on_host(self) -> Table:
         """The core itself, or a copy of one that lies on a GPU."""
@@ -281,11 +276,19 @@ class EmbeddingTable:
         self.core = core
         self.log.clear()
 
-    def _read(self, fields: Array, ids: Array) -> Array:
-        rows = self.core.find(fields, ids)
-        values = self.on_host().rows[rows.clip(0), : self.dim]
+    def _find(self, fields: Tensor, ids: Tensor) -> Tensor:
+        if isinstance(self.core, Table):
+            return torch.from_numpy(self.core.find(fields.numpy(), ids.numpy()))
+        return self.core.rows_of(fields, ids)
+
+    def _read(self, fields: Tensor, ids: Tensor) -> Tensor:
+        found = self._find(fields, ids)
+        if not isinstance(self.core, Table):
+            return self.core.pages.read(found, self.core.columns["weight"])
+        rows = found.numpy()
+        values = self.core.rows[rows.clip(0), : self.dim]
         values[rows < 0] = 0
-        return values
+        return torch.from_numpy(np.ascontiguousarray(values))
 
     def _checked(self, field: int) -> int:
         number = whole_number("field", field, -(2**63))

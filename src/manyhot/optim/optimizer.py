@@ -188,10 +188,7 @@ class Optimizer(torch.optim.Optimizer):
                 update_table(update, core, gradient, columns, settings)
             table.writes += 1
         if parameter.requires_grad:
-            if isinstance(core, Table):
-                table.placement.end_step(core)
-            else:
-                core.end_step()
+            table.placement.end_step(core)
             table.log.clear()
 
 

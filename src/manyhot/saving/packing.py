@@ -6,7 +6,7 @@ Tables pass through in parts of bounded size.
 import contextlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -107,7 +107,7 @@ def _pack_table(
             saved_names |= {column: f"{number}.{x}" for x, column in columns.items()}
     team, parts = table.placement.team, _renamed(table.core.parts(saved_names), saved_names)
     layout = {"dim": table.dim, "columns": list(saved_names.values())}
-    state = table.clock() | layout | {"shards": count_shards(cast(Table, table.core), team)}
+    state = table.clock() | layout | {"shards": count_shards(table.core, team)}
     return state, parts if team is ALONE else Shard(parts)
 
 
