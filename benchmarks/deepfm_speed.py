@@ -5,7 +5,7 @@
 FOLDER takes the generated logs, which later runs reuse. Times are of whole processes. The peer
 works as DeepCTR-Torch does, with a vocabulary pass and then Adam over every row of the tables at
 every step. It gets quicker parts: Arrow's reader, one table for all columns, fused Adam, and
-batches far larger than that library's 256.
+batches larger than that library's 256. On a million rows, ours grow to 1,024.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--peer-batches", type=int, nargs="*", default=[256, 2048])
+    parser.add_argument("--peer-batches", type=int, nargs="*", default=[1024, 4096])
     parser.add_argument("--as-peer", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_peer:

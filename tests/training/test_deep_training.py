@@ -19,6 +19,17 @@ def test_a_deep_model_learns_what_the_linear_one_cannot(tmp_path, kind):
     assert scores(tmp_path, paired_rows(2000, seed=1))["log_loss"] < 0.31
 
 
+def test_hundreds_of_columns_do_not_make_it_diverge(tmp_path):
+    def rows(count, seed):
+        random = np.random.default_rng(seed)
+        counts = random.poisson(2, (500, count))
+        click = random.logistic(size=count) < counts[0] - counts[1]
+        return table(click=click.astype(int), **{f"c{n}": x for n, x in enumerate(counts)})
+
+    train(tmp_path, rows(1500, 0), "--model", "deepfm", "--epochs", 4, "--hold-out", "none")
+    assert scores(tmp_path, rows(400, 1))["log_loss"] < 0.68
+
+
 def test_din_finds_its_columns_and_the_matching_item(tmp_path):
     options = "--multi", "seen:|", "--model", "din", "--epochs", 12, "--no-refit"
     summary = train(tmp_path, history_rows(4000), *options)

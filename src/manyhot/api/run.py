@@ -18,7 +18,8 @@ from manyhot.online.targets import unthinned
 
 STREAM, SEARCH, REFIT, TOP_UP = "stream", "search", "refit", "top up"
 _ENDLESS = 2**62
-_LEAST_GAIN = 1e-4
+# A gain counts from this share of the loss, over the root of the validation rows.
+_LEAST_GAIN = 0.05
 _LARGE_LOG = 200_000
 _PASSES_WITHOUT_VALIDATION = 5
 
@@ -212,7 +213,7 @@ class _Judge:
             self.has_stopped = earlier is not None and loss > max(earlier, best)
             place.mid_pass_loss = loss
             return
-        if loss < best * (1 - _LEAST_GAIN):
+        if loss < best * (1 - _LEAST_GAIN / math.sqrt(self._split.valid_rows)):
             place.gained_at = place.done
         self.has_stopped, place.mid_pass_loss = place.done - place.gained_at >= self._patience, None
         if loss < best:

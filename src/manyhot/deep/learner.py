@@ -53,7 +53,7 @@ class DeepLearner:
         targets: Targets,
         device: str,
         team: Team,
-        wide_lane: tuple[float, float] = (0.0, 0.0),
+        rates: tuple[float, float, float] = (0.0, 0.0, 1.0),
     ) -> None:
         self.shape, self.settings, self.targets, self.ages = dict(shape), settings, targets, Ages()
         self.kind, self.team = kind, team
@@ -69,7 +69,7 @@ class DeepLearner:
             ).to(self.device, torch.float32)
         if team.size > 1:
             shard(self.module)
-        self.optimizers = optimizers_for(self.module, *wide_lane)
+        self.optimizers = optimizers_for(self.module, *rates)
         self.optimizers[0].param_groups[0]["l1"] = settings.l1
         self.tables: dict[str, EmbeddingTable] = {
             TABLE_GROUPS[name]: layer.table
@@ -86,7 +86,7 @@ class DeepLearner:
         device: str,
         team: Team = ALONE,
     ) -> "DeepLearner":
-        """The first rows, in `sample`, settle the wide part's rate."""
+        """The first rows, in `sample`, settle the rates."""
         shape: dict[str, Any] = {"fields": len(schema.field_names), "dim": settings.dim or 8}
         if kind != "dcn":
             shape["mixed"] = [
@@ -97,9 +97,10 @@ class DeepLearner:
             shape |= {"history": history, "item": item}
             settings = replace(settings, history=schema.names[history], item=schema.names[item])
         squared = schema.loss == "squared"
-        rate, beta = team.gather("the wide rate", best_lane(sample, squared=squared))[0]
+        row_size = float(np.abs(sample.values).sum(dtype=np.float64)) / len(sample)
+        rates = team.gather("the rates", (*best_lane(sample, squared=squared), row_size))[0]
         settings = replace(settings, dim=shape["dim"])
-        return DeepLearner(kind, shape, settings, Targets(squared), device, team, (rate, beta))
+        return DeepLearner(kind, shape, settings, Targets(squared), device, team, rates)
 
     def learn(
         self,

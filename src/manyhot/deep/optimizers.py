@@ -11,12 +11,14 @@ from manyhot.deep.models import WideAndDeep
 from manyhot.optim import FTRL, Optimizer, State
 
 EMBEDDING_RATE = 0.2
-EMBEDDING_PRIOR = 10.0
+EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
 # Of the rate that suits a linear model, which learns alone and in one pass.
-WIDE_SHARE = 0.5
+WIDE_SHARE = 0.7
 # The last share of a pass, in which the rates fall.
 COOLING = 0.7
+# The steps of a row's features add up, so rates shrink for rows with more features than this.
+WIDEST = 64
 
 
 class AdagradWithPrior(Optimizer):
@@ -41,16 +43,17 @@ class AdagradWithPrior(Optimizer):
 
 
 def optimizers_for(
-    model: WideAndDeep, wide_rate: float, wide_beta: float
+    model: WideAndDeep, wide_rate: float, wide_beta: float, row_size: float
 ) -> tuple[FTRL, AdagradWithPrior, torch.optim.Adam]:
-    """For a loss that is summed over the batch."""
+    """For a loss that is summed over the batch. `row_size` is a mean row's sum of |values|."""
+    crowding = min(WIDEST / max(row_size, 1), 1)
     parts: dict[str, list[torch.nn.Parameter]] = {"wide": [], "embeddings": [], "network": []}
     homes = {"bias": "wide", "wide": "wide", "embeddings": "embeddings", "items": "embeddings"}
     for name, parameter in model.named_parameters():
         parts[homes.get(name.partition(".")[0], "network")].append(parameter)
     return (
-        FTRL(parts["wide"], wide_rate * WIDE_SHARE, beta=wide_beta),
-        AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE, EMBEDDING_PRIOR),
+        FTRL(parts["wide"], wide_rate * WIDE_SHARE * crowding, beta=wide_beta),
+        AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE * crowding**0.5, EMBEDDING_PRIOR),
         torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
     )
 
