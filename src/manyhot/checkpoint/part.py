@@ -1,37 +1,40 @@
-"""One safetensors file of a checkpoint, with its checksum."""
+"""One safetensors file of a checkpoint, with its checksum.
+
+The safetensors library would do this at half the speed: it copies each array once more, and
+waits for the disk with the GIL held. Its other writer leaves stray files when killed.
+"""
 
 import json
-import mmap
+import math
 import os
 from collections.abc import Iterable, Mapping
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from manyhot.arrays import Array
 from manyhot.errors import CheckpointError
 
 Part = Mapping[str, Array]
 
+_NUMBERS = ("I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "F32", "F64")
+_TYPES = {name: np.dtype(f"{name[0].lower()}{int(name[1:]) // 8}") for name in _NUMBERS}
+_TYPES["BOOL"] = np.dtype(bool)
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
 
 def write_part(path: Path, part: Part) -> str:
-    """Write the file and return its checksum.
-
-    Of the library's two writers, one copies every array and so doubles the time; the other
-    ignores the umask and leaves stray files when killed.
-    """
+    """Write the file and return its checksum."""
     # Widest first keeps every array aligned.
     names = sorted(part, key=lambda name: -part[name].itemsize)
     arrays = {name: np.asarray(part[name], order="C") for name in names}
     header, start = {}, 0
     for name, array in arrays.items():
-        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{array.itemsize * 8}"
         span = [start, start + array.nbytes]
-        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": span}
+        header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
         start += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -41,12 +44,12 @@ def write_part(path: Path, part: Part) -> str:
 
 def read_part(path: Path, checksum: str) -> dict[str, Array]:
     try:
-        _read_ahead(path)
-        part = load_file(path)
+        with path.open("rb") as file:
+            part = _read_arrays(file, os.fstat(file.fileno()).st_size)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing, so the model is damaged") from None
-    except (SafetensorError, TypeError, ValueError) as error:
-        raise CheckpointError(f"{path} is damaged: {error}") from None
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise CheckpointError(f"{path} is damaged: its header and contents disagree") from None
     if checksum_of(part) != checksum:
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
     return part
@@ -72,11 +75,20 @@ def checksum_of(part: Part) -> str:
     return checksum.hexdigest()
 
 
-def _read_ahead(path: Path) -> None:
-    """The library would wait for the disk with the GIL held, and so stall the restoring thread."""
-    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-    with path.open("rb") as file:
-        mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ).close()
+def _read_arrays(file: BufferedReader, size: int) -> dict[str, Array]:
+    """No size is believed until it is seen to fit in the file."""
+    length = int.from_bytes(file.read(8), "little")
+    header, part, end = json.loads(file.read(min(length, size))), {}, 0
+    for name, entry in header.items():
+        dtype, start = _TYPES[entry["dtype"]], end
+        end += math.prod(map(int, entry["shape"])) * dtype.itemsize
+        if entry["data_offsets"] != [start, end] or end > size:
+            raise ValueError(name)
+        part[name] = np.empty(entry["shape"], dtype)
+        file.readinto(_bytes_of(part[name]))
+    if 8 + length + end != size:
+        raise ValueError(size)
+    return part
 
 
 def _bytes_of(array: Array) -> memoryview:
