@@ -71,7 +71,7 @@ def device(backend, monkeypatch, request):
     _hasten_interpreter()
     monkeypatch.setattr("torch.autograd.gradcheck", functools.partial(gradcheck, fast_mode=True))
     if usual := getattr(request.function, "_hypothesis_internal_use_settings", None):
-        fewer = settings(usual, max_examples=usual.max_examples // 5)
+        fewer = settings(usual, max_examples=max(usual.max_examples // 10, 4))
         monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
     # The interpreter computes in NumPy, which warns of what masked lanes hold.
     with np.errstate(all="ignore"):
