@@ -4,8 +4,9 @@
 
 FOLDER takes the generated logs, which later runs reuse. Times are of whole processes. The peer
 works as DeepCTR-Torch does, with a vocabulary pass and then Adam over every row of the tables at
-every step. It gets quicker parts: Arrow's reader, one table for all columns, fused Adam, and
-batches larger than that library's 256. On a million rows, ours grow to 1,024.
+every step. It gets quicker parts: Arrow's reader, one table for all columns and fused Adam. It runs
+at that library's batch size of 256, and at larger ones. Its steps all cost the same, so by default
+only the first few hundred are run, and the time of the others is added at their mean.
 """
 
 import argparse
@@ -21,7 +22,8 @@ from timing import describe_machine
 DIM = 8
 
 
-def train_peer(log: Path, out: Path, batch_size: int) -> None:
+def train_peer(log: Path, out: Path, batch_size: int, most_steps: int) -> float:
+    """Returns the seconds that the steps left out would take."""
     import numpy as np
     import pandas as pd
     import torch
@@ -43,25 +45,30 @@ def train_peer(log: Path, out: Path, batch_size: int) -> None:
     head = nn.Sequential(*hidden, nn.Linear(32, 1))
     model = nn.ModuleList([wide, embeddings, head])
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for rows in torch.randperm(len(ids)).split(batch_size):
+    steps, ends = torch.randperm(len(ids)).split(batch_size), []
+    for rows in steps[:most_steps]:
         vectors = embeddings(batch := ids[rows])
         pairs = vectors.sum(1).square().sum(1) - vectors.square().sum((1, 2))
         logits = wide(batch).sum((1, 2)) + pairs * 2 / fields + head(vectors.flatten(1))[:, 0]
         nn.functional.binary_cross_entropy_with_logits(logits, labels[rows]).backward()
         optimizer.step()
         optimizer.zero_grad()
+        ends.append(time.perf_counter())
     torch.save(model.state_dict(), out)
+    return (len(steps) - len(ends)) * (ends[-1] - ends[0]) / max(len(ends) - 1, 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--peer-batches", type=int, nargs="*", default=[1024, 4096])
+    parser.add_argument("--peer-batches", type=int, nargs="*", default=[256, 1024, 4096])
+    parser.add_argument("--peer-steps", type=int, default=250)
     parser.add_argument("--as-peer", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_peer:
-        return train_peer(options.as_peer, options.folder / "peer.pt", *options.peer_batches)
+        sizes = *options.peer_batches, options.peer_steps
+        return print(train_peer(options.as_peer, options.folder / "peer.pt", *sizes))
 
     from criteo_log import write_logs
 
@@ -93,8 +100,10 @@ def main() -> None:
         for size in options.peer_batches:
             started = time.perf_counter()
             peer = __file__, folder, "--as-peer", log, "--peer-batches", str(size)
-            subprocess.run([sys.executable, *peer], check=True)
-            show(f"dense Adam, one pass, batches of {size}", time.perf_counter() - started)
+            steps = "--peer-steps", str(options.peer_steps)
+            rest = float(subprocess.check_output([sys.executable, *peer, *steps]))
+            name = f"dense Adam, batches of {size}" + ", projected" * (rest > 0)
+            show(name, time.perf_counter() - started + rest)
 
 
 if __name__ == "__main__":

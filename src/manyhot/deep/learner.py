@@ -131,9 +131,9 @@ class DeepLearner:
                 yield batch, scaled.predictions(raw)
 
     def batch_size(self, rows: int) -> int:
-        """It grows with the root of the `rows` met, so that a small log still gets many steps."""
+        """It grows with the `rows` met: a small log gets many steps, and a large one quick ones."""
         fitting = _MAX_BATCH_NUMBERS // (self.module.fields * self.module.dim)
-        size = max(min(2 * math.isqrt(rows), _MAX_BATCH, fitting), _MIN_BATCH)
+        size = max(min(max(2 * math.isqrt(rows), rows // 128), _MAX_BATCH, fitting), _MIN_BATCH)
         return 1 << (size.bit_length() - 1)
 
     def whole_steps(self, rows: int, *, fresh: bool) -> int:
