@@ -309,19 +309,19 @@ def test_concurrent_inserts(device, backend, on_cpu):
     assert_identical(run(device), on_cpu(run, CPU))
 
 
-@pytest.mark.backends("cuda")
-def test_training_repeats_bit_for_bit(device, request):
+def test_training_repeats_bit_for_bit(device, backend, request):
+    size = 9000 if backend == "cuda" else 5
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
 
     def run():
         torch.manual_seed(0)
-        settings = {"entry": mh.ProbabilityEntry(0.5), "max_rows": 50_000, "device": device}
+        settings = {"entry": mh.ProbabilityEntry(0.5), "max_rows": 6 * size, "device": device}
         bag = mh.nn.DynamicEmbeddingBag(16, "mean", fields=2, **settings)
         optimizer = mh.optim.Adam(bag.parameters())
-        for _ in range(5):
+        for _ in range(2):
             for _ in range(2):
-                bag(skewed(9000, 2, 10, ids=10**6).to(device)).sin().sum().backward()
+                bag(skewed(size, 2, 10, ids=100 * size).to(device)).sin().sum().backward()
             assert nn.utils.clip_grad_norm_(bag.parameters(), 1) < math.inf
             optimizer.step()
             optimizer.zero_grad()

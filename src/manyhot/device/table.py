@@ -97,9 +97,9 @@ class DeviceTable(BaseTable):
         self.lookups += action == COUNT
         return found
 
-    def set_weights(self, fields: Tensor, ids: Tensor, values: Tensor) -> None:
-        """Give IDs of one field these rows, uncounted. Of a repeated ID, the last stays."""
-        distinct = find_distinct(fields, ids, 1)
+    def set_weights(self, fields: Tensor, ids: Tensor, values: Tensor, field_count: int) -> None:
+        """Give IDs these rows, uncounted. Of a repeated ID, the last stays."""
+        distinct = find_distinct(fields, ids, field_count)
         found = self._touch(distinct, torch.zeros_like(ids), COUNT, None, index.Admission(0))
         last = distinct.order[distinct.starts[1 : len(found.rows) + 1] - 1]
         self.pages.write(found.rows, 0, values[last])

@@ -163,7 +163,7 @@ class EmbeddingTable:
                 numbers = self.core.insert(fields.numpy(), flat.numpy())
                 self.core.write(numbers, "weight", matrix.numpy())
             else:
-                self.core.set_weights(fields, flat, matrix)
+                self.core.set_weights(fields, flat, matrix, self.fields or 1)
             self.writes += 1
 
     @outside_graphs
