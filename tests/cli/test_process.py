@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from logs import as_json, click_rows, csv_text, predictions, printed, refusal
+from logs import as_json, click_rows, command, csv_text, predictions, refusal
 
 MANYHOT = [sys.executable, "-m", "manyhot"]
 
@@ -80,7 +80,8 @@ def test_help_loads_nothing_heavy():
 
 
 def test_the_demo_comes_near_the_best_possible_loss(tmp_path):
-    text = printed("demo", "--save", tmp_path)
+    status, text, _ = command("demo", "--save", tmp_path)
+    assert status == 0
     assert "day1.csv exists" in refusal("demo", "--save", tmp_path)
     assert "synthetic" in text
     constant, ours, best = (float(line.split()[-1]) for line in text.splitlines()[-5:-2])

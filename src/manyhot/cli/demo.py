@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from manyhot.cli.printing import print_table
-from manyhot.cli.progress_bar import announce_compiling, progress_bar
+from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_summary
 from manyhot.wording import metric_text
 
@@ -23,8 +23,7 @@ def demo(
         f"This log is synthetic: {TRAINING_ROWS:,} training rows, {HELD_OUT_ROWS:,} held out.\n",
         flush=True,
     )
-    announce_compiling()
-    with progress_bar() as report:
+    with progress_bar(always_say_compiling=True) as report:
         summary, losses = run_demo(report, save)
     print_summary(summary)
     print()

@@ -4,9 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from manyhot.wording import metric_text as metric_text
-from manyhot.wording import printable as printable
-from manyhot.wording import role_text as role_text
+from manyhot.wording import printable
 
 _MAX_PADDED = 48
 

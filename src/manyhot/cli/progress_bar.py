@@ -11,14 +11,21 @@ _COMPILING = "Compiling kernels for this machine. Later runs start at once."
 
 
 @contextlib.contextmanager
-def progress_bar(*, hidden: bool = False) -> Iterator[Report]:
-    if hidden or not sys.stderr.isatty():
-        yield ignore_progress
-        return
+def progress_bar(*, hidden: bool = False, always_say_compiling: bool = False) -> Iterator[Report]:
+    shown = not hidden and sys.stderr.isatty()
+    with contextlib.ExitStack() as stack:
+        if shown or always_say_compiling:
+            from manyhot.kernels.cpu.jit import on_first_compile
+
+            stack.enter_context(on_first_compile(lambda: print(_COMPILING, file=sys.stderr)))
+        yield stack.enter_context(_bar()) if shown else ignore_progress
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Report]:
     from rich import progress
     from rich.console import Console
 
-    announce_compiling()
     columns = (
         progress.TextColumn("{task.description}"),
         progress.BarColumn(bar_width=20),
@@ -49,13 +56,3 @@ def progress_bar(*, hidden: bool = False) -> Iterator[Report]:
             bar.update(task, completed=now.share, figures=figures)
 
         yield report
-
-
-def announce_compiling() -> None:
-    from manyhot.kernels.cpu.jit import on_first_compile
-
-    on_first_compile(_say_compiling)
-
-
-def _say_compiling() -> None:
-    print(_COMPILING, file=sys.stderr)

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -65,9 +66,8 @@ def load_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-@functools.cache
-def on_first_compile(notify: Callable[[], None]) -> None:
-    """Call `notify` once, when a kernel is first missing from the cache."""
+def on_first_compile(notify: Callable[[], None]) -> AbstractContextManager[Any]:
+    """Within this context, call `notify` when a kernel is first missing from the cache."""
     notify_once = functools.cache(notify)
 
     class Listener(event.Listener):  # type: ignore[misc]
@@ -77,7 +77,7 @@ def on_first_compile(notify: Callable[[], None]) -> None:
         def on_end(self, _: Any) -> None:
             pass
 
-    event.register("numba:compile", Listener())
+    return cast(AbstractContextManager[Any], event.install_listener("numba:compile", Listener()))
 
 
 @functools.cache
