@@ -9,7 +9,11 @@ MODELS = {
     "din": ("--model", "din", *_DEEP),
     "hashed-dcn-export": ("--model", "dcn", "--hashed-weights", 256, *_DEEP),
 }
-IDS = torch.tensor([[-(2**63), 6, 7, 8, 2**62 + 1, *range(20)]])
+IDS = [-(2**63), 2**62 + 1, *range(20)]
+
+
+def outputs(model, ids):
+    return [model["table"](torch.tensor(ids)), model["hashed"](mh.Ragged.from_lists([ids]))]
 
 
 def layers():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from logs import as_json, predictions
-from saved.models import IDS, MODELS, layers
+from saved.models import IDS, MODELS, layers, outputs
 
 import manyhot as mh
 from manyhot.checkpoint.manifest import FORMAT_VERSION
@@ -32,5 +32,4 @@ def test_layers_admit_and_hash_as_they_did(saved):
     folder, expected = saved
     model, optimizer = layers()
     mh.load(folder / "layers", model, optimizer)
-    for name, layer in model.items():
-        torch.testing.assert_close(layer(IDS + 1), torch.tensor(expected["layers"][name]))
+    torch.testing.assert_close(outputs(model, IDS), [*map(torch.tensor, expected["layers"])])

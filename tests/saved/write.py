@@ -9,9 +9,8 @@ import json
 import tempfile
 from pathlib import Path
 
-import torch
 from logs import click_rows, predictions, printed, write
-from saved.models import IDS, MODELS, layers
+from saved.models import IDS, MODELS, layers, outputs
 
 import manyhot as mh
 from manyhot.checkpoint.manifest import FORMAT_VERSION
@@ -41,9 +40,8 @@ if __name__ == "__main__":
         expected[name] = predictions(folder / name, log).tolist()
 
     model, optimizer = layers()
-    model["table"](IDS).square().sum().backward()
+    sum(out.square().sum() for out in outputs(model, IDS[::2])).backward()
     optimizer.step()
     mh.save(folder / "layers", model, optimizer)
-    with torch.no_grad():
-        expected["layers"] = {name: layer(IDS + 1).tolist() for name, layer in model.items()}
+    expected["layers"] = [out.tolist() for out in outputs(model, IDS)]
     (folder / "expected.json").write_text(json.dumps(expected))
