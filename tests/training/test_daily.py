@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from logs import as_json, click_rows, predictions, read, write
+from logs import as_json, click_rows, predictions, read, refusal, write
 from training.support import saved, scores, state, table, train, words
 
 from manyhot.api.curve import MAX_POINTS
@@ -52,6 +52,17 @@ def test_the_rate_may_change_from_day_to_day(tmp_path, kind):
     train(tmp_path, rare_clicks(60_000), "--negative-rate", 0.1, *kind)
     train(tmp_path, rare_clicks(300, seed=2), "--from", tmp_path / "model", *kind)
     check_calibrated(tmp_path)
+
+
+def test_thinning_may_leave_no_row(tmp_path):
+    train(tmp_path, click_rows())
+    day = write(tmp_path / "day.csv", [row | {"click": 0} for row in click_rows(5)])
+    options = "--from", tmp_path / "model", "--out", tmp_path / "next", "--negative-rate", 1e-6
+    assert "left no row" in refusal("train", day, *options, "--epochs", 2)
+    assert as_json("train", day, *options)["thinned_rows"] == 5
+    plan = Training(Declared("click", classes=(0, 1)), negative_rate=1e-6, partial=True)
+    model, _ = fit(Log([day]), plan)
+    assert not model.scorer().logits(read(tmp_path / "model.csv", label="click")[1]).any()
 
 
 def test_a_column_that_changes_by_the_day_does_not_take_the_intercept(tmp_path):

@@ -117,6 +117,8 @@ class Split:
         self._cache = self._cached(feed, ranker, seed + team.rank if shuffle else None)
         feed.check_both_labels()
         self.all_rows, held_rows = team.total(self._cache.rows), 0
+        if not self.all_rows:
+            raise InputError(f"--negative-rate left no row of {feed.log.name} to learn from")
         self._threshold, self._valid = np.inf, None
         self.valid_negative_rate = training.sampled_at
         if training.valid is not None:

@@ -51,7 +51,7 @@ class Targets:
     def output(self) -> tuple[float, float]:
         """A prediction is `scale * raw + offset`."""
         if not self.squared:
-            unit = self.weight / self.rows
+            unit = self.weight / self.rows if self.rows else 1.0
             return 1.0, math.log((self.sums[0] + unit) / (self.sums[1] + unit))
         deviation, mean = _moments(self.weight, *self.sums)
         return float(deviation), self.origin + float(mean)
