@@ -5,7 +5,7 @@ from logs import assert_same_examples
 from manyhot.data import cache
 from manyhot.data.batch import Batch
 from manyhot.data.cache import RowCache
-from manyhot.data.rows import RowStream, pick
+from manyhot.data.rows import RowStream
 from manyhot.data.spool import Spool
 from manyhot.errors import InputError
 
@@ -60,7 +60,8 @@ def test_without_a_seed_rows_keep_their_order(rows, memory):
 
 def test_pick_is_take(rows):
     for chosen in (np.random.default_rng(0).integers(COUNT, size=500), np.empty(0, np.int64)):
-        assert_same_examples(rows.take(chosen), pick(rows, chosen))
+        singly = [rows.slice(0, 0), *(rows.slice(row, row + 1) for row in chosen)]
+        assert_same_examples(Batch.join(singly), rows.take(chosen))
 
 
 def test_a_stream_counts_rows_across_batches_and_keeps_its_sample(rows):

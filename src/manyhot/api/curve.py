@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.evaluation.metrics import MAX_LOGIT, Metrics, SquaredMetrics
+from manyhot.evaluation.metrics import Metrics, SquaredMetrics, row_losses
 
 MAX_POINTS = 200
 _FIRST_WINDOW = 256
@@ -31,11 +31,10 @@ class Curve:
         if fresh:
             self.progressive.add(outputs, labels, weights)
         if isinstance(self.progressive, SquaredMetrics):
-            losses = (outputs - labels) ** 2
+            losses = row_losses("squared", outputs, labels)
         else:
             # Single precision will do for a plot, and is several times as quick.
-            signed = outputs.astype(np.float32) * (1 - 2 * labels)
-            losses = np.log1p(np.exp(signed.clip(-MAX_LOGIT, MAX_LOGIT)))
+            losses = row_losses("logistic", outputs.astype(np.float32), labels)
         losses = losses * weights
         while len(losses):
             window = max(self._marked() // 8, _FIRST_WINDOW)

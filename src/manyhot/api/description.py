@@ -16,7 +16,7 @@ _COUNTS = ("ids", "nonzero_weights", "waiting_ids", "bytes")
 
 def describe(directory: Path) -> dict[str, Any]:
     """This reads all its weights, and so checks them for damage."""
-    with open_model(directory, serving=True) as (checkpoint, schema):
+    with open_model(directory) as (checkpoint, schema):
         state, size = checkpoint.state, len(schema.field_names)
         (dense,) = checkpoint.parts("dense")
         counts = {name: np.zeros(size, np.int64) for name in _COUNTS}

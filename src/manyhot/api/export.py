@@ -18,7 +18,7 @@ def export(
         raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
     check_destination(out, replace=overwrite)
     dtype = "float16" if float16 else "float32"
-    with open_model(directory, serving=True) as (checkpoint, _), np.errstate(over="ignore"):
+    with open_model(directory) as (checkpoint, _), np.errstate(over="ignore"):
         if is_export(checkpoint):
             raise InputError(f"{directory} is an export already; name the model that it came from")
         (dense,) = checkpoint.parts("dense")

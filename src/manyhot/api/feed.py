@@ -18,7 +18,7 @@ from manyhot.data.label_order import LabelOrder
 from manyhot.data.log import Log
 from manyhot.data.number_order import NumberOrder
 from manyhot.data.portions import Portion, SharedHoldOut, in_common
-from manyhot.data.rows import RowStream, pick
+from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.online.crossing import Pair, find_crosses, with_crosses
 
@@ -61,7 +61,7 @@ class Feed:
             if rate < 1:
                 wanted &= (batch.labels > 0) | (random.random(len(batch)) < rate)
             kept = np.flatnonzero(wanted)
-            batch = batch if len(kept) == len(batch) else pick(batch, kept)
+            batch = batch if len(kept) == len(batch) else batch.take(kept)
             self.kept += len(batch)
             self._order.add(batch.labels)
             yield batch, np.zeros(len(kept)) if hold_out is None else hold_out.rank(cells, kept)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, cast
 
 from manyhot.api.plan import MODELS
+from manyhot.api.predictor import Scores
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Checkpoint, Shard, read_checkpoint, write_checkpoint
@@ -23,10 +24,6 @@ from manyhot.online.targets import Targets
 from manyhot.table.team import ALONE, Team
 
 Packed: TypeAlias = tuple[dict[str, Any], Mapping[str, Iterable[Part]]]
-
-
-class Scorer(Protocol):
-    def logits(self, batch: Batch) -> Array: ...
 
 
 class Learner(Protocol):
@@ -49,7 +46,7 @@ class Learner(Protocol):
     def finish(self) -> None: ...
     def sizes(self) -> dict[str, int]: ...
     def nonzero_weights(self, part: Part) -> int: ...
-    def scorer(self) -> Scorer: ...
+    def scorer(self) -> Scores: ...
     def packed(self) -> AbstractContextManager[Packed]: ...
 
 
@@ -61,7 +58,7 @@ class Model:
     rows: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
 
-    def scorer(self) -> Scorer:
+    def scorer(self) -> Scores:
         """It reads the model's own tables, so it holds only until the model learns again."""
         return self.learner.scorer()
 

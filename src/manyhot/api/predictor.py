@@ -39,7 +39,7 @@ class Predictor:
 
     @staticmethod
     def load(directory: Path) -> "Predictor":
-        with open_model(directory, serving=True) as (checkpoint, schema):
+        with open_model(directory) as (checkpoint, schema):
             (dense,) = checkpoint.parts("dense")
             tables = serving_tables(checkpoint, dense)
         state = checkpoint.state

@@ -7,7 +7,6 @@ from pathlib import Path
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.mapped import map_part
 from manyhot.checkpoint.store import Checkpoint, read_checkpoint
 from manyhot.data.schema import Schema
 from manyhot.errors import CheckpointError
@@ -16,16 +15,10 @@ from manyhot.table.serving import ServingTable
 
 
 @contextlib.contextmanager
-def open_model(directory: Path, *, serving: bool = False) -> Iterator[tuple[Checkpoint, Schema]]:
-    """Only with `serving` may it be an export."""
+def open_model(directory: Path) -> Iterator[tuple[Checkpoint, Schema]]:
     with read_checkpoint(directory) as checkpoint:
         if not {"model", "schema"} <= checkpoint.state.keys():
             raise CheckpointError(f"{directory} holds a checkpoint, but not one from manyhot train")
-        if is_export(checkpoint) and not serving:
-            raise CheckpointError(
-                f"{directory} is an export, which has no optimizer state or counters to go on "
-                "from; use the model that it was exported from"
-            )
         yield checkpoint, Schema.from_json(checkpoint.state["schema"])
 
 
@@ -58,7 +51,7 @@ def serving_tables(
     """An export's tables are mapped as they are. Others are built, without their state."""
     widths = table_widths(checkpoint)
     if is_export(checkpoint):
-        return {group: ServingTable(map_part(checkpoint, group)) for group in widths}
+        return {group: ServingTable(*checkpoint.parts(group, mapped=True)) for group in widths}
 
     def parts(group: str) -> Iterator[dict[str, Array]]:
         for part in checkpoint.parts(group):

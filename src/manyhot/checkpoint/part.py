@@ -6,6 +6,7 @@ waits for the disk with the GIL held. Its other writer leaves stray files when k
 
 import json
 import math
+import mmap
 import os
 from collections.abc import Iterable, Mapping
 from io import BufferedReader
@@ -42,13 +43,14 @@ def write_part(path: Path, part: Part) -> str:
     return checksum_of(arrays)
 
 
-def read_part(path: Path, checksum: str) -> dict[str, Array]:
+def read_part(path: Path, checksum: str, *, mapped: bool = False) -> dict[str, Array]:
+    """`mapped` arrays are read-only, shared by processes, and outlive the file's deletion."""
     try:
         with path.open("rb") as file:
-            part = _read_arrays(file, os.fstat(file.fileno()).st_size)
+            part = _read_arrays(file, os.fstat(file.fileno()).st_size, mapped)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing, so the model is damaged") from None
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise CheckpointError(f"{path} is damaged: its header and contents disagree") from None
     if checksum_of(part) != checksum:
         raise CheckpointError(f"{path} is damaged: its checksum does not match")
@@ -75,17 +77,22 @@ def checksum_of(part: Part) -> str:
     return checksum.hexdigest()
 
 
-def _read_arrays(file: BufferedReader, size: int) -> dict[str, Array]:
+def _read_arrays(file: BufferedReader, size: int, mapped: bool) -> dict[str, Array]:
     """No size is believed until it is seen to fit in the file."""
     length = int.from_bytes(file.read(8), "little")
     header, part, end = json.loads(file.read(min(length, size))), {}, 0
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else None
     for name, entry in header.items():
         dtype, start = _TYPES[entry["dtype"]], end
         end += math.prod(map(int, entry["shape"])) * dtype.itemsize
         if entry["data_offsets"] != [start, end] or end > size:
             raise ValueError(name)
-        part[name] = np.empty(entry["shape"], dtype)
-        file.readinto(_bytes_of(part[name]))
+        if content is None:
+            part[name] = np.empty(entry["shape"], dtype)
+            file.readinto(_bytes_of(part[name]))
+        else:
+            flat = np.frombuffer(content, np.uint8, end - start, 8 + length + start)
+            part[name] = flat.view(dtype).reshape(entry["shape"])
     if 8 + length + end != size:
         raise ValueError(size)
     return part

@@ -48,13 +48,16 @@ class Checkpoint:
         self.state: dict[str, Any] = manifest["state"]
         self._groups: Entries = manifest["groups"]
 
-    def parts(self, group: str, shard: int | None = None) -> Iterator[dict[str, Array]]:
+    def parts(
+        self, group: str, shard: int | None = None, *, mapped: bool = False
+    ) -> Iterator[dict[str, Array]]:
         """All parts of the group, or those that one rank wrote."""
         entries = [entry for entry in self._groups[group] if shard in (None, entry["shard"])]
         if not all(OUR_FILE.fullmatch(entry["file"]) for entry in entries):
             raise CheckpointError(f"{self.directory / MANIFEST} is damaged: it names a stray file")
+        read = partial(read_part, mapped=mapped)
         yield from _overlapped(
-            (partial(read_part, self.directory / x["file"], x["checksum"]) for x in entries),
+            (partial(read, self.directory / x["file"], x["checksum"]) for x in entries),
             _READERS,
         )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.cpu.examples import gather_examples
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,7 @@ class Batch:
     fields: Array  # int32
     ids: Array  # int64
     values: Array  # float32
-    labels: (
-        Array  # float32, or float64 for regression; zeros where the input is read without labels
-    )
+    labels: Array  # float32, or float64 for regression; zeros if read without labels
     weights: Array  # float64
 
     def __len__(self) -> int:
@@ -36,15 +35,18 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         offsets = self.offsets[start : stop + 1]
         features = slice(offsets[0], offsets[-1])
-        return self._select(offsets - offsets[0], features, slice(start, stop))
-
-    def take(self, examples: Array) -> "Batch":
-        lengths = self.offsets[examples + 1] - self.offsets[examples]
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        features = np.repeat(self.offsets[examples] - offsets[:-1], lengths) + np.arange(
-            offsets[-1]
+        per_feature = self.fields[features], self.ids[features], self.values[features]
+        return Batch(
+            offsets - offsets[0], *per_feature, self.labels[start:stop], self.weights[start:stop]
         )
-        return self._select(offsets, features, examples)
+
+    def take(self, chosen: Array) -> "Batch":
+        offsets = np.zeros(len(chosen) + 1, np.int64)
+        np.cumsum(self.offsets[chosen + 1] - self.offsets[chosen], out=offsets[1:])
+        fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
+        features = self.fields, self.ids, self.values
+        gather_examples(self.offsets, features, chosen, (fields, ids, values))
+        return Batch(offsets, fields, ids, values, self.labels[chosen], self.weights[chosen])
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
@@ -52,10 +54,3 @@ class Batch:
         names = ("fields", "ids", "values", "labels", "weights")
         rest = (np.concatenate([getattr(batch, name) for batch in batches]) for name in names)
         return Batch(np.cumsum(lengths), *rest)
-
-    def _select(self, offsets: Array, features: "_Index", examples: "_Index") -> "Batch":
-        per_feature = self.fields[features], self.ids[features], self.values[features]
-        return Batch(offsets, *per_feature, self.labels[examples], self.weights[examples])
-
-
-_Index = slice | Array

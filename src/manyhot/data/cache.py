@@ -11,7 +11,6 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.data.rows import pick
 from manyhot.data.spool import Spool, Ticket
 
 MEMORY_BYTES = 96 << 20
@@ -87,7 +86,7 @@ class RowCache:
                 random.shuffle(chosen)
             step = max(len(batch) * _BATCH_FEATURES // max(len(batch.ids), _BATCH_FEATURES), 1)
             for start in range(0, len(chosen), step):
-                yield pick(batch, chosen[start : start + step])
+                yield batch.take(chosen[start : start + step])
 
     def _counted(self, rows: Iterable[Ranked]) -> Iterator[Ranked]:
         for batch, ranks in rows:
@@ -103,7 +102,7 @@ def _deal(loads: Iterable[Ranked], piles: list[_Pile], random: np.random.Generat
         shares = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
         for pile, chosen in zip(piles, shares, strict=True):
             if len(chosen):
-                pile.add(pick(batch, chosen), ranks[chosen])
+                pile.add(batch.take(chosen), ranks[chosen])
     return [pile for pile in piles if pile.tickets]
 
 

@@ -14,7 +14,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.hold_out import HoldOut
 from manyhot.data.log import Log
-from manyhot.data.rows import RowStream, pick
+from manyhot.data.rows import RowStream
 from manyhot.data.schema import Schema
 from manyhot.data.selection import Selection
 from manyhot.table.team import Team
@@ -93,7 +93,7 @@ def in_common(
         ]
         own = rows.next(len(places[team.rank])) or _NO_ROWS
         before = sum(map(len, places[: team.rank]))
-        yield pick(_with_others(own, before, team, features), _order(places))
+        yield _with_others(own, before, team, features).take(_order(places))
         starts = ends
 
 
@@ -102,7 +102,7 @@ def own_rows(batch: Batch) -> tuple[Array, Batch]:
     is_own = np.ones(len(batch), bool)
     is_own[batch.offsets.searchsorted(np.flatnonzero(batch.fields == ELSEWHERE), "right") - 1] = 0
     chosen = np.flatnonzero(is_own)
-    return chosen, pick(batch, chosen)
+    return chosen, batch.take(chosen)
 
 
 def _order(places: list[Array]) -> Array:

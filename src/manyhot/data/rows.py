@@ -1,22 +1,8 @@
-"""Choose and count off rows, however they are cut into batches."""
+"""Count off rows, however they are cut into batches."""
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.kernels.cpu.examples import gather_examples
-
-
-def pick(batch: Batch, chosen: Array) -> Batch:
-    """`Batch.take`, in a kernel."""
-    offsets = np.zeros(len(chosen) + 1, np.int64)
-    np.cumsum(batch.offsets[chosen + 1] - batch.offsets[chosen], out=offsets[1:])
-    fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
-    features = batch.fields, batch.ids, batch.values
-    gather_examples(batch.offsets, features, chosen, (fields, ids, values))
-    return Batch(offsets, fields, ids, values, batch.labels[chosen], batch.weights[chosen])
 
 
 class RowStream:

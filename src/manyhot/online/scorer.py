@@ -23,10 +23,6 @@ class Scorer:
         self._index = table.starts, table.keys, table.rows.view(np.uint16) if half else table.rows
         self._halves = _half_values() if half else None
 
-    @staticmethod
-    def from_table(table: Table, dense: Mapping[str, Array]) -> "LiveScorer":
-        return LiveScorer(table, dense)
-
     def logits(self, batch: Batch) -> Array:
         """For squared loss, the predicted values."""
         features, work = (batch.fields, batch.ids, batch.values), np.empty(len(batch.ids), np.int64)

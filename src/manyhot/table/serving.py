@@ -27,7 +27,9 @@ class ServingTable:
         parts: Iterable[Mapping[str, Array]], width: int, dtype: DTypeLike = np.float32
     ) -> "ServingTable":
         """Each part has a `field`, an `id` and a row of `weight` for its IDs."""
-        held = [(part["field"], part["id"], part["weight"].astype(dtype)) for part in parts]
+        held = [
+            (part["field"], part["id"], part["weight"].astype(dtype, copy=False)) for part in parts
+        ]
         size = sum(len(ids) for _, ids, _ in held)
         starts = np.zeros(size + 2, np.int32)
         for fields, ids, _ in held:
