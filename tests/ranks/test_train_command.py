@@ -68,6 +68,16 @@ def test_a_deep_model_learns_what_one_process_learns(rows, options, tmp_path):
     np.testing.assert_allclose(three, one, atol=1e-3)
 
 
+def test_rows_of_a_thousand_columns_do_not_make_the_linear_model_diverge(tmp_path):
+    random = np.random.default_rng(0)
+    table = random.poisson(1.5, (3000, 1000))
+    labels = random.logistic(size=3000) < table[:, :5].sum(1) - 8
+    rows = [{"click": y} | dict(enumerate(x)) for y, x in zip(labels, table, strict=True)]
+    train(2, [write(tmp_path / "log.csv", rows[:2000])], tmp_path / "model")
+    held_out = write(tmp_path / "held-out.csv", rows[2000:])
+    assert as_json("eval", tmp_path / "model", held_out)["log_loss"] < np.log(2)
+
+
 @pytest.mark.parametrize("options", ["", "--l1 0.1 --entry count_filter_entry:3 --max-rows 40"])
 def test_the_linear_model_is_the_same_on_two_and_three_ranks(options, tmp_path):
     log, options = write(tmp_path / "log.csv", click_rows(3001)), options + " --no-shuffle"

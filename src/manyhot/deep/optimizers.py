@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from manyhot.deep.models import WideAndDeep
+from manyhot.kernels.cpu.linear import WIDEST
 from manyhot.optim import FTRL, Optimizer, State
 
 EMBEDDING_RATE = 0.2
@@ -17,8 +18,6 @@ NETWORK_RATE = 0.002
 WIDE_SHARE = 0.7
 # The last share of a pass, in which the rates fall.
 COOLING = 0.7
-# The steps of a row's features add up, so rates shrink for rows with more features than this.
-WIDEST = 64
 
 
 class AdagradWithPrior(Optimizer):
@@ -46,7 +45,7 @@ def optimizers_for(
     model: WideAndDeep, wide_rate: float, wide_beta: float, row_size: float
 ) -> tuple[FTRL, AdagradWithPrior, torch.optim.Adam]:
     """For a loss that is summed over the batch. `row_size` is a mean row's sum of |values|."""
-    crowding = min(WIDEST / max(row_size, 1), 1)
+    crowding = min(float(WIDEST) / max(row_size, 1), 1)
     parts: dict[str, list[torch.nn.Parameter]] = {"wide": [], "embeddings": [], "network": []}
     homes = {"bias": "wide", "wide": "wide", "embeddings": "embeddings", "items": "embeddings"}
     for name, parameter in model.named_parameters():

@@ -14,7 +14,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.portions import ELSEWHERE
 from manyhot.data.rows import RowStream
-from manyhot.kernels.cpu.linear import LANES
+from manyhot.kernels.cpu.linear import LANES, WIDEST
 from manyhot.online.learner import Learner
 from manyhot.online.targets import Scaled
 from manyhot.table.batch import find_distinct, uneven_bags
@@ -66,9 +66,11 @@ class ShardedLearner(Learner):
         errors = (found - scaled.labels[:, None]) * scaled.weights[:, None]
         chosen, grads = pooling.merge(errors)
         touched = self.table.rows[pooling.rows[chosen]]
-        self._apply(touched, grads)
+        sizes = self.team.add_up(np.abs(batch.values).sum(dtype=np.float64, keepdims=True))
+        rate = self._lanes[0] * (WIDEST / max(np.float32(sizes[0] / len(batch)), WIDEST))
+        self._apply(touched, grads, rate)
         self.table.rows[pooling.rows[chosen]] = touched
-        self._apply(self._bias.reshape(1, -1), errors.sum(0))
+        self._apply(self._bias.reshape(1, -1), errors.sum(0), rate)
         return logits
 
     def _lane_logits(self, batch: Batch, rows: Array) -> tuple[Array, Pooling]:
@@ -78,12 +80,11 @@ class ShardedLearner(Learner):
         pooling = Pooling(distinct, distinct.ids, "sum", batch.values, LANES, matrix.dtype, 1)
         return self.team.add_up(pooling.pool(matrix)) + self._bias[0], pooling
 
-    def _apply(self, rows: Array, grads: Array) -> None:
+    def _apply(self, rows: Array, grads: Array, rate: Array) -> None:
         weight, accumulator, linear = (
             rows[:, at : at + LANES] for at in range(0, 3 * LANES, LANES)
         )
-        rate, beta = self._lanes
-        l1 = self.settings.l1
+        beta, l1 = self._lanes[1], self.settings.l1
         rules.ftrl(weight, grads, accumulator, linear if l1 else None, rate, beta, l1, 0)
 
     def _owned(self, batch: Batch) -> Batch:

@@ -14,7 +14,7 @@ from manyhot.kernels.cpu.simd import lane_sum, load, prefetch, store
 LANES = 8
 _AHEAD = 160
 # The steps of a row's features add up, so rates shrink for a row with more features than this.
-_WIDEST = np.float32(64)
+WIDEST = np.float32(64)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
@@ -68,7 +68,7 @@ def learn_kernel(rule: Callable[..., Any], with_l1: bool) -> Callable[..., None]
             if not squared:
                 logit = _ONE / (_ONE + exp(-bases[example] - logit))
             error = (logit - labels[example]) * weights[example]
-            lr = rates * (_WIDEST / max(size, _WIDEST))
+            lr = rates * (WIDEST / max(size, WIDEST))
             update(bias, 0, error, lr)
             for i in range(first, last):
                 coming = rows[min(i + np.uint64(_AHEAD), np.uint64(len(rows) - 1))] * stride
