@@ -27,7 +27,10 @@ _PER_DEVIATION = 1 / (65536 * (32 / 4 + 2 / 12) ** 0.5)
 
 @inline
 def home(field: int, id_: int, capacity: int) -> int:
-    """Rises with the hash, so moving to a larger index writes memory in order."""
+    """Rises with the hash, so moving to a larger index writes memory in order.
+
+    Exports are laid out by it, so it never changes.
+    """
     bits = mix(np.uint64(id_) + np.uint64(field) * GOLDEN)
     return int(np.int64(((bits >> np.uint64(32)) * np.uint64(capacity)) >> np.uint64(32)))
 
