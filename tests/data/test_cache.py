@@ -58,7 +58,7 @@ def test_without_a_seed_rows_keep_their_order(rows, memory):
     assert_same_examples(rows.slice(1000, COUNT), late)
 
 
-def test_pick_is_take(rows):
+def test_take_equals_its_rows_sliced_singly(rows):
     for chosen in (np.random.default_rng(0).integers(COUNT, size=500), np.empty(0, np.int64)):
         singly = [rows.slice(0, 0), *(rows.slice(row, row + 1) for row in chosen)]
         assert_same_examples(Batch.join(singly), rows.take(chosen))

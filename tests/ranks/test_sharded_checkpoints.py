@@ -46,7 +46,7 @@ def test_a_checkpoint_loads_at_any_number_of_ranks(savers, loaders, tmp_path):
 
 def shards_read(folder):
     read, read_part = [], store.read_part
-    store.read_part = lambda path, checksum: read.append(path.name) or read_part(path, checksum)
+    store.read_part = lambda path, *x, **y: read.append(path.name) or read_part(path, *x, **y)
     mh.load(folder, build(**SETTINGS)[0])
     return {entry["shard"] for entry in table_files(folder) if entry["file"] in read}
 
