@@ -67,7 +67,8 @@ class ShardedLearner(Learner):
         chosen, grads = pooling.merge(errors)
         touched = self.table.rows[pooling.rows[chosen]]
         sizes = self.team.add_up(np.abs(batch.values).sum(dtype=np.float64, keepdims=True))
-        rate = self._lanes[0] * (WIDEST / max(np.float32(sizes[0] / len(batch)), WIDEST))
+        # Few, large steps mend an overshoot slowly, so rates shrink faster than in one process.
+        rate = self._lanes[0] * (WIDEST / max(np.float32(sizes[0] / len(batch)), WIDEST)) ** 2
         self._apply(touched, grads, rate)
         self.table.rows[pooling.rows[chosen]] = touched
         self._apply(self._bias.reshape(1, -1), errors.sum(0), rate)
