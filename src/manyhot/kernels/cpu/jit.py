@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import functools
 import hashlib
+import inspect
 import os
 import shutil
 import sys
@@ -18,6 +19,8 @@ import numba
 from numba.core import caching, event
 from numba.core.runtime import rtsys
 from numba.extending import register_jitable
+
+from manyhot.kernels.cpu.sources import reachable_source_digest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -82,11 +85,9 @@ def on_first_compile(notify: Callable[[], None]) -> AbstractContextManager[Any]:
 
 @functools.cache
 def cache_directory() -> Path:
-    """Named by the kernels' source, since Numba misses edits to a callee in another file."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        directory = Path(root).expanduser() / "manyhot" / _digest(sources)
+        directory = Path(root).expanduser() / "manyhot"
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         (directory / "lock").touch()
     except (OSError, RuntimeError):
@@ -97,10 +98,19 @@ def cache_directory() -> Path:
 
 
 class _SharedCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache, kept in our directory and safe for several processes."""
+    """Numba's cache, kept in our directory and safe for several processes.
+
+    Numba misses edits to a callee in another file. So each kernel's folder is named by all the
+    source that the kernel can reach.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(cache_directory())
+        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        functions = filter(inspect.isfunction, (function, *captured))
+        files = frozenset(Path(inspect.getfile(part)) for part in functions)
+        folder = cache_directory() / reachable_source_digest(files)
+        theirs = numba.config.CACHE_DIR
+        numba.config.CACHE_DIR = str(folder)
         try:
             super().__init__(function)
         finally:
