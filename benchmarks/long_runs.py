@@ -13,10 +13,10 @@ import numpy as np
 from command import train_and_test
 from criteo_log import write_logs
 
-from manyhot.api.evaluation import evaluate
-from manyhot.api.training import Training, train
-from manyhot.data.declared import Declared
+from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
+from manyhot.evaluation.evaluate import evaluate
+from manyhot.training.fit import Training, train
 
 DAYS, ROWS_PER_DAY, DAYS_KEPT = 30, 20_000, 5
 ITEMS, NEW_ITEMS_PER_DAY = 2_000, 400

@@ -13,7 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["backends"]
+pytest_plugins = ["backends", "days"]
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import numpy as np
 
 from manyhot.cli import run
 from manyhot.data.batch import Batch
-from manyhot.data.declared import Declared
+from manyhot.data.features.declared import Declared
+from manyhot.data.formats.text import TextOptions
 from manyhot.data.log import Log
-from manyhot.data.text import TextOptions
 
 
 def click_rows(count=2000, seed=0):

@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from manyhot.pickled import register_pickled_modules
+
 if TYPE_CHECKING:
-    from manyhot.api.estimator import Classifier as Classifier
-    from manyhot.api.estimator import Regressor as Regressor
+    from manyhot.estimators import Classifier as Classifier
+    from manyhot.estimators import Regressor as Regressor
     from manyhot.nn.parameter import split_parameters as split_parameters
     from manyhot.ops.attention import csr_attention as csr_attention
     from manyhot.ops.ftrl import sparse_apply_ftrl as sparse_apply_ftrl
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
 
 # Names load on first use: torch takes seconds to import, and the command line does without it.
 _HOMES = {
-    "Classifier": "manyhot.api.estimator",
-    "Regressor": "manyhot.api.estimator",
+    "Classifier": "manyhot.estimators",
+    "Regressor": "manyhot.estimators",
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",
@@ -42,12 +44,19 @@ _HOMES = {
     "save": "manyhot.saving",
     "split_parameters": "manyhot.nn.parameter",
 }
-_SUBPACKAGES = ("deep", "distributed", "nn", "optim")
+_SUBPACKAGES = {
+    "deep": "manyhot.models.deep",
+    "distributed": "manyhot.distributed",
+    "nn": "manyhot.nn",
+    "optim": "manyhot.optim",
+}
+
+register_pickled_modules()
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
-        return import_module(f"manyhot.{name}")
+        return import_module(_SUBPACKAGES[name])
     if name not in _HOMES:
         raise AttributeError(f"module 'manyhot' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

@@ -12,9 +12,9 @@ from manyhot.checkpoint import manifest
 from manyhot.checkpoint.part import checksum_of
 from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
 from manyhot.errors import CheckpointError
+from manyhot.ranks import Team
+from manyhot.table.cpu.table import Table
 from manyhot.table.entry import ProbabilityEntry
-from manyhot.table.table import Table
-from manyhot.table.team import Team
 
 PART = {
     "flags": np.array([True, False, True]),

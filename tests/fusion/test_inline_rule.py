@@ -3,8 +3,8 @@ import pytest
 
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
-from manyhot.kernels.cpu import simd
-from manyhot.kernels.cpu.jit import kernel
+from manyhot.kernels.compiler import simd
+from manyhot.kernels.compiler.jit import kernel
 
 
 def scaled_step(weight, grad, accumulator, cleared, decay):

@@ -47,7 +47,7 @@ def record(launches):
 
 
 def rebuild(kind, *content):
-    from manyhot.kernels.cpu.jit import load_source
+    from manyhot.kernels.compiler.jit import load_source
 
     if kind == "function":
         module, name, source = content

@@ -22,8 +22,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def small_pages(device, monkeypatch):
-    monkeypatch.setattr("manyhot.device.pages._PAGE_BYTES", 8192)
-    monkeypatch.setattr("manyhot.device.table._BYTES_PER_PIECE", 2**15)
+    monkeypatch.setattr("manyhot.table.gpu.pages._PAGE_BYTES", 8192)
+    monkeypatch.setattr("manyhot.table.gpu.table._BYTES_PER_PIECE", 2**15)
 
 
 def skewed(*shape, ids=300):

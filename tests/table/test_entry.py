@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import manyhot as mh
-from manyhot.table.table import Table
+from manyhot.table.cpu.table import Table
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from table.support import run_python
 
 import manyhot as mh
 from manyhot.kernels.cpu import index
-from manyhot.table import storage
-from manyhot.table.table import Table
+from manyhot.table.cpu import storage
+from manyhot.table.cpu.table import Table
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

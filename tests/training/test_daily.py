@@ -5,11 +5,11 @@ import pytest
 from logs import as_json, click_rows, predictions, read, refusal, write
 from training.support import saved, scores, state, table, train, words
 
-from manyhot.api.curve import MAX_POINTS
-from manyhot.api.training import Training, fit
-from manyhot.data.declared import Declared
+from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
-from manyhot.online.ages import Ages
+from manyhot.models.ages import Ages
+from manyhot.training.curve import MAX_POINTS
+from manyhot.training.fit import Training, fit
 
 both_kinds = pytest.mark.parametrize(
     "kind", [[], ["--model", "deepfm", "--epochs", 2]], ids=["linear", "deepfm"]

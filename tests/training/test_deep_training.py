@@ -6,9 +6,9 @@ import torch
 from logs import click_rows, predictions, printed, read, refusal, write
 from training.support import DEEP, history_rows, paired_rows, saved, scores, table, train
 
-from manyhot.api.training import Training, fit
-from manyhot.data.declared import Declared
+from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
+from manyhot.training.fit import Training, fit
 
 
 @pytest.mark.parametrize("kind", DEEP)

@@ -5,9 +5,9 @@ import pytest
 from logs import assert_same_examples, click_rows, predictions, read, refusal, write
 from training.support import paired_rows, saved, scores, state, table, train, words
 
-from manyhot.api import run
-from manyhot.data import cache, hold_out
-from manyhot.online.crossing import with_crosses
+from manyhot.training import cache, hold_out
+from manyhot.training import trainer as run
+from manyhot.training.crosses import with_crosses
 
 both_kinds = pytest.mark.parametrize("kind", ["linear", "deepfm"])
 

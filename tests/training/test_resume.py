@@ -10,8 +10,8 @@ import pytest
 from logs import as_json, click_rows, command, predictions, printed, refusal, write
 from training.support import history_rows, state, train
 
-from manyhot.api.resume import Checkpoints
-from manyhot.data import cache, hold_out
+from manyhot.training import cache, hold_out
+from manyhot.training.resume import Checkpoints
 
 EVERY = "--checkpoint-every", 700
 
@@ -68,7 +68,7 @@ def test_so_does_a_log_that_turns_out_sorted(tmp_path, monkeypatch):
 
 def test_so_does_a_large_log_whose_best_model_lies_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(hold_out, "MAX_ROWS", 800)
-    monkeypatch.setattr("manyhot.api.run._LARGE_LOG", 1000)
+    monkeypatch.setattr("manyhot.training.trainer._LARGE_LOG", 1000)
     rows = [row | {"noise": f"n{n // 2}"} for n, row in enumerate(click_rows(9000))]
     check_broken_run(tmp_path, monkeypatch, rows, ("--epochs", 9), {"search", "top up"})
     saved = state(tmp_path / "model")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from manyhot.checkpoint.store import Checkpoint
+from manyhot.ranks import Team
 from manyhot.table.base import BaseTable
-from manyhot.table.table import Table
-from manyhot.table.team import Team
+from manyhot.table.cpu.table import Table
 
 
 def count_shards(table: BaseTable, team: Team) -> list[list[int]]:

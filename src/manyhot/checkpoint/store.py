@@ -20,7 +20,7 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, encode_manifest, read_manifest
 from manyhot.checkpoint.part import Part, read_part, write_durably, write_part
 from manyhot.errors import CheckpointError
-from manyhot.table.team import ALONE, Team
+from manyhot.ranks import ALONE, Team
 
 Entries = dict[str, list[dict[str, Any]]]
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ def demo(
     ] = None,
 ) -> None:
     """Train and evaluate on a generated log."""
-    from manyhot.api.demo import HELD_OUT_ROWS, TRAINING_ROWS, run_demo
+    from manyhot.evaluation.demo import HELD_OUT_ROWS, TRAINING_ROWS, run_demo
 
     print(
         f"This log is synthetic: {TRAINING_ROWS:,} training rows, {HELD_OUT_ROWS:,} held out.\n",

@@ -35,7 +35,7 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure a model on labelled rows."""
-    from manyhot.api import evaluation
+    from manyhot.evaluation import evaluate as evaluation
 
     log = options.open_log(files, format, header, encoding, decimal, dates, threads)
     with progress_bar() as report:

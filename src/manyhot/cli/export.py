@@ -22,7 +22,7 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a small copy of a model for serving. It cannot go on learning."""
-    from manyhot.api.export import export
+    from manyhot.serving.export import export
 
     summary = export(model, out, float16=float16, overwrite=overwrite)
     if json:

@@ -29,20 +29,20 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show what a model holds, and check it for damage."""
-    from manyhot.api.description import describe
+    from manyhot.evaluation.description import describe
 
     if data and html is None and not json:
         raise InputError("--data adds to the report; pass --html FILE or --json too")
     log = options.open_log(data or [], format, header, encoding, decimal, dates, threads)
     found = describe(model)
     if data:
-        from manyhot.api.examination import examine
+        from manyhot.evaluation.examination import examine
 
         with progress_bar() as report:
             found["data"] = examine(model, log, report)
     if html is not None:
-        from manyhot.api.output import replacing
         from manyhot.evaluation.report import report_page
+        from manyhot.serving.output import replacing
 
         with replacing(html, log, model) as file:
             file.write(report_page(model.resolve().name, found).encode(errors="replace"))

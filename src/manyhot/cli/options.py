@@ -54,7 +54,7 @@ def open_log(
     dates: str | None,
     threads: int | None,
 ) -> "Log":
+    from manyhot.data.formats.text import TextOptions
     from manyhot.data.log import Log
-    from manyhot.data.text import TextOptions
 
     return Log(files, TextOptions(encoding, decimal, format, header, dates), threads)

@@ -39,8 +39,8 @@ def predict(
     threads: Threads = None,
 ) -> None:
     """Write each row's prediction as CSV, in the order of the input."""
-    from manyhot.api import prediction
-    from manyhot.api.output import replacing
+    from manyhot.serving import prediction
+    from manyhot.serving.output import replacing
 
     log = open_log(files, format, header, encoding, decimal, dates, threads)
     to_file = out is not None and str(out) != "-"

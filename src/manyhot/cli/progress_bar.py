@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from manyhot.api.progress import Progress, Report, ignore_progress
+from manyhot.progress import Progress, Report, ignore_progress
 
 _COMPILING = "Compiling kernels for this machine. Later runs start at once."
 
@@ -15,7 +15,7 @@ def progress_bar(*, hidden: bool = False, always_say_compiling: bool = False) ->
     shown = not hidden and sys.stderr.isatty()
     with contextlib.ExitStack() as stack:
         if shown or always_say_compiling:
-            from manyhot.kernels.cpu.jit import on_first_compile
+            from manyhot.kernels.compiler.jit import on_first_compile
 
             stack.enter_context(on_first_compile(lambda: print(_COMPILING, file=sys.stderr)))
         yield stack.enter_context(_bar()) if shown else ignore_progress

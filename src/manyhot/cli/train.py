@@ -180,9 +180,9 @@ def train(
     json: Json = False,
 ) -> None:
     """Train a model on a log."""
-    from manyhot.api import training
-    from manyhot.api.launch import launched_team
-    from manyhot.data.declared import Declared
+    from manyhot.data.features.declared import Declared
+    from manyhot.training import fit as training
+    from manyhot.training.launch import launched_team
 
     searches = {"auto", "none"}.intersection(cross or ())
     if len(searches) > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.examples import gather_examples
+from manyhot.data.kernels.examples import gather_examples
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.values import COMMA_UNKNOWN, MAX_NUMBER_LENGTH, read_column, read_ids
+from manyhot.data.kernels.words import LIST_MARK, PADDING
 from manyhot.errors import InputError
-from manyhot.kernels.cpu.text_values import COMMA_UNKNOWN, MAX_NUMBER_LENGTH, read_column, read_ids
-from manyhot.kernels.cpu.text_words import LIST_MARK, PADDING
 
 LIST_SEPARATOR = chr(LIST_MARK)
 _MAX_QUOTED = 200

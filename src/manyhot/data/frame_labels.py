@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.utils import column_or_1d
 
 from manyhot.arrays import Array
+from manyhot.data.features.labels import MAX_NUMBER, Classes, same_class
 from manyhot.data.frames import Frame
-from manyhot.data.labels import MAX_NUMBER, Classes, same_class
 from manyhot.errors import InputError
 
 

@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from manyhot.arrays import Array
-from manyhot.data.arrow import arrow_cells, rows_per_block
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
+from manyhot.data.features.schema import Schema
+from manyhot.data.formats.arrow import arrow_cells, rows_per_block
+from manyhot.data.formats.sparse_text import PAIRS
 from manyhot.data.log import Log
-from manyhot.data.requests import cell_text
-from manyhot.data.schema import Schema
 from manyhot.data.selection import Layout, Selection, find_columns, folded
-from manyhot.data.sparse_text import PAIRS
 from manyhot.errors import InputError
+from manyhot.serving.requests import cell_text
 
 _SPARSE_LAYOUT = Layout("libsvm", ("label", "qid", PAIRS))
 _ENTRIES_PER_BLOCK = 1 << 18

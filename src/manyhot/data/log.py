@@ -9,15 +9,15 @@ from dataclasses import replace
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
-from manyhot.data.declared import Declared
-from manyhot.data.encoder import Encoder
-from manyhot.data.inference import SAMPLE_ROWS, infer_schema
-from manyhot.data.labels import infer_classes
-from manyhot.data.reader import read_cells
-from manyhot.data.schema import Schema
+from manyhot.data.features.declared import Declared
+from manyhot.data.features.encoder import Encoder
+from manyhot.data.features.inference import SAMPLE_ROWS, infer_schema
+from manyhot.data.features.labels import infer_classes
+from manyhot.data.features.schema import Schema
+from manyhot.data.formats.reader import read_cells
+from manyhot.data.formats.source import STANDARD_INPUT, find_sources
+from manyhot.data.formats.text import TextOptions
 from manyhot.data.selection import Selection
-from manyhot.data.source import STANDARD_INPUT, find_sources
-from manyhot.data.text import TextOptions
 from manyhot.errors import InputError
 
 _MAX_SAMPLE_BYTES = 256 << 20

@@ -6,9 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from manyhot.device.pages import Pages
-from manyhot.device.pooling import Pooling
-from manyhot.device.table import DeviceTable, Found
 from manyhot.distributed.route import LOOKUPS, Route
 from manyhot.kernels.cpu.hashing import GOLDEN
 from manyhot.kernels.cpu.index import PADDING
@@ -17,6 +14,9 @@ from manyhot.nn.device_lookup import DeviceLookup, bags_of, find_rows
 from manyhot.nn.inputs import Request, signed_bits
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.placement import Unchanged
+from manyhot.table.gpu.pages import Pages
+from manyhot.table.gpu.pooling import Pooling
+from manyhot.table.gpu.table import DeviceTable, Found
 
 if TYPE_CHECKING:
     from manyhot.distributed.placement import Sharded

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyhot.distributed.ranks import all_ranks
-from manyhot.table.team import ALONE
+from manyhot.ranks import ALONE
 
 _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"})
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"

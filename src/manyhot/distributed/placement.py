@@ -17,8 +17,8 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.placement import Found, Placement
 from manyhot.nn.table import EmbeddingTable
 from manyhot.table.base import BaseTable
-from manyhot.table.batch import Batch, find_distinct, uneven_bags
-from manyhot.table.pooling import Pooling
+from manyhot.table.cpu.batch import Batch, find_distinct, uneven_bags
+from manyhot.table.cpu.pooling import Pooling
 
 
 class Sharded(Placement):

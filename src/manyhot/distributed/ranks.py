@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from manyhot.arrays import Array
-from manyhot.table.storage import aligned
-from manyhot.table.team import Team
+from manyhot.ranks import Team
+from manyhot.table.cpu.storage import aligned
 
 _GREETING = np.dtype([("count", "i8"), ("occasion", "S120")])
 _GUESSES = 256

@@ -8,7 +8,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
-from manyhot.evaluation.metrics import row_losses
+from manyhot.models.metrics import row_losses
 
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 50_000, 1 << 20
 _SCORED_FEATURES = 1 << 27

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.evaluation.metrics import metrics_for, row_losses
+from manyhot.models.metrics import metrics_for, row_losses
 
 _NORMAL_95 = 1.959964
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.evaluation.metrics import MAX_LOGIT, probabilities, row_losses
+from manyhot.models.metrics import MAX_LOGIT, probabilities, row_losses
 
 _ROWS, _WEIGHT, _LABEL, _LOSS, _EXTRA = range(5)
 _PENDING_ROWS = 1 << 20

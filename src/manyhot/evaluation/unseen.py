@@ -4,7 +4,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.data.schema import Schema
+from manyhot.data.features.schema import Schema
 from manyhot.table.serving import ServingTable
 
 

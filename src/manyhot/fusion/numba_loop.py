@@ -11,9 +11,9 @@ from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.fusion.numba_printer import print_node
 from manyhot.fusion.plan import Loop, Plan, varying_nodes
 from manyhot.fusion.trace import Program, in_order
-from manyhot.kernels.cpu import parallel
-from manyhot.kernels.cpu.access import lanes_for
-from manyhot.kernels.cpu.jit import load_source
+from manyhot.kernels.compiler import parallel
+from manyhot.kernels.compiler.access import lanes_for
+from manyhot.kernels.compiler.jit import load_source
 
 _LINE_BYTES, _FEWEST_LANES = 64, 4
 _ROWS_AHEAD = 16
@@ -27,9 +27,10 @@ from math import inf, nan
 from numpy import {dtype} as real
 from numpy import float64, int64
 
-from manyhot.kernels.cpu import elementary, simd
-from manyhot.kernels.cpu.access import gather, read, read_one, scatter, write, write_one
-from manyhot.kernels.cpu.jit import kernel
+from manyhot.kernels.compiler import elementary
+from manyhot.kernels.compiler import simd
+from manyhot.kernels.compiler.access import gather, read, read_one, scatter, write, write_one
+from manyhot.kernels.compiler.jit import kernel
 
 
 @kernel

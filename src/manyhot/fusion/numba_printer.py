@@ -5,7 +5,7 @@ from typing import Any
 
 from manyhot.fusion.expression import Node
 from manyhot.fusion.trace import Program, in_order
-from manyhot.kernels.cpu.jit import load_source
+from manyhot.kernels.compiler.jit import load_source
 
 _FORMS = {
     "add": "{0} + {1}",
@@ -49,8 +49,9 @@ from math import inf, nan
 
 from numpy import {dtype} as real
 
-from manyhot.kernels.cpu import elementary, simd
-from manyhot.kernels.cpu.jit import inline
+from manyhot.kernels.compiler import elementary
+from manyhot.kernels.compiler import simd
+from manyhot.kernels.compiler.jit import inline
 
 
 @inline

@@ -12,7 +12,7 @@ from torch import Tensor
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.fusion.plan import Loop, Plan, varying_nodes
 from manyhot.fusion.trace import Program, in_order
-from manyhot.kernels.cpu.jit import load_source
+from manyhot.kernels.compiler.jit import load_source
 from manyhot.kernels.gpu.jit import bits_of, blocks, lanes_for, run
 
 # A square tile lets a transposed argument use whole sectors of memory too.

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from manyhot.device.pooling import Bags, Pooling, even_bags, uneven_bags
-from manyhot.device.table import DeviceTable, Found
 from manyhot.kernels.cpu.index import COUNT, NO_ROW, READ
 from manyhot.kernels.gpu.distinct import Distinct, find_distinct
 from manyhot.nn.inputs import Request
@@ -12,6 +10,8 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.placement import Unchanged
 from manyhot.nn.replay import is_replay
 from manyhot.nn.table import EmbeddingTable
+from manyhot.table.gpu.pooling import Bags, Pooling, even_bags, uneven_bags
+from manyhot.table.gpu.table import DeviceTable, Found
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 

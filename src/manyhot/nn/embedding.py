@@ -19,9 +19,9 @@ from manyhot.nn.table import (
     outside_graphs,
 )
 from manyhot.ragged import Ragged
+from manyhot.table.cpu.pooling import CHOICES, MODES
+from manyhot.table.cpu.table import Table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
-from manyhot.table.pooling import CHOICES, MODES
-from manyhot.table.table import Table
 
 
 class _TableLayer(nn.Module):

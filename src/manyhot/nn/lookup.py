@@ -12,9 +12,9 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.replay import is_replay
 from manyhot.nn.supervision import note_unheld
 from manyhot.nn.table import outside_graphs
-from manyhot.table.batch import even_bags, find_distinct, uneven_bags
-from manyhot.table.pooling import Pooling
-from manyhot.table.table import Table
+from manyhot.table.cpu.batch import even_bags, find_distinct, uneven_bags
+from manyhot.table.cpu.pooling import Pooling
+from manyhot.table.cpu.table import Table
 
 
 def look_up(

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from manyhot.nn.supervision import note_unheld, supervise_steps
 from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable, outside_graphs
-from manyhot.table.gradient import RowGradient, add_up
-from manyhot.table.table import Table
+from manyhot.table.cpu.gradient import RowGradient, add_up
+from manyhot.table.cpu.table import Table
 
 if TYPE_CHECKING:
-    from manyhot.device.gradient import DeviceGradient
+    from manyhot.table.gpu.gradient import DeviceGradient
 
 Gradient: TypeAlias = "RowGradient | DeviceGradient"
 
@@ -141,7 +141,7 @@ class TableParameter(nn.Parameter):
         if isinstance(self.table.core, Table):
             fields, ids, rows, values = (x.numpy() for x in tensors)
             return RowGradient(fields, ids, rows, values, gradient.removals)
-        from manyhot.device.gradient import DeviceGradient
+        from manyhot.table.gpu.gradient import DeviceGradient
 
         fields, ids, rows, values = tensors
         return DeviceGradient(fields, ids, rows, values, gradient.removals)
@@ -152,7 +152,7 @@ class TableParameter(nn.Parameter):
         if isinstance(core, Table):
             merged = add_up(self._parts, core, torch.get_num_threads())
         else:
-            from manyhot.device import gradient
+            from manyhot.table.gpu import gradient
 
             merged = gradient.add_up(self._parts, core, self.table.fields or 1)
         if merged is not self._parts[0]:

@@ -8,11 +8,11 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import COUNT, NO_ROW
 from manyhot.nn.replay import is_replay
+from manyhot.ranks import ALONE, Team
 from manyhot.table.base import BaseTable
-from manyhot.table.batch import Batch
-from manyhot.table.gradient import RowGradient
-from manyhot.table.pooling import Pooling
-from manyhot.table.team import ALONE, Team
+from manyhot.table.cpu.batch import Batch
+from manyhot.table.cpu.gradient import RowGradient
+from manyhot.table.cpu.pooling import Pooling
 
 if TYPE_CHECKING:
     from manyhot.nn.parameter import TableParameter

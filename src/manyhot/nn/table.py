@@ -18,15 +18,15 @@ from manyhot.nn.inputs import any_ids, whole_number
 from manyhot.nn.placement import Placement
 from manyhot.nn.replay import LookupLog
 from manyhot.ops.backend import uses_triton
+from manyhot.ranks import ALONE
 from manyhot.table import snapshot
 from manyhot.table.base import BaseTable
+from manyhot.table.cpu.table import Table
 from manyhot.table.entry import Entry
 from manyhot.table.state import RowStates
-from manyhot.table.table import Table
-from manyhot.table.team import ALONE
 
 if TYPE_CHECKING:
-    from manyhot.device.table import DeviceTable
+    from manyhot.table.gpu.table import DeviceTable
 
 _CLOCK = ("num_fields", "seed", "step", "lookups")
 STATE_KEYS = (*snapshot.NAMES, *_CLOCK)
@@ -303,7 +303,7 @@ class EmbeddingTable:
 
 def _copy_to(device: torch.device, core: BaseTable) -> "DeviceTable":
     # Only here is Triton imported, which a machine without a GPU need not have.
-    from manyhot.device.table import DeviceTable
+    from manyhot.table.gpu.table import DeviceTable
 
     return DeviceTable(device).fill_from(core)
 

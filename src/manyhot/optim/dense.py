@@ -11,9 +11,9 @@ from torch import Tensor
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.nn.table import NUMPY_TYPES
 from manyhot.ops.backend import has_kernels, uses_triton
-from manyhot.table.pooling import MAX_LANES
+from manyhot.table.cpu.pooling import MAX_LANES
+from manyhot.table.cpu.update import Update
 from manyhot.table.state import State
-from manyhot.table.update import Update
 
 _TORCH_NAMES = {"power": "pow", "equal": "eq"}
 
@@ -93,7 +93,7 @@ def _update_with_triton(
     update: Update,
     settings: Mapping[str, float],
 ) -> None:
-    from manyhot.device.update import update_matrices
+    from manyhot.table.gpu.update import update_matrices
 
     count = _count_rows(tensors["weight"])
     matrices = {name: x.detach().contiguous().view(count, -1) for name, x in tensors.items()}

@@ -12,10 +12,10 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
 from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle, outside_graphs
 from manyhot.optim import dense
-from manyhot.table.gradient import RowGradient
+from manyhot.table.cpu.gradient import RowGradient
+from manyhot.table.cpu.table import Table
+from manyhot.table.cpu.update import Update, update_for
 from manyhot.table.state import State
-from manyhot.table.table import Table
-from manyhot.table.update import Update, update_for
 
 Group = dict[str, Any]
 
@@ -183,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
             if isinstance(core, Table):
                 _update_table(update, core, gradient, columns, settings)
             else:
-                from manyhot.device.update import update_table
+                from manyhot.table.gpu.update import update_table
 
                 update_table(update, core, gradient, columns, settings)
             table.writes += 1

@@ -18,10 +18,10 @@ from manyhot.errors import CheckpointError
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import EmbeddingTable, tables_left_out
 from manyhot.optim.optimizer import Optimizer
+from manyhot.ranks import ALONE, Team
 from manyhot.saving.tree import decode, encode
+from manyhot.table.cpu.table import Table
 from manyhot.table.state import State
-from manyhot.table.table import Table
-from manyhot.table.team import ALONE, Team
 
 _KIND = "torch module"
 _KEYS = ("id", "field", "count", "step", "weight")

@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.ranks import ALONE, Team
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
-from manyhot.table.team import ALONE, Team
 
 MAX_IDS = 2**31 - 1
 

@@ -7,7 +7,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
 from manyhot.table.base import BaseTable
-from manyhot.table.table import Table
+from manyhot.table.cpu.table import Table
 
 _KEYS = {"ids": np.int64, "fields": np.int32, "counts": np.int64, "steps": np.int64}
 NAMES = ("weight", *_KEYS, *(f"waiting_{name}" for name in _KEYS))

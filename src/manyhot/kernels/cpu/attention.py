@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import parallel, simd
-from manyhot.kernels.cpu.access import lanes_for, read, write
-from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.compiler import parallel, simd
+from manyhot.kernels.compiler.access import lanes_for, read, write
+from manyhot.kernels.compiler.jit import inline, kernel
 
 # Eight AVX-512 registers, which leaves room for the other operand.
 _VECTOR_BYTES = 512

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import prefetch
 from manyhot.kernels.cpu.hashing import mix
-from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import prefetch
 
 _BAGS_AHEAD = 8
 BLOCK = 1024

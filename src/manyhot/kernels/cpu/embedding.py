@@ -12,10 +12,10 @@ import numpy as np
 from numba import types
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import instruction, lane_sum, load, prefetch, splat, store, where
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
-from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import instruction, lane_sum, load, prefetch, splat, store, where
 
 AHEAD = 64
 _BAGS_AHEAD = 8

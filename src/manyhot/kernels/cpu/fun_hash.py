@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import parallel, simd
-from manyhot.kernels.cpu.access import add_at, gather, lanes_for, prefetch_each, read, write
+from manyhot.kernels.compiler import parallel, simd
+from manyhot.kernels.compiler.access import add_at, gather, lanes_for, prefetch_each, read, write
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
-from manyhot.kernels.cpu.jit import inline, kernel
 
 _LOW_HALF, _HALF = np.uint64(2**32 - 1), np.uint64(32)
 _GATHER_LANES, _SHORTEST_RUN, _LONGEST_RUN = 16, 4, 32

@@ -3,9 +3,9 @@
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import parallel, simd
+from manyhot.kernels.compiler import parallel, simd
+from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.cpu.hashing import mix
-from manyhot.kernels.cpu.jit import kernel
 
 _AHEAD = 16
 # Clearing a bit for every row pays while there are at most this many rows per index.

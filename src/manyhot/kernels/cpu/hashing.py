@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from manyhot.kernels.cpu.jit import inline
+from manyhot.kernels.compiler.jit import inline
 
 # Numba turns uint64 into a signed or float type beside a plain integer, so constants are typed.
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)

@@ -7,10 +7,9 @@ that is known of an ID but its row, so a lookup costs one cache miss.
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import lowest_bit, prefetch, where
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix, unit_interval
-from manyhot.kernels.cpu.jit import inline, kernel
-from manyhot.kernels.cpu.simd import prefetch, where
-from manyhot.kernels.cpu.text_words import lowest_bit
 
 SLOT = np.dtype([("id", "i8"), ("tag", "i4"), ("row", "i4"), ("count", "u4"), ("step", "u4")])
 NO_ROW = -1

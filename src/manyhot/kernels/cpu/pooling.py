@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import parallel, simd
-from manyhot.kernels.cpu.access import lanes_for, read, write
-from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.compiler import parallel, simd
+from manyhot.kernels.compiler.access import lanes_for, read, write
+from manyhot.kernels.compiler.jit import inline, kernel
 
 MODES = ("sum", "mean", "sqrtn", "max", "first", "last")
 _SUM, _MEAN, _SQRTN, _MAX, _FIRST, _LAST = range(len(MODES))

@@ -7,10 +7,10 @@ which shards a rank must read, so the hash never changes.
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
 from manyhot.kernels.cpu.hashing import combine
 from manyhot.kernels.cpu.index import PADDING
-from manyhot.kernels.cpu.jit import inline, kernel
 
 KEY = np.dtype([("id", "i8"), ("field", "i4"), ("repeats", "i4")])
 

@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel, kernel_holding_gil
+from manyhot.kernels.compiler.simd import prefetch, where
 from manyhot.kernels.cpu.index import NO_ROW, home
-from manyhot.kernels.cpu.jit import inline, kernel, kernel_holding_gil
-from manyhot.kernels.cpu.simd import prefetch, where
 
 _GROUP = 128
 _ALWAYS_READ = 3

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import parallel, simd
-from manyhot.kernels.cpu.access import lanes_for, read, write
-from manyhot.kernels.cpu.elementary import exp_nonpositive
-from manyhot.kernels.cpu.jit import inline, kernel
+from manyhot.kernels.compiler import parallel, simd
+from manyhot.kernels.compiler.access import lanes_for, read, write
+from manyhot.kernels.compiler.elementary import exp_nonpositive
+from manyhot.kernels.compiler.jit import inline, kernel
 
 # Most rows of a sparse matrix fit one such vector, and then take no branch that could mispredict.
 _ROW_BYTES = 128

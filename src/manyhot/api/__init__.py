@@ -1,1 +1,0 @@
-"""Training and scoring: the one path that the commands call."""

@@ -1,0 +1,1 @@
+"""Input formats. Each reads bytes into blocks of text cells."""

@@ -1,0 +1,1 @@
+"""The compiled part of reading: splitting text, and hashing cells to features."""

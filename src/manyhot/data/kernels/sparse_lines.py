@@ -1,0 +1,237 @@
+"""Sort the tokens of Vowpal Wabbit, libsvm, libffm and slot lines into cells, one per column.
+
+A line is first listed as pieces, each of one column. A column with one piece points at it, and
+one with several gets a joined copy. Pieces of unknown columns go to the last, with their names.
+"""
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.kernels.values import TEXT, parse_number, text_id
+from manyhot.data.kernels.words import LIST_MARK, byte_at
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
+
+VW, LIBSVM, LIBFFM, SLOT = range(4)
+# The columns that a format has of its own. libsvm's second is the query, and its third all pairs.
+LABEL, WEIGHT, TAG = range(3)
+FINE, MALFORMED, TOO_MANY_PIECES = range(3)
+_QUERY, _PAIRS = 1, 2
+_COLUMN, _NAME, _START, _END = range(4)
+_LF, _CR, _SPACE, _BAR, _COLON, _HASH, _APOSTROPHE, _ZERO, _Q = b"\n\r |:#'0q"
+
+
+@inline
+def _find(text: Array, position: int, end: int, first: int, second: int) -> int:
+    """The place of the next of two bytes, or `end`."""
+    while position < end:
+        window = load(text, position, 32)
+        found = np.uint64(bitmask((window == np.uint8(first)) | (window == np.uint8(second))))
+        if found:
+            return min(position + lowest_bit(found), end)
+        position += 32
+    return end
+
+
+@inline
+def _token(text: Array, position: int, end: int) -> tuple[int, int]:
+    while position < end and byte_at(text, position) <= _SPACE:
+        position += 1
+    start = position
+    while position < end and byte_at(text, position) > _SPACE:
+        position += 1
+    return start, position
+
+
+@inline
+def _is_index(text: Array, start: int, end: int) -> bool:
+    for position in range(start, end):
+        if not 0 <= byte_at(text, position) - _ZERO <= 9:
+            return False
+    return start < end
+
+
+@inline
+def _is_number(text: Array, start: int, end: int) -> bool:
+    """NaN and infinity pass too. They become values of their own."""
+    first = start + (byte_at(text, start) < _ZERO)
+    letters = byte_at(text, first) << 16 | byte_at(text, first + 1) << 8 | byte_at(text, first + 2)
+    if end - first == 3 and (letters | 0x202020 == 0x6E616E or letters | 0x202020 == 0x696E66):
+        return True
+    return start < end and parse_number(text, start, end, False)[0] != TEXT
+
+
+@inline
+def _column_of(text: Array, start: int, end: int, names: Array) -> int:
+    """`names` is an open-addressed table of (ID, column), and -1 marks a free place."""
+    id_ = np.int64(text_id(text, start, end))
+    place = id_ & (len(names) - 1)
+    while names[place, 1] >= 0 and names[place, 0] != id_:
+        place = (place + 1) & (len(names) - 1)
+    return int(names[place, 1])
+
+
+@inline
+def _add(pieces: Array, count: int, column: int, name: int, start: int, end: int) -> int:
+    piece = pieces[min(count, len(pieces) - 1)]
+    piece[_COLUMN], piece[_NAME], piece[_START], piece[_END] = column, name, start, end
+    return count + 1
+
+
+@inline
+def _list_vw(text: Array, position: int, end: int, names: Array, pieces: Array) -> int:
+    """[label [weight [base]]] [tag]|namespace[:scale] feature[:value] ... |namespace ..."""
+    bar = _find(text, position, end, _BAR, _BAR)
+    if bar == end:
+        return -1
+    count = numbers = 0
+    while True:
+        start, position = _token(text, position, bar)
+        if start == position:
+            break
+        quoted = byte_at(text, start) == _APOSTROPHE
+        if quoted or position == bar:
+            count = _add(pieces, count, TAG, start, start + quoted, position)
+        elif numbers <= WEIGHT:
+            count = _add(pieces, count, LABEL + numbers, start, start, position)
+            numbers += 1
+        elif numbers == 2 and _is_number(text, start, position):
+            # The base has no name. It goes among the others, as the scale of a nameless feature.
+            count = _add(pieces, count, -2, start, start, position)
+            numbers += 1
+        else:
+            return -1
+    while bar < end:
+        name = start = bar + 1
+        bar = _find(text, name, end, _BAR, _BAR)
+        while start < bar and byte_at(text, start) > _SPACE and byte_at(text, start) != _COLON:
+            start += 1
+        scaled = start < bar and byte_at(text, start) == _COLON
+        if scaled and not _is_number(text, start + 1, _token(text, start, bar)[1]):
+            return -1
+        count = _add(pieces, count, _column_of(text, name, start, names), name, start, bar)
+    return count
+
+
+@inline
+def _list_tokens(
+    text: Array, position: int, end: int, form: int, names: Array, pieces: Array
+) -> int:
+    """libsvm: label [qid:n] index:value. libffm: label field:index:value. Slots: name:value."""
+    count = 0
+    if form != SLOT:
+        end = _find(text, position, end, _HASH, _HASH)
+    pairs = end
+    while True:
+        start, position = _token(text, position, end)
+        if start == position:
+            break
+        colon = _find(text, start, position, _COLON, _COLON)
+        if colon == position:
+            if form == SLOT or count or pairs < end:
+                return -1
+            count = _add(pieces, count, LABEL, start, start, position)
+        elif form == LIBSVM and colon - start == 3 and byte_at(text, start) == _Q and pairs == end:
+            count = _add(pieces, count, _QUERY, start, colon + 1, position)
+        elif form == LIBSVM:
+            if not (_is_index(text, start, colon) and _is_number(text, colon + 1, position)):
+                return -1
+            pairs = min(pairs, start)
+        else:
+            if form == LIBFFM:
+                second = _find(text, colon + 1, position, _COLON, _COLON)
+                indices = _is_index(text, start, colon) and _is_index(text, colon + 1, second)
+                if not (indices and _is_number(text, second + 1, position)):
+                    return -1
+            column = _column_of(text, start, colon, names)
+            count = _add(pieces, count, column, start, colon + 1, position)
+    return _add(pieces, count, _PAIRS, pairs, pairs, end) if pairs < end else count
+
+
+@inline
+def _copy(text: Array, start: int, end: int, to: int) -> int:
+    for position in range(start, end):
+        text[to + position - start] = text[position]
+    return to + end - start
+
+
+@inline
+def _gather(text: Array, pieces: Array, form: int, spare: int, sizes: Array, cells: Array) -> int:
+    """Set one row's `cells` from its pieces. Returns the end of the copies."""
+    others = len(cells) - 1
+    for column in range(len(cells)):
+        cells[column, 0] = cells[column, 1] = sizes[column] = 0
+    # A piece's mark and name take up to 4 bytes more than its text. Only a lone piece has none.
+    joined = False
+    for piece in pieces:
+        column = piece[_COLUMN] if piece[_COLUMN] >= 0 else others
+        repeated = sizes[column] != 0 or piece[_COLUMN] < 0
+        sizes[column] += piece[_END] - piece[_NAME] + 4
+        cells[column, 0], cells[column, 1] = -1 if repeated else piece[_START], piece[_END]
+        joined |= repeated
+    if not joined:
+        return spare
+    for column in range(len(cells)):
+        if cells[column, 0] < 0:
+            cells[column, 0] = cells[column, 1] = spare
+            spare += sizes[column]
+        else:
+            sizes[column] = 0
+    for piece in pieces:
+        column = piece[_COLUMN] if piece[_COLUMN] >= 0 else others
+        if sizes[column] == 0:
+            continue
+        at = cells[column, 1]
+        if piece[_COLUMN] < 0 or (form == VW and column > TAG):
+            text[at] = _BAR
+            at += 1
+        elif at > cells[column, 0]:
+            text[at] = LIST_MARK if form == SLOT else _SPACE
+            at += 1
+        if piece[_COLUMN] == -2:
+            text[at], text[at + 1] = _SPACE, _COLON
+            at += 2
+        elif piece[_COLUMN] < 0:
+            at = _copy(text, piece[_NAME], piece[_START], at)
+            if form != VW:
+                text[at - 1] = _SPACE
+        cells[column, 1] = _copy(text, piece[_START], piece[_END], at)
+    return spare
+
+
+@kernel
+def split_lines(
+    text: Array,
+    position: int,
+    size: int,
+    form: int,
+    names: Array,
+    record: int,
+    work: tuple[Array, Array],
+    spans: Array,
+    records: Array,
+    spare: int,
+) -> tuple[int, int, int, int, int]:
+    """Fill `spans` and `records` from the whole lines in `text[position:size]`.
+
+    Copies go to `spare` and on, which needs five times their room. Returns a status, the rows
+    written, the position and number of the line at which it stopped, and the end of the copies.
+    """
+    pieces, sizes = work
+    row = 0
+    while position < size and row < len(spans):
+        end = _find(text, position, size, _LF, _CR)
+        first = _token(text, position, end)[0]
+        if first < end and byte_at(text, first) != _HASH:
+            if form == VW:
+                count = _list_vw(text, position, end, names, pieces)
+            else:
+                count = _list_tokens(text, position, end, form, names, pieces)
+            if not 0 <= count < len(pieces):
+                return MALFORMED if count < 0 else TOO_MANY_PIECES, row, position, record, spare
+            spare = _gather(text, pieces[:count], form, spare, sizes, spans[row])
+            records[row] = record
+            row += 1
+        crlf = byte_at(text, end) == _CR and byte_at(text, end + 1) == _LF
+        position, record = end + 1 + crlf, record + 1
+    return FINE, row, position, record, spare

@@ -1,0 +1,150 @@
+"""Read dates and times in their common spellings, as the clock showed them where written."""
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.kernels.words import byte_at, cell_at
+from manyhot.kernels.compiler.jit import inline, kernel
+
+# What the text alone may leave open: 01/02/2024, and whether 2014102100 ends in an hour.
+ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR = range(4)
+NEEDS_ORDER = 3
+MAX_PARTS = 12
+_MAX_LENGTH = 64
+_MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
+_ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
+_VALUE, _DIGITS, _MARK = range(3)
+# Spreadsheets count days.
+_SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
+
+
+@inline
+def _seconds(year: int, month: int, day: int, hour: int, minute: int, second: int) -> float:
+    leap = (year % 4 == 0) & ((year % 100 != 0) | (year % 400 == 0))
+    last = 28 + leap if month == 2 else 30 + (month + month // 8) % 2
+    valid = (1000 <= year <= 9999) & (1 <= month <= 12) & (1 <= day <= last)
+    if not valid or hour > 24 or minute > 59 or second > 60:
+        return np.nan
+    # Years that start in March put the leap day last.
+    year -= month <= 2
+    days = 365 * year + year // 4 - year // 100 + year // 400
+    days += (153 * ((month + 9) % 12) + 2) // 5 + day - 719469
+    return float(((days * 24 + hour) * 60 + minute) * 60 + second)
+
+
+@inline
+def _from_digits(value: int, digits: int, order: int) -> float:
+    """Unix time in seconds or their thousandths, or YYYYMMDD and its longer forms."""
+    if order == WITH_HOUR and digits == 8:
+        value, digits = value + 2_000_000_000, 10
+    if digits == 8 or digits == 12 or digits == 14 or (digits == 10 and order == WITH_HOUR):
+        value *= 10 ** (14 - digits)
+        date, clock = value // 10**6, value % 10**6
+        year, month, day = date // 10**4, date // 100 % 100, date % 100
+        return _seconds(year, month, day, clock // 10**4, clock // 100 % 100, clock % 100)
+    if digits == 9 or (digits >= 10 and digits % 3 == 1 and value > 0):
+        return float(value // 10 ** max(digits - 10, 0))
+    return np.nan
+
+
+@inline
+def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int, int]:
+    """List each number with the mark before it. Returns their count, a named month, and AM or PM.
+
+    Zone offsets follow the clock and are left out, like other words.
+    """
+    count = month = half = mark = 0
+    clock = False
+    while position < end and count < MAX_PARTS:
+        start, byte = position, byte_at(text, position)
+        if 0 <= byte - _ZERO <= 9:
+            value = 0
+            while position < end and 0 <= byte_at(text, position) - _ZERO <= 9:
+                value = value * 10 + byte_at(text, position) - _ZERO
+                position += 1
+            clock |= mark == _COLON
+            if clock and mark in (_DASH, _PLUS):
+                break
+            parts[count, _VALUE], parts[count, _DIGITS] = value, position - start
+            parts[count, _MARK] = mark
+            count, mark = count + 1, 0
+        elif _A <= byte | 32 <= _Z:
+            while position < end and _A <= byte_at(text, position) | 32 <= _Z:
+                position += 1
+            first, second = byte | 32, byte_at(text, start + 1) | 32
+            if position - start == 2 and second == _M and first in (_A, _P):
+                half = first
+            for number in range(12 * (position - start >= 3)):
+                same = (first == _MONTHS[3 * number]) & (second == _MONTHS[3 * number + 1])
+                if same and byte_at(text, start + 2) | 32 == _MONTHS[3 * number + 2]:
+                    month = number + 1
+        else:
+            mark, position = byte, position + 1
+    return count, month, half
+
+
+@inline
+def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> tuple[float, int]:
+    """Seconds since 1970 or NaN, and the order that the cell shows or needs."""
+    count, month, half = _split(text, start, min(end, start + _MAX_LENGTH), parts)
+    if count == 0 or end - start > _MAX_LENGTH:
+        return np.nan, ANY_ORDER
+    a, b, c = parts[0, _VALUE], parts[1, _VALUE], parts[2, _VALUE]
+    digits = parts[0, _DIGITS]
+    fraction = count == 2 and parts[1, _MARK] == _POINT
+    if digits + (1 + parts[1, _DIGITS] if fraction else 0) == end - start and digits <= 19:
+        if digits == 5 and _SERIAL_1970 <= a <= _SERIAL_2100:
+            part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
+            return np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5), ANY_ORDER
+        return _from_digits(a, digits, order), ANY_ORDER
+
+    shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
+    if mark == _COLON and count >= 2 and digits <= 2 and not month:
+        year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
+    elif count < clock:
+        return np.nan, ANY_ORDER
+    elif month:
+        year, day, year_digits = (a, b, digits) if digits == 4 else (b, a, parts[1, _DIGITS])
+        # As in Mon Jan 5 13:45:00 2024.
+        if count >= 5 and parts[2, _MARK] == _COLON and year_digits <= 2:
+            year, year_digits, clock = parts[4, _VALUE], parts[4, _DIGITS], 1
+    elif mark != parts[2, _MARK] or mark not in (_DASH, _SLASH, _POINT):
+        return np.nan, ANY_ORDER
+    elif digits == 4:
+        year, month, day, year_digits = a, b, c, digits
+    else:
+        year, year_digits = c, parts[2, _DIGITS]
+        if year_digits == 2 and mark != _SLASH and count < 5:
+            return np.nan, ANY_ORDER  # Versions and codes look so too.
+        if a > 12 or (mark == _POINT and b <= 12 and order != MONTH_FIRST):
+            shows = DAY_FIRST
+        elif a != b:
+            shows = MONTH_FIRST if b > 12 else NEEDS_ORDER
+        day_first = shows == DAY_FIRST or (shows == NEEDS_ORDER and order == DAY_FIRST)
+        day, month = (a, b) if day_first else (b, a)
+    if year_digits == 2:
+        year += 2000 if year < 69 else 1900
+
+    hour = minute = second = 0
+    if count > clock:
+        hour = parts[clock, _VALUE]
+        if count > clock + 1 and parts[clock + 1, _MARK] == _COLON:
+            minute = parts[clock + 1, _VALUE]
+            if count > clock + 2 and parts[clock + 2, _MARK] == _COLON:
+                second = parts[clock + 2, _VALUE]
+        elif count > clock + 1 or parts[clock, _DIGITS] > 2:
+            return np.nan, ANY_ORDER
+    if half:
+        hour = hour % 12 + 12 * (half == _P)
+    seconds = _seconds(year, month, day, hour, minute, second)
+    return seconds, ANY_ORDER if np.isnan(seconds) else shows
+
+
+@kernel
+def read_times(
+    text: Array, spans: Array, column: int, order: int, parts: Array, seconds: Array, shows: Array
+) -> None:
+    """`_read_time` for one column of every row. `parts` is working space, MAX_PARTS by 3."""
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, column)
+        seconds[row], shows[row] = _read_time(text, start, end, order, parts)

@@ -1,0 +1,270 @@
+"""What a cell's text means: its ID, and its number if it is one.
+
+Saved models depend on `text_id` and `bucket_id`, so they never change.
+"""
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.kernels.words import byte_at, cell_at, float_bits, holds_byte, word_at
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import bitmask, load
+from manyhot.kernels.cpu.hashing import GOLDEN, mix
+
+EMPTY, TEXT, INTEGER, DECIMAL, AMBIGUOUS = range(5)
+# How to read a comma or a point in a number. The first two never take a point for grouping.
+COMMA_UNKNOWN, COMMA_IS_DECIMAL, POINT_GROUPS, COMMA_GROUPS = range(4)
+MAX_NUMBER_LENGTH = 64
+
+_ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
+_NO_BREAK, _NARROW, _EURO, _POUND = (
+    np.uint64(int.from_bytes(sign.encode(), "little")) for sign in "\xa0\u202f€£"
+)
+_TRUE, _FALSE = (np.uint64(int.from_bytes(word, "little")) for word in (b"true", b"false"))
+_LOWER_CASE = np.uint64(0x2020202020)
+_ZEROS = np.uint64(0x3030303030303030)
+_TEN = np.uint64(10)
+_BUCKET_SALT = np.uint64(0xD6E8FEB86659FD93)
+_POWERS_OF_TEN = np.array([10.0**exponent for exponent in range(309)])
+
+
+@inline
+def word_id(word: np.uint64, length: int) -> np.uint64:
+    """The ID of a text of at most eight bytes, and the first step for a longer one."""
+    return mix(np.uint64(length + 1) * GOLDEN ^ word)
+
+
+with np.errstate(over="ignore"):
+    TRUE_ID, FALSE_ID = word_id(_TRUE, 4).view(np.int64), word_id(_FALSE, 5).view(np.int64)
+
+
+@inline
+def is_plain_word(word: np.uint64, length: int) -> bool:
+    """Whether `word_id` alone gives the ID of a cell, trimmed or not."""
+    truth = (word | _LOWER_CASE == _TRUE | _LOWER_CASE) | (word | _LOWER_CASE == _FALSE)
+    return bool((length <= 8) & ~(holds_byte(word, _SPACE) | holds_byte(word, _POINT) | truth))
+
+
+@inline
+def text_id(text: Array, start: int, end: int) -> np.uint64:
+    """Hash a trimmed cell. Tools respell 7 as 7.0 and true as TRUE, so those hash alike."""
+    points = bitmask(load(text, start, 32) == _POINT) & ~(
+        ~np.uint64(0) << np.uint64(min(end - start, 32))
+    )
+    if (points != 0) & (byte_at(text, max(end - 1, 0)) == _ZERO):
+        start, end = _without_zero_fraction(text, start, end)
+    length = end - start
+    word = word_at(text, start, length)
+    lower = word | (_LOWER_CASE >> np.uint64(8 * (length == 4)))
+    if ((length == 4) & (lower == _TRUE)) | ((length == 5) & (lower == _FALSE)):
+        word = lower
+    state = word_id(word, length)
+    while end - start > 8:
+        start += 8
+        state = mix(state ^ word_at(text, start, end - start))
+    return state
+
+
+@inline
+def _without_zero_fraction(text: Array, start: int, end: int) -> tuple[int, int]:
+    first = start + (byte_at(text, start) == _MINUS)
+    point = _skip_digits(text, first, end)
+    if point == first or byte_at(text, point) != _POINT:
+        return start, end
+    for position in range(point + 1, end):
+        if byte_at(text, position) != _ZERO:
+            return start, end
+    return (first if point == first + 1 and byte_at(text, first) == _ZERO else start), point
+
+
+@inline
+def _skip_digits(text: Array, position: int, end: int) -> int:
+    while position < end and 0 <= byte_at(text, position) - _ZERO <= 9:
+        position += 1
+    return position
+
+
+@inline
+def bucket_id(amount: float, bits: int) -> np.uint64:
+    """The ID of the range that holds `amount`, with 2**bits ranges to each doubling."""
+    return mix(
+        _BUCKET_SALT
+        + np.uint64((float_bits(np.float32(amount) + np.float32(0)) >> (23 - bits)) * 32 + bits)
+    )
+
+
+@inline
+def short_count(word: np.uint64, length: int) -> tuple[bool, int]:
+    """Whether a cell is empty or up to eight plain digits, and their value, without a branch."""
+    half = np.uint64(4 * (8 - min(length, 8)))
+    digits = (word ^ _ZEROS) << half << half
+    stray = (digits | (digits + np.uint64(0x0606060606060606))) & np.uint64(0xF0F0F0F0F0F0F0F0)
+    padded = (length > 1) & (word & np.uint64(0xFF) == _ZERO)
+    # Neighbours merge into numbers of two digits, then four, then eight.
+    digits = (digits * np.uint64(10) + (digits >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
+    digits = (digits * np.uint64(100) + (digits >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
+    digits = (digits * np.uint64(10000) + (digits >> np.uint64(32))) & np.uint64(0xFFFFFFFF)
+    return (stray == 0) & (length <= 8) & (not padded), int(np.int64(digits))
+
+
+@inline
+def _space_length(text: Array, position: int) -> int:
+    """The bytes of a space here, plain, no-break or narrow, or of an apostrophe."""
+    word = word_at(text, position, 3)
+    plain = byte_at(text, position) == _SPACE or byte_at(text, position) == _APOSTROPHE
+    return 1 if plain else 2 if word & np.uint64(0xFFFF) == _NO_BREAK else 3 * (word == _NARROW)
+
+
+@inline
+def _without_currency(text: Array, start: int, end: int) -> tuple[int, int]:
+    word = word_at(text, start, min(end - start, 3))
+    if end - start > 3 and word_at(text, end - 3, 3) == _EURO:
+        end -= 3
+        end -= (
+            2 if _space_length(text, max(end - 2, start)) == 2 else byte_at(text, end - 1) == _SPACE
+        )
+    elif word == _EURO or word & np.uint64(0xFFFF) == _POUND or byte_at(text, start) == _DOLLAR:
+        start += 3 if word == _EURO else 1 if byte_at(text, start) == _DOLLAR else 2
+    return start, end
+
+
+@inline
+def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
+    """Copy a number with a point for decimals and no grouping. Returns its length.
+
+    That is 0 if the marks fit no number, and -1 if a comma could be either kind of mark.
+    """
+    start, end = _without_currency(text, start, end)
+    first = start + (byte_at(text, start) == _MINUS or byte_at(text, start) == _PLUS)
+    group = _POINT if style == POINT_GROUPS else _COMMA
+    whole_end, groups = _skip_digits(text, first, end), 0
+    if 1 <= whole_end - first <= 3 and byte_at(text, first) != _ZERO:
+        while whole_end < end:
+            marked = byte_at(text, whole_end) == group
+            digits = whole_end + (1 if marked else _space_length(text, whole_end))
+            if digits == whole_end or _skip_digits(text, digits, end) != digits + 3:
+                break
+            whole_end, groups = digits + 3, groups + marked
+    if (
+        groups == 1
+        and byte_at(text, whole_end - 4) == group
+        and whole_end == end
+        and style <= COMMA_IS_DECIMAL
+    ):
+        if style == COMMA_UNKNOWN:
+            return -1
+        whole_end, groups = whole_end - 4, 0
+    length = 0
+    for position in range(start, end):
+        byte = byte_at(text, position)
+        if first <= position < whole_end and not 0 <= byte - _ZERO <= 9:
+            continue
+        if position == whole_end and byte == _COMMA:
+            if style == COMMA_GROUPS or (groups and group == _COMMA):
+                return 0
+            byte = _POINT
+        out[length] = byte
+        length += 1
+    return length
+
+
+@kernel
+def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[int, float]:
+    """With `may_be_code`, spellings that IDs have more often than numbers count as text."""
+    negative = byte_at(text, start) == _MINUS
+    first = start + (negative or byte_at(text, start) == _PLUS)
+    point = last = _skip_digits(text, first, end)
+    if point < end and byte_at(text, point) == _POINT:
+        last = _skip_digits(text, point + 1, end)
+    # Leading zeros mark a code, such as 007.
+    padded = may_be_code and point - first > 1 and byte_at(text, first) == _ZERO
+    if last - first <= (last > point) or padded or end - start > MAX_NUMBER_LENGTH:
+        return TEXT, 0.0
+
+    exponent = 0
+    if last < end:
+        sign = byte_at(text, last + 1)
+        signed = (sign == _MINUS) | (sign == _PLUS)
+        digits = last + 1 + signed
+        well_formed = digits < end <= digits + 3 and _skip_digits(text, digits, end) == end
+        # Without a point or a sign, 1234e5 is likelier a hexadecimal ID than a number.
+        like_code = may_be_code and not (signed or last > point)
+        if byte_at(text, last) | 32 != _E or not well_formed or like_code:
+            return TEXT, 0.0
+        for position in range(digits, end):
+            exponent = exponent * 10 + byte_at(text, position) - _ZERO
+        exponent = -exponent if sign == _MINUS else exponent
+
+    kind = DECIMAL if last < end else INTEGER
+    value = 0.0
+    for position in range(first, last):
+        if position != point:
+            value = value * 10 + (byte_at(text, position) - _ZERO)
+        if position > point:
+            exponent -= 1
+            if byte_at(text, position) != _ZERO:
+                kind = DECIMAL
+    scale = _POWERS_OF_TEN[min(abs(exponent), 308)]
+    value = value * scale if exponent >= 0 else value / scale
+    return kind, -value if negative else value
+
+
+@inline
+def write_integer(value: int, out: Array, start: int) -> int:
+    """Returns the end of the text."""
+    rest = np.uint64(-value if value < 0 else value)
+    out[np.uint64(start)], first = _MINUS, start + (value < 0)
+    end, power = first + 1, _TEN
+    while rest >= power:
+        end, power = end + 1, power * _TEN
+    for position in range(end - 1, first - 1, -1):
+        out[np.uint64(position)], rest = np.uint64(_ZERO) + rest % _TEN, rest // _TEN
+    return end
+
+
+@kernel
+def read_number(
+    text: Array, start: int, end: int, style: int, spare: Array
+) -> tuple[int, float, np.uint64]:
+    """A trimmed cell's kind, its amount, and its ID. `spare` is room for one padded number."""
+    length = _respell(text, start, end, style, spare) if 0 < end - start <= MAX_NUMBER_LENGTH else 0
+    if length > 0:
+        kind, amount = parse_number(spare, 0, length, True)
+        if kind == DECIMAL and 1 <= abs(amount) < 1e15 and amount == np.floor(amount):
+            kind, length = INTEGER, write_integer(int(amount), spare, 0)  # as 6.74E+02 is
+        if kind != TEXT:
+            return kind, amount, text_id(spare, 0, length)
+    return (
+        (AMBIGUOUS if length < 0 else TEXT if end > start else EMPTY),
+        0.0,
+        text_id(text, start, end),
+    )
+
+
+@kernel
+def read_column(
+    text: Array,
+    spans: Array,
+    column: int,
+    style: int,
+    spare: Array,
+    kinds: Array,
+    amounts: Array,
+    ids: Array,
+) -> None:
+    """`read_number` for one column of every row."""
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, column)
+        word = word_at(text, start, end - start)
+        is_count, count = short_count(word, end - start)
+        if is_count and end > start:
+            kinds[row], amounts[row], ids[row] = INTEGER, count, word_id(word, end - start)
+        else:
+            kinds[row], amounts[row], ids[row] = read_number(text, start, end, style, spare)
+
+
+@kernel
+def read_ids(text: Array, spans: Array, column: int, ids: Array) -> None:
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, column)
+        ids[row] = text_id(text, start, end)

@@ -1,0 +1,144 @@
+"""Run a kernel on several threads.
+
+After each of its own operations torch's OpenMP workers spin for a while, and any other pool
+would fight them for the cores. So kernels run on those very workers, started from compiled code
+without the GIL. Where no OpenMP runtime is loaded, and in a forked child, where the parent's
+workers are gone, Python threads do the work.
+"""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba._dispatcher import compute_fingerprint
+from numba.core import cgutils
+
+from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.simd import instruction
+
+# Below this many numbers, waking a worker costs more than it saves.
+MIN_WORK = 32_768
+# Threads take pieces as they come free, which evens out rows of uneven length.
+_PIECES_PER_THREAD = 8
+
+_addresses: dict[tuple[Any, bytes], int] = {}
+
+
+def threads_for(work: int, threads: int) -> int:
+    """All the threads or one, for a job that touches `work` numbers.
+
+    Nothing between, because OpenMP ends the workers that a smaller team leaves out.
+    """
+    return threads if work >= MIN_WORK else 1
+
+
+def run(body: Callable[..., None], count: int, threads: int, *arguments: Any) -> None:
+    """Call the kernel `body(start, stop, *arguments)` on pieces that cover `range(count)`.
+
+    Pieces run in any order, so they must write apart, and no result may depend on where they are
+    cut. The body returns nothing and never raises. For scratch space of its own, let it count
+    parts rather than rows.
+    """
+    if threads <= 1 or count <= 1:
+        body(0, count, *arguments)
+        return
+    step = -(-count // (threads * _PIECES_PER_THREAD))
+    start_team = _team_starter(os.getpid())
+    if start_team:
+        _launch(start_team, threads, _address(body, arguments), count, step, arguments)
+        return
+
+    def run_piece(start: int) -> None:
+        body(start, min(start + step, count), *arguments)
+
+    list(_pool(os.getpid(), threads).map(run_piece, range(0, count, step)))
+
+
+@functools.cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, thread_name_prefix="manyhot")
+
+
+@functools.cache
+def _team_starter(process: int) -> int:
+    """The address of `GOMP_parallel` in the runtime that torch loaded, or 0 if none is usable."""
+    forked_without_exec = 0x40
+    try:
+        # Asking Linux also catches a fork from before this module was imported.
+        flags = int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[6])
+        address = ctypes.cast(ctypes.CDLL(None).GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return 0
+    return 0 if flags & forked_without_exec else address or 0
+
+
+def _address(body: Any, arguments: tuple[Any, ...]) -> int:
+    """Where the machine code of `body` for these arguments begins."""
+    key = body, compute_fingerprint(arguments)
+    if key not in _addresses:
+        signature = (types.intp, types.intp, *numba.typeof(arguments))
+        body.compile(signature)
+        compiled = body.overloads[signature]
+        if compiled.signature.return_type != types.none:
+            raise TypeError(f"{body.__name__} must return nothing to run on several threads")
+        _addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    return _addresses[key]
+
+
+@instruction
+def _fork_and_join(_: Any, start_team: Any, threads: Any, job: Any) -> Any:
+    """`job` is (address of the body, count, step, arguments)."""
+    body_types = (types.intp, types.intp, *job[3])
+
+    def define_worker(context: Any, module: Any, shared_type: Any) -> Any:
+        prototype = ir.FunctionType(ir.VoidType(), [shared_type])
+        worker = ir.Function(module, prototype, module.get_unique_name("worker"))
+        worker.linkage = "internal"
+        builder = ir.IRBuilder(worker.append_basic_block())
+        take, work, done = (worker.append_basic_block() for _ in range(3))
+        cursor, described = (cgutils.gep_inbounds(builder, worker.args[0], 0, i) for i in (0, 1))
+        address, count, step, arguments = cgutils.unpack_tuple(builder, builder.load(described), 4)
+        builder.branch(take)
+
+        builder.position_at_end(take)
+        start = builder.atomic_rmw("add", cursor, step, "monotonic")
+        builder.cbranch(builder.icmp_signed("<", start, count), work, done)
+
+        builder.position_at_end(work)
+        stop = builder.add(start, step)
+        stop = builder.select(builder.icmp_signed("<", stop, count), stop, count)
+        body_type = context.call_conv.get_function_type(types.none, body_types)
+        body = builder.inttoptr(address, body_type.as_pointer())
+        values = [start, stop, *cgutils.unpack_tuple(builder, arguments, len(job[3]))]
+        flat = context.get_arg_packer(body_types).as_arguments(builder, values)
+        # Numba's convention puts the places of the result and of an exception first.
+        places = [cgutils.alloca_once(builder, kind.pointee) for kind in body_type.args[:2]]
+        builder.call(body, [*places, *flat])
+        builder.branch(take)
+
+        builder.position_at_end(done)
+        builder.ret_void()
+        return worker
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        state = cgutils.make_anonymous_struct(builder, [cgutils.intp_t(0), values[2]])
+        shared = cgutils.alloca_once_value(builder, state)
+        worker = define_worker(context, builder.module, shared.type)
+        int32 = cgutils.int32_t
+        prototype = ir.FunctionType(ir.VoidType(), [worker.type, shared.type, int32, int32])
+        starter = builder.inttoptr(values[0], prototype.as_pointer())
+        builder.call(starter, [worker, shared, builder.trunc(values[1], int32), int32(0)])
+
+    return types.void(start_team, threads, job), emit
+
+
+@kernel
+def _launch(start_team: int, threads: int, body: int, count: int, step: int, rest: Any) -> None:
+    _fork_and_join(start_team, threads, (body, count, step, rest))

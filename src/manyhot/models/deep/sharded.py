@@ -1,0 +1,35 @@
+"""A deep model on several ranks. Its steps are those that one process would take on these rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.data.batch import Batch
+from manyhot.ranks import Team
+from manyhot.training.portions import own_rows
+
+
+class Shared(torch.autograd.Function):
+    """The outputs of all ranks' rows, from each rank's own."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, chosen: Tensor, length: int, team: Team) -> Tensor:
+        ctx.chosen, ctx.ranks = chosen, team.size
+        outputs = np.zeros(length, np.float32)
+        outputs[chosen.numpy()] = own.numpy(force=True)
+        return torch.from_numpy(team.add_up(outputs))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        # The loss is a sum over all rows, but sharding averages gradients over the ranks.
+        return grad[ctx.chosen] * ctx.ranks, None, None, None
+
+
+def run_shared(run: Callable[[Batch], Tensor], batch: Batch, team: Team) -> Tensor:
+    """`run` on this rank's rows of a batch in common, with a result for every row."""
+    chosen, own = own_rows(batch)
+    outputs: Tensor = Shared.apply(run(own), torch.from_numpy(chosen), len(batch), team)  # type: ignore[no-untyped-call]
+    return outputs

@@ -1,1 +1,0 @@
-"""The linear model, which learns after every example."""

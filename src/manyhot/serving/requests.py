@@ -1,0 +1,126 @@
+"""Turn a list of dicts into features."""
+
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from manyhot.data.batch import Batch
+from manyhot.data.cells import LIST_SEPARATOR, cells_of, excerpt, number_room
+from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder, feature_plan
+from manyhot.data.features.schema import Schema
+from manyhot.data.features.times import ORDERS
+from manyhot.data.kernels.python_rows import KNOWN_OBJECTS
+from manyhot.data.kernels.requests import request_features
+from manyhot.data.kernels.times import MAX_PARTS
+from manyhot.data.kernels.words import PADDING
+from manyhot.data.selection import find_columns
+from manyhot.errors import InputError
+
+Row = Mapping[Any, Any]
+_SOURCE = "the request"
+_QUICK_CELLS, _QUICK_BYTES, _QUICK_FEATURES = 1 << 16, 1 << 20, 1 << 17
+_CELLS_PER_BLOCK = 1 << 18
+_COLLECTIONS = (list, tuple, set, np.ndarray, Mapping)
+
+
+class Workspace(threading.local):
+    """Each thread's own arrays. They hold a request's features until that thread's next one."""
+
+    def __init__(self, schema: Schema, rows: int) -> None:
+        width = len(schema.columns)
+        self.offsets = np.empty(rows + 1, np.int64)
+        fields, ids, values = (np.empty(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
+        self.features = fields, ids, values
+        self.spare_rows = np.empty(_QUICK_FEATURES, np.int64)
+        text, spans = np.zeros(_QUICK_BYTES + PADDING, "u1"), np.empty((rows, width, 2), "i4")
+        short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)
+        times = time_work = None
+        if count := sum(column.role == "time" for column in schema.columns):
+            orders = np.array([ORDERS[column.date_order] for column in schema.columns])
+            times = np.empty((rows, count))
+            time_work = orders, np.zeros((MAX_PARTS, 3), "i8"), np.empty(rows), np.empty(rows, "i1")
+        work = text, spans, number_room(), short, np.zeros(1, np.int64)
+        # Interned keys are found by their address, if the request's are literals.
+        self._objects: list[Any] = [*KNOWN_OBJECTS]
+        for column in schema.columns:
+            self._objects += sys.intern(column.name), cell_text if column.holds_many else _one_value
+        model = *feature_plan(schema), np.array([*map(id, self._objects)])
+        self.arguments: tuple[Any, ...] = (
+            *(model, work, times, time_work, np.empty((0, 0))),
+            *(self.offsets, self.features),
+        )
+
+    def batch(self, rows: int) -> Batch:
+        fields, ids, values = (array[: self.offsets[rows]] for array in self.features)
+        targets = np.zeros(rows, np.float32), np.ones(rows)
+        return Batch(self.offsets[: rows + 1], fields, ids, values, *targets)
+
+
+class RequestReader:
+    """Keys that the model does not use are passed over. Threads may share it."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self._quick_rows = _QUICK_CELLS // len(schema.columns)
+        self.workspace = Workspace(schema, self._quick_rows)
+
+    def read_quickly(self, rows: Sequence[Row]) -> bool:
+        """Fill the workspace. Returns False where that takes `read`, which also words errors."""
+        held = tuple(rows)
+        fits = len(held) <= self._quick_rows
+        return fits and request_features(id(held), len(held), *self.workspace.arguments)
+
+    def read(self, rows: Sequence[Row]) -> Iterator[Batch]:
+        encoder, names = Encoder(self._schema, labelled=False), self._schema.names
+        step = max(_CELLS_PER_BLOCK // len(names), 1)
+        for start in range(0, len(rows), step):
+            numbered = enumerate(rows[start : start + step], start + 1)
+            texts = [cell_text(value) for n, row in numbered for value in self._values(row, n)]
+            cells = cells_of(texts, names, _SOURCE)
+            cells.records[:] += start
+            yield from encoder.encode(cells)
+
+    def _values(self, row: Row, number: int) -> Sequence[Any]:
+        if not isinstance(row, Mapping):
+            raise InputError(f"row {number} of {_SOURCE} is a {type(row).__name__}, not a dict")
+        names, keys, values = self._schema.names, [*map(str, row)], [*row.values()]
+        # A line of sparse text has only some of the columns, and so may a request for its model.
+        present = {*keys} & {*names} if self._schema.layout.format != "table" else ()
+        source = f"row {number} of {_SOURCE}"
+        places = find_columns([*present] or names, keys, source)
+        picked = [values[places[name]] if name in places else None for name in names]
+        for column, value in zip(self._schema.columns, picked, strict=True):
+            if isinstance(value, _COLLECTIONS) and not column.holds_many:
+                name = excerpt(column.name)
+                raise InputError(f"{source}: {name} holds many values, but the model reads one")
+        return picked
+
+
+def cell_text(value: Any) -> str:
+    """The value as a CSV file would hold it."""
+    if isinstance(value, float | np.floating):
+        return _float_text(value)
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}:{amount}" for name, amount in value.items())
+    if isinstance(value, _COLLECTIONS):
+        return LIST_SEPARATOR.join(map(cell_text, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, str):
+        return str.__str__(value)
+    return "" if value is None or str(value) in ("<NA>", "NaT") else str(value)
+
+
+def _one_value(value: Any) -> str | None:
+    if type(value) is float:
+        return _float_text(value)
+    return None if isinstance(value, _COLLECTIONS) else cell_text(value)
+
+
+def _float_text(value: Any) -> str:
+    if value.is_integer() and abs(value) < 2.0**63:
+        return str(int(value))
+    return str(value) if value == value else ""

@@ -1,0 +1,1 @@
+"""The growing table in the host's memory."""

@@ -1,0 +1,110 @@
+"""One lookup's arithmetic: rows into bags, and the bags' gradient back to rows and weights."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.kernels.compiler import parallel
+from manyhot.kernels.cpu import embedding
+from manyhot.kernels.cpu.embedding import CHOOSE, EACH, SUM, WEIGHTED
+from manyhot.table.cpu.batch import Batch
+from manyhot.table.cpu.storage import aligned
+
+MODES = ("sum", "mean", "sqrtn", "max", "first", "last")
+CHOICES = {"max": embedding.MAX, "first": embedding.FIRST, "last": embedding.LAST}
+# A wider vector no longer fits in the registers.
+MAX_LANES = 128
+
+
+class Pooling:
+    """`rows` has the row number of each of the batch's distinct IDs, or a negative number.
+
+    A `mode` of None gives one row per ID. `weights` are in the order of the input, of type `dtype`.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        rows: Array,
+        mode: str | None,
+        weights: Array | None,
+        width: int,
+        dtype: np.dtype,
+        threads: int,
+    ) -> None:
+        self.batch, self.rows = batch, rows
+        self._mode, self._width, self._dtype = mode, width, dtype
+        self._real: type = dtype.type
+        self._threads = parallel.threads_for(batch.size * (width + 16), threads)
+        self._count = batch.bags.samples * batch.bags.fields
+        self._kind = EACH if mode is None else CHOOSE if mode in CHOICES else SUM
+        self._weights = self._scales = np.empty(0, dtype)
+        if weights is not None:
+            self._kind, self._weights = WEIGHTED, weights
+        self._winners = np.empty(self._count * width if self._kind == CHOOSE else 0, np.int32)
+        if mode in ("mean", "sqrtn"):
+            self._scales = np.empty(self._count, dtype)
+            self._over_bags(embedding.scale_bags, self._weights, mode == "sqrtn", self._scales)
+
+    def pool(self, matrix: Array) -> Array:
+        """Read the first columns of the table's `matrix`."""
+        count = self.batch.size if self._kind == EACH else self._count
+        out = aligned(count, self._width, self._dtype)
+        terms = self._weights, self._scales, CHOICES.get(self._mode or "", 0), self._winners
+        for column, lanes in self._column_blocks():
+            body = embedding.pool(self._kind, lanes, self._real)
+            self._over_bags(body, matrix, column, *terms, out)
+        return out
+
+    def merge(self, grad: Array) -> tuple[Array | slice, Array]:
+        """Which distinct IDs have a row, and the gradient of each of those rows."""
+        batch, has_row = self.batch, self.rows >= 0
+        chosen: Array | slice = slice(None)
+        starts = batch.starts
+        if has_row.all():
+            places = np.arange(len(has_row), dtype=np.int32)
+        else:
+            chosen = has_row.nonzero()[0]
+            starts = chosen.searchsorted(starts)
+            places = np.full(len(has_row), -1, np.int32)
+            places[chosen] = np.arange(len(chosen), dtype=np.int32)
+        merged = aligned(int(starts[-1]), self._width, self._dtype)
+        self._merge(grad, places, starts, merged)
+        return chosen, merged
+
+    def matrix_gradient(self, grad: Array, length: int) -> Array:
+        """The gradient of each row of a pooled matrix that had this `length`."""
+        merged = aligned(length, self._width, self._dtype)
+        merged.fill(0)
+        self._merge(grad, self.rows.astype(np.int32), np.zeros_like(self.batch.starts), merged)
+        return merged
+
+    def weight_gradient(self, matrix: Array, grad: Array) -> Array:
+        dots = np.zeros(self.batch.size, self._dtype)
+        for column, lanes in self._column_blocks():
+            self._over_bags(embedding.add_dots(lanes), matrix, column, grad, dots)
+        if self._mode != "sum":
+            root = self._mode == "sqrtn"
+            self._over_bags(embedding.through_scales, self._weights, root, self._scales, dots)
+        return dots
+
+    def _merge(self, grad: Array, places: Array, starts: Array, merged: Array) -> None:
+        batch = self.batch
+        for column, lanes in self._column_blocks():
+            parallel.run(
+                embedding.merge(self._kind, lanes, self._real),
+                batch.bags.fields,
+                self._threads,
+                *(batch.bags, batch.inverse, places, starts, grad, column),
+                *(self._weights, self._scales, self._winners, merged),
+            )
+
+    def _column_blocks(self) -> Iterator[tuple[int, int]]:
+        for column in range(0, self._width, MAX_LANES):
+            yield column, min(MAX_LANES, self._width - column)
+
+    def _over_bags(self, body: Callable[..., None], *arguments: object) -> None:
+        if self._count:
+            common = self.batch.bags, self.batch.inverse, self.rows
+            parallel.run(body, self._count, self._threads, *common, *arguments)

@@ -1,0 +1,295 @@
+"""A growing, collision-free table from (field, 64-bit ID) to a row of numbers."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from manyhot.arrays import Array
+from manyhot.kernels.compiler import parallel
+from manyhot.kernels.cpu import index
+from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
+from manyhot.ranks import ALONE, Team
+from manyhot.table.base import MAX_IDS, BaseTable, lay_out
+from manyhot.table.cpu.eviction import coldest
+from manyhot.table.cpu.storage import RowStorage, zeros
+from manyhot.table.entry import Entry
+
+# Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
+_MAX_LOAD = 0.8
+_LOAD_AFTER_GROWTH = 0.535
+# Below this load, which removals can bring about, a slot would cost over 48.
+_MIN_LOAD = 0.5
+_MIN_SLOTS = 64
+_SLOTS_PER_PIECE = 1 << 19
+_BYTES_PER_PIECE = 64 << 20
+_BYTES_IN_CACHE = 256 << 10
+_ANY_WARMTH = np.uint64(2**64 - 1)
+
+
+class Table(BaseTable):
+    """A table in the host's memory. Row numbers index `rows`."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, int],
+        *,
+        dtype: DTypeLike = np.float32,
+        entry: Entry | None = None,
+        max_rows: int | None = None,
+        seed: int = 0,
+        init_std: float = 0.0,
+    ) -> None:
+        super().__init__(columns, entry, max_rows, seed, init_std)
+        self._storage = RowStorage(sum(columns.values()), dtype)
+        self._slots = zeros(_MIN_SLOTS, SLOT)
+        self._sizes = np.zeros(3, np.int64)
+
+    def __len__(self) -> int:
+        return int(self._sizes[ROWS_USED] - self._sizes[HOLES])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.rows.dtype
+
+    @property
+    def waiting(self) -> int:
+        return int(self._sizes[SLOTS_USED]) - len(self)
+
+    @property
+    def nbytes(self) -> int:
+        """Memory in use. Room for future rows takes none until it is written."""
+        return self._slots.nbytes + self.next_row * self._storage.row_bytes
+
+    @property
+    def next_row(self) -> int:
+        """The number that the next new row gets."""
+        return int(self._sizes[ROWS_USED])
+
+    @property
+    def rows(self) -> Array:
+        """The matrix that row numbers index. Valid until the table next changes size."""
+        return self._storage.array
+
+    def find(self, fields: Array, ids: Array) -> Array:
+        rows = np.empty(len(ids), np.int64)
+        index.find(self._slots, fields, ids, rows)
+        return rows
+
+    def admit(self, fields: Array, ids: Array) -> Array:
+        """Treat each occurrence as a lookup of its own: count it and apply the entry rule."""
+        rows = self._admit(fields, ids, 1, None, *self._entry_terms())
+        self.lookups += len(ids)
+        return rows
+
+    def look_up(
+        self,
+        fields: Array,
+        ids: Array,
+        repeats: Array,
+        *,
+        action: int,
+        padding_id: int | None = None,
+        threads: int = 1,
+    ) -> Array:
+        """One lookup of distinct IDs that occur `repeats` (int32) times each.
+
+        `action` is READ, REFRESH or COUNT. Only COUNT admits. The padding ID gives PADDING.
+        """
+        rows = np.empty(len(ids), np.int64)
+        padding = np.array([] if padding_id is None else [padding_id], np.int64)
+        min_count, chance = self._entry_terms()
+        parallel.run(
+            index.touch,
+            len(ids),
+            parallel.threads_for(len(ids) * 16, threads),
+            *(self._slots, fields, ids, repeats, rows, padding, action, self.step, min_count),
+        )
+        if action == index.COUNT:
+            if len(new := (rows == UNDECIDED).nonzero()[0]):
+                if min_count <= 1 and chance == 1 and not self.waiting:
+                    self._make_room(len(new))
+                newcomers = fields[new], ids[new], 0, repeats[new]
+                rows[new] = self._admit(*newcomers, min_count, chance, threads)
+            self.lookups += 1
+        return rows
+
+    def insert(self, fields: Array, ids: Array) -> Array:
+        """Give every ID a row, whatever the entry rule, without counting it."""
+        return self._admit(fields, ids, 0, None, 0, 1.0)
+
+    def remove(self, fields: Array, ids: Array) -> None:
+        """Forget the rows and counters of these IDs."""
+        before = len(self)
+        index.remove(self._slots, self._sizes, fields, ids)
+        self.removals += len(self) != before
+        # Tidying reads the whole index, so it waits until holes cost 1/16, or 8 bytes per ID.
+        holes = int(self._sizes[HOLES])
+        if holes * max(16, self._storage.row_bytes // 8) > self.next_row:
+            taken, moving = zeros(len(self) + 1, np.bool_), zeros(holes + 1, np.int64)
+            index.fill_holes(self._slots, self._sizes, self.rows, taken, moving)
+            self.removals += 1
+            self._storage.resize(len(self))
+        if _MIN_SLOTS < len(self._slots) > self._sizes[SLOTS_USED] / _MIN_LOAD:
+            self._resize_index(int(self._sizes[SLOTS_USED] / 0.6))
+
+    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+        """Forget IDs unseen in the last `idle_steps` steps, and those counted too seldom."""
+        first_step = 0 if idle_steps is None else self.step - idle_steps
+        fields, ids = [], []
+        for admitted in (True, False):
+            for slots in self.slots(admitted=admitted):
+                dropped = (slots["step"] < first_step) | (slots["count"] < (min_count or 0))
+                fields.append(slots["tag"][dropped] - 1)
+                ids.append(slots["id"][dropped])
+        self.remove(np.concatenate(fields), np.concatenate(ids))
+
+    def change_columns(
+        self,
+        columns: Mapping[str, int],
+        initial: Mapping[str, float],
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        spans, initial = lay_out(columns), self._initial_for(columns, initial)
+        storage = RowStorage(sum(columns.values()), dtype or self.rows.dtype, self.next_row)
+        for piece in self._storage.drain(self.next_row):
+            for name, span in spans.items():
+                if name in self.columns:
+                    storage.array[piece, span] = self.rows[piece, self.columns[name]]
+                elif name in initial:
+                    storage.array[piece, span] = initial[name]
+        self._storage, self.columns, self.initial = storage, spans, initial
+
+    def enforce_max_rows(self, team: Team = ALONE) -> None:
+        for admitted, size in ((True, len(self)), (False, self.waiting)):
+            if self.max_rows is not None and (excess := self._excess(team.total(size))):
+                self.remove(*coldest(self._slots, admitted, size, excess, team))
+
+    def slots(self, *, admitted: bool) -> Iterator[Array]:
+        length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
+        for start in range(0, len(self._slots), length):
+            piece = self._slots[start : start + length]
+            out = np.empty_like(piece)
+            yield out[: index.select(piece, admitted, _ANY_WARMTH, out)]
+
+    def read(self, slots: Array, column: str) -> Array:
+        span = self.columns[column]
+        values = np.empty((len(slots), span.stop - span.start), self.rows.dtype)
+        index.gather(self.rows, slots, span.start, values)
+        return values
+
+    def write(self, rows: Array, column: str, values: Array) -> None:
+        self.rows[rows, self.columns[column]] = values
+
+    def reserve(self, rows: int, waiting: int = 0) -> None:
+        if rows + waiting > MAX_IDS:
+            raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+        if rows + waiting > len(self._slots) * _MAX_LOAD:
+            self._resize_index(int((rows + waiting) / 0.6))
+        self.reserve_rows(rows)
+
+    def reserve_rows(self, rows: int) -> None:
+        """Keep `rows` from moving until it has this many."""
+        if rows > len(self.rows):
+            self._storage.resize(rows)
+
+    def restore(self, part: Mapping[str, Array]) -> None:
+        """A column that the part lacks stays zero."""
+        size, first = len(part["id"]), self.next_row
+        shapes = dict.fromkeys(("id", "field", "count", "step"), (size,))
+        present = {name: span for name, span in self.columns.items() if name in part}
+        wanted = shapes | {name: (size, span.stop - span.start) for name, span in present.items()}
+        for name, shape in wanted.items():
+            if part[name].shape != shape:
+                raise ValueError(f"{name!r} has shape {part[name].shape}, not {shape}")
+        slots = np.empty(size, SLOT)
+        slots["id"], slots["tag"] = part["id"], part["field"] + 1
+        slots["count"], slots["step"] = part["count"], part["step"]
+        slots["row"] = np.arange(first, first + size) if present else NO_ROW
+        if size and slots["tag"].min() < 1:
+            raise ValueError("a field is negative")
+
+        new_rows = size if present else 0
+        self.reserve(first + new_rows, self.waiting + size - new_rows)
+        rows, length = self.rows[first : first + new_rows], _BYTES_IN_CACHE // self.rows.strides[0]
+        for start in range(0, new_rows, length + 1):
+            piece = slice(start, start + length + 1)
+            for name, span in present.items():
+                rows[piece, span] = part[name][piece]
+        self._sizes[ROWS_USED] += new_rows
+        added = index.place_all(slots, self._slots)
+        self._sizes[SLOTS_USED] += added
+        if added != size:
+            raise ValueError("an ID occurs twice")
+
+    def _make_room(self, count: int) -> None:
+        """Grow in one go for new IDs that are all sure to get a row."""
+        needed = min(int(self._sizes[SLOTS_USED]) + count, MAX_IDS)
+        if (rows := min(self.next_row + count, MAX_IDS)) > len(self.rows):
+            self._storage.resize(max(rows, len(self.rows) * 5 // 4))
+        if needed > len(self._slots) * _MAX_LOAD:
+            self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
+
+    def _admit(
+        self,
+        fields: Array,
+        ids: Array,
+        increment: int,
+        repeats: Array | None,
+        min_count: int,
+        probability: float,
+        threads: int = 1,
+    ) -> Array:
+        rows = np.empty(len(ids), np.int64)
+        done = 0
+        while True:
+            max_slots = min(int(len(self._slots) * _MAX_LOAD), MAX_IDS)
+            first, first_new = done, self.next_row
+            done += index.admit(
+                self._slots,
+                self._sizes,
+                max_slots,
+                min(len(self.rows), MAX_IDS),
+                fields[done:],
+                ids[done:],
+                rows[done:],
+                self.step,
+                increment,
+                None if repeats is None else repeats[done:],
+                min_count,
+                probability,
+                np.uint64(self.seed % 2**64),
+                self.lookups + (done if repeats is None else 0),
+            )
+            # Before growing, which can fail, so that every admitted ID has a whole row.
+            if self.init_std or self.initial:
+                new = slice(first, done)
+                self._initialise(fields[new], ids[new], rows[new], first_new, threads)
+            if done == len(ids):
+                return rows
+            if self._sizes.max() >= MAX_IDS:
+                raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+            if self._sizes[SLOTS_USED] >= max_slots:
+                self._resize_index(int(max_slots / _LOAD_AFTER_GROWTH))
+            else:
+                self._storage.resize(len(self.rows) * 5 // 4 + 1)
+
+    def _initialise(
+        self, fields: Array, ids: Array, rows: Array, first_new: int, threads: int
+    ) -> None:
+        if self.init_std and self.next_row > first_new:
+            width = next(iter(self.columns.values())).stop
+            parallel.run(
+                index.draw_rows,
+                len(ids),
+                parallel.threads_for((self.next_row - first_new) * width, threads),
+                *(self.rows, fields, ids, rows, first_new, width),
+                *(np.uint64(self.seed % 2**64), self.init_std),
+            )
+        for name, value in self.initial.items():
+            self.rows[first_new : self.next_row, self.columns[name]] = value
+
+    def _resize_index(self, capacity: int) -> None:
+        slots = zeros(max(capacity, _MIN_SLOTS), SLOT)
+        index.place_all(self._slots, slots)
+        self._slots = slots
