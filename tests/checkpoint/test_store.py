@@ -12,7 +12,7 @@ from manyhot.checkpoint import manifest
 from manyhot.checkpoint.part import checksum_of
 from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
 from manyhot.errors import CheckpointError
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import ProbabilityEntry
 
@@ -142,11 +142,11 @@ def test_a_save_waits_for_a_reader(tmp_path):
 
 def test_the_hashes_that_checkpoints_depend_on_never_change():
     fields, ids = np.arange(8, dtype=np.int32) % 2, np.arange(8) - 4 << 30
-    team = Team()
-    team.size = 64
+    ranks = Ranks()
+    ranks.size = 64
     table = Table({"weight": 2}, entry=ProbabilityEntry(0.5), seed=7, init_std=1.0)
     rows = table.admit(fields, ids)
-    assert team.owners(fields, ids).tolist() == [49, 43, 3, 52, 41, 10, 8, 48]
+    assert ranks.owners(fields, ids).tolist() == [49, 43, 3, 52, 41, 10, 8, 48]
     assert rows.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
     assert table.rows[0].tolist() == pytest.approx([0.7411215, 1.1944861])
     assert checksum_of(PART) == "a41bb6c1a62f3aef"

@@ -9,7 +9,7 @@ from distributed.launch import on_ranks
 from distributed.models import assert_alike, batch, build, contents, joined, loss_of, train
 
 import manyhot as mh
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.table.cpu.table import Table
 
 pytest.importorskip("triton")
@@ -27,7 +27,7 @@ def training(folder, backend):
     mh.load(folder, model, optimizer)
     optimizer.zero_grad()
     # Only rank 0 has anything to look up.
-    items, tags = (x[: 5 * (table.placement.team.rank == 0)] for x in batch(1))
+    items, tags = (x[: 5 * (table.placement.ranks.rank == 0)] for x in batch(1))
     loss_of(model, items, tags).backward()
     norm = mh.distributed.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
@@ -45,9 +45,9 @@ def test_shards_on_a_device_train_as_those_on_the_cpu(tmp_path):
 def test_a_device_finds_the_owners_that_the_cpu_finds():
     from manyhot.distributed.device_lookup import owners_of
 
-    team, random = Team(), np.random.default_rng(0)
+    ranks, random = Ranks(), np.random.default_rng(0)
     fields = random.integers(2**24, size=1000, dtype=np.int32)
     ids = random.integers(-(2**63), 2**63 - 1, 1000)
-    for team.size in (1, 3, 64, 1000):
-        found = owners_of(torch.from_numpy(fields), torch.from_numpy(ids), team.size)
-        assert found.tolist() == team.owners(fields, ids).tolist()
+    for ranks.size in (1, 3, 64, 1000):
+        found = owners_of(torch.from_numpy(fields), torch.from_numpy(ids), ranks.size)
+        assert found.tolist() == ranks.owners(fields, ids).tolist()

@@ -26,7 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import manyhot as mh
 from manyhot.distributed.ranks import all_ranks
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.table.cpu.table import Table
 
 
@@ -303,9 +303,9 @@ def test_ranks_agree_on_the_nth_least_of_any_64_bits():
 @pytest.mark.parametrize("step", [1, 8, 2**32, 2**47])
 @pytest.mark.parametrize("size", [2, 3, 8])
 def test_patterned_ids_spread_over_ranks_and_over_each_ranks_slots(step, size):
-    team, fields, ids = Team(), np.zeros(60_000, np.int32), np.arange(60_000) * step
-    team.size = size
-    owners = team.owners(fields, ids)
+    ranks, fields, ids = Ranks(), np.zeros(60_000, np.int32), np.arange(60_000) * step
+    ranks.size = size
+    owners = ranks.owners(fields, ids)
     assert np.abs(np.bincount(owners) * size / len(ids) - 1).max() < 0.05
     table = Table({"weight": 1})
     table.insert(fields[owners == 0], ids[owners == 0])

@@ -30,7 +30,7 @@ def run_command(*arguments):
         return encode(self, cells)
 
     with (
-        mock.patch.object(launch, "launched_team", lambda: contextlib.nullcontext(all_ranks())),
+        mock.patch.object(launch, "launched_ranks", lambda: contextlib.nullcontext(all_ranks())),
         mock.patch.object(Encoder, "encode", counting),
     ):
         return *command(*arguments), sum(encoded)

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from manyhot.checkpoint.store import Checkpoint
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
 
 
-def count_shards(table: BaseTable, team: Team) -> list[list[int]]:
+def count_shards(table: BaseTable, ranks: Ranks) -> list[list[int]]:
     """Each rank's numbers of rows and of waiting IDs, to be saved for `restore_share`."""
-    return team.gather("a save", [len(table), table.waiting])
+    return ranks.gather("a save", [len(table), table.waiting])
 
 
 def restore_share(
@@ -18,14 +18,14 @@ def restore_share(
     group: str,
     sizes: list[list[int]],
     table: Table,
-    team: Team,
+    ranks: Ranks,
     names: Mapping[str, str] | None = None,
 ) -> None:
     """Fill an empty table with this rank's IDs. `names` chooses arrays and renames them.
 
     Ranks own ranges of one hash, so a rank reads only the shards whose range meets its own.
     """
-    shares = [team.share_of(shard, len(sizes)) for shard in range(len(sizes))]
+    shares = [ranks.share_of(shard, len(sizes)) for shard in range(len(sizes))]
     expected = (
         sum(x * n for x, n in zip(shares, kind, strict=True)) for kind in zip(*sizes, strict=True)
     )
@@ -35,6 +35,6 @@ def restore_share(
             if names is not None:
                 part = {names[key]: array for key, array in part.items() if key in names}
             if share < 1:
-                own = team.owners(part["field"], part["id"]) == team.rank
+                own = ranks.owners(part["field"], part["id"]) == ranks.rank
                 part = {key: array[own] for key, array in part.items()}
             table.restore(part)

@@ -20,7 +20,7 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, encode_manifest, read_manifest
 from manyhot.checkpoint.part import Part, read_part, write_durably, write_part
 from manyhot.errors import CheckpointError
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 
 Entries = dict[str, list[dict[str, Any]]]
 Result = TypeVar("Result")
@@ -63,7 +63,7 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def read_checkpoint(directory: Path, team: Team = ALONE) -> Iterator[Checkpoint]:
+def read_checkpoint(directory: Path, ranks: Ranks = SINGLE_PROCESS) -> Iterator[Checkpoint]:
     """Open a checkpoint, and keep a save from replacing it meanwhile."""
     opened: list[Checkpoint] = []
     with contextlib.ExitStack() as stack:
@@ -75,7 +75,7 @@ def read_checkpoint(directory: Path, team: Team = ALONE) -> Iterator[Checkpoint]
             opened.append(Checkpoint(directory))
             return _listed(opened[0]._groups)[:1]
 
-        first_files = team.together("the start of a load", open_it, CheckpointError)
+        first_files = ranks.run_on_all("the start of a load", open_it, CheckpointError)
         if any(name != first_files[0] for name in first_files):
             raise CheckpointError(f"the ranks see different checkpoints in {directory}; {_SHARE}")
         yield opened[0]
@@ -104,22 +104,22 @@ def write_checkpoint(
     groups: Mapping[str, Iterable[Part]],
     *,
     replace: bool,
-    team: Team = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> None:
     """Save atomically: a failure or a kill at any moment leaves the old checkpoint or the new.
 
-    All members of `team` call this, and all raise if one fails. The `state` is that of rank 0,
+    All `ranks` call this, and all raise if one fails. The `state` is that of rank 0,
     which alone locks the folder, deletes files and replaces the manifest.
     """
 
-    def together(stage: str, work: Callable[[], Any], *, leader_only: bool = False) -> list[Any]:
+    def run_on_all(stage: str, work: Callable[[], Any], *, leader_only: bool = False) -> list[Any]:
         def attempt() -> Any:
             try:
-                return None if leader_only and team.rank else work()
+                return None if leader_only and ranks.rank else work()
             except OSError as error:
                 raise CheckpointError(f"cannot save to {directory}: {error}") from None
 
-        return team.together(f"the {stage} of a save", attempt, CheckpointError)
+        return ranks.run_on_all(f"the {stage} of a save", attempt, CheckpointError)
 
     with contextlib.ExitStack() as stack:
 
@@ -136,10 +136,10 @@ def write_checkpoint(
             _commit(directory, prefix, state, written)
             stack.close()
 
-        prefix = together("start", begin, leader_only=True)[0]
-        own = {name: x for name, x in groups.items() if team.rank == 0 or isinstance(x, Shard)}
-        written = together("writing", lambda: _write_parts(directory, prefix, own, team.rank))
-        together("end", finish, leader_only=True)
+        prefix = run_on_all("start", begin, leader_only=True)[0]
+        own = {name: x for name, x in groups.items() if ranks.rank == 0 or isinstance(x, Shard)}
+        written = run_on_all("writing", lambda: _write_parts(directory, prefix, own, ranks.rank))
+        run_on_all("end", finish, leader_only=True)
 
 
 def _write_parts(

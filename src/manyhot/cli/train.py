@@ -182,7 +182,7 @@ def train(
     """Train a model on a log."""
     from manyhot.data.features.declared import Declared
     from manyhot.training import fit as training
-    from manyhot.training.launch import launched_team
+    from manyhot.training.launch import launched_ranks
 
     searches = {"auto", "none"}.intersection(cross or ())
     if len(searches) > 1:
@@ -219,17 +219,17 @@ def train(
         device=device,
     )
     log = open_log(files, *reading)
-    with launched_team() as team, progress_bar(hidden=team.rank > 0) as report:
+    with launched_ranks() as ranks, progress_bar(hidden=ranks.rank > 0) as report:
         summary = training.train(
             log,
             out,
-            replace(plan, team=team),
+            replace(plan, ranks=ranks),
             overwrite=overwrite,
             report=report,
             checkpoint_every=checkpoint_every,
             resume=resume,
         )
-    if team.rank > 0:
+    if ranks.rank > 0:
         return
     if json:
         print_json(summary)

@@ -37,7 +37,7 @@ class ShardedDeviceLookup(DeviceLookup):
         mode: str | None,
         weights: Tensor | None,
     ) -> None:
-        table, ranks, bags = parameter.table, placement.team, bags_of(request)
+        table, ranks, bags = parameter.table, placement.ranks, bags_of(request)
         self._placement, self.unchanged = placement, Unchanged(table)
         self._distinct = distinct = find_distinct(bags.fields, request.ids, request.fields)
         count = int(distinct.in_use)
@@ -74,12 +74,12 @@ class ShardedDeviceLookup(DeviceLookup):
         merged = self._pooling.row_gradient(self._distinct, self._found, grad)
         by_owner = torch.empty_like(merged.values).index_copy_(0, merged.rows, merged.values)
         gradient = self._serving.row_gradient(self._asked, self._own, self._route.there(by_owner))
-        gradient.values *= 1 / self._placement.team.size
+        gradient.values *= 1 / self._placement.ranks.size
         parameter.accumulate(gradient)
 
 
 def owners_of(fields: Tensor, ids: Tensor, ranks: int) -> Tensor:
-    """As `Team.owners`, in signed arithmetic, since torch has little of the unsigned."""
+    """As `Ranks.owners`, in signed arithmetic, since torch has little of the unsigned."""
     bits = _mix((_mix(fields.long() ^ _GOLDEN) + _GOLDEN) ^ ids)
     return _shifted(bits, 32) * ranks >> 32
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyhot.distributed.ranks import all_ranks
-from manyhot.ranks import ALONE
+from manyhot.ranks import SINGLE_PROCESS
 
 _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"})
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
@@ -54,11 +54,11 @@ def clip_grad_norm_(
     grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
     shards = [grad for grad in grads if type(grad) is ShardGradient]
     replicated = [grad for grad in grads if type(grad) is not ShardGradient]
-    team = all_ranks() if shards else ALONE
+    ranks = all_ranks() if shards else SINGLE_PROCESS
     with torch._C.DisableTorchFunctionSubclass():
-        counted = [x for x in (*shards, *(replicated if team.rank == 0 else ())) if x.numel()]
+        counted = [x for x in (*shards, *(replicated if ranks.rank == 0 else ())) if x.numel()]
         own = torch.nn.utils.get_total_norm(counted, order, foreach=foreach)
-    norms = torch.tensor(team.gather("clip_grad_norm_", own.item()), dtype=torch.float64)
+    norms = torch.tensor(ranks.gather("clip_grad_norm_", own.item()), dtype=torch.float64)
     total: Tensor = torch.linalg.vector_norm(norms, order)
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"the total norm of the gradients is {total}, so they cannot be clipped")
@@ -81,8 +81,8 @@ class GradScaler(torch.amp.GradScaler):
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
         with torch._C.DisableTorchFunctionSubclass():
             overflows: dict[torch.device, Tensor] = super()._unscale_grads_(*args, **kwargs)
-        team = all_ranks() if dist.is_initialized() else ALONE
-        if any(team.gather("GradScaler", any(flag.item() for flag in overflows.values()))):
+        ranks = all_ranks() if dist.is_initialized() else SINGLE_PROCESS
+        if any(ranks.gather("GradScaler", any(flag.item() for flag in overflows.values()))):
             for flag in overflows.values():
                 flag.fill_(1)
         return overflows

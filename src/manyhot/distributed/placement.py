@@ -9,7 +9,7 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.distributed.gradients import ShardGradient
-from manyhot.distributed.ranks import Ranks
+from manyhot.distributed.ranks import GlooRanks
 from manyhot.distributed.replicas import Replicas
 from manyhot.distributed.route import LOOKUPS, Route
 from manyhot.kernels.cpu import routing
@@ -24,17 +24,17 @@ from manyhot.table.cpu.pooling import Pooling
 class Sharded(Placement):
     """Each ID's row is on one rank. `name` tells this table from others in errors."""
 
-    team: Ranks
+    ranks: GlooRanks
 
-    def __init__(self, team: Ranks, name: str, replicas: Replicas) -> None:
-        self.team, self.name, self._replicas = team, name, replicas
+    def __init__(self, ranks: GlooRanks, name: str, replicas: Replicas) -> None:
+        self.ranks, self.name, self._replicas = ranks, name, replicas
 
     def find(self, table: EmbeddingTable, batch: Batch, action: int, threads: int) -> Found:
-        places, ends = np.empty(len(batch.ids), np.int64), np.zeros(self.team.size, np.int64)
+        places, ends = np.empty(len(batch.ids), np.int64), np.zeros(self.ranks.size, np.int64)
         keys = np.empty(len(batch.ids), routing.KEY)
         padding = np.array([] if table.padding_id is None else [table.padding_id], np.int64)
         routing.sort_by_owner(batch.fields, batch.ids, batch.repeats, padding, ends, places, keys)
-        route = Route(self.team, f"{LOOKUPS[action]} in {self.name}", np.diff(ends, prepend=0))
+        route = Route(self.ranks, f"{LOOKUPS[action]} in {self.name}", np.diff(ends, prepend=0))
         asked = _merge_requests(route.there(keys[: ends[-1]]), route, batch.bags.fields, threads)
 
         own = super().find(table, asked, action, threads)
@@ -71,8 +71,8 @@ class Sharded(Placement):
         )
 
     def _route(self, occasion: str, fields: Tensor, ids: Tensor) -> tuple[Route, Tensor]:
-        owners = self.team.owners(fields.numpy(force=True), ids.numpy(force=True))
-        route = Route(self.team, occasion, np.bincount(owners, minlength=self.team.size))
+        owners = self.ranks.owners(fields.numpy(force=True), ids.numpy(force=True))
+        route = Route(self.ranks, occasion, np.bincount(owners, minlength=self.ranks.size))
         return route, torch.from_numpy(owners.argsort(kind="stable")).to(ids.device)
 
 
@@ -100,7 +100,7 @@ class _Fetched(Found):
         self._route.confirm(f"the backward of {self._placement.name}")
         arrived = self._route.there(pooling.matrix_gradient(grad, len(self._copies)))
         gradient = self._own.row_gradient(self._serving, arrived)
-        gradient.values *= 1 / self._placement.team.size
+        gradient.values *= 1 / self._placement.ranks.size
         parameter.accumulate(gradient)
 
 

@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 
 from manyhot.arrays import Array
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.table.cpu.storage import aligned
 
 _GREETING = np.dtype([("count", "i8"), ("occasion", "S120")])
 _GUESSES = 256
 
-_known: "weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[dist.ProcessGroup, GlooRanks]" = weakref.WeakKeyDictionary()
 
 
-def all_ranks() -> "Ranks":
+def all_ranks() -> "GlooRanks":
     """The first call after `init_process_group` must be made by every rank."""
     world = dist.group.WORLD
     if world is None:
@@ -27,11 +27,11 @@ def all_ranks() -> "Ranks":
             "torch.distributed.init_process_group()"
         )
     if world not in _known:
-        _known[world] = Ranks(world)
+        _known[world] = GlooRanks(world)
     return _known[world]
 
 
-class Ranks(Team):
+class GlooRanks(Ranks):
     """Exchanges on the CPU have a gloo group of their own, whatever carries dense gradients.
 
     `bytes_sent` counts what has left for other ranks.
@@ -54,7 +54,7 @@ class Ranks(Team):
         sent = np.empty(self.size, _GREETING)
         sent["count"], sent["occasion"] = counts, occasion.encode()
         each = np.ones(self.size, np.int64)
-        heard = self.exchange(sent, each, each)
+        heard = self.all_to_all(sent, each, each)
         if (astray := heard["occasion"] != sent["occasion"]).any():
             other = int(astray.argmax())
             raise RuntimeError(
@@ -65,7 +65,7 @@ class Ranks(Team):
             )
         return heard["count"].copy()
 
-    def exchange(self, values: Array, sent: Array, received: Array) -> Array:
+    def all_to_all(self, values: Array, sent: Array, received: Array) -> Array:
         length, width = int(received.sum()), int(np.prod(values.shape[1:]))
         out = aligned(length, width, values.dtype).reshape(length, *values.shape[1:])
         size = width * values.itemsize
@@ -74,10 +74,12 @@ class Ranks(Team):
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * size
         return out
 
-    def exchange_tensors(self, values: torch.Tensor, sent: Array, received: Array) -> torch.Tensor:
-        """As `exchange`. Tensors on a GPU go by the default group, which there is NCCL's."""
+    def all_to_all_tensors(
+        self, values: torch.Tensor, sent: Array, received: Array
+    ) -> torch.Tensor:
+        """As `all_to_all`. Tensors on a GPU go by the default group, which there is NCCL's."""
         if values.is_cpu:
-            return torch.from_numpy(self.exchange(values.numpy(), sent, received))
+            return torch.from_numpy(self.all_to_all(values.numpy(), sent, received))
         out = values.new_empty(int(received.sum()), *values.shape[1:])
         dist.all_to_all_single(out, values.contiguous(), received.tolist(), sent.tolist())
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * values.nbytes // max(len(values), 1)
@@ -87,10 +89,10 @@ class Ranks(Team):
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         sent = np.full(self.size, len(text))
         received = self.announce(occasion, sent)
-        texts = self.exchange(np.tile(text, self.size), sent, received)
+        texts = self.all_to_all(np.tile(text, self.size), sent, received)
         return [json.loads(x.tobytes()) for x in np.split(texts, received.cumsum()[:-1])]
 
-    def add_up(self, values: Array) -> Array:
+    def all_reduce(self, values: Array) -> Array:
         dist.all_reduce(torch.from_numpy(values), group=self._group)
         return values
 
@@ -103,7 +105,7 @@ class Ranks(Team):
         while low < high:
             guesses = [low + (high - low) * i // (_GUESSES - 1) for i in range(_GUESSES)]
             counts = values.searchsorted(np.array(guesses, values.dtype), side="right")
-            enough = int(self.add_up(counts).searchsorted(n))
+            enough = int(self.all_reduce(counts).searchsorted(n))
             low, high = guesses[enough - 1] + 1 if enough else low, guesses[enough]
         return int(low)
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.distributed.ranks import Ranks
+from manyhot.distributed.ranks import GlooRanks
 from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
 
 LOOKUPS = {READ: "an evaluating lookup", REFRESH: "an uncounted lookup", COUNT: "a lookup"}
@@ -15,7 +15,7 @@ Rows = TypeVar("Rows", Array, Tensor)
 class Route:
     """How many IDs go from this rank to each, and how many come."""
 
-    def __init__(self, ranks: Ranks, occasion: str, sent: Array) -> None:
+    def __init__(self, ranks: GlooRanks, occasion: str, sent: Array) -> None:
         self._ranks, self.sent = ranks, sent
         self.received = ranks.announce(occasion, sent)
 
@@ -31,5 +31,5 @@ class Route:
 
     def _send(self, values: Rows, sent: Array, received: Array) -> Rows:
         if isinstance(values, Tensor):
-            return self._ranks.exchange_tensors(values, sent, received)
-        return self._ranks.exchange(values, sent, received)
+            return self._ranks.all_to_all_tensors(values, sent, received)
+        return self._ranks.all_to_all(values, sent, received)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from manyhot.distributed.placement import Sharded
-from manyhot.distributed.ranks import Ranks, all_ranks
+from manyhot.distributed.ranks import GlooRanks, all_ranks
 from manyhot.distributed.replicas import Replicas
 from manyhot.distributed.route import Route
 from manyhot.nn.parameter import named_tables
@@ -26,7 +26,7 @@ def shard(model: Model, **ddp_options: Any) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
     ranks, tables = all_ranks(), named_tables(model)
-    described = ranks.together("shard", lambda: _describe(model, tables), RuntimeError)
+    described = ranks.run_on_all("shard", lambda: _describe(model, tables), RuntimeError)
     for rank, theirs in enumerate(described):
         if theirs != described[0]:
             raise ValueError(f"rank 0 has the tables {described[0]}, but rank {rank} has {theirs}")
@@ -60,7 +60,7 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable]) -> dict[str, 
     return described
 
 
-def _deal_out(table: EmbeddingTable, ranks: Ranks) -> None:
+def _deal_out(table: EmbeddingTable, ranks: GlooRanks) -> None:
     """Replace each rank's table by its share of rank 0's, seed and counters included."""
     held = table.core
     lengths = [len(held), held.waiting]

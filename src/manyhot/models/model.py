@@ -19,7 +19,7 @@ from manyhot.models.linear.learner import Learner as LinearLearner
 from manyhot.models.linear.sharded import ShardedLearner
 from manyhot.models.settings import Settings
 from manyhot.models.targets import Targets
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.serving.predictor import Scores
 from manyhot.training.options import MODELS
 
@@ -31,7 +31,7 @@ class Learner(Protocol):
 
     settings: Settings
     targets: Targets
-    team: Team
+    ranks: Ranks
 
     def learn(
         self,
@@ -66,7 +66,7 @@ class Model:
         self, directory: Path, *, overwrite: bool = False, run: Mapping[str, Any] | None = None
     ) -> int:
         """Returns the number of non-zero linear weights, counted on the way out."""
-        nonzero, team = [], self.learner.team
+        nonzero, ranks = [], self.learner.ranks
 
         def counted(parts: Iterable[Part]) -> Iterator[Part]:
             for part in parts:
@@ -75,8 +75,10 @@ class Model:
 
         with self.packed() as (state, groups):
             groups = {x: Shard(counted(y)) if x == "table" else y for x, y in groups.items()}
-            write_checkpoint(directory, state | {"run": run}, groups, replace=overwrite, team=team)
-        return team.total(sum(nonzero))
+            write_checkpoint(
+                directory, state | {"run": run}, groups, replace=overwrite, ranks=ranks
+            )
+        return ranks.total(sum(nonzero))
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[Packed]:
@@ -127,22 +129,25 @@ def check_trainable(checkpoint: Checkpoint) -> None:
         )
 
 
-def linear_type(team: Team) -> type[LinearLearner]:
-    return LinearLearner if team.size == 1 else ShardedLearner
+def linear_type(ranks: Ranks) -> type[LinearLearner]:
+    return LinearLearner if ranks.size == 1 else ShardedLearner
 
 
 def restore(
-    saved: Checkpoint | Snapshot, device: str, settings: Settings | None = None, team: Team = ALONE
+    saved: Checkpoint | Snapshot,
+    device: str,
+    settings: Settings | None = None,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Model:
     checkpoint, state = cast(Checkpoint, saved), saved.state
     settings = settings or Settings(**state["learner"]["settings"])
     learner: Learner
     if state["model"] == "linear":
-        learner = linear_type(team).load(checkpoint, settings, team)
+        learner = linear_type(ranks).load(checkpoint, settings, ranks)
     else:
         from manyhot.models.deep.learner import DeepLearner  # Only deep models need torch.
 
-        learner = DeepLearner.load(checkpoint, settings, device, team)
+        learner = DeepLearner.load(checkpoint, settings, device, ranks)
     schema = Schema.from_json(state["schema"])
     return Model(state["model"], schema, learner, state["rows"], list(state["curve"]))
 

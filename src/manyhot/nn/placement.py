@@ -8,7 +8,7 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import COUNT, NO_ROW
 from manyhot.nn.replay import is_replay
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.batch import Batch
 from manyhot.table.cpu.gradient import RowGradient
@@ -64,7 +64,7 @@ class Found(Unchanged):
 class Placement:
     """The steps of a table's work that would involve other processes."""
 
-    team: Team = ALONE
+    ranks: Ranks = SINGLE_PROCESS
 
     def find(self, table: "EmbeddingTable", batch: Batch, action: int, threads: int) -> Found:
         core, keys = table.on_host(), (batch.fields, batch.ids, batch.repeats)
@@ -82,7 +82,7 @@ class Placement:
         return DeviceLookup(*terms)
 
     def to_owners(self, fields: Tensor, ids: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
-        """Of the IDs that the team names, and their `values`, those that belong here."""
+        """Of the IDs that the ranks name, and their `values`, those that belong here."""
         return fields, ids, *values
 
     def ask_owners(
@@ -92,7 +92,7 @@ class Placement:
         return answer(fields, ids)
 
     def end_step(self, core: BaseTable) -> None:
-        core.end_step(self.team)
+        core.end_step(self.ranks)
 
     def show(self, grad: Tensor) -> Tensor:
         """What the table's parameter gives as its `grad`."""

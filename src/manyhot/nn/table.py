@@ -18,7 +18,7 @@ from manyhot.nn.inputs import any_ids, whole_number
 from manyhot.nn.placement import Placement
 from manyhot.nn.replay import LookupLog
 from manyhot.ops.backend import uses_triton
-from manyhot.ranks import ALONE
+from manyhot.ranks import SINGLE_PROCESS
 from manyhot.table import snapshot
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
@@ -229,7 +229,7 @@ class EmbeddingTable:
         with self.lock:
             if not uses_triton(device):
                 self._adopt(self.on_host())
-            elif self.placement.team is ALONE:
+            elif self.placement.ranks is SINGLE_PROCESS:
                 self._adopt(_copy_to(device, self.core))
             else:
                 raise ValueError(f"move a table to {device} before it is sharded")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
-from manyhot.saving.packing import packed, team_of, unpack
+from manyhot.saving.packing import packed, ranks_of, unpack
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
@@ -20,7 +20,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
     its own rows, and rank 0 the rest.
     """
     with packed(model, *optimizers) as (state, groups):
-        write_checkpoint(Path(path), state, groups, replace=True, team=team_of(model))
+        write_checkpoint(Path(path), state, groups, replace=True, ranks=ranks_of(model))
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
@@ -31,5 +31,5 @@ def load(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
 
     For a sharded model every rank calls this, whatever the number of ranks that saved.
     """
-    with read_checkpoint(Path(path), team_of(model)) as checkpoint:
+    with read_checkpoint(Path(path), ranks_of(model)) as checkpoint:
         unpack(checkpoint, model, *optimizers)

@@ -18,7 +18,7 @@ from manyhot.errors import CheckpointError
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import EmbeddingTable, tables_left_out
 from manyhot.optim.optimizer import Optimizer
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.saving.tree import decode, encode
 from manyhot.table.cpu.table import Table
 from manyhot.table.state import State
@@ -27,10 +27,10 @@ _KIND = "torch module"
 _KEYS = ("id", "field", "count", "step", "weight")
 
 
-def team_of(model: nn.Module) -> Team:
+def ranks_of(model: nn.Module) -> Ranks:
     """The processes that must save and load this model together."""
-    teams = (table.placement.team for table in named_tables(_uncompiled(model)).values())
-    return next((team for team in teams if team is not ALONE), ALONE)
+    teams = (table.placement.ranks for table in named_tables(_uncompiled(model)).values())
+    return next((ranks for ranks in teams if ranks is not SINGLE_PROCESS), SINGLE_PROCESS)
 
 
 @contextlib.contextmanager
@@ -83,7 +83,7 @@ def unpack(checkpoint: Checkpoint, model: nn.Module, *optimizers: Any) -> None:
     with tables_left_out():
         before = [optimizer.state_dict() for optimizer in optimizers]
         try:
-            team_of(model).together("the end of a load", read, CheckpointError)
+            ranks_of(model).run_on_all("the end of a load", read, CheckpointError)
         except BaseException as error:
             for optimizer, saved in zip(optimizers, before, strict=True):
                 optimizer.load_state_dict(saved)
@@ -105,10 +105,10 @@ def _pack_table(
         if table.states.has_state(table.core, optimizer):
             columns = table.states.claim(table.core, optimizer, states)
             saved_names |= {column: f"{number}.{x}" for x, column in columns.items()}
-    team, parts = table.placement.team, _renamed(table.core.parts(saved_names), saved_names)
+    ranks, parts = table.placement.ranks, _renamed(table.core.parts(saved_names), saved_names)
     layout = {"dim": table.dim, "columns": list(saved_names.values())}
-    state = table.clock() | layout | {"shards": count_shards(table.core, team)}
-    return state, parts if team is ALONE else Shard(parts)
+    state = table.clock() | layout | {"shards": count_shards(table.core, ranks)}
+    return state, parts if ranks is SINGLE_PROCESS else Shard(parts)
 
 
 def _check_fit(
@@ -147,7 +147,7 @@ def _read_table(
     if lacking := names.keys() - set(saved["columns"]):
         raise ValueError(f"{name} lacks the state {', '.join(sorted(lacking))}")
     kept = {key: key for key in _KEYS} | names
-    restore_share(checkpoint, f"table {name}", saved["shards"], core, table.placement.team, kept)
+    restore_share(checkpoint, f"table {name}", saved["shards"], core, table.placement.ranks, kept)
     return core
 
 

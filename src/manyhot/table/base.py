@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 
 MAX_IDS = 2**31 - 1
@@ -80,7 +80,7 @@ class BaseTable(ABC):
         """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
 
     @abstractmethod
-    def enforce_max_rows(self, team: Team = ALONE) -> None:
+    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
         """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
 
     @abstractmethod
@@ -99,9 +99,9 @@ class BaseTable(ABC):
     def widths(self) -> dict[str, int]:
         return {name: span.stop - span.start for name, span in self.columns.items()}
 
-    def end_step(self, team: Team = ALONE) -> None:
+    def end_step(self, ranks: Ranks = SINGLE_PROCESS) -> None:
         """Enforce `max_rows` and move the clock by which IDs age."""
-        self.enforce_max_rows(team)
+        self.enforce_max_rows(ranks)
         self.step += 1
 
     def parts(self, columns: Collection[str] | None = None) -> Iterator[dict[str, Array]]:

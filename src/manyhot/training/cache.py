@@ -27,16 +27,18 @@ class _Pile:
     tickets: list[Ticket] = field(default_factory=list)
     size: int = 0
 
-    def add(self, batch: Batch, ranks: Array) -> None:
+    def add(self, batch: Batch, priorities: Array) -> None:
         self.size += _size(batch)
         fields = batch.fields.astype(np.min_scalar_type(batch.fields.max(initial=0)))
         values = batch.values[:1] if (batch.values == batch.values[:1]).all() else batch.values
-        self.tickets.append(self.spool.put((replace(batch, fields=fields, values=values), ranks)))
+        self.tickets.append(
+            self.spool.put((replace(batch, fields=fields, values=values), priorities))
+        )
 
     def pieces(self) -> Iterator[Ranked]:
-        for batch, ranks in map(self.spool.get, self.tickets):
+        for batch, priorities in map(self.spool.get, self.tickets):
             values = np.broadcast_to(batch.values, batch.ids.shape)
-            yield replace(batch, fields=batch.fields.astype(np.int32), values=values), ranks
+            yield replace(batch, fields=batch.fields.astype(np.int32), values=values), priorities
 
 
 class RowCache:
@@ -76,12 +78,12 @@ class RowCache:
     def read(
         self, number: int = 0, wanted: Callable[[Array], Array] | None = None
     ) -> Iterator[Batch]:
-        """The pass of this `number`, over the rows whose ranks are `wanted`."""
+        """The pass of this `number`, over the rows whose priorities are `wanted`."""
         random = None if self._seed is None else np.random.default_rng([self._seed, 1, number])
         order = range(len(self._piles)) if random is None else random.permutation(len(self._piles))
         loads = (_joined(list(self._piles[place].pieces())) for place in order)
-        for batch, ranks in [self._whole] if self._whole else loads:
-            chosen = np.arange(len(batch)) if wanted is None else np.flatnonzero(wanted(ranks))
+        for batch, priorities in [self._whole] if self._whole else loads:
+            chosen = np.arange(len(batch)) if wanted is None else np.flatnonzero(wanted(priorities))
             if random is not None:
                 random.shuffle(chosen)
             step = max(len(batch) * _BATCH_FEATURES // max(len(batch.ids), _BATCH_FEATURES), 1)
@@ -89,20 +91,20 @@ class RowCache:
                 yield batch.take(chosen[start : start + step])
 
     def _counted(self, rows: Iterable[Ranked]) -> Iterator[Ranked]:
-        for batch, ranks in rows:
+        for batch, priorities in rows:
             self.rows += len(batch)
             # The copy lets go of the reader's far larger buffers.
-            yield Batch.join([batch]), ranks
+            yield Batch.join([batch]), priorities
 
 
 def _deal(loads: Iterable[Ranked], piles: list[_Pile], random: np.random.Generator) -> list[_Pile]:
-    for batch, ranks in loads:
+    for batch, priorities in loads:
         numbers = (random.random(len(batch)) * len(piles)).astype(np.int32)
         ends = np.bincount(numbers, minlength=len(piles)).cumsum()
         shares = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
         for pile, chosen in zip(piles, shares, strict=True):
             if len(chosen):
-                pile.add(batch.take(chosen), ranks[chosen])
+                pile.add(batch.take(chosen), priorities[chosen])
     return [pile for pile in piles if pile.tickets]
 
 
@@ -122,9 +124,9 @@ def _in_loads(pieces: Iterable[Ranked]) -> Iterator[Ranked]:
 def _joined(pieces: list[Ranked]) -> Ranked:
     """Empties the list, so that the rows are not held twice."""
     batches: Sequence[Batch] = [batch for batch, _ in pieces]
-    ranks = np.concatenate([ranks for _, ranks in pieces])
+    priorities = np.concatenate([priorities for _, priorities in pieces])
     pieces.clear()
-    return Batch.join(batches), ranks
+    return Batch.join(batches), priorities
 
 
 def _preceded(first: list[Ranked], rest: Iterator[Ranked]) -> Iterator[Ranked]:

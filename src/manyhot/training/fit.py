@@ -35,7 +35,7 @@ def train(
         start is not None and start.exists() and out.exists() and out.samefile(start)
     )
     logs = [log] if training.valid is None else [log, training.valid]
-    if training.team.size > 1 and any(log.is_stream for log in logs):
+    if training.ranks.size > 1 and any(log.is_stream for log in logs):
         raise InputError("several ranks cannot share a stream; name files")
     checkpoints = Checkpoints(log, out, training, checkpoint_every, resume=resume)
     if (summary := checkpoints.finished(overwrite=replace)) is not None:
@@ -67,7 +67,7 @@ def fit(
     saving = {"save": checkpoints.save, "save_every": checkpoints.every} if checkpoints else {}
     run = Run(origin, training, report, overlap=log.threads > 1, **saving)  # type: ignore[arg-type]
     resumed = checkpoints.load() if checkpoints else None
-    feed, split, alone = Feed(log, training, origin), None, training.team.size == 1
+    feed, split, alone = Feed(log, training, origin), None, training.ranks.size == 1
 
     validates = training.valid is not None or training.hold_out_for(origin.kind) is not None
     one_pass = not validates and training.epochs in (None, 1)
@@ -119,7 +119,7 @@ def _summary(state: RunState, feed: Feed, split: Split | None, *, shuffled: bool
         "epochs": 1 if split is None else place.best_at // split.training_rows,
         "valid": valid and valid | place.best_metrics,
         **model.learner.sizes(),
-        "ranks": model.learner.team.size,
+        "ranks": model.learner.ranks.size,
         "shuffled": shuffled,
         "grouped_by_label": feed.order.is_grouped and not shuffled,
         "label": model.schema.label,

@@ -1,7 +1,7 @@
 """Choose the rows that judge a model instead of training it.
 
-Each row gets a rank as it streams past, and the highest ranks are held out. So the choice needs
-no count of the rows beforehand, and rows of one rank stay together.
+Each row gets a priority as it streams past, and the highest are held out. So the choice needs no
+count of the rows beforehand, and rows of one priority stay together.
 """
 
 import numpy as np
@@ -42,18 +42,18 @@ class HoldOut:
         self._highest = np.empty(0)
 
     def rank(self, cells: Cells, kept: Array) -> Array:
-        """The ranks of the rows `kept`, which are the next to be trained on."""
+        """The priorities of the rows `kept`, which are the next to be trained on."""
         if self._kind == "random":
-            ranks = self._random.random(len(kept))
+            priorities = self._random.random(len(kept))
         elif self._column is None:
-            ranks = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
+            priorities = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
         else:
-            ranks = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
+            priorities = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
         self._rows += len(kept)
-        self._highest = np.concatenate([self._highest, ranks])
+        self._highest = np.concatenate([self._highest, priorities])
         if len(self._highest) > 2 * MAX_ROWS:
             self._highest = np.partition(self._highest, -MAX_ROWS)[-MAX_ROWS:]
-        return ranks
+        return priorities
 
     def threshold(self) -> float:
         """The lowest rank that is held out."""
@@ -75,11 +75,11 @@ class HoldOut:
     def _by_time(self, cells: Cells) -> Array:
         """A row with no time is never held out."""
         assert self._column is not None
-        kinds, ranks, _ = cells.numbers(self._column)
+        kinds, priorities, _ = cells.numbers(self._column)
         is_number = ((kinds == INTEGER) | (kinds == DECIMAL)) & (not self._holds_times)
         if not is_number.all():
-            ranks = np.where(is_number, ranks, self._times.seconds(cells))
-        return np.where(np.isnan(ranks), -np.inf, ranks)
+            priorities = np.where(is_number, priorities, self._times.seconds(cells))
+        return np.where(np.isnan(priorities), -np.inf, priorities)
 
     def _by_group(self, cells: Cells) -> Array:
         assert self._column is not None

@@ -8,7 +8,7 @@ from typing import Any
 from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
 from manyhot.errors import InputError
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.training.hold_out import parse_hold_out
 
 MODELS = ("linear", "fm", "deepfm", "dcn", "din")
@@ -35,7 +35,7 @@ class Training:
     sampled_at: float = 1.0
     device: str = "cpu"
     partial: bool = False  # The log is one batch of many: by default one pass, in its own order.
-    team: Team = field(default=ALONE, repr=False)  # The processes that train together.
+    ranks: Ranks = field(default=SINGLE_PROCESS, repr=False)  # The processes that train together.
 
     def __post_init__(self) -> None:
         if self.model not in (None, *MODELS):
@@ -51,7 +51,7 @@ class Training:
         for option, rate in ("negative-rate", self.negative_rate), ("sampled-at", self.sampled_at):
             if not 1e-9 <= rate <= 1:
                 raise InputError(f"--{option} must be above 0 and at most 1, not {rate}")
-        if self.team.size > 1 and self.device != "cpu":
+        if self.ranks.size > 1 and self.device != "cpu":
             raise InputError("several ranks train on the CPU only; drop --device")
 
     @property

@@ -16,7 +16,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.data.selection import Selection
-from manyhot.ranks import Team
+from manyhot.ranks import Ranks
 from manyhot.training.hold_out import HoldOut
 
 # The field of the one feature that stands in for those of another rank's row.
@@ -29,16 +29,16 @@ _NO_ROWS = Batch(np.zeros(1, "i8"), *(np.empty(0, kind) for kind in ("i4", "i8",
 class Portion(Log):
     """One rank's rows: whole files where those divide evenly enough, or else every n-th row."""
 
-    def __init__(self, log: Log, team: Team, *, keep_order: bool) -> None:
+    def __init__(self, log: Log, ranks: Ranks, *, keep_order: bool) -> None:
         log._begun = None
         vars(self).update(vars(log))
-        self._rank, self._stride = team.rank, team.size
-        loads, own = [0] * team.size, []
+        self._rank, self._stride = ranks.rank, ranks.size
+        loads, own = [0] * ranks.size, []
         for place in sorted(range(len(log.sources)), key=lambda i: -log.sources[i].size):
             rank = loads.index(min(loads))
             loads[rank] += log.sources[place].size
-            own += [place] * (rank == team.rank)
-        if not keep_order and max(loads) * team.size <= _MOST_OVER_FAIR * sum(loads):
+            own += [place] * (rank == ranks.rank)
+        if not keep_order and max(loads) * ranks.size <= _MOST_OVER_FAIR * sum(loads):
             self.sources = [log.sources[place] for place in sorted(own)]
             self._rank, self._stride = 0, 1
 
@@ -54,36 +54,36 @@ class Portion(Log):
 class SharedHoldOut(HoldOut):
     """It holds out the highest rows of all ranks, once each has ranked its own."""
 
-    def __init__(self, text: str, schema: Schema, seed: int, team: Team) -> None:
+    def __init__(self, text: str, schema: Schema, seed: int, ranks: Ranks) -> None:
         super().__init__(text, schema, seed)
-        self._team, self._by_place = team, text == "time"
-        if team.rank:
-            self._random = np.random.default_rng([seed % 2**64, 2, team.rank])
+        self._ranks, self._by_place = ranks, text == "time"
+        if ranks.rank:
+            self._random = np.random.default_rng([seed % 2**64, 2, ranks.rank])
 
     def rank(self, cells: Cells, kept: Array) -> Array:
         return self._among_all(super().rank(cells, kept))
 
     def threshold(self) -> float:
-        self._rows = self._team.total(self._rows)
-        self._highest = self._team.join("the hold-out", self._among_all(self._highest))
+        self._rows = self._ranks.total(self._rows)
+        self._highest = self._ranks.all_gather("the hold-out", self._among_all(self._highest))
         return super().threshold()
 
-    def _among_all(self, ranks: Array) -> Array:
-        return ranks * self._team.size + self._team.rank if self._by_place else ranks
+    def _among_all(self, priorities: Array) -> Array:
+        return priorities * self._ranks.size + self._ranks.rank if self._by_place else priorities
 
 
 def in_common(
-    batches: Iterable[Batch], counts: Sequence[int], team: Team, *, features: bool = False
+    batches: Iterable[Batch], counts: Sequence[int], ranks: Ranks, *, features: bool = False
 ) -> Iterator[Batch]:
     """All ranks' rows, of which rank r has `counts[r]`, mixed so that all run out together.
 
     Rows that were dealt in turn come in their first order. With `features`, every rank gets all.
     """
-    if team.size == 1:
+    if ranks.size == 1:
         yield from batches
         return
-    rows, pieces = RowStream(batches), -(-sum(counts) // (_ROWS_PER_RANK * team.size))
-    starts = [0] * team.size
+    rows, pieces = RowStream(batches), -(-sum(counts) // (_ROWS_PER_RANK * ranks.size))
+    starts = [0] * ranks.size
     for piece in range(1, pieces + 1):
         # Row i of n has the place (i + 1/2) / n, and this piece ends at `piece / pieces`.
         ends = [(2 * piece * count + pieces - 1) // (2 * pieces) for count in counts]
@@ -91,9 +91,9 @@ def in_common(
             (np.arange(start, end) + 0.5) / max(count, 1)
             for start, end, count in zip(starts, ends, counts, strict=True)
         ]
-        own = rows.next(len(places[team.rank])) or _NO_ROWS
-        before = sum(map(len, places[: team.rank]))
-        yield _with_others(own, before, team, features).take(_order(places))
+        own = rows.next(len(places[ranks.rank])) or _NO_ROWS
+        before = sum(map(len, places[: ranks.rank]))
+        yield _with_others(own, before, ranks, features).take(_order(places))
         starts = ends
 
 
@@ -109,14 +109,14 @@ def _order(places: list[Array]) -> Array:
     return np.concatenate(places).argsort(kind="stable")
 
 
-def _with_others(own: Batch, before: int, team: Team, features: bool) -> Batch:
+def _with_others(own: Batch, before: int, ranks: Ranks, features: bool) -> Batch:
     """All ranks' rows, rank after rank. Earlier ranks have `before` rows."""
     lengths = np.diff(own.offsets) if features else np.ones(len(own))
-    rows = team.join("the next rows", np.stack([own.labels, own.weights, lengths], 1))
+    rows = ranks.all_gather("the next rows", np.stack([own.labels, own.weights, lengths], 1))
     labels, weights, lengths = rows[:, 0], rows[:, 1], rows[:, 2].astype(np.int64)
     columns = own.fields, own.ids, own.values
     if features:
-        fields, ids, values = (team.join("a sample", column) for column in columns)
+        fields, ids, values = (ranks.all_gather("a sample", column) for column in columns)
     else:
         lengths[before : before + len(own)] = np.diff(own.offsets)
         margins = before, len(rows) - before - len(own)

@@ -40,22 +40,22 @@ class Checkpoints:
             )
         self.every, self._resume = every, resume
         self._out, self._folder, self._device = out, out / FOLDER, training.device
-        self._team = training.team
+        self._ranks = training.ranks
         options = replace(training, valid=None, device="cpu", start_from=None)
         files = [Path(source.path) for log in logs if not log.is_stream for source in log.sources]
 
         def content() -> str | None:
             # Reading every byte is worth its time only where a training may be resumed.
-            wanted = (every or resume) and self._team.rank == 0
+            wanted = (every or resume) and self._ranks.rank == 0
             return _digest([*map(_checksum, files)]) if wanted else None
 
         command = {
             "options": _digest([options, log._text, training.start_from is None, len(log.sources)]),
             "stamps": _digest([(x.stat().st_size, x.stat().st_mtime_ns) for x in files]),
             "content": content(),
-            "ranks": self._team.size,
+            "ranks": self._ranks.size,
         }
-        self.command: dict[str, Any] = self._team.gather("the command", command)[0]
+        self.command: dict[str, Any] = self._ranks.gather("the command", command)[0]
         start = training.start_from
         self._start = start and _digest(read_manifest(start)["groups"])
 
@@ -65,7 +65,7 @@ class Checkpoints:
             return None
         run = read_manifest(self._out)["state"].get("run")
         if run and (change := self._change(run["command"])) is None:
-            leftover = self._team.rank == 0 and self._saved_run()
+            leftover = self._ranks.rank == 0 and self._saved_run()
             if leftover and not self._change(leftover["command"]):
                 self.delete()
             return dict(run["summary"])
@@ -97,14 +97,14 @@ class Checkpoints:
     def load(self) -> RunState | None:
         if not (self._resume and (run := self._saved_run())):
             return None
-        with read_checkpoint(self._folder, self._team) as checkpoint:
-            model, best = restore(checkpoint, self._device, team=self._team), None
+        with read_checkpoint(self._folder, self._ranks) as checkpoint:
+            model, best = restore(checkpoint, self._device, ranks=self._ranks), None
             metrics = metrics_for(model.schema.loss)
             vars(metrics).update(run["metrics"], **next(checkpoint.parts("metrics")))
             if run["best"]:
                 groups: dict[str, Iterable[Part]] = {}
                 for name, sharded in run["best_groups"].items():
-                    parts = checkpoint.parts(f"best {name}", self._team.rank if sharded else 0)
+                    parts = checkpoint.parts(f"best {name}", self._ranks.rank if sharded else 0)
                     groups[name] = Shard(parts) if sharded else parts
                 best = Snapshot(run["best"], groups)
         return RunState(model, Place(**run["place"]), Curve(metrics, **run["curve"]), best)
@@ -130,11 +130,13 @@ class Checkpoints:
         with state.model.packed() as (saved, groups):
             saved |= {"unfinished": run, "curve": state.curve.points}
             saved["rows"] = state.model.learner.targets.rows
-            write_checkpoint(self._folder, saved, {**groups, **own}, replace=True, team=self._team)
+            write_checkpoint(
+                self._folder, saved, {**groups, **own}, replace=True, ranks=self._ranks
+            )
 
     def delete(self) -> None:
         """Only an unfinished training's own files go, and the folder if that empties it."""
-        if self._team.rank == 0 and (self._saved_run() or (self.every and self._folder.is_dir())):
+        if self._ranks.rank == 0 and (self._saved_run() or (self.every and self._folder.is_dir())):
             (self._folder / MANIFEST).unlink(missing_ok=True)
             for path in self._folder.iterdir():
                 if OUR_FILE.fullmatch(path.name):

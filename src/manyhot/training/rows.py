@@ -71,7 +71,7 @@ class Feed:
         order = self._order
         own = [self.rows, self.skipped, self.kept, order.is_grouped, order.is_sorted]
         own += order.counts if isinstance(order, LabelOrder) else []
-        totals = self._training.team.add_up(np.array(own, np.int64)).tolist()
+        totals = self._training.ranks.all_reduce(np.array(own, np.int64)).tolist()
         self.rows, self.skipped, self.kept, grouped, in_order, *counts = totals
         self.order = _OrderOfAll(counts, grouped > 0, in_order > 0)
 
@@ -110,13 +110,13 @@ class Split:
         self.schema = origin.schema
         self._pairs: list[Pair] = []
         self.hold_out = training.hold_out_for(origin.kind)
-        seed, team, ranker = origin.settings.seed, training.team, None
-        self._team, self._keep_order = team, not shuffle or self.hold_out == "time"
+        seed, ranks, ranker = origin.settings.seed, training.ranks, None
+        self._ranks, self._keep_order = ranks, not shuffle or self.hold_out == "time"
         if self.hold_out is not None:
-            ranker = SharedHoldOut(self.hold_out, self.schema, seed, team)
-        self._cache = self._cached(feed, ranker, seed + team.rank if shuffle else None)
+            ranker = SharedHoldOut(self.hold_out, self.schema, seed, ranks)
+        self._cache = self._cached(feed, ranker, seed + ranks.rank if shuffle else None)
         feed.check_both_labels()
-        self.all_rows, held_rows = team.total(self._cache.rows), 0
+        self.all_rows, held_rows = ranks.total(self._cache.rows), 0
         if not self.all_rows:
             raise InputError(f"--negative-rate left no row of {feed.log.name} to learn from")
         self._threshold, self._valid = np.inf, None
@@ -129,27 +129,27 @@ class Split:
         elif ranker and self.all_rows >= (1 if training.hold_out else _LEAST_ROWS_TO_SPLIT):
             self._threshold = ranker.threshold()
             self.valid_negative_rate *= training.negative_rate
-            held = self._cache.read(0, lambda ranks: ranks >= self._threshold)
+            held = self._cache.read(0, lambda priorities: priorities >= self._threshold)
             self._valid = RowCache(((batch, np.zeros(len(batch))) for batch in held), None)
-            if team.total(held_rows := self._valid.rows) == self.all_rows:
+            if ranks.total(held_rows := self._valid.rows) == self.all_rows:
                 raise ranker.nothing_left()
         own = self._cache.rows, self._cache.rows - held_rows, self._valid.rows if self._valid else 0
-        counts = zip(*team.gather("the numbers of rows", own), strict=True)
+        counts = zip(*ranks.gather("the numbers of rows", own), strict=True)
         self._all_counts, self._training_counts, self._valid_counts = counts
         self.training_rows, self.valid_rows = sum(self._training_counts), sum(self._valid_counts)
 
     def training(self, number: int, *, features: bool = False) -> Iterator[Batch]:
         """The pass of this `number` over the rows that are not held out."""
-        own = self._read(number, lambda ranks: ranks < self._threshold)
-        return in_common(own, self._training_counts, self._team, features=features)
+        own = self._read(number, lambda priorities: priorities < self._threshold)
+        return in_common(own, self._training_counts, self._ranks, features=features)
 
     def everything(self, number: int) -> Iterator[Batch]:
-        return in_common(self._read(number, None), self._all_counts, self._team)
+        return in_common(self._read(number, None), self._all_counts, self._ranks)
 
     def valid(self, _: int = 0, *, features: bool = False) -> Iterator[Batch]:
         assert self._valid is not None
         own = map(self._crossed, self._valid.read())
-        return in_common(own, self._valid_counts, self._team, features=features)
+        return in_common(own, self._valid_counts, self._ranks, features=features)
 
     def sample(self) -> Batch:
         """The first rows to learn, the same on every rank."""
@@ -167,7 +167,7 @@ class Split:
 
         pairs = find_crosses(self.schema, samples[0], samples[1], self._origin.settings, tick)
         # Hosts of different makes may round differently.
-        self._pairs = [(a, b) for a, b in self._team.gather("the crosses", pairs)[0]]
+        self._pairs = [(a, b) for a, b in self._ranks.gather("the crosses", pairs)[0]]
         names = self.schema.names
         found = ((names[a], names[b]) for a, b in self._pairs)
         self.schema = replace(self.schema, crosses=(*self.schema.crosses, *found))
@@ -180,11 +180,11 @@ class Split:
         return with_crosses(batch, self._origin.schema, self._pairs)
 
     def _cached(self, feed: Feed, ranker: HoldOut | None, seed: int | None) -> RowCache:
-        if self._team.size > 1:
-            feed.log = Portion(feed.log, self._team, keep_order=self._keep_order)
+        if self._ranks.size > 1:
+            feed.log = Portion(feed.log, self._ranks, keep_order=self._keep_order)
         caches: list[RowCache] = []
         rows = self._announced(feed, ranker)
-        self._team.together("reading", lambda: caches.append(RowCache(rows, seed)), InputError)
+        self._ranks.run_on_all("reading", lambda: caches.append(RowCache(rows, seed)), InputError)
         feed.add_up()
         return caches[0]
 

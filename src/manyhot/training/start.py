@@ -51,7 +51,7 @@ class Origin:
 
     def model(self, schema: Schema, sample: Callable[[], Batch], *, again: bool = False) -> Model:
         """The model before its first row. With `again`, it can be asked for once more."""
-        start, device, team = self._start, self._training.device, self._training.team
+        start, device, ranks = self._start, self._training.device, self._training.ranks
         if isinstance(start, Model) and (again or start.learner.settings != self.settings):
             start = self._start = Snapshot.of(start)
         if isinstance(start, Model):
@@ -59,8 +59,8 @@ class Origin:
         elif start is not None:
             model = restore(start, device, self.settings)
         elif self._training.start_from is not None:
-            with read_checkpoint(self._training.start_from, team) as checkpoint:
-                model = restore(checkpoint, device, self.settings, team)
+            with read_checkpoint(self._training.start_from, ranks) as checkpoint:
+                model = restore(checkpoint, device, self.settings, ranks)
         else:
             model = Model(self.kind, schema, self._new_learner(schema, sample))
         model.learner.targets.negative_rate = (
@@ -69,12 +69,12 @@ class Origin:
         return model
 
     def _new_learner(self, schema: Schema, sample: Callable[[], Batch]) -> Learner:
-        device, team = self._training.device, self._training.team
+        device, ranks = self._training.device, self._training.ranks
         if self.kind == "linear":
-            return linear_type(team)(self.settings, squared=schema.loss == "squared", team=team)
+            return linear_type(ranks)(self.settings, squared=schema.loss == "squared", ranks=ranks)
         from manyhot.models.deep.learner import DeepLearner  # Only deep models need torch.
 
-        return DeepLearner.new(self.kind, schema, self.settings, sample(), device, team)
+        return DeepLearner.new(self.kind, schema, self.settings, sample(), device, ranks)
 
     def _check_model_options(self) -> None:
         device = self._training.device

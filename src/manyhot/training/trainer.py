@@ -104,8 +104,8 @@ class Run:
             if anew or place.best_at < place.done:
                 del state.model  # Two tables at once would double the peak memory.
                 best, state.best = state.best, None
-                device, team = self._training.device, self._training.team
-                state.model = restore(best, device, team=team) if best else start(again=False)
+                device, ranks = self._training.device, self._training.ranks
+                state.model = restore(best, device, ranks=ranks) if best else start(again=False)
             place.stage, place.done, state.best = REFIT if anew else TOP_UP, 0, None
         if anew:
             self._passes(split.everything, split.all_rows, place.best_at // size * split.all_rows)

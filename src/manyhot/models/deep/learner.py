@@ -33,7 +33,7 @@ from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
 from manyhot.nn.parameter import split_parameters
 from manyhot.nn.table import tables_left_out
 from manyhot.ragged import Ragged
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.saving.packing import packed, unpack
 
 MODELS: dict[str, type[WideAndDeep]] = {"fm": FM, "deepfm": DeepFM, "dcn": DCN, "din": DIN}
@@ -52,11 +52,11 @@ class DeepLearner:
         settings: Settings,
         targets: Targets,
         device: str,
-        team: Team,
+        ranks: Ranks,
         rates: tuple[float, float, float] = (0.0, 0.0, 1.0),
     ) -> None:
         self.shape, self.settings, self.targets, self.ages = dict(shape), settings, targets, Ages()
-        self.kind, self.team = kind, team
+        self.kind, self.ranks = kind, ranks
         self.device = find_device(device)
         # The caller's own random numbers are left as they were.
         with torch.random.fork_rng(devices=[]):
@@ -67,7 +67,7 @@ class DeepLearner:
                 max_rows=settings.max_rows,
                 hashed_weights=settings.hashed_weights,
             ).to(self.device, torch.float32)
-        if team.size > 1:
+        if ranks.size > 1:
             shard(self.module)
         self.optimizers = optimizers_for(self.module, *rates)
         self.optimizers[0].param_groups[0]["l1"] = settings.l1
@@ -84,7 +84,7 @@ class DeepLearner:
         settings: Settings,
         sample: Batch,
         device: str,
-        team: Team = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> "DeepLearner":
         """The first rows, in `sample`, settle the rates."""
         shape: dict[str, Any] = {"fields": len(schema.field_names), "dim": settings.dim or 8}
@@ -98,9 +98,9 @@ class DeepLearner:
             settings = replace(settings, history=schema.names[history], item=schema.names[item])
         squared = schema.loss == "squared"
         row_size = float(np.abs(sample.values).sum(dtype=np.float64)) / len(sample)
-        rates = team.gather("the rates", (*best_lane(sample, squared=squared), row_size))[0]
+        rates = ranks.gather("the rates", (*best_lane(sample, squared=squared), row_size))[0]
         settings = replace(settings, dim=shape["dim"])
-        return DeepLearner(kind, shape, settings, Targets(squared), device, team, rates)
+        return DeepLearner(kind, shape, settings, Targets(squared), device, ranks, rates)
 
     def learn(
         self,
@@ -171,7 +171,7 @@ class DeepLearner:
             "embeddings": sum(len(table) for table in self.tables.values() if table is not wide),
             "memory_bytes": sum(x.nbytes for x in (*self.tables.values(), *dense)),
         }
-        return {name: self.team.total(size) for name, size in own.items()}
+        return {name: self.ranks.total(size) for name, size in own.items()}
 
     def nonzero_weights(self, part: Part) -> int:
         return int(np.count_nonzero(part["weight"]))
@@ -193,7 +193,7 @@ class DeepLearner:
                 "shape": self.shape,
                 "targets": asdict(self.targets),
                 "ages": asdict(self.ages),
-                "tables": {name: self.team.total(len(x)) for name, x in self.tables.items()},
+                "tables": {name: self.ranks.total(len(x)) for name, x in self.tables.items()},
                 "torch": torch_state,
             }
             yield (
@@ -203,11 +203,11 @@ class DeepLearner:
 
     @staticmethod
     def load(
-        checkpoint: Checkpoint, settings: Settings, device: str, team: Team = ALONE
+        checkpoint: Checkpoint, settings: Settings, device: str, ranks: Ranks = SINGLE_PROCESS
     ) -> "DeepLearner":
         kind, state = checkpoint.state["model"], checkpoint.state["learner"]
         learner = DeepLearner(
-            kind, state["shape"], settings, Targets(**state["targets"]), device, team
+            kind, state["shape"], settings, Targets(**state["targets"]), device, ranks
         )
         learner.ages = Ages.load(state["ages"])
         torch_part: Any = _TorchPart(checkpoint, state["torch"])
@@ -241,7 +241,7 @@ class DeepLearner:
             outputs: Tensor = self.module(*self._inputs(rows))
             return outputs
 
-        return run(batch) if self.team.size == 1 else run_shared(run, batch, self.team)
+        return run(batch) if self.ranks.size == 1 else run_shared(run, batch, self.ranks)
 
     def _inputs(self, batch: Batch) -> tuple[Ragged, Tensor | None]:
         fields = self.module.fields

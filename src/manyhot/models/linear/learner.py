@@ -31,7 +31,7 @@ from manyhot.models.linear.lanes import LANES, learn_kernel
 from manyhot.models.linear.scorer import LiveScorer, fold
 from manyhot.models.settings import Settings
 from manyhot.models.targets import Scaled, Targets
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.cpu.table import Table
 
 # With a small beta an ID's first step is a full one; with a large one, rare IDs stay near zero.
@@ -47,8 +47,10 @@ _BATCHES_AHEAD = 3
 class Learner:
     """The result depends on the examples and their order, never on how they are batched."""
 
-    def __init__(self, settings: Settings, *, squared: bool = False, team: Team = ALONE) -> None:
-        self.settings, self.team = settings, team
+    def __init__(
+        self, settings: Settings, *, squared: bool = False, ranks: Ranks = SINGLE_PROCESS
+    ) -> None:
+        self.settings, self.ranks = settings, ranks
         self.targets, self.ages = Targets(squared), Ages()
         columns = ["weight", "accumulator", "linear"][: 2 + (settings.l1 > 0)]
         self.table = Table(
@@ -66,7 +68,7 @@ class Learner:
         self._blend = PRIOR.copy()
         self._blend_system = np.zeros((TERMS, TERMS + 1))
         # Ranks learn in batches, whose steps wander less, and no rank holds all the hot IDs.
-        self._hot = HotIds(active=team.size == 1)
+        self._hot = HotIds(active=ranks.size == 1)
         self._learn = _kernel(settings.l1 > 0)
 
     def learn(
@@ -121,7 +123,7 @@ class Learner:
 
     def finish(self) -> None:
         """Bring the table within its bounds, at the end of a log."""
-        self.table.enforce_max_rows(self.team)
+        self.table.enforce_max_rows(self.ranks)
         if idle_rows := self.settings.forget_after:
             self._end_step()
             if (first_step := self.ages.sweep(idle_rows, self.targets.rows)) is not None:
@@ -130,7 +132,7 @@ class Learner:
     def sizes(self) -> dict[str, int]:
         table = self.table
         own = {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
-        return {name: self.team.total(size) for name, size in own.items()}
+        return {name: self.ranks.total(size) for name, size in own.items()}
 
     def nonzero_weights(self, part: Part) -> int:
         """In a part of the table, whose lanes come to one weight per ID."""
@@ -139,7 +141,7 @@ class Learner:
     @contextlib.contextmanager
     def packed(self) -> Iterator[tuple[dict[str, Any], Mapping[str, Iterable[Part]]]]:
         """The state and the groups of a checkpoint."""
-        shards = count_shards(self.table, self.team)
+        shards = count_shards(self.table, self.ranks)
         state = {
             "settings": vars(self.settings),
             "targets": asdict(self.targets),
@@ -160,15 +162,17 @@ class Learner:
         )
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, settings: Settings, team: Team = ALONE) -> "Learner":
-        learner, state = cls(settings, team=team), checkpoint.state["learner"]
+    def load(
+        cls, checkpoint: Checkpoint, settings: Settings, ranks: Ranks = SINGLE_PROCESS
+    ) -> "Learner":
+        learner, state = cls(settings, ranks=ranks), checkpoint.state["learner"]
         learner.targets, learner.ages = Targets(**state["targets"]), Ages.load(state["ages"])
         (dense,) = checkpoint.parts("dense")
         learner._lanes[:], learner._bias[:] = dense["lanes"], dense["bias"]
         learner._blend[:], learner._blend_system[:] = dense["blend"], dense["blend_system"]
         learner._hot.restore(checkpoint.parts("hot"))
         learner.table.step, learner.table.lookups = state["step"], state["lookups"]
-        restore_share(checkpoint, "table", state["shards"], learner.table, team)
+        restore_share(checkpoint, "table", state["shards"], learner.table, ranks)
         return learner
 
     def _dense(self) -> dict[str, Array]:
@@ -179,7 +183,7 @@ class Learner:
         return lanes | output | {"blend_system": self._blend_system}
 
     def _end_step(self) -> None:
-        self.table.end_step(self.team)
+        self.table.end_step(self.ranks)
         self.ages.mark(self.targets.rows, self.table.step)
 
     def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:

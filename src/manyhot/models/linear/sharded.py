@@ -66,7 +66,7 @@ class ShardedLearner(Learner):
         errors = (found - scaled.labels[:, None]) * scaled.weights[:, None]
         chosen, grads = pooling.merge(errors)
         touched = self.table.rows[pooling.rows[chosen]]
-        sizes = self.team.add_up(np.abs(batch.values).sum(dtype=np.float64, keepdims=True))
+        sizes = self.ranks.all_reduce(np.abs(batch.values).sum(dtype=np.float64, keepdims=True))
         # Few, large steps mend an overshoot slowly, so rates shrink faster than in one process.
         rate = self._lanes[0] * (WIDEST / max(np.float32(sizes[0] / len(batch)), WIDEST)) ** 2
         self._apply(touched, grads, rate)
@@ -79,7 +79,7 @@ class ShardedLearner(Learner):
         distinct = find_distinct(rows, uneven_bags(batch.offsets, 1, len(rows)), 1)
         matrix = self.table.rows
         pooling = Pooling(distinct, distinct.ids, "sum", batch.values, LANES, matrix.dtype, 1)
-        return self.team.add_up(pooling.pool(matrix)) + self._bias[0], pooling
+        return self.ranks.all_reduce(pooling.pool(matrix)) + self._bias[0], pooling
 
     def _apply(self, rows: Array, grads: Array, rate: Array) -> None:
         weight, accumulator, linear = (
@@ -91,15 +91,17 @@ class ShardedLearner(Learner):
     def _owned(self, batch: Batch) -> Batch:
         """The same examples, each with those of its features whose IDs this rank owns."""
         here = np.flatnonzero(batch.fields != ELSEWHERE)
-        owners = self.team.owners(batch.fields[here], batch.ids[here])
+        owners = self.ranks.owners(batch.fields[here], batch.ids[here])
         # NumPy sorts narrow integers in linear time.
-        order = here[owners.astype(np.min_scalar_type(self.team.size)).argsort(kind="stable")]
+        order = here[owners.astype(np.min_scalar_type(self.ranks.size)).argsort(kind="stable")]
         features = np.empty(len(order), _FEATURE)
         columns = batch.ids, batch.fields, batch.examples, batch.values
         for name, column in zip(_FEATURE.names or (), columns, strict=True):
             features[name] = column[order]
-        sent = np.bincount(owners, minlength=self.team.size)
-        features = self.team.exchange(features, sent, self.team.announce("linear features", sent))
+        sent = np.bincount(owners, minlength=self.ranks.size)
+        features = self.ranks.all_to_all(
+            features, sent, self.ranks.announce("linear features", sent)
+        )
         order = features["example"].argsort(kind="stable")
         offsets = np.append(0, np.bincount(features["example"], minlength=len(batch)).cumsum())
         fields, ids, values = (features[name][order] for name in ("field", "id", "value"))

@@ -9,7 +9,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import index
 from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.base import MAX_IDS, BaseTable, lay_out
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.cpu.storage import RowStorage, zeros
@@ -160,10 +160,10 @@ class Table(BaseTable):
                     storage.array[piece, span] = initial[name]
         self._storage, self.columns, self.initial = storage, spans, initial
 
-    def enforce_max_rows(self, team: Team = ALONE) -> None:
+    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
         for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if self.max_rows is not None and (excess := self._excess(team.total(size))):
-                self.remove(*coldest(self._slots, admitted, size, excess, team))
+            if self.max_rows is not None and (excess := self._excess(ranks.total(size))):
+                self.remove(*coldest(self._slots, admitted, size, excess, ranks))
 
     def slots(self, *, admitted: bool) -> Iterator[Array]:
         length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)

@@ -12,7 +12,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import COUNT, NO_ROW, SLOT
 from manyhot.kernels.gpu import index
 from manyhot.kernels.gpu.distinct import Distinct, find_distinct
-from manyhot.ranks import ALONE, Team
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.base import MAX_IDS, BaseTable, lay_out
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.gpu import eviction
@@ -112,15 +112,15 @@ class DeviceTable(BaseTable):
         first_step = 0 if idle_steps is None else self.step - idle_steps
         self._drop(eviction.idle_or_rare(self._slots, first_step, min_count or 0))
 
-    def enforce_max_rows(self, team: Team = ALONE) -> None:
+    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
         for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if self.max_rows is None or not (excess := self._excess(team.total(size))):
+            if self.max_rows is None or not (excess := self._excess(ranks.total(size))):
                 continue
-            if team is ALONE:
+            if ranks is SINGLE_PROCESS:
                 self._drop_places(eviction.coldest(self._slots, admitted, excess))
             else:
                 slots = np.concatenate(list(self.slots(admitted=admitted)))
-                self.remove(*map(self._uploaded, coldest(slots, admitted, size, excess, team)))
+                self.remove(*map(self._uploaded, coldest(slots, admitted, size, excess, ranks)))
 
     def change_columns(
         self,
