@@ -36,9 +36,7 @@ def make():
     for operator in (aten.index_put_.default, aten.index_add_.default):
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
     # torch assigns `data` between the CPU and CUDA, but not to a device of this kind.
-    parameter._set_data = lambda old, new: torch._C._swap_tensor_impl(
-        old, new.detach().requires_grad_(old.requires_grad)
-    )
+    parameter.replace_data = _swap_data
     backend._GPU_TYPE = "mock"
     interpret = InterpretedFunction.run
 
@@ -49,6 +47,11 @@ def make():
 
     InterpretedFunction.run = run
     return torch.device("mock:0")
+
+
+def _swap_data(old, new):
+    with torch._C.DisableTorchFunctionSubclass():
+        torch._C._swap_tensor_impl(old, new.detach().requires_grad_(old.requires_grad))
 
 
 def _is_mock(x):

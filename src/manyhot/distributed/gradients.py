@@ -10,9 +10,14 @@ from torch import Tensor
 
 from manyhot.distributed.ranks import all_ranks
 from manyhot.ranks import SINGLE_PROCESS
+from manyhot.torch_internals import (
+    FOREACH_NORM,
+    FOREACH_UNSCALE,
+    GradScalerWithVote,
+    as_plain_tensors,
+)
 
-_NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"})
-_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
+_NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", FOREACH_NORM})
 
 
 class ShardGradient(Tensor):
@@ -23,13 +28,13 @@ class ShardGradient(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = func.__name__
-        if name in _NORMS or name == _UNSCALING:
+        if name in _NORMS or name == FOREACH_UNSCALE:
             raise RuntimeError(
                 "this gradient covers one rank's rows of a sharded table, so torch's own clipping "
                 "and GradScaler would let the ranks drift apart; use "
                 "mh.distributed.clip_grad_norm_ and mh.distributed.GradScaler"
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             result = func(*args, **(kwargs or {}))
         is_alias = name == "detach" or func == Tensor.data.__get__  # type: ignore[attr-defined]
         return result.as_subclass(cls) if is_alias else result
@@ -55,7 +60,7 @@ def clip_grad_norm_(
     shards = [grad for grad in grads if type(grad) is ShardGradient]
     replicated = [grad for grad in grads if type(grad) is not ShardGradient]
     ranks = all_ranks() if shards else SINGLE_PROCESS
-    with torch._C.DisableTorchFunctionSubclass():
+    with as_plain_tensors():
         counted = [x for x in (*shards, *(replicated if ranks.rank == 0 else ())) if x.numel()]
         own = torch.nn.utils.get_total_norm(counted, order, foreach=foreach)
     norms = torch.tensor(ranks.gather("clip_grad_norm_", own.item()), dtype=torch.float64)
@@ -68,7 +73,7 @@ def clip_grad_norm_(
     return total
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(GradScalerWithVote):
     """As `torch.amp.GradScaler`, but an overflow on one rank makes all ranks skip the step.
 
     `device` defaults to the accelerator if there is one, and otherwise to the CPU.
@@ -78,11 +83,6 @@ class GradScaler(torch.amp.GradScaler):
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         super().__init__(device or (accelerator.type if accelerator else "cpu"), *args, **kwargs)
 
-    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
-        with torch._C.DisableTorchFunctionSubclass():
-            overflows: dict[torch.device, Tensor] = super()._unscale_grads_(*args, **kwargs)
+    def _agree_on_overflow(self, found_here: bool) -> bool:
         ranks = all_ranks() if dist.is_initialized() else SINGLE_PROCESS
-        if any(ranks.gather("GradScaler", any(flag.item() for flag in overflows.values()))):
-            for flag in overflows.values():
-                flag.fill_(1)
-        return overflows
+        return any(ranks.gather("GradScaler", found_here))

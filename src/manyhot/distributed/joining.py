@@ -3,9 +3,9 @@
 import secrets
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 
@@ -17,16 +17,16 @@ def init_process_group(backend: str = "gloo", timeout: timedelta = timedelta(min
     """
     store, rank, size = next(rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
-    fresh = PrefixStore(_name_attempt(store, rank, size, timeout), store)
+    fresh = dist.PrefixStore(_name_attempt(store, rank, size, timeout), store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, timeout=timeout, store=fresh, rank=rank, world_size=size)
 
 
-def _name_attempt(store: Store, rank: int, size: int, timeout: timedelta) -> str:
+def _name_attempt(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """Rank 0's token, which each rank gets in answer to its own. Hosts count restarts apart."""
     token = f"manyhot/{secrets.token_hex(8)}"
     if rank:
         store.set(f"manyhot/asks/{rank}", token)
-        name = store.get(f"{token}/answer").decode()
+        name: str = store.get(f"{token}/answer").decode()
         store.add(f"{name}/heard", 1)
         return name
     deadline = time.monotonic() + timeout.total_seconds()

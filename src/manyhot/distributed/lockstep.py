@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from manyhot.distributed.ranks import all_ranks
 from manyhot.ragged import Ragged
+from manyhot.torch_internals import map_leaves
 
 Batch = TypeVar("Batch")
 _ENDED: Any = object()
@@ -32,17 +32,13 @@ def in_lockstep(batches: Iterable[Batch], *, empty: Batch | None = None) -> Iter
         if not going_on.any():
             return
         if is_first and empty is None:
-            emptied = [None if batch is _ENDED else tree_map(_emptied, batch, is_leaf=_is_ragged)]
+            emptied = [None if batch is _ENDED else map_leaves(_emptied, batch)]
             if not going_on.all():
                 # A rank with no batch at all cannot know what one looks like.
                 dist.broadcast_object_list(emptied, int(going_on.argmax()))
             (empty,) = emptied
         is_first = False
         yield empty if batch is _ENDED else batch  # type: ignore[misc]
-
-
-def _is_ragged(value: Any) -> bool:
-    return isinstance(value, Ragged)
 
 
 def _emptied(value: Any) -> Any:

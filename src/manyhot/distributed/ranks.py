@@ -11,6 +11,7 @@ import torch.distributed as dist
 from manyhot.arrays import Array
 from manyhot.ranks import Ranks
 from manyhot.table.cpu.storage import aligned
+from manyhot.torch_internals import timeout_of
 
 _GREETING = np.dtype([("count", "i8"), ("occasion", "S120")])
 _GUESSES = 256
@@ -40,7 +41,7 @@ class GlooRanks(Ranks):
     def __init__(self, world: dist.ProcessGroup) -> None:
         self.rank, self.size = world.rank(), world.size()
         self.bytes_sent = 0
-        timeout = world._get_backend(world._device_types[0]).options._timeout
+        timeout = timeout_of(world)
         # Held weakly, so that `destroy_process_group` closes it.
         self._held = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
 

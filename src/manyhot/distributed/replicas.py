@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from manyhot.nn.parameter import TableParameter, split_parameters
+from manyhot.torch_internals import hide_from_ddp
 
 
 class Replicas:
@@ -28,7 +29,7 @@ class Replicas:
         inner = _Inner(model, model.forward)
         named = inner.named_parameters(remove_duplicate=False)
         tables = [name for name, parameter in named if type(parameter) is TableParameter]
-        inner._ddp_params_and_buffers_to_ignore = tables  # type: ignore[assignment]
+        hide_from_ddp(inner, tables)
         self._ddp = DistributedDataParallel(inner, **options)
         model.forward = self._forward
         self._expected = False

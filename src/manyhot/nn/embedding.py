@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from manyhot.nn import inputs
 from manyhot.nn.lookup import look_up
@@ -16,15 +16,15 @@ from manyhot.nn.table import (
     STATE_KEYS,
     TABLES_LEFT_OUT,
     EmbeddingTable,
-    outside_graphs,
 )
 from manyhot.ragged import Ragged
 from manyhot.table.cpu.pooling import CHOICES, MODES
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
 
 
-class _TableLayer(nn.Module):
+class _TableLayer(OpaqueWeightModule):
     """A module around one table: its settings, its type and its place in `state_dict`."""
 
     def __init__(
@@ -86,64 +86,32 @@ class _TableLayer(nn.Module):
             raise TypeError("a growing table's weight cannot be replaced; use layer.table.set")
         super().__setattr__(name, value)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        moved = fn(torch.zeros(1, dtype=self.table.dtype, device=self.table.device))
+    def _convert_weight(self, convert: Callable[[Tensor], Tensor]) -> None:
+        moved = convert(torch.zeros(1, dtype=self.table.dtype, device=self.table.device))
         _check_dtype(moved.dtype)
         if moved.is_cpu and moved.untyped_storage().is_shared():
             raise RuntimeError("a growing table cannot be shared between processes")
         if (moved.dtype, moved.device) != (self.table.dtype, self.table.device):
             self.weight.convert(moved.dtype, moved.device)
-        # The base class serves whatever else a subclass has added.
-        weight, self._parameters["weight"] = self.weight, None
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._parameters["weight"] = weight
-        return self
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        own: dict[str, Any] = {}
-        super()._save_to_state_dict(own, prefix, keep_vars=True)
-        del own[prefix + "weight"]
-        for key, value in own.items():
-            detach = isinstance(value, Tensor) and not keep_vars
-            destination[key] = value.detach() if detach else value
-        if not TABLES_LEFT_OUT.get():
-            for name, value in self.table.state_dict().items():
-                destination[f"{prefix}table.{name}"] = value
+    def _save_weight(self, prefix: str) -> dict[str, Any]:
+        if TABLES_LEFT_OUT.get():
+            return {}
+        return {f"{prefix}table.{name}": value for name, value in self.table.state_dict().items()}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_weight(self, state: dict[str, Any], prefix: str) -> list[str]:
         keys = {name: f"{prefix}table.{name}" for name in STATE_KEYS}
-        rest = dict(state_dict)
-        saved = {name: rest.pop(key) for name, key in keys.items() if key in rest}
-        if rest.pop(prefix + "weight", None) is not None:
-            unexpected_keys.append(prefix + "weight")
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        if prefix + "weight" in missing_keys:
-            missing_keys.remove(prefix + "weight")
+        saved = {name: state.pop(key) for name, key in keys.items() if key in state}
         lacking = [key for name, key in keys.items() if name not in saved]
         if not saved:
-            missing_keys.extend([] if TABLES_LEFT_OUT.get() else lacking)
-        elif lacking:
-            error_msgs.append(f"cannot load {prefix}table without {', '.join(lacking)}")
-        else:
-            try:
-                self.table.load_state_dict(saved)
-            except ValueError as error:
-                error_msgs.append(f"cannot load {prefix}table: {error}")
+            return [] if TABLES_LEFT_OUT.get() else lacking
+        if lacking:
+            raise ValueError(f"cannot load {prefix}table without {', '.join(lacking)}")
+        try:
+            self.table.load_state_dict(saved)
+        except ValueError as error:
+            raise ValueError(f"cannot load {prefix}table: {error}") from None
+        return []
 
 
 class DynamicEmbedding(_TableLayer):

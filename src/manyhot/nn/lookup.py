@@ -11,10 +11,10 @@ from manyhot.nn.inputs import Request
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.replay import is_replay
 from manyhot.nn.supervision import note_unheld
-from manyhot.nn.table import outside_graphs
 from manyhot.table.cpu.batch import even_bags, find_distinct, uneven_bags
 from manyhot.table.cpu.pooling import Pooling
 from manyhot.table.cpu.table import Table
+from manyhot.torch_internals import backward_reaches, backward_retains_graph, outside_graphs
 
 
 def look_up(
@@ -115,11 +115,9 @@ class _Lookup(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 weights_grad = lookup.weight_gradient(incoming)
             # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
-            if ctx.needs_input_grad[0] and torch._C._will_engine_execute_node(
-                ctx.next_functions[0][0]
-            ):
+            if ctx.needs_input_grad[0] and backward_reaches(ctx.next_functions[0][0]):
                 lookup.backward(ctx.parameter, incoming)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_retains_graph():
             del ctx.lookup
         witness_grad = torch.zeros((), device="cpu") if ctx.needs_input_grad[2] else None
         return None, weights_grad, witness_grad, None, None

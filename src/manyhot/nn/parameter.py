@@ -10,16 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from manyhot.nn.supervision import note_unheld, supervise_steps
-from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable, outside_graphs
+from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable
 from manyhot.table.cpu.gradient import RowGradient, add_up
 from manyhot.table.cpu.table import Table
+from manyhot.torch_internals import (
+    as_plain_tensors,
+    graph_break_error,
+    make_leaf,
+    outside_graphs,
+    replace_data,
+    times_written,
+)
 
 if TYPE_CHECKING:
     from manyhot.table.gpu.gradient import DeviceGradient
 
 Gradient: TypeAlias = "RowGradient | DeviceGradient"
 
-_set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _HARMLESS_METHODS = frozenset(
     {"__hash__", "__len__", "__dir__", "requires_grad_", "size", "dim", "ndimension", "stride"}
@@ -42,7 +49,7 @@ class TableParameter(nn.Parameter):
     _shown: Tensor | None
 
     def __new__(cls, table: EmbeddingTable, requires_grad: bool = True) -> "TableParameter":
-        self = Tensor._make_subclass(cls, _stand_in(table), requires_grad)
+        self = make_leaf(cls, _stand_in(table), requires_grad)
         self.table, self.optimizers = table, weakref.WeakSet()
         self._parts, self._shown = [], None
         return self
@@ -63,7 +70,7 @@ class TableParameter(nn.Parameter):
             allowed = name in _HARMLESS_METHODS or only_a_model
         if not allowed:
             _refuse(name)
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
     @property
@@ -119,8 +126,7 @@ class TableParameter(nn.Parameter):
                 self.table.core.change_columns(self.table.core.widths, {}, NUMPY_TYPES[dtype])
                 self.table.core.removals += 1
             self._parts, self._shown = [self._moved(pending)] if pending else [], None
-            with torch._C.DisableTorchFunctionSubclass():
-                _set_data(self, _stand_in(self.table))
+            replace_data(self, _stand_in(self.table))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TableParameter({self.table!r}, requires_grad={self.requires_grad})"
@@ -161,7 +167,7 @@ class TableParameter(nn.Parameter):
 
     def _drop_if_zeroed(self) -> None:
         """`zero_grad(set_to_none=False)` does no more than zero the tensor that `grad` showed."""
-        if self._shown is not None and self._shown._version:
+        if self._shown is not None and times_written(self._shown):
             values = self._parts[0].values
             if not values[:16].any() and not values.any():
                 self.grad = None
@@ -196,7 +202,7 @@ def _stand_in(table: EmbeddingTable) -> Tensor:
 def _refuse(operation: str) -> NoReturn:
     # The compiler probes whatever code names, as in `layer.table`. On this error it breaks the
     # graph and runs that code as it stands.
-    error = torch._dynamo.exc.Unsupported if torch.compiler.is_compiling() else RuntimeError
+    error = graph_break_error if torch.compiler.is_compiling() else RuntimeError
     raise error(
         f"{operation} cannot be used on a growing table's parameter, which holds no values. "
         "To initialise rows, pass init_std or call layer.table.set. To train or decay them, use an "

@@ -4,12 +4,14 @@ from collections import deque
 
 import torch
 
+from manyhot.torch_internals import is_in_backward, next_node_number, running_node_number
+
 _MAX_REMEMBERED = 4096
 
 
 def is_replay() -> bool:
     """Checkpointing runs a forward pass again in the middle of backward."""
-    return torch._C._current_graph_task_id() != -1
+    return is_in_backward()
 
 
 class LookupLog:
@@ -25,14 +27,14 @@ class LookupLog:
 
     def add(self, fingerprint: object, next_row: int) -> None:
         # Reentrant checkpointing makes its node first, and then runs forward without gradients.
-        node_number = torch._C._autograd._get_sequence_nr() - (not torch.is_grad_enabled())
+        node_number = next_node_number() - (not torch.is_grad_enabled())
         self._entries.append((fingerprint, node_number, next_row))
 
     def first_hidden_row(self, fingerprint: object) -> int | None:
         """From the last such lookup before the node whose backward is now running."""
-        node = torch._C._current_autograd_node()
+        node = running_node_number()
         for logged, node_number, next_row in reversed(self._entries):
-            if node is not None and node_number <= node._sequence_nr() and logged == fingerprint:
+            if node is not None and node_number <= node and logged == fingerprint:
                 return next_row
         return None
 

@@ -13,6 +13,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from manyhot.torch_internals import next_node_number
+
 # Autograd numbers its nodes as each thread makes them, which serves as a clock.
 Moment = tuple[int, int]
 
@@ -82,4 +84,4 @@ def _missed(optimizer: Optimizer) -> str | None:
 
 
 def _now() -> Moment:
-    return threading.get_ident(), torch._C._autograd._get_sequence_nr()
+    return threading.get_ident(), next_node_number()

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
@@ -24,6 +23,7 @@ from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import Entry
 from manyhot.table.state import RowStates
+from manyhot.torch_internals import outside_graphs
 
 if TYPE_CHECKING:
     from manyhot.table.gpu.table import DeviceTable
@@ -32,9 +32,6 @@ _CLOCK = ("num_fields", "seed", "step", "lookups")
 STATE_KEYS = (*snapshot.NAMES, *_CLOCK)
 _CPU = torch.device("cpu")
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
-
-# Unlike `torch.compiler.disable`, this does not import the compiler along with the module.
-outside_graphs = _disable_dynamo
 
 # While this is set, `state_dict` and `load_state_dict` pass over tables.
 TABLES_LEFT_OUT = contextvars.ContextVar("tables_left_out", default=False)

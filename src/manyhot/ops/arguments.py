@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from manyhot.ragged.checks import FLOAT_TYPES, check_tensor
+from manyhot.torch_internals import has_tangent
 
 
 def check_floats(**tensors: Any) -> None:
@@ -23,7 +23,7 @@ def check_floats(**tensors: Any) -> None:
 
 def check_no_tangent(name: str, x: Tensor) -> None:
     """A registered operator would drop the tangent silently."""
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:  # type: ignore[no-untyped-call]
+    if has_tangent(x):
         raise ValueError(f"{name} has a tangent, but manyhot has no forward-mode derivatives")
 
 

@@ -12,6 +12,7 @@ from manyhot.ops.arguments import as_int64, check_one_device, is_number, pack_nu
 from manyhot.ops.backend import launch
 from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient, traced
 from manyhot.ragged.checks import FLOAT_TYPES, INDEX_TYPES, check_range, check_tensor
+from manyhot.torch_internals import base_of
 
 # An operator takes no function, so it finds its rule and the rule's argument names here.
 _RULES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {}
@@ -80,8 +81,8 @@ def _call(key: str, arguments: dict[str, Any]) -> None:
     written = _written_names(key, absent, numbers)
     if torch.compiler.is_compiling():
         # A graph keeps two views of one tensor together only if it takes both for written.
-        bases = [_base(arrays[name].tensor) for name in written]
-        written = tuple(n for n, x in arrays.items() if any(_base(x.tensor) is b for b in bases))
+        bases = [base_of(arrays[name].tensor) for name in written]
+        written = tuple(n for n, x in arrays.items() if any(base_of(x.tensor) is b for b in bases))
     kinds = ""
     for name in arguments:
         kind = _ABSENT if name in absent else _NUMBER if name in numbers else _READ
@@ -95,10 +96,6 @@ def _call(key: str, arguments: dict[str, Any]) -> None:
         [x.indices for x in arrays.values() if x.indices is not None],
         pack_numbers([arguments[name] for name in numbers]),
     )
-
-
-def _base(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

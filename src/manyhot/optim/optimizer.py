@@ -10,12 +10,13 @@ from torch.optim.optimizer import ParamsT
 
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_step
-from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle, outside_graphs
+from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle
 from manyhot.optim import dense
 from manyhot.table.cpu.gradient import RowGradient
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update, update_for
 from manyhot.table.state import State
+from manyhot.torch_internals import outside_graphs
 
 Group = dict[str, Any]
 

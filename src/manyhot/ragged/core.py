@@ -11,6 +11,7 @@ from torch import Tensor
 
 from manyhot.ragged import csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
+from manyhot.torch_internals import assert_in_graph, assume
 
 # The names under which torch hands over `tensor + ragged` and the like, and our methods for them.
 _FROM_TENSORS = {
@@ -151,7 +152,7 @@ class Ragged:
 
     def _between(self, offsets: Tensor) -> Tensor:
         first, length = offsets[0].item(), (offsets[-1] - offsets[0]).item()
-        torch._check(first >= 0)  # type: ignore[no-untyped-call]
+        assume(first >= 0)
         return self.values.narrow(0, first, length)  # type: ignore[arg-type]
 
     def _line_up(self, other: Any) -> tuple[Tensor, Any]:
@@ -185,7 +186,7 @@ class Ragged:
         if self.offsets is other.offsets:
             return
         if torch.compiler.is_compiling():
-            torch._assert_async((self.offsets == other.offsets).all(), message)
+            assert_in_graph((self.offsets == other.offsets).all(), message)
         elif (self.offsets != other.offsets).any():
             raise ValueError(message)
 

@@ -22,6 +22,7 @@ from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.saving.tree import decode, encode
 from manyhot.table.cpu.table import Table
 from manyhot.table.state import State
+from manyhot.torch_internals import module_versions, set_module_versions, uncompiled
 
 _KIND = "torch module"
 _KEYS = ("id", "field", "count", "step", "weight")
@@ -48,7 +49,7 @@ def packed(
     state: dict[str, Any] = {
         "kind": _KIND,
         "model": encode(weights, arrays, "model"),
-        "versions": encode(getattr(weights, "_metadata", {}), arrays, "versions"),
+        "versions": encode(module_versions(weights), arrays, "versions"),
         "optimizers": encode(others, arrays, "optimizers"),
         "classes": [type(optimizer).__name__ for optimizer in optimizers],
         "tables": {},
@@ -74,7 +75,7 @@ def unpack(checkpoint: Checkpoint, model: nn.Module, *optimizers: Any) -> None:
             raise CheckpointError(f"{checkpoint.directory} was not written by mh.save")
         (arrays,) = checkpoint.parts("dense")
         weights.update(decode(state["model"], arrays))
-        weights._metadata = decode(state["versions"], arrays)  # type: ignore[attr-defined]
+        set_module_versions(weights, decode(state["versions"], arrays))
         _check_fit(state, weights, model, tables, optimizers)
         for optimizer, saved in zip(optimizers, decode(state["optimizers"], arrays), strict=False):
             optimizer.load_state_dict(saved)
@@ -179,7 +180,7 @@ def _uncompiled(model: nn.Module) -> nn.Module:
     """`torch.compile` wraps a model, which would change every saved name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    return getattr(model, "_orig_mod", model)
+    return uncompiled(model)
 
 
 def _renamed(

@@ -1,0 +1,220 @@
+"""Every private name of PyTorch that manyhot uses, each with its reason.
+
+No other module names one. Each has a test of what it does, so a change in PyTorch fails there.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+# Tensors
+
+# The functions under which clipping and GradScaler reach a subclass's `__torch_function__`.
+FOREACH_NORM = "_foreach_norm"
+FOREACH_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """A context in which subclasses act as tensors. The public way converts each result back."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def make_leaf(kind: type[_Subclass], values: Tensor, requires_grad: bool) -> _Subclass:
+    """A leaf of this subclass. `Parameter.__new__` would call methods that a table's refuses."""
+    return Tensor._make_subclass(kind, values, requires_grad)
+
+
+def replace_data(tensor: Tensor, values: Tensor) -> None:
+    """`tensor.data = values`, for a subclass that refuses that to its users."""
+    with as_plain_tensors():
+        torch._C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def times_written(tensor: Tensor) -> int:
+    """A count that rises at each change in place. Nothing else tells of one."""
+    return int(tensor._version)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself. Unlike an address, a graph can trace it."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Apply a function within lists, dicts and registered classes. The public way needs optree."""
+    return _pytree.tree_map(function, nest)
+
+
+# Autograd
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether forward-mode autograd follows it. Asking for the level first can be traced."""
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def next_node_number() -> int:
+    """Autograd numbers each thread's nodes as they are made, which puts lookups in order."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_node_number() -> int | None:
+    """The number of the node whose backward is running, which tells what is being recomputed."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def is_in_backward() -> bool:
+    """A forward pass that runs during backward is one that activation checkpointing repeats."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def backward_reaches(node: Any) -> bool:
+    """Whether this backward pass will run the node. `needs_input_grad` ignores `inputs=`."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def backward_retains_graph() -> bool:
+    """Whether a node must keep what it holds besides saved tensors, which torch frees itself."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+# The compiler
+
+# A decorator. Unlike `torch.compiler.disable`, it imports the compiler only at the first call.
+outside_graphs = _disable_dynamo
+
+
+def graph_break_error(message: str) -> Exception:
+    """The one error on which the compiler runs the code as it stands, instead of failing."""
+    return torch._dynamo.exc.Unsupported(message)
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler a fact about a size that it cannot know. It is checked at run time."""
+    torch._check(condition)  # type: ignore[no-untyped-call]
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Check a tensor of one flag without reading it, which would break the graph."""
+    torch._assert_async(condition, message)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside the wrapper of `torch.compile`, which changes every parameter's name."""
+    return getattr(module, "_orig_mod", module)
+
+
+# Modules
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> Any:
+    """What modules such as BatchNorm read to tell their saved layouts apart."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+class OpaqueWeightModule(nn.Module):
+    """A module that converts, saves and loads its parameter `weight` by itself.
+
+    The public hooks run beside torch's handling of a parameter, and not in its place.
+    """
+
+    def _convert_weight(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """Follow `to`, `double` and their like, which do `convert` to each tensor."""
+        raise NotImplementedError
+
+    def _save_weight(self, prefix: str) -> dict[str, Any]:
+        """The entries of `state_dict` that stand for the weight."""
+        raise NotImplementedError
+
+    def _load_weight(self, state: dict[str, Any], prefix: str) -> list[str]:
+        """Take those entries out of `state`. Returns the missing keys, or raises ValueError."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._convert_weight(fn)
+        weight = self._parameters["weight"]
+        self._parameters["weight"] = None
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["weight"] = weight
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        others: dict[str, Any] = {}
+        super()._save_to_state_dict(others, prefix, keep_vars=True)
+        del others[prefix + "weight"]
+        for key, value in others.items():
+            detach = isinstance(value, Tensor) and not keep_vars
+            destination[key] = value.detach() if detach else value
+        destination.update(self._save_weight(prefix))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        others = dict(state_dict)
+        try:
+            missing_keys.extend(self._load_weight(others, prefix))
+        except ValueError as error:
+            error_msgs.append(str(error))
+        if others.pop(prefix + "weight", None) is not None:
+            unexpected_keys.append(prefix + "weight")
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if prefix + "weight" in missing_keys:
+            missing_keys.remove(prefix + "weight")
+
+
+# Training on several ranks
+
+
+class GradScalerWithVote(torch.amp.GradScaler):
+    """A GradScaler whose subclass decides what counts as an overflow. Torch has no hook there."""
+
+    def _agree_on_overflow(self, found_here: bool) -> bool:
+        raise NotImplementedError
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
+        with as_plain_tensors():
+            flags: dict[torch.device, Tensor] = super()._unscale_grads_(*args, **kwargs)
+        if self._agree_on_overflow(any(flag.item() for flag in flags.values())):
+            for flag in flags.values():
+                flag.fill_(1)
+        return flags
+
+
+def timeout_of(group: "dist.ProcessGroup") -> timedelta:
+    """A group's timeout. A new group gets torch's default, and not the one that the user chose."""
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
+def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
+    """Keep DistributedDataParallel from broadcasting and averaging these parameters."""
+    module._ddp_params_and_buffers_to_ignore = names  # type: ignore[assignment]
