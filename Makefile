@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-GPU_TESTS := tests/gpu tests/ops tests/nn/test_embedding_lookup.py tests/optim/test_optimizers.py
+GPU_TESTS := tests/kernels/gpu tests/table/gpu tests/ops tests/nn tests/optim tests/models/deep/test_on_gpu.py
 GPU_WORKERS ?= 8
 
 .PHONY: demo test test-gpu bench-gpu lint bench-env

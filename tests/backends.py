@@ -1,8 +1,9 @@
 """Every test that takes `device` runs once for each back end.
 
 By default those are Numba, and Triton's interpreter on CPU tensors. `--backend cuda` runs these
-tests, and no others, on a GPU, and `--backend mock` on the stand-in of `gpu/mock_device.py`.
-The interpreter is slow, so it gets fewer of Hypothesis's examples and the fast `gradcheck`.
+tests, and no others, on a GPU, and `--backend mock` on the stand-in of
+`kernels/gpu/mock_device.py`. The interpreter is slow, so it gets fewer of Hypothesis's examples
+and the fast `gradcheck`.
 """
 
 import functools
@@ -35,7 +36,7 @@ def pytest_configure(config):
         # Triton reads this as it is imported.
         os.environ["TRITON_INTERPRET"] = "1"
     if path := config.getoption("launches"):
-        from gpu import sm90
+        from kernels.gpu import sm90
 
         sm90.record(launches := set())
         config.add_cleanup(lambda: path.write_bytes(pickle.dumps(launches)))
@@ -79,7 +80,7 @@ def device(backend, monkeypatch, request):
             monkeypatch.setenv("MANYHOT_BACKEND", "triton")
             yield torch.device("cpu")
         else:
-            from gpu import mock_device
+            from kernels.gpu import mock_device
 
             yield mock_device.make()
 
@@ -109,3 +110,34 @@ def _hasten_interpreter():
 
     launch = interpreter.InterpretedFunction.run
     interpreter.InterpretedFunction.__call__, interpreter.InterpretedFunction.run = call, run
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Call a function with the Numba kernels, even where the test's own are Triton's."""
+
+    def call(function, *arguments):
+        with monkeypatch.context() as patch:
+            patch.setenv("MANYHOT_BACKEND", "numba")
+            return function(*arguments)
+
+    return call
+
+
+@pytest.fixture
+def agree(device, on_cpu):
+    """Hold what `run(device)` returns to what it returns on the CPU."""
+    import torch
+
+    def check(run, *, exactly=False):
+        def seeded(where):
+            torch.manual_seed(0)
+            return run(where)
+
+        tolerances = {"rtol": 0, "atol": 0} if exactly else {"rtol": 1e-4, "atol": 1e-5}
+        actual, expected = seeded(device), on_cpu(seeded, torch.device("cpu"))
+        torch.testing.assert_close(
+            actual, expected, check_device=False, equal_nan=True, **tolerances
+        )
+
+    return check

@@ -4,7 +4,7 @@ The interpreter accepts code that does not compile, and one process cannot do bo
 lists its launches, and this script compiles them:
 
     pytest --backend triton --launches launches.pickle
-    python tests/gpu/sm90.py launches.pickle
+    python tests/kernels/gpu/sm90.py launches.pickle
 """
 
 import pickle

@@ -15,6 +15,8 @@ from table.support import run_python
 import manyhot as mh
 
 HERE = Path(__file__).parent
+TESTS = HERE.parents[1]
+DEVICE_TESTS = [HERE, TESTS / "table/gpu", TESTS / "models/deep/test_on_gpu.py"]
 KERNELS = Path(mh.__file__).parent / "kernels" / "gpu"
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
@@ -28,11 +30,11 @@ def python(*arguments, **environment):
 def mock_run(tmp_path_factory):
     path = tmp_path_factory.mktemp("gpu") / "launches"
     options = "--backend", "mock", f"--launches={path}", f"--basetemp={path}-files", "--tb=short"
-    return python("-m", "pytest", HERE, *options), path
+    return python("-m", "pytest", *DEVICE_TESTS, *options), path
 
 
 @needs_triton
-def test_this_folders_tests_pass_on_the_mock_device(mock_run):
+def test_the_device_tests_pass_on_the_mock_device(mock_run):
     done, _ = mock_run
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -20,7 +20,7 @@ def count_waits(device):
     def count(call):
         call()
         if device.type != "cuda":
-            from gpu.mock_device import waits
+            from kernels.gpu.mock_device import waits
 
             waits.clear()
             call()
