@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from manyhot.fusion.expression import Node
+from manyhot.fusion.printing import form_of
 from manyhot.fusion.trace import Program, in_order
 from manyhot.kernels.compiler.jit import load_source
 
@@ -65,10 +66,7 @@ def print_node(node: Node, operands: Sequence[str], *, real: str = "real", model
     """One operation, in the type named `real`. An assignment takes the type of `model`."""
     if node.operation == "constant":
         return f"{real}({node.value!r})"
-    form = _FORMS[node.operation]
-    if node.operation == "power" and isinstance(exponent := node.operands[1].value, float):
-        form = _POWERS.get(exponent, form)
-    return form.format(*operands, real=real, model=model)
+    return form_of(node, _FORMS, _POWERS).format(*operands, real=real, model=model)
 
 
 def print_rule(program: Program, dtype: str) -> str:

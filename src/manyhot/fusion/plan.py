@@ -10,13 +10,19 @@ import numpy as np
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.fusion.trace import Program, in_order
 
+Layout = Literal["single", "dense", "strided", "indexed"]
+
 
 class View(NamedTuple):
-    """An array argument, with strides in elements. With `picks`, indices choose that many rows."""
+    """An array argument, with strides in elements.
+
+    With `picks`, indices choose that many rows. Views with one `index_number` share their indices.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     picks: int | None = None
+    index_number: int = 0
 
 
 class Operand(NamedTuple):
@@ -27,8 +33,9 @@ class Operand(NamedTuple):
     """
 
     name: str
-    layout: Literal["single", "dense", "strided", "indexed"]
+    layout: Layout
     index_axis: int | None
+    index_number: int
 
 
 class Loop(NamedTuple):
@@ -39,6 +46,10 @@ class Loop(NamedTuple):
     axes: int
     by_row: bool
 
+    def index_numbers(self) -> list[int]:
+        """The arrays of indices that the kernel takes, in order."""
+        return sorted({x.index_number for x in self.operands if x.index_axis is not None})
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -48,6 +59,15 @@ class Plan:
     loop: Loop
     sizes: tuple[int, ...]
     strides: tuple[tuple[int, ...], ...]
+
+    def geometry(self) -> list[int]:
+        """What a kernel needs besides its rows and width. The first axis's length is not in it."""
+        return [*self.sizes[1:-1], *(step for steps in self.strides for step in steps)]
+
+    def rows_and_width(self, length: int | None = None) -> tuple[int, int]:
+        """The last axis is the width. With `length`, the first axis is that long instead."""
+        sizes = self.sizes if length is None else (length, *self.sizes[1:])
+        return math.prod(sizes[:-1]), sizes[-1]
 
 
 class _Axis(NamedTuple):
@@ -70,8 +90,8 @@ def plan_loop(program: Program, arrays: Mapping[str, View]) -> Plan:
     full = _common_shape(program, shapes)
     singles = {name for name, shape in shapes.items() if (1, *shape)[-1] != full[-1]}
     _check_assignments(nodes, singles | set(numbers), full)
-    reduces = any(node.operation in REDUCTIONS for node in nodes)
-    by_row = full[-1] != 1 and (reduces or any(name in singles for name in program.writes))
+    writes_single = not singles.isdisjoint(program.writes)
+    by_row = full[-1] != 1 and (program.reduces() or writes_single)
 
     axes = [_axis(views, shapes, full[back], back) for back in range(-len(full), 0)]
     leader = list(views).index(next(iter(program.writes)))
@@ -80,15 +100,18 @@ def plan_loop(program: Program, arrays: Mapping[str, View]) -> Plan:
 
     operands, strides = [], []
     for i, (name, view) in enumerate(views.items()):
-        along = [at for at, axis in enumerate(axes) if axis.steps[len(views) + i]]
-        index_axis = None if view.picks is None else along[0] if along else -1
+        index_axis = None
+        if view.picks is not None:
+            along = (at for at, axis in enumerate(axes) if axis.steps[len(views) + i])
+            index_axis = next(along, -1)
         step = axes[-1].steps[i]
+        is_single = name in singles if by_row else step == 0
+        layout: Layout = "dense" if step == 1 else "strided"
         if index_axis == len(axes) - 1:
-            operands.append(Operand(name, "indexed", index_axis))
-        elif name in singles if by_row else step == 0:
-            operands.append(Operand(name, "single", index_axis))
-        else:
-            operands.append(Operand(name, "dense" if step == 1 else "strided", index_axis))
+            layout = "indexed"
+        elif is_single:
+            layout = "single"
+        operands.append(Operand(name, layout, index_axis, view.index_number))
         row_stride = 0 if view.picks is None else view.strides[0]
         strides.append((*(axis.steps[i] for axis in axes), row_stride))
     loop = Loop(tuple(operands), numbers, len(axes), by_row)

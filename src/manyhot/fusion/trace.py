@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from manyhot.fusion.expression import Node, Traced
+from manyhot.fusion.expression import REDUCTIONS, Node, Traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +13,9 @@ class Program:
 
     arguments: tuple[str, ...]
     writes: dict[str, Node]
+
+    def reduces(self) -> bool:
+        return any(node.operation in REDUCTIONS for node in in_order(self.writes.values()))
 
 
 def trace(

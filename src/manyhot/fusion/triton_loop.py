@@ -1,22 +1,23 @@
 """Print a planned loop around a traced rule as one Triton kernel, and run it."""
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.fusion.plan import Loop, Plan, varying_nodes
-from manyhot.fusion.trace import Program, in_order
+from manyhot.fusion.expression import Node
+from manyhot.fusion.plan import Loop, Plan
+from manyhot.fusion.printing import LoopPrinter, form_of, indent
+from manyhot.fusion.trace import Program
 from manyhot.kernels.compiler.jit import load_source
 from manyhot.kernels.gpu.jit import bits_of, blocks, lanes_for, run
 
 # A square tile lets a transposed argument use whole sectors of memory too.
-_TILE, _STRIDED_COLUMNS = 1024, 32
+_TILE = 1024
+_STRIDED_COLUMNS = 32
 
 _FORMS = {
     "add": "{0} + {1}",
@@ -40,8 +41,10 @@ _FORMS = {
     "greater_equal": "({0} >= {1}).to({0}.dtype)",
     "equal": "({0} == {1}).to({0}.dtype)",
     "not_equal": "({0} != {1}).to({0}.dtype)",
-    # A reduction gets here only over a single number, which is its own sum and mean.
-    **dict.fromkeys(("assign", *REDUCTIONS), "{0}"),
+    "assign": "{0}",
+    # Only a single number is reduced this way.
+    "sum": "{0}",
+    "mean": "{0}",
 }
 _POWERS = {
     2.0: "{0} * {0}",
@@ -67,49 +70,56 @@ def loop(
     program = tl.program_id(0).to(tl.int64)
     if tiled:
         across = (tl.cast(width, tl.int64) + columns - 1) // columns
-        first, program = program % across * columns, program // across
+        first = program % across * columns
+        program = program // across
         end = first + columns
     else:
-        first, end = program * 0, program * 0 + width
+        first = program * 0
+        end = first + width
     row = program * height + tl.arange(0, height)[:, None]
-    live, lane = row < rows, tl.arange(0, columns)[None, :].to(tl.int64)
+    live = row < rows
+    lane = tl.arange(0, columns)[None, :].to(tl.int64)
     unit = tl.full((1, 1), 1, tl.float64)
 {body}
 """
 
 
-def run_loop(plan: Plan, dtype: str, numbers: list[float], *arrays: Tensor) -> None:
-    """`arrays` are the operands' memory, flat, and then the indices of those that have some."""
-    body, geometry, launches = _prepare(plan, dtype)
+def run_loop(
+    plan: Plan, dtype: str, numbers: list[float], *arrays: Tensor, length: int | None = None
+) -> None:
+    """`arrays` are the operands' memory, flat, and then the arrays of indices.
+
+    `length` is the number of indices, where that is not the planned one.
+    """
+    rows, width = plan.rows_and_width(length)
     memory = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in arrays]
-    arguments = *memory, *map(bits_of, numbers), *geometry
-    for programs, constants in launches:
+    arguments = *memory, *map(bits_of, numbers), rows, width, *plan.geometry()
+    columns = _columns(plan.loop, width)
+    height = _TILE // columns
+    body = _kernel(plan.program, plan.loop)
+
+    def launch(*, tiled: bool, singles: bool = True, vectors: bool = True) -> None:
+        programs = blocks(rows, height) * (blocks(width, columns) if tiled else 1)
+        constants = getattr(tl, dtype), height, columns, tiled, singles, vectors
         # Without fused multiply-adds, results round as on the CPU.
         run(body, programs, *arguments, *constants, enable_fp_fusion=False)
 
-
-def _prepare(plan: Plan, dtype: str) -> tuple[Any, list[int], list[tuple[int, tuple[Any, ...]]]]:
-    """The kernel, its sizes and strides, and each launch's programs and constants."""
-    *outer, width = plan.sizes
-    rows, loop = math.prod(outer), plan.loop
-    is_strided = any(operand.layout == "strided" for operand in loop.operands)
-    columns = lanes_for(width, _STRIDED_COLUMNS if is_strided else _TILE) if outer else _TILE
-    shape = getattr(tl, dtype), _TILE // columns, columns
-    down = blocks(rows, _TILE // columns)
-    tiles = down * blocks(width, columns)
-    if not loop.by_row:
-        launches = [(tiles, (*shape, True, True, True))]
-    elif width <= _TILE or _reduces(plan.program):
-        launches = [(down, (*shape, False, True, True))]
+    if not plan.loop.by_row:
+        launch(tiled=True)
+    elif width <= _TILE or plan.program.reduces():
+        launch(tiled=False)
     else:
         # Many programs share a long row, so its single numbers change after all have read them.
-        launches = [(tiles, (*shape, True, False, True)), (down, (*shape, False, True, False))]
-    geometry = [rows, width, *outer[1:], *(step for steps in plan.strides for step in steps)]
-    return _kernel(plan.program, loop), geometry, launches
+        launch(tiled=True, singles=False)
+        launch(tiled=False, vectors=False)
 
 
-def _reduces(program: Program) -> bool:
-    return any(node.operation in REDUCTIONS for node in in_order(program.writes.values()))
+def _columns(loop: Loop, width: int) -> int:
+    """How wide a program's tile is."""
+    if loop.axes == 1:
+        return _TILE
+    is_strided = any(operand.layout == "strided" for operand in loop.operands)
+    return lanes_for(width, _STRIDED_COLUMNS if is_strided else _TILE)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,55 +127,26 @@ def _kernel(program: Program, loop: Loop) -> Any:
     return load_source(_Printer(program, loop).module()).loop
 
 
-def _indent(lines: Iterable[str]) -> list[str]:
-    return ["    " + line for line in lines]
-
-
-class _Printer:
-    """Each node is printed as far out as it can stand: per call, per row or per tile.
-
-    Operand i is the array `x{i}` with the indices `index{i}`, and its rows begin at `at{i}`.
-    """
-
-    def __init__(self, program: Program, loop: Loop) -> None:
-        self.program, self.loop = program, loop
-        self.nodes = in_order(program.writes.values())
-        self.names = {node: f"t{i}" for i, node in enumerate(self.nodes)}
-        self.places = {operand.name: i for i, operand in enumerate(loop.operands)}
-        singles = {operand.name for operand in loop.operands if operand.layout == "single"}
-        self.varying = varying_nodes(self.nodes, singles | set(loop.numbers), loop.by_row)
-        self.last = loop.axes - 1
-
+class _Printer(LoopPrinter):
     def module(self) -> str:
-        operands = list(enumerate(self.loop.operands))
         numbers = [f"number{i}" for i in range(len(self.loop.numbers))]
-        arguments = [f"x{i}" for i, _ in operands]
-        arguments += [f"index{i}" for i, operand in operands if operand.index_axis is not None]
-        arguments += [*numbers, "rows", "width", *(f"size{axis}" for axis in range(1, self.last))]
-        for i, _ in operands:
-            arguments += [*(f"step{i}_{axis}" for axis in range(self.loop.axes)), f"row_step{i}"]
-
-        body = self._row_starts()
-        fixed: set[Node] = set()
-        for node in self.nodes:
-            is_array = node.operation in ("argument", "assign") and node.value in self.places
-            is_elementwise = not is_array and node.operation not in REDUCTIONS
-            if is_elementwise and fixed.issuperset(node.operands):
-                fixed.add(node)
-                body += self._number(node)
-            elif node not in self.varying:
-                body += self._per_row(node)
+        arguments = [*self.array_names(), *numbers, "rows", "width", *self.geometry_names()]
+        body = self.index_names() + self._row_starts()
+        for node in self.per_call:
+            body += self._number(node)
+        for node in self.per_row:
+            body += self._per_row(node)
+        body += self._writes()
         return _MODULE.format(
             varying=", ".join(map(repr, ["rows", *numbers])),
             arguments=", ".join(arguments),
-            body="\n".join(_indent([*body, *self._writes()])),
+            body="\n".join(indent(body)),
         )
 
     def _row_starts(self) -> list[str]:
-        lines = ["i0 = row"]
-        lines += [f"i0, i{n} = i0 // size{n}, i0 % size{n}" for n in range(self.last - 1, 0, -1)]
-        for i, (_, layout, axis) in enumerate(self.loop.operands):
-            terms = [f"i{outer} * step{i}_{outer}" for outer in range(self.last)] or ["row * 0"]
+        lines = self.outer_indices()
+        for i, (_, layout, axis, _) in enumerate(self.loop.operands):
+            terms = self.outer_steps(i) or ["row * 0"]
             if axis is not None and layout != "indexed":
                 here = f"i{axis}" if axis >= 0 else "row * 0"
                 terms.append(f"tl.load(index{i} + {here}, live, 0) * row_step{i}")
@@ -186,8 +167,8 @@ class _Printer:
     def _per_row(self, node: Node) -> list[str]:
         name = self.names[node]
         if node.operation == "argument":
-            return [f"{name} = read(at{self.places[str(node.value)]}, live, real)"]
-        if node.operation not in REDUCTIONS or node.operands[0] not in self.varying:
+            return [f"{name} = read(at{self.place_of(node)}, live, real)"]
+        if not self.adds_along_row(node):
             return [f"{name} = {self._operation(node)}"]
         adding = f"total += tl.where(mask, {self.names[node.operands[0]]}, 0)"
         lines = ["total = tl.full((height, columns), 0, real)"]
@@ -199,7 +180,8 @@ class _Printer:
     def _writes(self) -> list[str]:
         results, vectors, singles = [], [], []
         for argument, node in self.program.writes.items():
-            i, name = self.places[argument], self.names[node]
+            i = self.places[argument]
+            name = self.names[node]
             if node in self.varying:
                 vectors.append(f"write({self._pointer(i)}, {name}, mask)")
                 results.append(node)
@@ -208,8 +190,8 @@ class _Printer:
         # Several warps read a row's single number, and none may write before all have.
         lines = ["tl.debug_barrier()"] if self.loop.by_row else []
         if results:
-            lines += ["if vectors:", *_indent(self._along_row(results, vectors))]
-        return lines + (["if singles:", *_indent(singles)] if singles else [])
+            lines += ["if vectors:", *indent(self._along_row(results, vectors))]
+        return lines + (["if singles:", *indent(singles)] if singles else [])
 
     def _along_row(self, results: Sequence[Node], finish: list[str]) -> list[str]:
         """A pass over this program's columns that computes `results`."""
@@ -217,19 +199,17 @@ class _Printer:
         for i, operand in enumerate(self.loop.operands):
             if operand.layout == "indexed":
                 lines.append(f"picked{i} = tl.load(index{i} + column, column < width, 0)")
-        for node in in_order(results, known=set(self.nodes) - self.varying):
+        for node in self.per_vector(results):
             if node.operation == "argument":
-                text = f"read({self._pointer(self.places[str(node.value)])}, mask, real)"
+                text = f"read({self._pointer(self.place_of(node))}, mask, real)"
             else:
                 text = self._operation(node)
             lines.append(f"{self.names[node]} = {text}")
-        return ["for start in range(first, end, columns):", *_indent([*lines, *finish])]
+        return ["for start in range(first, end, columns):", *indent([*lines, *finish])]
 
     def _operation(self, node: Node, suffix: str = "") -> str:
-        form = _FORMS[node.operation]
-        if node.operation == "power" and isinstance(exponent := node.operands[1].value, float):
-            form = _POWERS.get(exponent, form)
-        return form.format(*(self.names[operand] + suffix for operand in node.operands))
+        operands = [self.names[operand] + suffix for operand in node.operands]
+        return form_of(node, _FORMS, _POWERS).format(*operands)
 
     def _pointer(self, i: int) -> str:
         return {

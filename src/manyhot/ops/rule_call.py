@@ -59,14 +59,17 @@ def call_rule(
     regions = {name: _region(x.tensor) for name, x in arrays.items()}
     if aliases := _find_aliases(program, arrays, regions):
         program = traced(*signature, aliases)
-    views = tuple(
-        (name, View(*regions[name][1:3], None if x.indices is None else x.indices.shape[0]))
-        for name, x in arrays.items()
-    )
-    plan = _plan(program, views)
+    distinct = {id(x.indices): x.indices for x in arrays.values() if x.indices is not None}
+    views = []
+    for name, (tensor, picked) in arrays.items():
+        view = View(tuple(tensor.shape), tensor.stride())
+        if picked is not None:
+            view = view._replace(picks=len(picked), index_number=list(distinct).index(id(picked)))
+        views.append((name, view))
+    plan = _plan(program, tuple(views))
     names = [operand.name for operand in plan.loop.operands]
     memory = [arrays[name].tensor.as_strided((_extent(regions[name]),), (1,)) for name in names]
-    indices = [arrays[name].indices for name in names if arrays[name].indices is not None]
+    indices = [list(distinct.values())[number] for number in plan.loop.index_numbers()]
     dtype = "float64" if any(x.dtype == torch.float64 for x in memory) else "float32"
     used_numbers = [numbers[name] for name in plan.loop.numbers]
     launch("run_loop", plan, dtype, used_numbers, *memory, *indices)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +77,7 @@ def update_dense(
         x.is_cpu and x.dtype == parameter.dtype and x.is_contiguous() for x in tensors.values()
     ):
         places = {name: (x.numpy(force=True).reshape(count, -1), 0) for name, x in tensors.items()}
-        numbers = np.arange(count) if rows is None else rows.contiguous().numpy()
+        numbers = None if rows is None else rows.contiguous().numpy()
         grads = grad.to(parameter.dtype).contiguous().numpy(force=True)
         update.run(numbers, grads, places, settings, torch.get_num_threads(), specialise=False)
         torch.autograd.graph.increment_version(parameter)
