@@ -32,7 +32,7 @@ def tampered(**attributes):
         ({}, (CUBE,), ValueError, "shape"),
         ({}, (CUBE[0], offsets(0)), ValueError, "with offsets"),
         ({}, (IDS, offsets(0, 4, 2)), ValueError, "never fall"),
-        ({}, (IDS, offsets(0, 7)), ValueError, "within the 6"),
+        ({}, (IDS, offsets(0, 7)), ValueError, "end at 6"),
         ({}, (IDS, offsets(1, 2)), ValueError, "start at 0"),
         ({}, (IDS, offsets(0, 2**63 - 1, -(2**63) + 9, -1)), ValueError, "never fall"),
         ({}, (IDS, offsets([0, 1])), ValueError, "vector"),
@@ -50,7 +50,7 @@ def tampered(**attributes):
         ({"fields": 3}, (tampered(),), ValueError, "fields=3"),
         ({"fields": 2}, (tampered(offsets=offsets(0, 9, 6)),), ValueError, "never fall"),
         ({"fields": 2}, (tampered(offsets=offsets(0, 6)),), ValueError, "fit its shape"),
-        ({"fields": 2}, (tampered(values=IDS[:4]),), ValueError, "within the 4"),
+        ({"fields": 2}, (tampered(values=IDS[:4]),), ValueError, "end at 4"),
         ({"fields": 2}, (tampered(values=IDS.view(6, 1)),), ValueError, "vector"),
     ],
 )

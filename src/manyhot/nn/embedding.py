@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyhot.bags import check_mode
 from manyhot.nn import inputs
 from manyhot.nn.lookup import look_up
 from manyhot.nn.parameter import TableParameter
@@ -18,7 +19,6 @@ from manyhot.nn.table import (
     EmbeddingTable,
 )
 from manyhot.ragged import Ragged
-from manyhot.table.cpu.pooling import CHOICES, MODES
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
@@ -164,8 +164,7 @@ class DynamicEmbeddingBag(_TableLayer):
     def __init__(
         self, dim: int, mode: str = "sum", *, include_last_offset: bool = False, **settings: Any
     ) -> None:
-        if mode not in MODES:
-            raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
+        check_mode(mode)
         super().__init__(dim, **settings)
         self.mode = mode
         self.include_last_offset = include_last_offset
@@ -182,8 +181,7 @@ class DynamicEmbeddingBag(_TableLayer):
         request = inputs.bagged_ids(input, offsets, *settings)
         weights = None
         if per_sample_weights is not None:
-            if self.mode in CHOICES:
-                raise ValueError(f"per_sample_weights need sum, mean or sqrtn, not {self.mode}")
+            check_mode(self.mode, weighted=True)
             weights = inputs.sample_weights(per_sample_weights, input)
         return look_up(self.weight, request, self.mode, weights, self.training)
 

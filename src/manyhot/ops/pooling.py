@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manyhot.bags import check_mode
 from manyhot.ops.arguments import (
     as_int64,
     as_matrix,
@@ -16,9 +17,6 @@ from manyhot.ops.arguments import (
 from manyhot.ops.backend import allocate, launch
 from manyhot.ragged import Ragged
 from manyhot.ragged.checks import check_offsets
-
-_WEIGHTED_MODES = ("sum", "mean", "sqrtn")
-_MODES = (*_WEIGHTED_MODES, "max", "first", "last")
 
 
 def pool(
@@ -35,8 +33,7 @@ def pool(
     """
     if not isinstance(ragged, Ragged):
         raise TypeError(f"pool takes a Ragged, not a {type(ragged).__name__}")
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
+    check_mode(mode, weighted=weights is not None)
     values = ragged.values
     if isinstance(weights, Ragged):
         ragged.check_same_rows(weights)
@@ -44,8 +41,6 @@ def pool(
     check_floats(values=values, weights=weights)
     check_one_device(values, weights)
     if weights is not None:
-        if mode not in _WEIGHTED_MODES:
-            raise ValueError(f"weights apply to {', '.join(_WEIGHTED_MODES)}, not to {mode}")
         if weights.shape != values.shape[:1]:
             raise ValueError(
                 f"weights must have shape ({len(values)},), not {tuple(weights.shape)}"

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from manyhot import bags
+from manyhot.kernels.tensors import as_array, is_plain
+
 INDEX_TYPES = (torch.int32, torch.int64)
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -22,15 +25,11 @@ def check_tensor(
 
 
 def check_offsets(name: str, offsets: Tensor, entries: int) -> None:
-    if len(offsets) == 0:
-        raise ValueError(f"{name} must have one more entry than there are rows")
-    falls = offsets[1:] < offsets[:-1]
-    # One read, since each makes a GPU's caller wait.
-    first, last, any_falls = torch.stack([offsets[0], offsets[-1], any_true(falls)]).tolist()
-    if first != 0 or last != entries:
-        raise ValueError(f"{name} must run from 0 to {entries}, not from {first} to {last}")
-    if any_falls:
-        raise ValueError(f"{name} must never fall, but do after position {int(falls.nonzero()[0])}")
+    # NumPy needs a tenth of the time that torch does.
+    if offsets.is_cpu and is_plain(offsets) and offsets.is_contiguous():
+        bags.check_offsets(name, as_array(offsets), entries)
+    else:
+        bags.check_offsets(name, offsets, entries)
 
 
 def check_range(name: str, indices: Tensor, size: int | None) -> int:

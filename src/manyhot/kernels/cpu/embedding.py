@@ -1,7 +1,7 @@
 """Read rows into bags, and merge the bags' gradients into one row per ID.
 
 `inverse` leads from a position to a distinct ID, and has AHEAD spare zeros at its end. A kernel
-handles `lanes` columns, from `column` on, as one vector.
+handles `lanes` columns, from `column` on, as one vector. A `mode` is a number from `modes`.
 """
 
 import functools
@@ -14,20 +14,21 @@ from numba import types
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import instruction, lane_sum, load, prefetch, splat, store, where
+from manyhot.kernels.cpu import modes
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
 
 AHEAD = 64
 _BAGS_AHEAD = 8
-# A row for each ID; a scaled sum; a weighted one; and one ID's value in each column.
+_LINE_BITS = 512
+# The kinds of kernel: a row for each ID; a scaled sum; a weighted one; one ID's value per column.
 EACH, SUM, WEIGHTED, CHOOSE = range(4)
-MAX, FIRST, LAST = range(3)
 
 
 @instruction
 def _per_line(_: Any, array: Any) -> Any:
-    """A constant, unlike `64 // array.itemsize`, so that a loop by it unrolls."""
-    count = 512 // array.dtype.bitwidth
+    """The elements in a cache line, as a constant, so that a loop by it unrolls."""
+    count = _LINE_BITS // array.dtype.bitwidth
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
 
 
@@ -36,6 +37,12 @@ def fetch(array: Array, start: int, count: int) -> None:
     """Prefetch `count` neighbouring elements."""
     for i in range(0, count, _per_line(array)):
         prefetch(array, start + i)
+
+
+@inline
+def _of_id(per_id: Array, inverse: Array, position: int) -> Any:
+    """What `per_id` holds for the ID at this position. Unsigned indices spare a test of sign."""
+    return per_id[np.uint32(inverse[np.uint64(position)])]
 
 
 @functools.cache
@@ -52,22 +59,25 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
         column: int,
         weights: Array,
         scales: Array,
-        choice: int,
+        mode: int,
         winners: Array,
         out: Array,
     ) -> None:
-        stride, width = matrix.shape[1], out.shape[1]
+        stride = matrix.shape[1]
+        width = out.shape[1]
         zero = splat(real(0), lanes)
         field, sample = divmod(start, bags.samples)
         for bag in range(start, stop):
-            first, source = position_of(bags, bag), source_of(bags, field, sample)
+            first = position_of(bags, bag)
+            source = source_of(bags, field, sample)
             target = (sample * bags.fields + field) * width + column
             fetch(out, target + _BAGS_AHEAD * bags.fields * width, lanes)
-            total, winner, seen = zero, splat(np.int32(-1), lanes), False
+            total = zero
+            winner = splat(np.int32(-1), lanes)
+            has_winner = False
             for i in range(position_of(bags, bag + 1) - first):
-                ahead = rows[np.uint32(inverse[np.uint64(first + i + AHEAD)])]
-                fetch(matrix, ahead * stride + column, lanes)
-                row = rows[np.uint32(inverse[np.uint64(first + i)])]
+                fetch(matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes)
+                row = _of_id(rows, inverse, first + i)
                 value = load(matrix, row * stride + column, lanes) if row >= 0 else zero
                 if kind == EACH:
                     store(out, (source + i) * width + column, value)
@@ -77,16 +87,22 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     continue
                 elif kind == WEIGHTED:
                     total += value * weights[np.uint64(source + i)]
-                elif not seen or choice == LAST:
-                    total, winner, seen = value, splat(np.int32(first + i), lanes), True
-                elif choice == MAX:
-                    wins = (value > total) | ((value != value) & (total == total))
-                    total, winner = where(wins, value, total), where(wins, first + i, winner)
+                elif not has_winner or mode == modes.LAST:
+                    total = value
+                    winner = splat(np.int32(first + i), lanes)
+                    has_winner = True
+                elif mode == modes.MAX:
+                    wins = modes.beats(value, total)
+                    total = where(wins, value, total)
+                    winner = where(wins, first + i, winner)
             if kind == CHOOSE:
                 store(winners, bag * width + column, winner)
             if kind != EACH:
                 store(out, target, total * scales[bag] if len(scales) else total)
-            field, sample = (field, sample + 1) if sample + 1 < bags.samples else (field + 1, 0)
+            sample += 1
+            if sample == bags.samples:
+                sample = 0
+                field += 1
 
     return kernel(pool_bags)
 
@@ -117,19 +133,21 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
         width = grad.shape[1]
         zero = splat(real(0), lanes)
         for field in range(start, stop):
-            unused, end = starts[field], starts[field + 1]
+            unused = starts[field]
+            end = starts[field + 1]
             for sample in range(bags.samples):
                 bag = field * bags.samples + sample
-                first, source = position_of(bags, bag), source_of(bags, field, sample)
+                first = position_of(bags, bag)
+                source = source_of(bags, field, sample)
                 origin = (sample * bags.fields + field) * width + column
                 fetch(grad, origin + _BAGS_AHEAD * bags.fields * width, lanes)
                 shared = zero if kind == EACH else load(grad, origin, lanes)
                 if len(scales):
                     shared = shared * scales[bag]
                 for i in range(position_of(bags, bag + 1) - first):
-                    ahead = places[np.uint32(inverse[np.uint64(first + i + AHEAD)])]
+                    ahead = _of_id(places, inverse, first + i + AHEAD)
                     fetch(merged, ahead * width + column, lanes)
-                    place = places[np.uint32(inverse[np.uint64(first + i)])]
+                    place = _of_id(places, inverse, first + i)
                     if place < 0:
                         continue
                     # Rows come into use in their order. Zeroing each just then saves a pass.
@@ -165,15 +183,17 @@ def add_dots(lanes: int) -> Callable[..., None]:
         grad: Array,
         dots: Array,
     ) -> None:
+        stride = matrix.shape[1]
         for bag in range(start, stop):
             field, sample = divmod(bag, bags.samples)
-            first, source = position_of(bags, bag), source_of(bags, field, sample)
+            first = position_of(bags, bag)
+            source = source_of(bags, field, sample)
             shared = load(grad, (sample * bags.fields + field) * grad.shape[1] + column, lanes)
             for i in range(position_of(bags, bag + 1) - first):
-                fetch(matrix, rows[inverse[first + i + AHEAD]] * matrix.shape[1] + column, lanes)
-                row = rows[inverse[first + i]]
+                fetch(matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes)
+                row = _of_id(rows, inverse, first + i)
                 if row >= 0:
-                    value = load(matrix, row * matrix.shape[1] + column, lanes)
+                    value = load(matrix, row * stride + column, lanes)
                     dots[source + i] += lane_sum(value * shared)
 
     return kernel(add_dots_of_bags)
@@ -187,19 +207,20 @@ def scale_bags(
     inverse: Array,
     rows: Array,
     weights: Array,
-    root: bool,
+    mode: int,
     scales: Array,
 ) -> None:
-    """1 / Σw for a mean, or 1 / √Σw² with `root`, leaving padding out; 0 in place of 1 / 0."""
+    """Each bag's factor in a mean or sqrtn, leaving padding out."""
     for bag in range(start, stop):
         field, sample = divmod(bag, bags.samples)
-        first, source = position_of(bags, bag), source_of(bags, field, sample)
+        first = position_of(bags, bag)
+        source = source_of(bags, field, sample)
         total = 0.0
         for i in range(position_of(bags, bag + 1) - first):
             weight = float(weights[source + i]) if len(weights) else 1.0
-            if rows[inverse[first + i]] != PADDING:
-                total += weight * weight if root else weight
-        scales[bag] = 0 if total == 0 else 1 / (np.sqrt(total) if root else total)
+            if _of_id(rows, inverse, first + i) != PADDING:
+                total += modes.divisor_term(weight, mode)
+        scales[bag] = modes.scale_for(total, mode)
 
 
 @kernel
@@ -210,19 +231,22 @@ def through_scales(
     inverse: Array,
     rows: Array,
     weights: Array,
-    root: bool,
+    mode: int,
     scales: Array,
     dots: Array,
 ) -> None:
     """Turn `dots` into the gradient of weights that also set their bag's scale."""
     for bag in range(start, stop):
         field, sample = divmod(bag, bags.samples)
-        first, source = position_of(bags, bag), source_of(bags, field, sample)
-        length, scale, pooled = position_of(bags, bag + 1) - first, scales[bag], 0.0
+        first = position_of(bags, bag)
+        source = source_of(bags, field, sample)
+        length = position_of(bags, bag + 1) - first
+        scale = scales[bag]
+        pooled = 0.0
         for i in range(length):
-            if rows[inverse[first + i]] != PADDING:
+            if _of_id(rows, inverse, first + i) != PADDING:
                 pooled += scale * weights[source + i] * dots[source + i]
         for i in range(length):
-            if rows[inverse[first + i]] != PADDING:
-                slope = scale * weights[source + i] if root else 1
+            if _of_id(rows, inverse, first + i) != PADDING:
+                slope = scale * weights[source + i] if mode == modes.SQRTN else 1
                 dots[source + i] = scale * (dots[source + i] - pooled * slope)

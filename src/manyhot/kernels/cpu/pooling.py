@@ -10,9 +10,8 @@ from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel, simd
 from manyhot.kernels.compiler.access import lanes_for, read, write
 from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.cpu import modes
 
-MODES = ("sum", "mean", "sqrtn", "max", "first", "last")
-_SUM, _MEAN, _SQRTN, _MAX, _FIRST, _LAST = range(len(MODES))
 _MOST_LANES = 64
 
 
@@ -27,7 +26,7 @@ def pool(
     threads: int,
 ) -> None:
     forward, _ = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
-    arguments = values, weights, offsets, MODES.index(mode), pad_value, out
+    arguments = values, weights, offsets, modes.NUMBERS[mode], pad_value, out
     parallel.run(forward, len(out), parallel.threads_for(values.size, threads), *arguments)
 
 
@@ -43,22 +42,21 @@ def pool_backward(
     threads: int,
 ) -> None:
     _, backward = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
-    arguments = grad, values, weights, offsets, MODES.index(mode), grad_values, grad_weights
+    arguments = grad, values, weights, offsets, modes.NUMBERS[mode], grad_values, grad_weights
     parallel.run(backward, len(grad), parallel.threads_for(values.size, threads), *arguments)
 
 
 @inline
 def _scale(weights: Array | None, first: int, end: int, mode: int) -> float:
     """What a row's weighted sum is multiplied by. Weights that sum to zero give zero."""
-    if mode == _SUM:
+    if mode == modes.SUM:
         return 1.0
     total = float(end - first)
     if weights is not None:
         total = 0.0
         for entry in range(first, end):
-            weight = np.float64(weights[entry])
-            total += weight if mode == _MEAN else weight * weight
-    return 0.0 if total == 0 else 1 / (total if mode == _MEAN else simd.sqrt(total))
+            total += modes.divisor_term(np.float64(weights[entry]), mode)
+    return modes.scale_for(total, mode)
 
 
 @inline
@@ -89,21 +87,21 @@ def _kernels(dtype: np.dtype, lanes: int) -> tuple[Callable[..., None], Callable
         width, zeros = values.shape[1], simd.splat(real(0), lanes)
         for row in range(start, stop):
             first, end = offsets[row], offsets[row + 1]
-            scale = _scale(weights, first, end, mode) if mode < _MAX else 1.0
+            scale = _scale(weights, first, end, mode) if mode < modes.MAX else 1.0
             for column in range(0, width, lanes):
                 count, result = width - column, zeros
                 if first == end:
                     result += pad_value
-                elif mode < _MAX:
+                elif mode < modes.MAX:
                     for entry in range(first, end):
                         value = read(values, entry * width + column, count, zeros)
                         if weights is not None:
                             value = value * weights[entry]
                         result += value
-                elif mode == _MAX:
+                elif mode == modes.MAX:
                     result = _largest(values, first, end, column, zeros)
                 else:
-                    entry = first if mode == _FIRST else end - 1
+                    entry = first if mode == modes.FIRST else end - 1
                     result = read(values, entry * width + column, count, zeros)
                 write(out, row * width + column, count, result * (1.0 if first == end else scale))
 
@@ -122,20 +120,22 @@ def _kernels(dtype: np.dtype, lanes: int) -> tuple[Callable[..., None], Callable
         width, zeros = values.shape[1], simd.splat(real(0), lanes)
         for row in range(start, stop):
             first, end = offsets[row], offsets[row + 1]
-            scale = _scale(weights, first, end, mode) if mode < _MAX else 1.0
+            scale = _scale(weights, first, end, mode) if mode < modes.MAX else 1.0
             for column in range(0, width, lanes):
                 count = width - column
                 incoming = read(grad, row * width + column, count, zeros) * scale
-                largest = _largest(values, first, end, column, zeros) if mode == _MAX else zeros
+                largest = (
+                    _largest(values, first, end, column, zeros) if mode == modes.MAX else zeros
+                )
                 for entry in range(first, end):
                     at, share = entry * width + column, incoming
-                    if mode == _MAX:
+                    if mode == modes.MAX:
                         value = read(values, at, count, zeros)
                         wins = (value == largest) | (value != value)
                         # The first winner takes all, and leaves nothing to those that tie.
                         share = simd.where(wins, incoming, zeros)
                         incoming = simd.where(wins, zeros, incoming)
-                    elif mode > _MAX and entry != (first if mode == _FIRST else end - 1):
+                    elif mode > modes.MAX and entry != (first if mode == modes.FIRST else end - 1):
                         share = zeros
                     if weights is not None:
                         product = simd.lane_sum(incoming * read(values, at, count, zeros))
@@ -152,11 +152,11 @@ def _kernels(dtype: np.dtype, lanes: int) -> tuple[Callable[..., None], Callable
 def _add_divisor_gradient(
     weights: Array, first: int, end: int, mode: int, scale: float, grad_weights: Array
 ) -> None:
-    if mode == _SUM:
+    if mode == modes.SUM:
         return
     through_result = 0.0
     for entry in range(first, end):
         through_result += weights[entry] * grad_weights[entry]
     for entry in range(first, end):
-        slope = 1.0 if mode == _MEAN else weights[entry] * scale
+        slope = 1.0 if mode == modes.MEAN else weights[entry] * scale
         grad_weights[entry] -= through_result * scale * slope

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.bags import check_offsets
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import distinct
 from manyhot.kernels.cpu.distinct import Bags
 from manyhot.kernels.cpu.embedding import AHEAD
 
 MAX_BATCH = 2**31 - 1 - AHEAD
-BAD_OFFSETS = "offsets must start at 0, never fall, and stay within the {} IDs"
 _UNUSED = np.empty(0, np.int64)
 
 
@@ -22,8 +22,7 @@ def even_bags(samples: int, fields: int, length: int) -> Bags:
 def uneven_bags(offsets: Array, fields: int, size: int) -> Bags:
     """Bags from the offsets of `size` IDs, checked and copied, so that kernels can trust them."""
     offsets = offsets.astype(np.int64)
-    if offsets[0] != 0 or offsets[-1] != size or (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(BAD_OFFSETS.format(size))
+    check_offsets("offsets", offsets, size)
     samples = (len(offsets) - 1) // fields
     positions = np.zeros(len(offsets), np.int64)
     np.cumsum(np.diff(offsets).reshape(samples, fields).T, out=positions[1:])

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.bags import CHOOSING_MODES
 from manyhot.kernels.compiler import parallel
-from manyhot.kernels.cpu import embedding
+from manyhot.kernels.cpu import embedding, modes
 from manyhot.kernels.cpu.embedding import CHOOSE, EACH, SUM, WEIGHTED
 from manyhot.table.cpu.batch import Batch
 from manyhot.table.cpu.storage import aligned
 
-MODES = ("sum", "mean", "sqrtn", "max", "first", "last")
-CHOICES = {"max": embedding.MAX, "first": embedding.FIRST, "last": embedding.LAST}
 # A wider vector no longer fits in the registers.
 MAX_LANES = 128
 
@@ -35,23 +34,24 @@ class Pooling:
     ) -> None:
         self.batch, self.rows = batch, rows
         self._mode, self._width, self._dtype = mode, width, dtype
+        self._mode_number = modes.NUMBERS[mode or "sum"]
         self._real: type = dtype.type
         self._threads = parallel.threads_for(batch.size * (width + 16), threads)
         self._count = batch.bags.samples * batch.bags.fields
-        self._kind = EACH if mode is None else CHOOSE if mode in CHOICES else SUM
+        self._kind = EACH if mode is None else CHOOSE if mode in CHOOSING_MODES else SUM
         self._weights = self._scales = np.empty(0, dtype)
         if weights is not None:
             self._kind, self._weights = WEIGHTED, weights
         self._winners = np.empty(self._count * width if self._kind == CHOOSE else 0, np.int32)
         if mode in ("mean", "sqrtn"):
             self._scales = np.empty(self._count, dtype)
-            self._over_bags(embedding.scale_bags, self._weights, mode == "sqrtn", self._scales)
+            self._over_bags(embedding.scale_bags, self._weights, self._mode_number, self._scales)
 
     def pool(self, matrix: Array) -> Array:
         """Read the first columns of the table's `matrix`."""
         count = self.batch.size if self._kind == EACH else self._count
         out = aligned(count, self._width, self._dtype)
-        terms = self._weights, self._scales, CHOICES.get(self._mode or "", 0), self._winners
+        terms = self._weights, self._scales, self._mode_number, self._winners
         for column, lanes in self._column_blocks():
             body = embedding.pool(self._kind, lanes, self._real)
             self._over_bags(body, matrix, column, *terms, out)
@@ -85,8 +85,9 @@ class Pooling:
         for column, lanes in self._column_blocks():
             self._over_bags(embedding.add_dots(lanes), matrix, column, grad, dots)
         if self._mode != "sum":
-            root = self._mode == "sqrtn"
-            self._over_bags(embedding.through_scales, self._weights, root, self._scales, dots)
+            self._over_bags(
+                embedding.through_scales, self._weights, self._mode_number, self._scales, dots
+            )
         return dots
 
     def _merge(self, grad: Array, places: Array, starts: Array, merged: Array) -> None:

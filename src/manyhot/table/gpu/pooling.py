@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from manyhot.bags import WEIGHTED_MODES, check_offsets
 from manyhot.kernels.cpu.index import PADDING
 from manyhot.kernels.gpu import embedding, pooling
 from manyhot.kernels.gpu.distinct import Distinct
-from manyhot.table.cpu.batch import BAD_OFFSETS
 from manyhot.table.gpu.gradient import DeviceGradient
 from manyhot.table.gpu.table import DeviceTable, Found
 
@@ -30,8 +30,7 @@ def even_bags(samples: int, fields: int, length: int, device: torch.device) -> B
 def uneven_bags(offsets: Tensor, fields: int, size: int) -> Bags:
     """The offsets are checked, which waits for the device, and copied."""
     offsets = offsets.clone()
-    if (offsets[0] != 0) | (offsets[-1] != size) | (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(BAD_OFFSETS.format(size))
+    check_offsets("offsets", offsets, size)
     numbers = torch.searchsorted(offsets[1:], torch.arange(size, device=offsets.device), right=True)
     return Bags(offsets, numbers, (numbers % fields).int())
 
@@ -51,7 +50,7 @@ class Pooling:
     ) -> None:
         self._table, self._bags, self._rows, self._mode = table, bags, rows, mode
         self._weights, self._pooled = weights, pooling.Pooled(None, None)
-        self._padding = rows == PADDING if padded and mode in ("sum", "mean", "sqrtn") else None
+        self._padding = rows == PADDING if padded and mode in WEIGHTED_MODES else None
         if self._padding is not None and weights is not None:
             self._weights = weights.masked_fill(self._padding, 0)
         elif self._padding is not None and mode != "sum":
