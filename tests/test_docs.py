@@ -29,8 +29,24 @@ def test_examples_run(page, tmp_path, monkeypatch):
             assert status == 0, (line, error)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def without_blocks(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The page's headings, as GitHub spells them in links."""
+    headings = re.findall(r"^#+ (.*)", without_blocks(page), re.MULTILINE)
+    return [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    prose = re.sub(r"`[^`\n]*`", "", without_blocks(page))
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose)
+    assert [link for link in links if not leads_somewhere(page, link)] == []
