@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from manyhot import torch_internals as internals
 
@@ -24,6 +25,10 @@ class Spy(torch.Tensor):
         CALLS[func.__name__] += 1
         with internals.as_plain_tensors():
             return func(*args, **(kwargs or {}))
+
+
+def leaf():
+    return torch.ones((), requires_grad=True)
 
 
 def is_private(name):
@@ -40,7 +45,8 @@ def private_names(path):
         elif isinstance(node, ast.Import):
             dotted = [alias.name for alias in node.names]
         elif isinstance(node, ast.Attribute):
-            dotted = [ast.unparse(node)]
+            # Names among the arguments of a call are met on their own.
+            dotted = [ast.unparse(node).partition("(")[0]]
             if is_private(node.attr) and ast.unparse(node.value) != "self":
                 others.add(node.attr)
         for root, *rest in (name.split(".") for name in dotted):
@@ -62,10 +68,10 @@ def test_no_other_module_names_a_private_part_of_torch():
 
 def test_a_leaf_is_made_and_refilled_without_calling_its_class():
     CALLS.clear()
-    leaf = internals.make_leaf(Spy, torch.zeros(2), True)
-    internals.replace_data(leaf, torch.ones(3, dtype=torch.float64))
-    assert type(leaf) is Spy and not CALLS
-    assert leaf.is_leaf and leaf.requires_grad and leaf.tolist() == [1, 1, 1]
+    spy = internals.make_leaf(Spy, torch.zeros(2), True)
+    internals.replace_data(spy, torch.ones(3, dtype=torch.float64))
+    assert type(spy) is Spy and not CALLS
+    assert spy.is_leaf and spy.requires_grad and spy.tolist() == [1, 1, 1]
 
 
 def test_clipping_and_scaling_reach_a_subclass_under_these_names():
@@ -114,11 +120,24 @@ def test_a_node_can_ask_about_its_backward_pass(retain):
             seen["retained"] = internals.backward_retains_graph()
             return grad, grad
 
-    first, second = (torch.ones((), requires_grad=True) for _ in range(2))
+    first, second = leaf(), leaf()
     number = internals.next_node_number()
     Product.apply(first, second).backward(inputs=[second], retain_graph=retain)
     assert seen == {"running": (True, number), "reached": [False, True], "retained": retain}
     assert not internals.is_in_backward() and internals.running_node_number() is None
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_each_kind_of_checkpointing_has_its_mark(reentrant):
+    def marks():
+        return internals.is_in_custom_forward(), internals.saved_tensors_are_hooked()
+
+    seen = []
+    checkpoint(lambda x: seen.append(marks()) or x, leaf(), use_reentrant=reentrant)
+    assert seen == [(reentrant, not reentrant)]
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            assert marks() == (False, False)
 
 
 def test_the_compiler_passes_over_what_is_outside_graphs():

@@ -80,6 +80,16 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def is_in_custom_forward() -> bool:
+    """Whether an autograd.Function's forward is running. Unlike no_grad, it stops tangents too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether hooks take what backward needs, as checkpointing's do to drop and recompute it."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def backward_reaches(node: Any) -> bool:
     """Whether this backward pass will run the node. `needs_input_grad` ignores `inputs=`."""
     return bool(torch._C._will_engine_execute_node(node))

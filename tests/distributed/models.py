@@ -69,7 +69,7 @@ def contents(model):
     for name, layer in model.named_modules():
         if hasattr(layer, "table"):
             held[name] = {}
-            for part in layer.table.core.parts():
+            for part in layer.table.store.core.parts():
                 keys = zip(*(part.pop(x).tolist() for x in ("field", "id")), strict=True)
                 for i, key in enumerate(keys):
                     held[name][key] = torch.tensor(np.hstack([x[i] for x in part.values()]))

@@ -138,7 +138,7 @@ def test_a_late_or_returning_id_takes_the_first_step_of_an_early_one(make):
     first_step = layer.table.get(1)
     for _ in range(300):
         descend(layer, optimizer, [1], grad)
-    layer.table.core.step += 10_000
+    layer.table.store.core.step += 10_000
     layer.table.remove(1)
     for id_ in (2, 1):
         descend(layer, optimizer, [id_], grad)

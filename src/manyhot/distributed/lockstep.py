@@ -11,11 +11,11 @@ from manyhot.distributed.ranks import all_ranks
 from manyhot.ragged import Ragged
 from manyhot.torch_internals import map_leaves
 
-Batch = TypeVar("Batch")
+Item = TypeVar("Item")
 _ENDED: Any = object()
 
 
-def in_lockstep(batches: Iterable[Batch], *, empty: Batch | None = None) -> Iterator[Batch]:
+def in_lockstep(batches: Iterable[Item], *, empty: Item | None = None) -> Iterator[Item]:
     """This rank's batches, and then empty ones for as long as any rank has more.
 
     A rank that has run out still has to serve its rows, and to take every step that the others
@@ -25,7 +25,9 @@ def in_lockstep(batches: Iterable[Batch], *, empty: Batch | None = None) -> Iter
     if not dist.is_initialized():
         yield from batches
         return
-    ranks, remaining, is_first = all_ranks(), iter(batches), True
+    ranks = all_ranks()
+    remaining = iter(batches)
+    is_first = True
     while True:
         batch = next(remaining, _ENDED)
         going_on = ranks.announce("the next batch", np.full(ranks.size, batch is not _ENDED))

@@ -1,6 +1,7 @@
 """All ranks of the default process group, and the exchanges of arrays between them."""
 
 import json
+import math
 import weakref
 from typing import Any
 
@@ -20,7 +21,7 @@ _known: "weakref.WeakKeyDictionary[dist.ProcessGroup, GlooRanks]" = weakref.Weak
 
 
 def all_ranks() -> "GlooRanks":
-    """The first call after `init_process_group` must be made by every rank."""
+    """The ranks of the running group. Every rank must make the first call."""
     world = dist.group.WORLD
     if world is None:
         raise RuntimeError(
@@ -33,13 +34,14 @@ def all_ranks() -> "GlooRanks":
 
 
 class GlooRanks(Ranks):
-    """Exchanges on the CPU have a gloo group of their own, whatever carries dense gradients.
+    """Ranks whose exchanges on the CPU have a gloo group of their own, whatever the default is.
 
     `bytes_sent` counts what has left for other ranks.
     """
 
     def __init__(self, world: dist.ProcessGroup) -> None:
-        self.rank, self.size = world.rank(), world.size()
+        self.rank = world.rank()
+        self.size = world.size()
         self.bytes_sent = 0
         timeout = timeout_of(world)
         # Held weakly, so that `destroy_process_group` closes it.
@@ -53,7 +55,8 @@ class GlooRanks(Ranks):
 
     def announce(self, occasion: str, counts: Array) -> Array:
         sent = np.empty(self.size, _GREETING)
-        sent["count"], sent["occasion"] = counts, occasion.encode()
+        sent["count"] = counts
+        sent["occasion"] = occasion.encode()
         each = np.ones(self.size, np.int64)
         heard = self.all_to_all(sent, each, each)
         if (astray := heard["occasion"] != sent["occasion"]).any():
@@ -67,11 +70,17 @@ class GlooRanks(Ranks):
         return heard["count"].copy()
 
     def all_to_all(self, values: Array, sent: Array, received: Array) -> Array:
-        length, width = int(received.sum()), int(np.prod(values.shape[1:]))
+        length = int(received.sum())
+        width = math.prod(values.shape[1:])
         out = aligned(length, width, values.dtype).reshape(length, *values.shape[1:])
         size = width * values.itemsize
-        splits = (received * size).tolist(), (sent * size).tolist()
-        dist.all_to_all_single(_bytes(out), _bytes(values), *splits, group=self._group)
+        dist.all_to_all_single(
+            _bytes(out),
+            _bytes(values),
+            (received * size).tolist(),
+            (sent * size).tolist(),
+            group=self._group,
+        )
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * size
         return out
 
@@ -107,7 +116,9 @@ class GlooRanks(Ranks):
             guesses = [low + (high - low) * i // (_GUESSES - 1) for i in range(_GUESSES)]
             counts = values.searchsorted(np.array(guesses, values.dtype), side="right")
             enough = int(self.all_reduce(counts).searchsorted(n))
-            low, high = guesses[enough - 1] + 1 if enough else low, guesses[enough]
+            high = guesses[enough]
+            if enough:
+                low = guesses[enough - 1] + 1
         return int(low)
 
 

@@ -14,7 +14,7 @@ from manyhot.torch_internals import hide_from_ddp
 
 
 class Replicas:
-    """Puts DDP behind the model's own `forward`, so that its names and attributes stay."""
+    """A model's DDP, which stands behind its own `forward` so that its names stay."""
 
     def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
         dense = split_parameters(model)[1]
@@ -41,7 +41,9 @@ class Replicas:
         return self._ddp.no_sync() if self._ddp else contextlib.nullcontext()
 
     def check_averaged(self) -> None:
-        averaged, self._averaged, self._expected = self._averaged, True, False
+        averaged = self._averaged
+        self._averaged = True
+        self._expected = False
         if not averaged:
             raise RuntimeError(
                 "the dense gradients were not averaged over the ranks. Compute the loss by calling "
@@ -62,4 +64,5 @@ class Replicas:
 class _Inner(nn.Module):
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self.forward = model, forward
+        self.model = model
+        self.forward = forward

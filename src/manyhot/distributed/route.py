@@ -1,35 +1,32 @@
 """The way of one lookup's IDs to their owners, which rows and gradients then follow."""
 
-from typing import TypeVar
-
+import numpy as np
 from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.distributed.ranks import GlooRanks
-from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
-
-LOOKUPS = {READ: "an evaluating lookup", REFRESH: "an uncounted lookup", COUNT: "a lookup"}
-Rows = TypeVar("Rows", Array, Tensor)
 
 
 class Route:
-    """How many IDs go from this rank to each, and how many come."""
+    """How many IDs are `sent` from this rank to each, and how many are `received` from each."""
 
     def __init__(self, ranks: GlooRanks, occasion: str, sent: Array) -> None:
-        self._ranks, self.sent = ranks, sent
+        self._ranks = ranks
+        self.sent = sent
         self.received = ranks.announce(occasion, sent)
+
+    @staticmethod
+    def to_owners(ranks: GlooRanks, occasion: str, owners: Array) -> tuple["Route", Array]:
+        """The route of IDs with these owners, and the order in which they must take it."""
+        route = Route(ranks, occasion, np.bincount(owners, minlength=ranks.size))
+        return route, owners.argsort(kind="stable")
 
     def confirm(self, occasion: str) -> None:
         """Raise unless all ranks are about to take this route again."""
         self._ranks.announce(occasion, self.sent)
 
-    def there(self, values: Rows) -> Rows:
-        return self._send(values, self.sent, self.received)
+    def there(self, values: Tensor) -> Tensor:
+        return self._ranks.all_to_all_tensors(values, self.sent, self.received)
 
-    def back(self, values: Rows) -> Rows:
-        return self._send(values, self.received, self.sent)
-
-    def _send(self, values: Rows, sent: Array, received: Array) -> Rows:
-        if isinstance(values, Tensor):
-            return self._ranks.all_to_all_tensors(values, sent, received)
-        return self._ranks.all_to_all(values, sent, received)
+    def back(self, values: Tensor) -> Tensor:
+        return self._ranks.all_to_all_tensors(values, self.received, self.sent)

@@ -2,15 +2,15 @@
 
 from typing import Any, TypeVar
 
-import numpy as np
 from torch import nn
 
-from manyhot.distributed.placement import Sharded
-from manyhot.distributed.ranks import GlooRanks, all_ranks
+from manyhot.distributed.ranks import all_ranks
 from manyhot.distributed.replicas import Replicas
-from manyhot.distributed.route import Route
+from manyhot.distributed.store import ShardedStore
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import EmbeddingTable
+
+_SHARED_SETTINGS = ("dim", "fields", "dtype", "entry", "max_rows", "padding_id", "init_std")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +25,8 @@ def shard(model: Model, **ddp_options: Any) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be an nn.Module, not {type(model).__name__}")
-    ranks, tables = all_ranks(), named_tables(model)
+    ranks = all_ranks()
+    tables = named_tables(model)
     described = ranks.run_on_all("shard", lambda: _describe(model, tables), RuntimeError)
     for rank, theirs in enumerate(described):
         if theirs != described[0]:
@@ -34,9 +35,8 @@ def shard(model: Model, **ddp_options: Any) -> Model:
     replicas = Replicas(model, ddp_options)
     model.no_sync = replicas.no_sync  # type: ignore[assignment]
     for name, table in tables.items():
-        with table.lock:
-            table.placement = Sharded(ranks, name, replicas)
-            _deal_out(table, ranks)
+        with table.store.lock:
+            table.store = ShardedStore(table.store, ranks, name, replicas)
     return model
 
 
@@ -46,36 +46,14 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable]) -> dict[str, 
         raise RuntimeError("the model, or a part of it, is already sharded or wrapped in DDP")
     described = {}
     for name, table in tables.items():
-        if isinstance(table.placement, Sharded):
+        if isinstance(table.store, ShardedStore):
             raise RuntimeError(f"{name} is already sharded")
-        if len(table.core.columns) > 1:
+        if table.store.has_any_state():
             raise RuntimeError(
                 f"an optimizer has state in {name}; shard the model first, and then make the "
                 "optimizers and call mh.load"
             )
-        names = "dim", "fields", "dtype", "entry", "max_rows", "padding_id"
-        settings = {x: getattr(table, x) for x in names} | {"init_std": table.core.init_std}
+        settings = {setting: getattr(table, setting) for setting in _SHARED_SETTINGS}
         settings["device"] = table.device.type
         described[name] = ", ".join(f"{key}={value}" for key, value in settings.items())
     return described
-
-
-def _deal_out(table: EmbeddingTable, ranks: GlooRanks) -> None:
-    """Replace each rank's table by its share of rank 0's, seed and counters included."""
-    held = table.core
-    lengths = [len(held), held.waiting]
-    clock, (rows, waiting) = ranks.gather("shard", [table.clock(), lengths])[0]
-    core = table.blank(clock)
-    core.reserve(rows // ranks.size, waiting // ranks.size)
-    parts = held.parts() if ranks.rank == 0 else iter(())
-    while True:
-        part = next(parts, {})
-        layout = {name: [array.dtype.str, array.shape[1:]] for name, array in part.items()}
-        if not (layout := ranks.gather("shard", layout)[0]):
-            break
-        part = part or {name: np.empty((0, *rest), kind) for name, (kind, rest) in layout.items()}
-        owners = ranks.owners(part["field"], part["id"])
-        route = Route(ranks, "shard", np.bincount(owners, minlength=ranks.size))
-        order = owners.argsort(kind="stable")
-        core.restore({name: route.there(part[name][order]) for name in sorted(part)})
-    table.replace_core(core)

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from manyhot.bags import check_mode
-from manyhot.nn import inputs
+from manyhot.nn.inputs import bagged_ids, sample_weights, signed_bits, single_ids, whole_number
 from manyhot.nn.lookup import look_up
 from manyhot.nn.parameter import TableParameter
-from manyhot.nn.table import (
-    NUMPY_TYPES,
-    STATE_KEYS,
-    TABLES_LEFT_OUT,
-    EmbeddingTable,
-)
+from manyhot.nn.store import TABLES_LEFT_OUT
+from manyhot.nn.table import STATE_KEYS, EmbeddingTable
 from manyhot.ragged import Ragged
+from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
+
+_MAX_FIELDS = 2**24
 
 
 class _TableLayer(OpaqueWeightModule):
@@ -50,22 +49,22 @@ class _TableLayer(OpaqueWeightModule):
         if not isinstance(deviation, Real) or not 0 <= init_std < math.inf:
             raise ValueError(f"init_std must be a finite number of at least 0, not {init_std!r}")
         if fields is not None:
-            fields = inputs.whole_number("fields", fields, 1, 2**24)
+            fields = whole_number("fields", fields, 1, _MAX_FIELDS)
         if padding_id is not None:
-            padding_id = inputs.signed_bits("padding_id", padding_id)
+            padding_id = signed_bits("padding_id", padding_id)
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        core = Table(
-            {"weight": inputs.whole_number("dim", dim, 1)},
+        contents = Table(
+            {"weight": whole_number("dim", dim, 1)},
             dtype=NUMPY_TYPES[dtype],
             entry=entry,
-            max_rows=None if max_rows is None else inputs.whole_number("max_rows", max_rows, 1),
-            seed=inputs.signed_bits("seed", seed),
+            max_rows=None if max_rows is None else whole_number("max_rows", max_rows, 1),
+            seed=signed_bits("seed", seed),
             init_std=float(init_std),
         )
-        table = EmbeddingTable(core, fields, padding_id)
-        table.move(torch.empty(0, device=device).device)
-        self.weight = TableParameter(table)
+        # This fills in torch's default device, and the number of a GPU.
+        device = torch.empty(0, device=device).device
+        self.weight = TableParameter(EmbeddingTable(contents, device, fields, padding_id))
 
     @property
     def table(self) -> EmbeddingTable:
@@ -138,8 +137,8 @@ class DynamicEmbedding(_TableLayer):
     @outside_graphs
     def forward(self, input: Tensor | Ragged) -> Any:
         """A row for each ID: a tensor with one more axis, or a Ragged of rows."""
-        request = inputs.single_ids(input, self.table.fields, self.table.device)
-        rows = look_up(self.weight, request, None, None, self.training)
+        bagged = single_ids(input, self.table.fields, self.table.device)
+        rows = look_up(self.weight, bagged, None, None, self.training)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 
@@ -177,13 +176,13 @@ class DynamicEmbeddingBag(_TableLayer):
         per_sample_weights: Tensor | Ragged | None = None,
     ) -> Tensor:
         """A row for each bag."""
-        settings = self.table.fields, self.include_last_offset, self.table.device
-        request = inputs.bagged_ids(input, offsets, *settings)
+        table = self.table
+        bagged = bagged_ids(input, offsets, table.fields, self.include_last_offset, table.device)
         weights = None
         if per_sample_weights is not None:
             check_mode(self.mode, weighted=True)
-            weights = inputs.sample_weights(per_sample_weights, input)
-        return look_up(self.weight, request, self.mode, weights, self.training)
+            weights = sample_weights(per_sample_weights, input)
+        return look_up(self.weight, bagged, self.mode, weights, self.training)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

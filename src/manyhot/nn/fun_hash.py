@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from manyhot.ops.arguments import whole_number
 from manyhot.ops.fun_hash import KEY_TYPES, check_entries, check_sizes, hashed_product
-from manyhot.ragged import Ragged, csr
+from manyhot.ragged import Ragged
 from manyhot.ragged.checks import FLOAT_TYPES, check_tensor
+from manyhot.ragged.csr import is_torch_csr, split_torch
 
 
 class FunHashLinear(nn.Module):
@@ -82,8 +83,8 @@ class FunHashLinear(nn.Module):
             return values, input.values, input.offsets, input.shape
         if values is not None:
             raise ValueError("values go with a Ragged of keys; a matrix holds its own")
-        if csr.is_torch_csr(input):
-            parts = csr.split_torch(input)
+        if is_torch_csr(input):
+            parts = split_torch(input)
             check_entries(parts.values, parts.columns)
             return parts.values, parts.columns, parts.offsets, parts.shape
         check_tensor("input that is neither Ragged nor CSR", input, FLOAT_TYPES)

@@ -1,7 +1,7 @@
 """Check what users pass to a table, and turn it into plain vectors."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,24 +11,10 @@ from torch import Tensor
 
 from manyhot.ops.arguments import as_int64
 from manyhot.ragged import Ragged
+from manyhot.table.backend import BaggedIds
 
 _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
 _INTEGERS = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
-
-
-@dataclass
-class Request:
-    """The IDs of one lookup, their bags, and the shape of the result without its last axis.
-
-    There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
-    """
-
-    ids: Tensor
-    shape: tuple[int, ...]
-    samples: int
-    fields: int
-    length: int = -1
-    offsets: Tensor | None = None
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -67,17 +53,18 @@ def any_ids(ids: Any, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:
     return torch.from_numpy(array.astype(np.int64).reshape(-1)).to(device), array.shape
 
 
-def single_ids(input: Tensor | Ragged, fields: int | None, device: torch.device) -> Request:
+def single_ids(input: Tensor | Ragged, fields: int | None, device: torch.device) -> BaggedIds:
     """A lookup that gives one row for each ID."""
     if isinstance(input, Ragged):
-        request = _ragged(input, fields, device)
-        return replace(request, shape=(len(request.ids),))
-    ids, shape = integers("IDs", input, device), tuple(input.shape)
+        bagged = _ragged(input, fields, device)
+        return replace(bagged, shape=(len(bagged.ids),))
+    ids = integers("IDs", input, device)
+    shape = tuple(input.shape)
     if fields is None:
-        return Request(ids, shape, len(ids), 1, 1)
+        return BaggedIds(ids, shape, samples=len(ids), fields=1, length=1)
     if len(shape) < 2 or shape[1] != fields:
         raise ValueError(f"with fields={fields}, IDs need shape (batch, {fields}), not {shape}")
-    return Request(ids, shape, shape[0], fields, math.prod(shape[2:]))
+    return BaggedIds(ids, shape, shape[0], fields, length=math.prod(shape[2:]))
 
 
 def bagged_ids(
@@ -86,22 +73,23 @@ def bagged_ids(
     fields: int | None,
     include_last_offset: bool,
     device: torch.device,
-) -> Request:
+) -> BaggedIds:
     """A lookup that gives one row for each bag."""
     if isinstance(input, Ragged):
         if offsets is not None:
             raise ValueError("a Ragged has its own offsets; pass no others")
         return _ragged(input, fields, device)
-    ids, shape = integers("IDs", input, device), tuple(input.shape)
+    ids = integers("IDs", input, device)
+    shape = tuple(input.shape)
     if fields is not None:
         if len(shape) != 3 or shape[1] != fields or offsets is not None:
             raise ValueError(
                 f"with fields={fields}, pass IDs of shape (batch, {fields}, length) or a Ragged of "
                 f"shape (batch, {fields}), and no offsets; got IDs of shape {shape}"
             )
-        return Request(ids, shape[:2], shape[0], fields, shape[2])
+        return BaggedIds(ids, shape[:2], shape[0], fields, length=shape[2])
     if len(shape) == 2 and offsets is None:
-        return Request(ids, shape[:1], shape[0], 1, shape[1])
+        return BaggedIds(ids, shape[:1], shape[0], fields=1, length=shape[1])
     if len(shape) != 1 or offsets is None:
         raise ValueError(
             "pass IDs of shape (batch, length) alone, or a vector of IDs with offsets; "
@@ -112,7 +100,8 @@ def bagged_ids(
         bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
     if offsets.dim() != 1 or len(bounds) == 0:
         raise ValueError(f"offsets must be a vector of bags' starts, not of shape {offsets.shape}")
-    return Request(ids, (len(bounds) - 1,), len(bounds) - 1, 1, offsets=bounds)
+    samples = len(bounds) - 1
+    return BaggedIds(ids, (samples,), samples, fields=1, offsets=bounds)
 
 
 def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
@@ -136,8 +125,9 @@ def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
     return weights.reshape(-1)
 
 
-def _ragged(input: Ragged, fields: int | None, device: torch.device) -> Request:
-    ids, offsets = integers("IDs", input.values, device), integers("offsets", input.offsets, device)
+def _ragged(input: Ragged, fields: int | None, device: torch.device) -> BaggedIds:
+    ids = integers("IDs", input.values, device)
+    offsets = integers("offsets", input.offsets, device)
     shape = tuple(input.shape)
     if input.values.dim() != 1 or len(offsets) != math.prod(shape) + 1:
         raise ValueError("a Ragged of IDs needs a vector of values, and offsets that fit its shape")
@@ -145,7 +135,8 @@ def _ragged(input: Ragged, fields: int | None, device: torch.device) -> Request:
         raise ValueError(
             f"with fields={fields}, a Ragged needs shape (batch, {fields}), not {shape}"
         )
-    return Request(ids, shape, (len(offsets) - 1) // (fields or 1), fields or 1, offsets=offsets)
+    samples = (len(offsets) - 1) // (fields or 1)
+    return BaggedIds(ids, shape, samples, fields or 1, offsets=offsets)
 
 
 def _check_tensor(name: str, tensor: Any, device: torch.device) -> None:

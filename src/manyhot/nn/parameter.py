@@ -3,16 +3,17 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from manyhot.nn.supervision import note_unheld, supervise_steps
-from manyhot.nn.table import NUMPY_TYPES, EmbeddingTable
-from manyhot.table.cpu.gradient import RowGradient, add_up
-from manyhot.table.cpu.table import Table
+from manyhot.nn.table import EmbeddingTable
+from manyhot.table.backend import RowGradient
+from manyhot.table.cpu.update import Update
+from manyhot.table.state import State
 from manyhot.torch_internals import (
     as_plain_tensors,
     graph_break_error,
@@ -22,11 +23,10 @@ from manyhot.torch_internals import (
     times_written,
 )
 
-if TYPE_CHECKING:
-    from manyhot.table.gpu.gradient import DeviceGradient
-
-Gradient: TypeAlias = "RowGradient | DeviceGradient"
-
+# Fewer rows of gradients than this are not worth merging before they are needed.
+_MIN_ROWS_MERGED = 4096
+# A gradient that is not all zeros nearly always shows it in its first rows.
+_ROWS_GLANCED_AT = 16
 _VALUE_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _HARMLESS_METHODS = frozenset(
     {"__hash__", "__len__", "__dir__", "requires_grad_", "size", "dim", "ndimension", "stride"}
@@ -37,21 +37,23 @@ _HARMLESS_METHODS = frozenset(
 
 
 class TableParameter(nn.Parameter):
-    """Carries a table's gradient to clipping, scaling and the optimizer, and has no values.
+    """A Parameter without values, which carries a table's gradient to clipping and optimizers.
 
     `grad` has one row for each ID touched since it was last cleared.
     """
 
     table: EmbeddingTable
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"
-    # All of the one kind that the table's device has.
-    _parts: list[Any]
+    # The gradients of the lookups so far. While `grad` shows their sum, it is the only one.
+    _parts: list[RowGradient]
     _shown: Tensor | None
+    _writes_when_shown: int
 
     def __new__(cls, table: EmbeddingTable, requires_grad: bool = True) -> "TableParameter":
         self = make_leaf(cls, _stand_in(table), requires_grad)
-        self.table, self.optimizers = table, weakref.WeakSet()
-        self._parts, self._shown = [], None
+        self.table = table
+        self.optimizers = weakref.WeakSet()
+        self._hold([])
         return self
 
     def __init__(self, table: EmbeddingTable, requires_grad: bool = True) -> None:
@@ -84,48 +86,64 @@ class TableParameter(nn.Parameter):
     @property
     @outside_graphs
     def grad(self) -> Tensor | None:
-        with self.table.lock:
+        with self.table.store.lock:
             if self._shown is None and self._parts:
-                # Made in inference mode, it could not be clipped or scaled outside it.
+                gradient = self._merged()
                 with torch.inference_mode(False):
-                    values = torch.as_tensor(self._merged().values, device=self.table.device)
-                    self._shown = self.table.placement.show(values)
+                    # Made in inference mode, it could not be clipped or scaled outside it.
+                    if gradient.values.is_inference():
+                        gradient.values = gradient.values.clone()
+                    self._shown = self.table.store.shown(gradient.values)
+                self._writes_when_shown = times_written(self._shown)
             return self._shown
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is None:
-            self._parts, self._shown = [], None
+            self._hold([])
         elif value is not (present := self.grad):
             if present is None or present.shape != value.shape:
                 raise ValueError("a table's grad can be set to None, or to a tensor of its shape")
             present.copy_(value.detach())
 
-    def pending(self) -> Any:
-        """The gradient to apply, in the table's present row numbers, or None."""
+    def accumulate(self, gradient: RowGradient) -> None:
+        """Add the gradient of one lookup."""
         self._drop_if_zeroed()
-        return self._merged() if self._parts else None
-
-    def accumulate(self, gradient: Gradient) -> None:
-        self._drop_if_zeroed()
-        self._parts.append(gradient)
-        self._shown = None
+        self._hold([*self._parts, gradient])
         # Merging whenever the parts have doubled bounds both the time and the memory.
-        if sum(len(part.ids) for part in self._parts) > 2 * len(self._parts[0].ids) + 4096:
+        rows = sum(part.ids.numel() for part in self._parts)
+        if rows > 2 * self._parts[0].ids.numel() + _MIN_ROWS_MERGED:
             self._merged()
         if not self.optimizers:
             note_unheld(self)
 
+    def take_step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        update: Update,
+        states: Mapping[str, State],
+        settings: Mapping[str, float],
+    ) -> None:
+        """Apply an optimizer's rule to the rows that have a gradient, and let all IDs age."""
+        store = self.table.store
+        with store.lock:
+            self._drop_if_zeroed()
+            gradient = self._merged() if self._parts else None
+            store.update(optimizer, gradient, update, states, settings)
+            if self.requires_grad:
+                store.end_step()
+
     def convert(self, dtype: torch.dtype, device: torch.device) -> None:
         """Change the type and the device of the table's rows, state and gradient."""
-        with self.table.lock:
-            pending = self.pending()
+        store = self.table.store
+        with store.lock:
+            self._drop_if_zeroed()
             if device != self.table.device:
-                self.table.move(device)
+                store.move(device)
             if dtype != self.table.dtype:
-                self.table.core.change_columns(self.table.core.widths, {}, NUMPY_TYPES[dtype])
-                self.table.core.removals += 1
-            self._parts, self._shown = [self._moved(pending)] if pending else [], None
+                store.change_type(dtype)
+            if self._parts:
+                self._merged()
             replace_data(self, _stand_in(self.table))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -140,37 +158,22 @@ class TableParameter(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
         return TableParameter(copy.deepcopy(self.table, memo), self.requires_grad)
 
-    def _moved(self, gradient: Gradient) -> Gradient:
-        """On the table's device. Its stale `removals` has its rows looked up anew."""
-        arrays = gradient.fields, gradient.ids, gradient.rows, gradient.values
-        tensors: list[Any] = [torch.as_tensor(x, device=self.table.device) for x in arrays]
-        if isinstance(self.table.core, Table):
-            fields, ids, rows, values = (x.numpy() for x in tensors)
-            return RowGradient(fields, ids, rows, values, gradient.removals)
-        from manyhot.table.gpu.gradient import DeviceGradient
+    def _hold(self, parts: list[RowGradient]) -> None:
+        self._parts = parts
+        self._shown = None
 
-        fields, ids, rows, values = tensors
-        return DeviceGradient(fields, ids, rows, values, gradient.removals)
-
-    def _merged(self) -> Gradient:
-        core = self.table.core
-        merged: Gradient
-        if isinstance(core, Table):
-            merged = add_up(self._parts, core, torch.get_num_threads())
-        else:
-            from manyhot.table.gpu import gradient
-
-            merged = gradient.add_up(self._parts, core, self.table.fields or 1)
+    def _merged(self) -> RowGradient:
+        merged = self.table.store.add_up(self._parts)
         if merged is not self._parts[0]:
-            self._parts, self._shown = [merged], None
+            self._hold([merged])
         return merged
 
     def _drop_if_zeroed(self) -> None:
-        """`zero_grad(set_to_none=False)` does no more than zero the tensor that `grad` showed."""
-        if self._shown is not None and times_written(self._shown):
+        """Follow `zero_grad(set_to_none=False)`, which only zeroes what `grad` showed."""
+        if self._shown is not None and times_written(self._shown) != self._writes_when_shown:
             values = self._parts[0].values
-            if not values[:16].any() and not values.any():
-                self.grad = None
+            if not values[:_ROWS_GLANCED_AT].any() and not values.any():
+                self._hold([])
 
 
 def split_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:

@@ -4,7 +4,7 @@ import functools
 import gc
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -15,8 +15,13 @@ from torch.optim.optimizer import (
 
 from manyhot.torch_internals import next_node_number
 
-# Autograd numbers its nodes as each thread makes them, which serves as a clock.
-Moment = tuple[int, int]
+
+class Moment(NamedTuple):
+    """A time within one thread, told by how many autograd nodes it has made."""
+
+    thread: int
+    node_number: int
+
 
 _unheld: dict[int, tuple[weakref.ref[Any], Moment]] = {}
 _last_steps: weakref.WeakKeyDictionary[Optimizer, Moment] = weakref.WeakKeyDictionary()
@@ -39,9 +44,11 @@ def supervise_steps(table_type: type[Any]) -> None:
             for held in group["params"]:
                 if type(held) is table_type and held.requires_grad:
                     _check_holder(optimizer, held)
-        # A model that the program has dropped may linger in a cycle, so look twice.
-        if _unheld and _missed(optimizer) and gc.collect() >= 0 and (missed := _missed(optimizer)):
-            raise RuntimeError(f"{missed} has a gradient, but no optimizer holds it. {_REMEDY}")
+        if _unheld and _missed(optimizer):
+            # A model that the program has dropped may linger in a cycle.
+            gc.collect()
+            if missed := _missed(optimizer):
+                raise RuntimeError(f"{missed} has a gradient, but no optimizer holds it. {_REMEDY}")
         note_step(optimizer)
 
     register_optimizer_step_pre_hook(check)
@@ -50,13 +57,13 @@ def supervise_steps(table_type: type[Any]) -> None:
 
 
 def note_unheld(parameter: Any) -> None:
-    """A table that no optimizer holds has just received a gradient."""
+    """Record that a table which no optimizer holds has just received a gradient."""
     key = id(parameter)
     _unheld[key] = weakref.ref(parameter, lambda _: _unheld.pop(key, None)), _now()
 
 
 def note_step(optimizer: Optimizer) -> None:
-    """Gradients from before this moment are none of the optimizer's concern."""
+    """Record this moment. Gradients from before it are none of the optimizer's concern."""
     _last_steps[optimizer] = _now()
 
 
@@ -77,11 +84,12 @@ def _missed(optimizer: Optimizer) -> str | None:
         parameter = reference()
         if parameter is None or parameter.optimizers or not parameter.requires_grad:
             continue
-        recent = moment == now or (moment[0] == now[0] == last_step[0] and moment > last_step)
+        in_this_thread = moment.thread == now.thread == last_step.thread
+        recent = moment == now or (in_this_thread and moment > last_step)
         if recent and parameter.grad is not None:
             return repr(parameter.table)
     return None
 
 
 def _now() -> Moment:
-    return threading.get_ident(), next_node_number()
+    return Moment(threading.get_ident(), next_node_number())

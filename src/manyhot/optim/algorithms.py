@@ -43,10 +43,15 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        inertia = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        super().__init__(
-            params, {"lr": lr, **inertia, "weight_decay": weight_decay, "maximize": maximize}
-        )
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "momentum", "dampening", "weight_decay")
@@ -89,12 +94,20 @@ class Adagrad(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        decay = {"lr_decay": lr_decay, "weight_decay": weight_decay}
-        divisor = {"initial_accumulator_value": initial_accumulator_value, "eps": eps}
-        super().__init__(params, {"lr": lr, **decay, **divisor, "maximize": maximize})
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "eps": eps,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
 
     def check(self, group: Group) -> None:
-        _check_not_negative(group, *self.defaults.keys() - {"differentiable"})
+        _check_not_negative(
+            group, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"
+        )
 
     def states(self, group: Group) -> dict[str, State]:
         squares = State(group["initial_accumulator_value"])
@@ -154,10 +167,15 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        moments = {"betas": betas, "eps": eps, "amsgrad": amsgrad}
-        super().__init__(
-            params, {"lr": lr, **moments, "weight_decay": weight_decay, "maximize": maximize}
-        )
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "amsgrad": amsgrad,
+            "weight_decay": weight_decay,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "eps", "weight_decay")
@@ -208,12 +226,21 @@ class FTRL(Optimizer):
         l2_shrinkage: float = 0,
         initial_accumulator_value: float = 0,
     ) -> None:
-        penalties = {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage}
-        divisor = {"beta": beta, "initial_accumulator_value": initial_accumulator_value}
-        super().__init__(params, {"lr": lr, "lr_power": lr_power, **penalties, **divisor})
+        defaults = {
+            "lr": lr,
+            "lr_power": lr_power,
+            "l1": l1,
+            "l2": l2,
+            "l2_shrinkage": l2_shrinkage,
+            "beta": beta,
+            "initial_accumulator_value": initial_accumulator_value,
+        }
+        super().__init__(params, defaults)
 
     def check(self, group: Group) -> None:
-        _check_not_negative(group, *self.defaults.keys() - {"lr_power", "differentiable"})
+        _check_not_negative(
+            group, "lr", "l1", "l2", "l2_shrinkage", "beta", "initial_accumulator_value"
+        )
         if not -math.inf < group["lr_power"] <= 0:
             raise ValueError(f"lr_power must be at most 0, not {group['lr_power']}")
 
@@ -233,5 +260,5 @@ def _check_not_negative(group: Group, *names: str) -> None:
 
 
 def _without_zeros(group: Group, *names: str) -> dict[str, Any]:
-    """A term that is switched off is left out of the kernel."""
+    """The group with None for these settings' zeros, which leaves their terms out of the kernel."""
     return group | {name: group[name] or None for name in names}

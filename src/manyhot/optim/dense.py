@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.nn.table import NUMPY_TYPES
 from manyhot.ops.backend import has_kernels, uses_triton
+from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.pooling import MAX_LANES
 from manyhot.table.cpu.update import Update
 from manyhot.table.state import State
@@ -39,6 +39,18 @@ def fit_state(parameter: Tensor, held: dict[str, Tensor], states: Mapping[str, S
             if name not in held:
                 shape, dtype = state_shape(parameter, state), state_dtype(parameter)
                 held[name] = parameter.new_full(shape, state.initial, dtype=dtype)
+
+
+def copy_state(
+    parameter: Tensor, saved: Mapping[str, Any], states: Mapping[str, State]
+) -> dict[str, Tensor]:
+    """A parameter's saved state, ready for use. Raises ValueError if it does not fit."""
+    shapes = {name: state_shape(parameter, state) for name, state in states.items()}
+    found = {name: tuple(getattr(value, "shape", ())) for name, value in saved.items()}
+    if found != shapes:
+        raise ValueError(f"a parameter's saved state has the shapes {found}, not {shapes}")
+    dtype = state_dtype(parameter)
+    return {name: value.to(parameter.device, dtype, copy=True) for name, value in saved.items()}
 
 
 def update_dense(

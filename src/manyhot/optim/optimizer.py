@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from manyhot.nn.parameter import TableParameter
+from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.supervision import note_step
-from manyhot.nn.table import TABLES_LEFT_OUT, as_array, for_pickle
-from manyhot.optim import dense
-from manyhot.table.cpu.gradient import RowGradient
-from manyhot.table.cpu.table import Table
-from manyhot.table.cpu.update import Update, update_for
+from manyhot.nn.table import for_pickle, saved_array
+from manyhot.optim.dense import copy_state, fit_state, update_dense
+from manyhot.table.cpu.update import update_for
 from manyhot.table.state import State
 from manyhot.torch_internals import outside_graphs
 
@@ -22,7 +21,7 @@ Group = dict[str, Any]
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Subclass this with a `rule` and its `states`, and it is compiled into one kernel.
+    """An optimizer whose subclass gives a `rule` and its `states`, which become one kernel.
 
     The rule is NumPy code that updates `weight` and its states in place, given `grad`. Its other
     arguments are the group's settings of the same names. Only the rows that have a gradient are
@@ -87,7 +86,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if self.state.get(parameter):
-                    dense.fit_state(parameter, self.state[parameter], self.states(group))
+                    fit_state(parameter, self.state[parameter], self.states(group))
         exported = {} if TABLES_LEFT_OUT.get() else self._export_tables()
         self.state.update(exported)
         try:
@@ -99,11 +98,11 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but state that does not fit raises ValueError and changes nothing."""
         saved_groups = state_dict["param_groups"]
-        if [len(g["params"]) for g in saved_groups] != [
-            len(g["params"]) for g in self.param_groups
-        ]:
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if [len(group["params"]) for group in saved_groups] != sizes:
             raise ValueError("the saved optimizer has other groups of parameters")
-        tables, others = [], {}
+        table_states = []
+        dense_states = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             if lacking := self.defaults.keys() - saved.keys() - {"differentiable"}:
                 raise ValueError(f"the saved optimizer is of another kind: it lacks {lacking}")
@@ -111,20 +110,20 @@ class Optimizer(torch.optim.Optimizer):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 held = state_dict["state"].get(key, {})
                 if type(parameter) is TableParameter:
-                    if held:
-                        parameter.table.placement.check_whole()
-                    arrays = {name: as_array(name, value) for name, value in held.items()}
-                    with parameter.table.lock:
-                        parameter.table.states.check(parameter.table.core, states, arrays)
-                    tables.append((parameter.table, states, arrays))
+                    store = parameter.table.store
+                    arrays = {name: saved_array(name, value) for name, value in held.items()}
+                    with store.lock:
+                        store.check_state(states, arrays)
+                    table_states.append((store, states, arrays))
                 elif held:
-                    others[parameter] = _checked_copy(parameter, held, states)
+                    dense_states[parameter] = copy_state(parameter, held, states)
         # torch would cast each state to its parameter's type, half precision included.
         super().load_state_dict({**state_dict, "state": {}})
-        self.state.update(others)
-        for table, states, arrays in [] if TABLES_LEFT_OUT.get() else tables:
-            with table.lock:
-                table.states.load(table.core, self, states, arrays)
+        self.state.update(dense_states)
+        if not TABLES_LEFT_OUT.get():
+            for store, states, arrays in table_states:
+                with store.lock:
+                    store.load_state(self, states, arrays)
 
     def __getstate__(self) -> dict[str, Any]:
         exported = [(parameter, for_pickle(x)) for parameter, x in self._export_tables().items()]
@@ -136,8 +135,8 @@ class Optimizer(torch.optim.Optimizer):
         self._hold_tables()
         for parameter, group in self.tables():
             if parameter in exported:
-                arrays = {name: as_array(name, x) for name, x in exported[parameter].items()}
-                parameter.table.states.load(parameter.table.core, self, self.states(group), arrays)
+                arrays = {name: saved_array(name, x) for name, x in exported[parameter].items()}
+                parameter.table.store.load_state(self, self.states(group), arrays)
 
     def _hold_tables(self) -> None:
         for parameter, _ in self.tables():
@@ -146,11 +145,11 @@ class Optimizer(torch.optim.Optimizer):
     def _export_tables(self) -> dict[Tensor, dict[str, Tensor]]:
         exported: dict[Tensor, dict[str, Tensor]] = {}
         for parameter, group in self.tables():
-            table = parameter.table
-            table.placement.check_whole()
-            with table.lock:
-                if arrays := table.states.export(table.core, self, self.states(group)):
-                    exported[parameter] = {name: torch.from_numpy(x) for name, x in arrays.items()}
+            store = parameter.table.store
+            with store.lock:
+                arrays = store.export_state(self, self.states(group))
+            if arrays:
+                exported[parameter] = {name: torch.from_numpy(x) for name, x in arrays.items()}
         return exported
 
     def _step_group(self, group: Group) -> None:
@@ -165,51 +164,6 @@ class Optimizer(torch.optim.Optimizer):
         update = update_for(type(self).rule, tuple(states), per_row, tuple(settings), maximize)
         for parameter in group["params"]:
             if type(parameter) is TableParameter:
-                with parameter.table.lock:
-                    self._step_table(parameter, update, states, settings)
+                parameter.take_step(self, update, states, settings)
             elif (grad := parameter.grad) is not None:
-                dense.update_dense(parameter, grad, self.state[parameter], update, states, settings)
-
-    def _step_table(
-        self,
-        parameter: TableParameter,
-        update: Update,
-        states: Mapping[str, State],
-        settings: Mapping[str, float],
-    ) -> None:
-        table, core = parameter.table, parameter.table.core
-        table.states.before_step(core, self)
-        if gradient := parameter.pending():
-            columns = {"weight": "weight", **table.states.claim(core, self, states)}
-            if isinstance(core, Table):
-                _update_table(update, core, gradient, columns, settings)
-            else:
-                from manyhot.table.gpu.update import update_table
-
-                update_table(update, core, gradient, columns, settings)
-            table.writes += 1
-        if parameter.requires_grad:
-            table.placement.end_step(core)
-            table.log.clear()
-
-
-def _update_table(
-    update: Update,
-    core: Table,
-    gradient: RowGradient,
-    columns: Mapping[str, str],
-    settings: Mapping[str, float],
-) -> None:
-    places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
-    update.run(gradient.rows, gradient.values, places, settings, torch.get_num_threads())
-
-
-def _checked_copy(
-    parameter: Tensor, held: Mapping[str, Any], states: Mapping[str, State]
-) -> dict[str, Tensor]:
-    shapes = {name: dense.state_shape(parameter, state) for name, state in states.items()}
-    found = {name: tuple(getattr(value, "shape", ())) for name, value in held.items()}
-    if found != shapes:
-        raise ValueError(f"a parameter's saved state has the shapes {found}, not {shapes}")
-    dtype = dense.state_dtype(parameter)
-    return {name: value.to(parameter.device, dtype, copy=True) for name, value in held.items()}
+                update_dense(parameter, grad, self.state[parameter], update, states, settings)

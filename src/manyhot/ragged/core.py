@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from manyhot.ragged import csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
+from manyhot.ragged.csr import Components, check_structure, join_torch, split_scipy, split_torch
 from manyhot.torch_internals import assert_in_graph, assume
 
 # The names under which torch hands over `tensor + ragged` and the like, and our methods for them.
@@ -306,7 +306,7 @@ class Ragged:
     @classmethod
     def from_csr(cls, matrix: Tensor, *, columns: bool = False) -> "Ragged":
         """The stored values of a torch CSR tensor, batched or not; or their `columns`."""
-        parts = csr.split_torch(matrix)
+        parts = split_torch(matrix)
         return _unchecked(parts.columns if columns else parts.values, parts.offsets, parts.shape)
 
     def to_csr(self, columns: Any = None, num_columns: int | None = None) -> Tensor:
@@ -315,13 +315,13 @@ class Ragged:
         `columns` is a tensor or Ragged with each entry's column, by default its place in its row.
         """
         parts = self._components(columns, num_columns)
-        csr.check_structure(parts)
-        return csr.join_torch(parts)
+        check_structure(parts)
+        return join_torch(parts)
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, columns: bool = False) -> "Ragged":
         """As `from_csr`, for a SciPy CSR matrix or array."""
-        parts = csr.split_scipy(matrix)
+        parts = split_scipy(matrix)
         return _unchecked(parts.columns if columns else parts.values, parts.offsets, parts.shape)
 
     def to_scipy(self, columns: Any = None, num_columns: int | None = None) -> Any:
@@ -348,7 +348,7 @@ class Ragged:
         check_offsets("offsets", self.offsets, len(self.values))
         return join_arrow(self.values, self.offsets, self.shape)
 
-    def _components(self, columns: Any, num_columns: int | None) -> csr.Components:
+    def _components(self, columns: Any, num_columns: int | None) -> Components:
         if columns is None:
             starts = self.offsets[self.row_numbers()]
             columns = torch.arange(len(starts), dtype=starts.dtype, device=self.device) - starts
@@ -360,7 +360,7 @@ class Ragged:
             raise ValueError(f"there are {len(columns)} columns for {len(self.values)} entries")
         needed = check_range("columns", columns, num_columns)
         size = needed if num_columns is None else num_columns
-        return csr.Components(self.values, columns, self.offsets, self.shape, size)
+        return Components(self.values, columns, self.offsets, self.shape, size)
 
     def _check_one_axis(self, target: str) -> None:
         if len(self.shape) != 1:

@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.kernels.cpu.index import MAX_COUNT, NO_ROW, SLOT
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 
 MAX_IDS = 2**31 - 1
+# What a table knows of an ID besides its row. A *part* has these arrays, and one for each column.
+KEYS = ("id", "field", "count", "step")
+# Eviction reads the whole index, so it makes room for a while.
+_PERCENT_KEPT = 90
 
 
 class BaseTable(ABC):
-    """Each row holds the named `columns` side by side, such as weights and optimizer state.
+    """A growing table whose rows hold named `columns` side by side, such as weights and state.
 
     Methods take `fields` (int32, not negative) and `ids` (int64) as contiguous vectors of one
     length, and give row numbers, with NO_ROW for an ID that has none. A new row follows all
@@ -54,6 +58,16 @@ class BaseTable(ABC):
     def waiting(self) -> int:
         """How many IDs have a counter but no row."""
 
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory in use."""
+
+    @property
+    @abstractmethod
+    def next_row(self) -> int:
+        """The number that the next new row gets."""
+
     @abstractmethod
     def find(self, fields: Array, ids: Array) -> Array:
         """Look IDs up and change nothing."""
@@ -80,8 +94,8 @@ class BaseTable(ABC):
         """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
 
     @abstractmethod
-    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
-        """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
+    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+        """Forget IDs unseen in the last `idle_steps` steps, and those counted too seldom."""
 
     @abstractmethod
     def reserve(self, rows: int, waiting: int = 0) -> None:
@@ -95,6 +109,10 @@ class BaseTable(ABC):
     def restore(self, part: Mapping[str, Array]) -> None:
         """Add one of another table's `parts`."""
 
+    @abstractmethod
+    def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
+        """Forget `number` admitted or waiting IDs over all ranks. This rank has `size` of them."""
+
     @property
     def widths(self) -> dict[str, int]:
         return {name: span.stop - span.start for name, span in self.columns.items()}
@@ -104,21 +122,33 @@ class BaseTable(ABC):
         self.enforce_max_rows(ranks)
         self.step += 1
 
+    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
+        """Where rows or counters exceed `max_rows`, drop the coldest, down to 90% of it."""
+        if self.max_rows is None:
+            return
+        kept = max(self.max_rows * _PERCENT_KEPT // 100, 1)
+        for admitted, size in ((True, len(self)), (False, self.waiting)):
+            total = ranks.total(size)
+            if total > self.max_rows:
+                self._drop_coldest(admitted, size, total - kept, ranks)
+
     def parts(self, columns: Collection[str] | None = None) -> Iterator[dict[str, Array]]:
         """Everything held, by ID, in parts of bounded size. Those of waiting IDs lack columns."""
-        for admitted in (True, False) if self.waiting else (True,):
-            for slots in self.slots(admitted=admitted):
-                part = {name: np.ascontiguousarray(slots[name]) for name in ("id", "count", "step")}
-                part["field"] = slots["tag"] - 1
-                if admitted:
-                    part |= {name: self.read(slots, name) for name in columns or self.columns}
-                yield part
+        for slots in self.slots(admitted=True):
+            rows = {name: self.read(slots, name) for name in columns or self.columns}
+            yield keys_of(slots) | rows
+        if self.waiting:
+            yield from map(keys_of, self.slots(admitted=False))
 
     def fill_from(self, other: "BaseTable") -> Self:
         """Make this empty table a copy of `other`, but for its row numbers."""
-        self.entry, self.max_rows = other.entry, other.max_rows
-        self.seed, self.init_std = other.seed, other.init_std
-        self.step, self.lookups, self.removals = other.step, other.lookups, other.removals + 1
+        self.entry = other.entry
+        self.max_rows = other.max_rows
+        self.seed = other.seed
+        self.init_std = other.init_std
+        self.step = other.step
+        self.lookups = other.lookups
+        self.removals = other.removals + 1
         self.change_columns(other.widths, other.initial, other.dtype)
         self.reserve(len(other), other.waiting)
         for part in other.parts():
@@ -131,18 +161,42 @@ class BaseTable(ABC):
         chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
         return min(count, MAX_COUNT + 1), chance
 
-    def _excess(self, size: int) -> int:
-        """How many of `size` rows, or counters, must go."""
-        if self.max_rows is None or size <= self.max_rows:
-            return 0
-        return size - max(self.max_rows * 9 // 10, 1)
-
     def _initial_for(self, columns: Collection[str], new: Mapping[str, float]) -> dict[str, float]:
+        """Of these columns, those that do not start at zero."""
         return {name: x for name, x in {**self.initial, **new}.items() if name in columns and x}
 
 
 def lay_out(widths: Mapping[str, int]) -> dict[str, slice]:
-    stops = np.cumsum(list(widths.values())).tolist()
+    """Where each column lies in a row."""
+    spans = {}
+    start = 0
+    for name, width in widths.items():
+        spans[name] = slice(start, start + width)
+        start += width
+    return spans
+
+
+def check_size(ids: int) -> None:
+    if ids > MAX_IDS:
+        raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+
+
+def keys_of(slots: Array) -> dict[str, Array]:
+    """The `KEYS` of these slots."""
     return {
-        name: slice(stop - widths[name], stop) for name, stop in zip(widths, stops, strict=True)
+        "id": np.ascontiguousarray(slots["id"]),
+        "field": slots["tag"] - 1,
+        "count": np.ascontiguousarray(slots["count"]),
+        "step": np.ascontiguousarray(slots["step"]),
     }
+
+
+def slots_of(part: Mapping[str, Array], first_row: int | None) -> Array:
+    """Slots with a part's keys, and rows numbered from `first_row` on, or none."""
+    slots = np.empty(len(part["id"]), SLOT)
+    slots["id"] = part["id"]
+    slots["tag"] = part["field"] + 1
+    slots["count"] = part["count"]
+    slots["step"] = part["step"]
+    slots["row"] = NO_ROW if first_row is None else np.arange(first_row, first_row + len(slots))
+    return slots

@@ -1,4 +1,4 @@
-"""A table's weights, counts and ages as whole arrays, in an order that ignores storage."""
+"""A table's weights, counts and ages as the arrays of a `state_dict`, in the order of the IDs."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,21 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import MAX_COUNT
-from manyhot.table.base import BaseTable
+from manyhot.table.base import KEYS, BaseTable, keys_of
 from manyhot.table.cpu.table import Table
 
-_KEYS = {"ids": np.int64, "fields": np.int32, "counts": np.int64, "steps": np.int64}
-NAMES = ("weight", *_KEYS, *(f"waiting_{name}" for name in _KEYS))
+_KEY_TYPES = {"id": np.int64, "field": np.int32, "count": np.int64, "step": np.int64}
 
 
-def in_order(table: BaseTable, *, admitted: bool) -> Array:
+def _name(key: str, admitted: bool) -> str:
+    """What a snapshot calls one of a part's `KEYS`."""
+    return f"{key}s" if admitted else f"waiting_{key}s"
+
+
+SNAPSHOT_NAMES = ("weight", *(_name(key, admitted) for admitted in (True, False) for key in KEYS))
+
+
+def slots_in_order(table: BaseTable, *, admitted: bool) -> Array:
     """Copies of the slots, by field and then ID."""
     slots = np.concatenate(list(table.slots(admitted=admitted)))
     order = np.argsort(slots["id"])
@@ -23,33 +30,34 @@ def in_order(table: BaseTable, *, admitted: bool) -> Array:
     return slots.take(order[np.argsort(narrow, kind="stable")])
 
 
-def snapshot(table: BaseTable) -> dict[str, Array]:
+def take_snapshot(table: BaseTable) -> dict[str, Array]:
     arrays = {}
-    for prefix, admitted in (("", True), ("waiting_", False)):
-        slots = in_order(table, admitted=admitted)
-        keys = slots["id"], slots["tag"] - 1, slots["count"], slots["step"]
-        for (name, dtype), values in zip(_KEYS.items(), keys, strict=True):
-            arrays[prefix + name] = values.astype(dtype)
+    for admitted in (True, False):
+        slots = slots_in_order(table, admitted=admitted)
+        for key, values in keys_of(slots).items():
+            arrays[_name(key, admitted)] = values.astype(_KEY_TYPES[key], copy=False)
         if admitted:
             arrays["weight"] = table.read(slots, "weight")
     return arrays
 
 
-def restore(table: Table, arrays: Mapping[str, Array], fields: int) -> None:
+def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: int) -> None:
     """Fill an empty table with a snapshot, or raise ValueError."""
+    limits = {"field": fields - 1, "count": MAX_COUNT, "step": table.step}
     parts = []
-    for prefix, widths in (("", {"weight": table.columns["weight"].stop}), ("waiting_", {})):
-        keys = {prefix + name: dtype for name, dtype in _KEYS.items()}
-        check_arrays({name: arrays[name] for name in (*keys, *widths)}, keys, widths)
-        for name, most in (("fields", fields - 1), ("counts", MAX_COUNT), ("steps", table.step)):
-            values = arrays[prefix + name]
-            if len(values) and not 0 <= values.min() <= values.max() <= most:
-                raise ValueError(f"{prefix}{name} must lie between 0 and {most}")
-        part = {name.removesuffix("s"): arrays[prefix + name] for name in _KEYS}
-        parts.append(part | {name: arrays[name] for name in widths})
-    table.reserve(len(arrays["ids"]), len(arrays["waiting_ids"]))
-    for part in parts:
-        table.restore(part)
+    for admitted in (True, False):
+        vectors = {_name(key, admitted): dtype for key, dtype in _KEY_TYPES.items()}
+        widths = {"weight": table.widths["weight"]} if admitted else {}
+        check_arrays({name: arrays[name] for name in (*vectors, *widths)}, vectors, widths)
+        keys = {key: arrays[_name(key, admitted)] for key in KEYS}
+        for key, most in limits.items():
+            if len(keys[key]) and not 0 <= keys[key].min() <= keys[key].max() <= most:
+                raise ValueError(f"{_name(key, admitted)} must lie between 0 and {most}")
+        parts.append(keys | {name: arrays[name] for name in widths})
+    with_rows, waiting = parts
+    table.reserve(len(with_rows["id"]), len(waiting["id"]))
+    table.restore(with_rows)
+    table.restore(waiting)
 
 
 def check_arrays(

@@ -9,7 +9,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.table.base import BaseTable
-from manyhot.table.snapshot import check_arrays, in_order
+from manyhot.table.snapshot import check_arrays, slots_in_order
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class _Early:
     written: bool
 
 
-class RowStates:
-    """Each owner has columns of its own, which go once it has gone."""
+class OptimizerColumns:
+    """The columns of a table that each optimizer owns. They go once their owner has gone."""
 
     def __init__(self) -> None:
         self._prefixes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -57,9 +57,13 @@ class RowStates:
             table.change_columns(widths, {own + name: x.initial for name, x in states.items()})
         return {name: own + name for name in states}
 
-    def has_state(self, table: BaseTable, owner: object) -> bool:
+    def held(self, table: BaseTable, owner: object, states: Mapping[str, State]) -> dict[str, str]:
+        """As `claim`, but nothing for an owner that has no state yet."""
+        self.settle(table, owner)
         prefix = self._prefixes.get(owner)
-        return prefix is not None and any(name.startswith(prefix) for name in table.columns)
+        if prefix is None or not any(name.startswith(prefix) for name in table.columns):
+            return {}
+        return self.claim(table, owner, states)
 
     def before_step(self, table: BaseTable, owner: object) -> None:
         self._weights_are_new = False
@@ -76,11 +80,10 @@ class RowStates:
         self, table: BaseTable, owner: object, states: Mapping[str, State]
     ) -> dict[str, Array]:
         """The owner's state by ID, or nothing if it has none yet."""
-        self.settle(table, owner)
-        if not states or not self.has_state(table, owner):
+        columns = self.held(table, owner, states)
+        if not columns:
             return {}
-        columns = self.claim(table, owner, states)
-        slots = in_order(table, admitted=True)
+        slots = slots_in_order(table, admitted=True)
         arrays = {"row_fields": slots["tag"] - 1, "row_ids": slots["id"].copy()}
         return arrays | {name: table.read(slots, column) for name, column in columns.items()}
 

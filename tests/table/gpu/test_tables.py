@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def small_pages(device, monkeypatch):
-    monkeypatch.setattr("manyhot.table.gpu.pages._PAGE_BYTES", 8192)
+    monkeypatch.setattr("manyhot.table.gpu.storage._PAGE_BYTES", 8192)
     monkeypatch.setattr("manyhot.table.gpu.table._BYTES_PER_PIECE", 2**15)
 
 

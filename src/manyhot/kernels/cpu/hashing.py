@@ -25,6 +25,12 @@ def combine(state: np.uint64, value: int | np.integer) -> np.uint64:
 
 
 @inline
+def scale_down(bits: np.uint64, size: int) -> int:
+    """Read a hash as a number in range(size) that rises with it. `size` is below 2**32."""
+    return int(np.int64(((bits >> np.uint64(32)) * np.uint64(size)) >> np.uint64(32)))
+
+
+@inline
 def unit_interval(bits: np.uint64) -> float:
     """Read a hash as a number in [0, 1)."""
     return float(bits >> np.uint64(11)) * 2.0**-53

@@ -9,7 +9,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lowest_bit, prefetch, where
-from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix, unit_interval
+from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix, scale_down, unit_interval
 
 SLOT = np.dtype([("id", "i8"), ("tag", "i4"), ("row", "i4"), ("count", "u4"), ("step", "u4")])
 NO_ROW = -1
@@ -21,17 +21,25 @@ MAX_COUNT = 2**32 - 1
 # Places in the `sizes` array, which kernels keep current even if Python is interrupted.
 SLOTS_USED, ROWS_USED, HOLES = range(3)
 _AHEAD = 96
-_PER_DEVIATION = 1 / (65536 * (32 / 4 + 2 / 12) ** 0.5)
+# `admit` marks the IDs of a group in the bits of one word.
+_GROUP = 64
+# One over the deviation of the sum that `_normal` makes.
+PER_DEVIATION = 1 / (65536 * (32 / 4 + 2 / 12) ** 0.5)
+
+
+def padding_array(padding_id: int | None) -> Array:
+    """The padding ID as kernels take it: an array of one ID or none."""
+    return np.array([] if padding_id is None else [padding_id], np.int64)
 
 
 @inline
 def home(field: int, id_: int, capacity: int) -> int:
-    """Rises with the hash, so moving to a larger index writes memory in order.
+    """The first place at which an ID is looked for. Exports are laid out by it: it never changes.
 
-    Exports are laid out by it, so it never changes.
+    It rises with the hash, so moving to a larger index writes memory in order.
     """
     bits = mix(np.uint64(id_) + np.uint64(field) * GOLDEN)
-    return int(np.int64(((bits >> np.uint64(32)) * np.uint64(capacity)) >> np.uint64(32)))
+    return scale_down(bits, capacity)
 
 
 @inline
@@ -146,8 +154,8 @@ def admit(
     Stops before an ID that needs more room than there is, and returns how many are done.
     """
     _write_homes(slots, fields, ids, rows)
-    for first in range(0, len(ids), 64):
-        last = min(first + 64, len(ids))
+    for first in range(0, len(ids), _GROUP):
+        last = min(first + _GROUP, len(ids))
         # Counting out of turn is safe only where nothing can stop the rest.
         room = min(max_slots - sizes[SLOTS_USED], max_rows - sizes[ROWS_USED])
         quick = (room >= last - first) & (increment == 1) & (repeats is None)
@@ -384,5 +392,5 @@ def _normal(bits: np.uint64) -> float:
     coins = (coins + (coins >> np.uint64(4))) & np.uint64(0x0F0F0F0F)
     heads = (coins * np.uint64(0x01010101) >> np.uint64(8)) & np.uint64(0xFF0000)
     total = heads + (bits & np.uint64(0xFFFF)) + ((bits >> np.uint64(16)) & np.uint64(0xFFFF))
-    x = float(np.int32(total) - (17 * 65536 - 1)) * _PER_DEVIATION
+    x = float(np.int32(total) - (17 * 65536 - 1)) * PER_DEVIATION
     return x * (0.9925 + 0.0025 * x * x)

@@ -9,7 +9,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
-from manyhot.kernels.cpu.hashing import combine
+from manyhot.kernels.cpu.hashing import combine, scale_down
 from manyhot.kernels.cpu.index import PADDING
 
 KEY = np.dtype([("id", "i8"), ("field", "i4"), ("repeats", "i4")])
@@ -19,7 +19,7 @@ KEY = np.dtype([("id", "i8"), ("field", "i4"), ("repeats", "i4")])
 def _owner(field: int, id_: int, ranks: int) -> int:
     # This differs from the index's hash, or a rank's IDs would crowd one stretch of its slots.
     bits = combine(combine(np.uint64(0), field), id_)
-    return int(np.int64(((bits >> np.uint64(32)) * np.uint64(ranks)) >> np.uint64(32)))
+    return scale_down(bits, ranks)
 
 
 @kernel
@@ -51,14 +51,18 @@ def sort_by_owner(
             ends[np.uint64(places[i])] += 1
     start = 0
     for rank in range(len(ends)):
-        start, ends[rank] = start + ends[rank], start
+        owned = ends[rank]
+        ends[rank] = start
+        start += owned
     for i in range(len(ids)):
         if places[i] != PADDING:
             owner = np.uint64(places[i])
             places[i] = ends[owner]
             ends[owner] += 1
             key = keys[np.uint64(places[i])]
-            key["id"], key["field"], key["repeats"] = ids[i], fields[i], repeats[i]
+            key["id"] = ids[i]
+            key["field"] = fields[i]
+            key["repeats"] = repeats[i]
 
 
 @kernel
@@ -67,7 +71,8 @@ def add_repeats(bags: Bags, inverse: Array, keys: Array, repeats: Array) -> None
     for field in range(bags.fields):
         for sample in range(bags.samples):
             bag = field * bags.samples + sample
-            first, source = position_of(bags, bag), source_of(bags, field, sample)
+            first = position_of(bags, bag)
+            source = source_of(bags, field, sample)
             for i in range(position_of(bags, bag + 1) - first):
                 place = np.uint32(inverse[np.uint64(first + i)])
                 total = np.int64(repeats[place]) + keys[np.uint64(source + i)]["repeats"]

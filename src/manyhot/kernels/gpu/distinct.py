@@ -12,7 +12,7 @@ from manyhot.kernels.gpu.jit import blocks, kernel, own_items, run
 _BLOCK = 512
 
 
-class Distinct(NamedTuple):
+class SortedIds(NamedTuple):
     """Each distinct (field, ID) once, in rising order. Only the first `in_use[0]` are set.
 
     ID i occurs at the places `order[starts[i]:starts[i + 1]]`, which rise, and `inverse` says
@@ -27,22 +27,28 @@ class Distinct(NamedTuple):
     inverse: Tensor
 
 
-def find_distinct(fields: Tensor, ids: Tensor, field_count: int) -> Distinct:
+def find_distinct(fields: Tensor, ids: Tensor, field_count: int) -> SortedIds:
     """`fields` is int32 and below `field_count`, and `ids` int64."""
     ids, order = ids.sort(stable=True)
     is_first = torch.ones_like(ids, dtype=torch.bool)
     if field_count > 1:
         again = narrowed(fields, field_count)[order].sort(stable=True).indices
-        ids, order = ids[again], order[again]
+        ids = ids[again]
+        order = order[again]
         fields = fields[order]
         torch.logical_or(ids[1:] != ids[:-1], fields[1:] != fields[:-1], out=is_first[1:])
     else:
         torch.ne(ids[1:], ids[:-1], out=is_first[1:])
-    size, numbers = len(ids), is_first.cumsum(0)
-    in_use, starts = ids.new_zeros(1), ids.new_zeros(size + 1)
-    keys = torch.empty_like(fields), torch.empty_like(ids)
-    found = Distinct(*keys, in_use, starts, order, torch.empty_like(ids))
-    run(_pack, blocks(size, _BLOCK), fields, ids, numbers, size, *found, _BLOCK)
+    size = len(ids)
+    found = SortedIds(
+        fields=torch.empty_like(fields),
+        ids=torch.empty_like(ids),
+        in_use=ids.new_zeros(1),
+        starts=ids.new_zeros(size + 1),
+        order=order,
+        inverse=torch.empty_like(ids),
+    )
+    run(_pack, blocks(size, _BLOCK), fields, ids, is_first.cumsum(0), size, *found, _BLOCK)
     return found
 
 
@@ -61,7 +67,8 @@ def _pack(
     size: tl.constexpr,
 ) -> None:
     i = own_items(size)
-    live, is_end = i < count, i == count - 1
+    live = i < count
+    is_end = i == count - 1
     number = tl.load(numbers + i, live, 0) - 1
     is_last = live & (tl.load(numbers + i + 1, live & ~is_end, 0) - 1 != number)
     tl.store(inverse + tl.load(order + i, live, 0), number, live)

@@ -22,3 +22,8 @@ def mix(x: tl.tensor) -> tl.tensor:
 @inline
 def combine(state: tl.tensor, value: tl.tensor) -> tl.tensor:
     return mix((state + GOLDEN) ^ unsigned(value))
+
+
+@inline
+def scale_down(bits: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return (((bits >> 32) * unsigned(size)) >> 32).to(tl.int64)

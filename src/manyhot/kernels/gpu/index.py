@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from manyhot.kernels.cpu import index as cpu
+from manyhot.kernels.gpu.distinct import SortedIds
 from manyhot.kernels.gpu.elementary import from_bits
-from manyhot.kernels.gpu.hashing import GOLDEN, combine, mix, unsigned
+from manyhot.kernels.gpu.hashing import GOLDEN, combine, mix, scale_down, unsigned
 from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, own_items, run
 from manyhot.kernels.gpu.pooling import Source
 from manyhot.kernels.gpu.segments import Tile, map_entries
@@ -30,7 +31,7 @@ _TAG, _ROW, _SEEN, _STEP = map(tl.constexpr, (TAG, ROW, SEEN, STEP))
 _NO_ROW, _PADDING, _MAX_COUNT = map(tl.constexpr, (cpu.NO_ROW, cpu.PADDING, cpu.MAX_COUNT))
 _NEEDS_SLOT, _NEEDS_ROW = map(tl.constexpr, (NEEDS_SLOT, NEEDS_ROW))
 _READ, _COUNT = map(tl.constexpr, (cpu.READ, cpu.COUNT))
-_PER_DEVIATION = tl.constexpr(1 / (65536 * (32 / 4 + 2 / 12) ** 0.5))
+_PER_DEVIATION = tl.constexpr(cpu.PER_DEVIATION)
 
 
 class Admission(NamedTuple):
@@ -46,15 +47,17 @@ def find(
     slots: Tensor, fields: Tensor, ids: Tensor, padding_id: int | None, *, places: bool = False
 ) -> Tensor:
     """Each ID's row, NO_ROW or PADDING; or with `places` its slot, and -1 without one."""
-    out, count = torch.empty_like(ids), len(ids)
-    arguments = slots, len(slots), fields, ids, count, padding_id, out, places
-    run(_find, blocks(count, _BLOCK), *arguments, _BLOCK)
+    out = torch.empty_like(ids)
+    count = len(ids)
+    grid = blocks(count, _BLOCK)
+    run(_find, grid, slots, len(slots), fields, ids, count, padding_id, out, places, _BLOCK)
     return out
 
 
 def touch(
     slots: Tensor,
-    keys: tuple[Tensor, Tensor, Tensor, Tensor],
+    distinct: SortedIds,
+    repeats: Tensor,
     padding_id: int | None,
     action: int,
     step: int,
@@ -62,17 +65,36 @@ def touch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Look distinct IDs up, and count those that need no new slot or row.
 
-    `keys` are the fields, IDs and repeats, and how many of them are in use. Returns each ID's row
-    and needs; and the numbers of IDs in use, needing a slot, needing a row and staying without.
+    Returns each ID's row and needs, and four totals: the IDs in use, those that need a slot,
+    those that need a row, and those that stay without one.
     """
-    _, ids, _, _ = keys
-    rows, needs, totals = torch.empty_like(ids), torch.empty_like(keys[0]), ids.new_zeros(4)
-    min_count, probability, seed, lookup = admission
-    terms = step, min_count, bits_of(probability), _signed(seed), lookup
-    arguments = slots, len(slots), *keys, padding_id, rows, needs, totals, *terms
-    # Without fused multiply-adds, the chance has the CPU's bits.
-    options = action, probability < 1, _BLOCK
-    run(_touch, blocks(len(ids), _BLOCK), *arguments, *options, enable_fp_fusion=False)
+    rows = torch.empty_like(distinct.ids)
+    needs = torch.empty_like(distinct.fields)
+    totals = rows.new_zeros(4)
+    run(
+        _touch,
+        blocks(len(rows), _BLOCK),
+        slots,
+        len(slots),
+        distinct.fields,
+        distinct.ids,
+        repeats,
+        distinct.in_use,
+        padding_id,
+        rows,
+        needs,
+        totals,
+        step,
+        admission.min_count,
+        bits_of(admission.probability),
+        _signed(admission.seed),
+        admission.lookup,
+        action,
+        admission.probability < 1,
+        _BLOCK,
+        # Without fused multiply-adds, the chance has the CPU's bits.
+        enable_fp_fusion=False,
+    )
     return rows, needs, totals
 
 
@@ -83,16 +105,32 @@ def claim(slots: Tensor, fields: Tensor, ids: Tensor, needs: Tensor) -> None:
 
 def admit(
     slots: Tensor,
-    keys: tuple[Tensor, Tensor, Tensor],
+    fields: Tensor,
+    ids: Tensor,
+    repeats: Tensor,
     needs: Tensor,
     step: int,
     first_row: int,
     rows: Tensor,
 ) -> None:
     """Count the IDs that `touch` left, and number their new rows from `first_row` on."""
-    ranks = (needs >= NEEDS_ROW).cumsum(0)
-    arguments = slots, len(slots), *keys, needs, ranks, rows, len(rows), step, first_row
-    run(_admit, blocks(len(rows), _BLOCK), *arguments, _BLOCK)
+    entered = (needs >= NEEDS_ROW).cumsum(0)
+    run(
+        _admit,
+        blocks(len(rows), _BLOCK),
+        slots,
+        len(slots),
+        fields,
+        ids,
+        repeats,
+        needs,
+        entered,
+        rows,
+        len(rows),
+        step,
+        first_row,
+        _BLOCK,
+    )
 
 
 def place_all(source: Tensor, slots: Tensor) -> None:
@@ -127,7 +165,7 @@ def _member(slots: tl.tensor, place: tl.tensor, half: tl.constexpr) -> tl.tensor
 @inline
 def _home(field: tl.tensor, id_: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     bits = mix(unsigned(id_) + unsigned(field) * GOLDEN)
-    return (((bits >> 32) * unsigned(capacity)) >> 32).to(tl.int64)
+    return scale_down(bits, capacity)
 
 
 @inline
@@ -140,7 +178,9 @@ def _probe(
     slots: tl.tensor, capacity: tl.tensor, field: tl.tensor, id_: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """Each ID's place, and whether it is there."""
-    place, searching, found = _home(field, id_, capacity), live, live & ~live
+    place = _home(field, id_, capacity)
+    searching = live
+    found = live & ~live
     while _any(searching):
         tag = tl.load(_member(slots, place, _TAG), searching, 0)
         found |= (tag == field + 1) & (tl.load(slots + place * 3, searching, 0) == id_)
@@ -155,7 +195,8 @@ def _take_slot(
 ) -> tl.tensor:
     # The swap has no mask. Idle lanes swap zero for zero, and spread out so as not to queue.
     idle_place = own_items(live.shape[0]) % capacity
-    place, searching = tl.where(live, _home(field, id_, capacity), idle_place), live
+    place = tl.where(live, _home(field, id_, capacity), idle_place)
+    searching = live
     while _any(searching):
         tag = tl.where(searching, field + 1, 0)
         searching &= tl.atomic_cas(_member(slots, place, _TAG), tag * 0, tag, sem="relaxed") != 0
@@ -257,10 +298,12 @@ def _touch(
 @inline
 def _chance(probability: tl.tensor, times: tl.tensor) -> tl.tensor:
     """1 - (1 - probability) ** times, by squaring, as on the CPU."""
-    factor, miss = 1 - probability, tl.full(times.shape, 1, tl.float64)
+    factor = 1 - probability
+    miss = tl.full(times.shape, 1, tl.float64)
     while _any(times != 0):
         miss = tl.where((times & 1) != 0, miss * factor, miss)
-        times, factor = times >> 1, factor * factor
+        times = times >> 1
+        factor = factor * factor
     return 1 - miss
 
 
@@ -294,7 +337,7 @@ def _admit(
     ids: tl.tensor,
     repeats: tl.tensor,
     needs: tl.tensor,
-    ranks: tl.tensor,
+    entered: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
     step: tl.tensor,
@@ -303,13 +346,14 @@ def _admit(
 ) -> None:
     i = own_items(size)
     need = tl.load(needs + i, i < count, 0)
-    live, enters = need != 0, (need & _NEEDS_ROW) != 0
+    live = need != 0
+    enters = (need & _NEEDS_ROW) != 0
     place, _ = _probe(
         slots, capacity, tl.load(fields + i, live, 0), tl.load(ids + i, live, 0), live
     )
     seen = _count_after(slots, place, tl.load(repeats + i, live, 0), live)
     _mark_seen(slots, place, seen, step, live)
-    row = tl.load(ranks + i, enters, 0) - 1 + first_row
+    row = tl.load(entered + i, enters, 0) - 1 + first_row
     tl.store(_member(slots, place, _ROW), row.to(tl.int32), enters)
     tl.store(rows + i, row, enters)
 
@@ -354,7 +398,8 @@ def _normal(bits: tl.tensor) -> tl.tensor:
     coins -= (coins >> 1) & 0x55555555
     coins = (coins & 0x33333333) + ((coins >> 2) & 0x33333333)
     coins = (coins + (coins >> 4)) & 0x0F0F0F0F
-    heads, low = (coins * 0x01010101 >> 8) & 0xFF0000, bits.to(tl.uint32)
+    heads = (coins * 0x01010101 >> 8) & 0xFF0000
+    low = bits.to(tl.uint32)
     total = (heads + (low & 0xFFFF) + (low >> 16)).to(tl.int32)
     x = (total - (17 * 65536 - 1)).to(tl.float64) * _PER_DEVIATION
     return x * (0.9925 + 0.0025 * x * x)

@@ -31,10 +31,10 @@ from manyhot.models.settings import Settings
 from manyhot.models.targets import Scaled, Targets
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
 from manyhot.nn.parameter import split_parameters
-from manyhot.nn.table import tables_left_out
+from manyhot.nn.store import tables_left_out
 from manyhot.ragged import Ragged
 from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.saving.packing import packed, unpack
+from manyhot.saving import packed, unpack
 
 MODELS: dict[str, type[WideAndDeep]] = {"fm": FM, "deepfm": DeepFM, "dcn": DCN, "din": DIN}
 _MIN_BATCH, _MAX_BATCH = 32, 4096
@@ -127,7 +127,7 @@ class DeepLearner:
                 left -= len(batch)
                 raw = self._step(batch, scaled)
                 if self.tables:
-                    self.ages.mark(self.targets.rows, self.tables["table"].clock()["step"])
+                    self.ages.mark(self.targets.rows, self.tables["table"].step)
                 yield batch, scaled.predictions(raw)
 
     def batch_size(self, rows: int) -> int:
@@ -158,7 +158,7 @@ class DeepLearner:
         idle_rows = self.settings.forget_after
         if idle_rows and (first := self.ages.sweep(idle_rows, self.targets.rows)) is not None:
             for table in self.tables.values():
-                table.evict(idle_steps=table.clock()["step"] - first)
+                table.evict(idle_steps=table.step - first)
 
     def sizes(self) -> dict[str, int]:
         """IDs are those of the wide part. Memory includes the optimizers' state."""
@@ -180,7 +180,7 @@ class DeepLearner:
         if self.device.type != "cpu":
             with self.packed() as (state, groups):
                 return DeepScorer.of({"model": self.kind, "learner": state}, groups.__getitem__)
-        tables = {group: table.core for group, table in self.tables.items()}
+        tables = {group: table.store.backend.on_host() for group, table in self.tables.items()}
         state = {"model": self.kind, "learner": {"shape": self.shape}}
         return DeepScorer(state, self._dense(), tables)
 

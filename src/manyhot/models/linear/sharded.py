@@ -16,8 +16,8 @@ from manyhot.data.rows import RowStream
 from manyhot.models.linear.lanes import LANES, WIDEST
 from manyhot.models.linear.learner import Learner
 from manyhot.models.targets import Scaled
-from manyhot.table.cpu.batch import find_distinct, uneven_bags
-from manyhot.table.cpu.pooling import Pooling
+from manyhot.table.cpu.bags import find_distinct, uneven_bags
+from manyhot.table.cpu.pooling import CpuPooling
 from manyhot.training.portions import ELSEWHERE
 
 _FEATURE = np.dtype([("id", "i8"), ("field", "i4"), ("example", "i4"), ("value", "f4")])
@@ -74,11 +74,11 @@ class ShardedLearner(Learner):
         self._apply(self._bias.reshape(1, -1), errors.sum(0), rate)
         return logits
 
-    def _lane_logits(self, batch: Batch, rows: Array) -> tuple[Array, Pooling]:
+    def _lane_logits(self, batch: Batch, rows: Array) -> tuple[Array, CpuPooling]:
         # This is a lookup whose IDs are row numbers.
         distinct = find_distinct(rows, uneven_bags(batch.offsets, 1, len(rows)), 1)
         matrix = self.table.rows
-        pooling = Pooling(distinct, distinct.ids, "sum", batch.values, LANES, matrix.dtype, 1)
+        pooling = CpuPooling(distinct, distinct.ids, "sum", batch.values, LANES, matrix.dtype, 1)
         return self.ranks.all_reduce(pooling.pool(matrix)) + self._bias[0], pooling
 
     def _apply(self, rows: Array, grads: Array, rate: Array) -> None:

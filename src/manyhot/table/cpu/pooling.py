@@ -9,22 +9,24 @@ from manyhot.bags import CHOOSING_MODES
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import embedding, modes
 from manyhot.kernels.cpu.embedding import CHOOSE, EACH, SUM, WEIGHTED
-from manyhot.table.cpu.batch import Batch
+from manyhot.table.cpu.bags import DistinctIds
 from manyhot.table.cpu.storage import aligned
 
 # A wider vector no longer fits in the registers.
 MAX_LANES = 128
+# Reaching an ID's row takes about as long as reading this many numbers.
+_WORK_PER_ID = 16
 
 
-class Pooling:
-    """`rows` has the row number of each of the batch's distinct IDs, or a negative number.
+class CpuPooling:
+    """Pools a matrix. `rows` has the row number of each distinct ID, or a negative number.
 
     A `mode` of None gives one row per ID. `weights` are in the order of the input, of type `dtype`.
     """
 
     def __init__(
         self,
-        batch: Batch,
+        distinct: DistinctIds,
         rows: Array,
         mode: str | None,
         weights: Array | None,
@@ -32,16 +34,20 @@ class Pooling:
         dtype: np.dtype,
         threads: int,
     ) -> None:
-        self.batch, self.rows = batch, rows
-        self._mode, self._width, self._dtype = mode, width, dtype
+        self._distinct = distinct
+        self.rows = rows
+        self._mode = mode
+        self._width = width
+        self._dtype = dtype
         self._mode_number = modes.NUMBERS[mode or "sum"]
         self._real: type = dtype.type
-        self._threads = parallel.threads_for(batch.size * (width + 16), threads)
-        self._count = batch.bags.samples * batch.bags.fields
+        self._threads = parallel.threads_for(distinct.size * (width + _WORK_PER_ID), threads)
+        self._count = distinct.bags.samples * distinct.bags.fields
         self._kind = EACH if mode is None else CHOOSE if mode in CHOOSING_MODES else SUM
         self._weights = self._scales = np.empty(0, dtype)
         if weights is not None:
-            self._kind, self._weights = WEIGHTED, weights
+            self._kind = WEIGHTED
+            self._weights = weights
         self._winners = np.empty(self._count * width if self._kind == CHOOSE else 0, np.int32)
         if mode in ("mean", "sqrtn"):
             self._scales = np.empty(self._count, dtype)
@@ -49,7 +55,7 @@ class Pooling:
 
     def pool(self, matrix: Array) -> Array:
         """Read the first columns of the table's `matrix`."""
-        count = self.batch.size if self._kind == EACH else self._count
+        count = self._distinct.size if self._kind == EACH else self._count
         out = aligned(count, self._width, self._dtype)
         terms = self._weights, self._scales, self._mode_number, self._winners
         for column, lanes in self._column_blocks():
@@ -59,9 +65,9 @@ class Pooling:
 
     def merge(self, grad: Array) -> tuple[Array | slice, Array]:
         """Which distinct IDs have a row, and the gradient of each of those rows."""
-        batch, has_row = self.batch, self.rows >= 0
+        has_row = self.rows >= 0
         chosen: Array | slice = slice(None)
-        starts = batch.starts
+        starts = self._distinct.starts
         if has_row.all():
             places = np.arange(len(has_row), dtype=np.int32)
         else:
@@ -77,11 +83,11 @@ class Pooling:
         """The gradient of each row of a pooled matrix that had this `length`."""
         merged = aligned(length, self._width, self._dtype)
         merged.fill(0)
-        self._merge(grad, self.rows.astype(np.int32), np.zeros_like(self.batch.starts), merged)
+        self._merge(grad, self.rows.astype(np.int32), np.zeros_like(self._distinct.starts), merged)
         return merged
 
     def weight_gradient(self, matrix: Array, grad: Array) -> Array:
-        dots = np.zeros(self.batch.size, self._dtype)
+        dots = np.zeros(self._distinct.size, self._dtype)
         for column, lanes in self._column_blocks():
             self._over_bags(embedding.add_dots(lanes), matrix, column, grad, dots)
         if self._mode != "sum":
@@ -91,14 +97,22 @@ class Pooling:
         return dots
 
     def _merge(self, grad: Array, places: Array, starts: Array, merged: Array) -> None:
-        batch = self.batch
+        distinct = self._distinct
         for column, lanes in self._column_blocks():
             parallel.run(
                 embedding.merge(self._kind, lanes, self._real),
-                batch.bags.fields,
+                distinct.bags.fields,
                 self._threads,
-                *(batch.bags, batch.inverse, places, starts, grad, column),
-                *(self._weights, self._scales, self._winners, merged),
+                distinct.bags,
+                distinct.inverse,
+                places,
+                starts,
+                grad,
+                column,
+                self._weights,
+                self._scales,
+                self._winners,
+                merged,
             )
 
     def _column_blocks(self) -> Iterator[tuple[int, int]]:
@@ -107,5 +121,5 @@ class Pooling:
 
     def _over_bags(self, body: Callable[..., None], *arguments: object) -> None:
         if self._count:
-            common = self.batch.bags, self.batch.inverse, self.rows
+            common = self._distinct.bags, self._distinct.inverse, self.rows
             parallel.run(body, self._count, self._threads, *common, *arguments)

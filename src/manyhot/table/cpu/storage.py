@@ -13,14 +13,15 @@ from manyhot.arrays import Array
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_PADDING = 16
+_BYTES_PER_DRAIN = 16 << 20
 
 
 class RowStorage:
-    """`array` is a matrix of zeros at first, and `resize` replaces it: keep no view of it."""
+    """A matrix that can grow, zeros at first. `resize` replaces `array`, so keep no view of it."""
 
     def __init__(self, width: int, dtype: DTypeLike, capacity: int = 0) -> None:
-        self._dtype = np.dtype(dtype)
-        size = width * self._dtype.itemsize
+        self.dtype = np.dtype(dtype)
+        size = width * self.dtype.itemsize
         # Rows start on cache lines unless the padding would cost more than it saves.
         padding = -size % (_CACHE_LINE if size >= _CACHE_LINE else 1 << (size - 1).bit_length())
         self.row_bytes = size + (padding if padding <= _MAX_PADDING else 0)
@@ -45,13 +46,14 @@ class RowStorage:
     def drain(self, count: int) -> Iterator[slice]:
         """The first `count` rows in pieces. Each is freed once the caller asks for the next."""
         # A multiple of the page size, so that each piece starts on a page.
-        step = max(8 * _HUGE_PAGE // self.row_bytes // mmap.PAGESIZE, 1) * mmap.PAGESIZE
+        step = max(_BYTES_PER_DRAIN // self.row_bytes // mmap.PAGESIZE, 1) * mmap.PAGESIZE
         for start in range(0, count, step):
             yield slice(start, min(start + step, count))
             self._memory.madvise(mmap.MADV_DONTNEED, start * self.row_bytes, step * self.row_bytes)
 
     def _move(self, size: int) -> None:
-        old, new = self._memory, _map(size)
+        old = self._memory
+        new = _map(size)
         kept = min(size, len(old))
         for start in range(0, kept, _HUGE_PAGE):
             stop = min(start + _HUGE_PAGE, kept)
@@ -64,9 +66,9 @@ class RowStorage:
         return size + -size % (_HUGE_PAGE if size > _HUGE_PAGE else mmap.PAGESIZE)
 
     def _view(self) -> Array:
-        stride = self.row_bytes // self._dtype.itemsize
+        stride = self.row_bytes // self.dtype.itemsize
         count = len(self._memory) // self.row_bytes * stride
-        return np.frombuffer(self._memory, self._dtype, count).reshape(-1, stride)
+        return np.frombuffer(self._memory, self.dtype, count).reshape(-1, stride)
 
 
 def zeros(length: int, dtype: DTypeLike) -> Array:

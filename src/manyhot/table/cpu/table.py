@@ -8,9 +8,9 @@ from numpy.typing import DTypeLike
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import index
-from manyhot.kernels.cpu.index import HOLES, NO_ROW, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
-from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.table.base import MAX_IDS, BaseTable, lay_out
+from manyhot.kernels.cpu.index import HOLES, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
+from manyhot.ranks import Ranks
+from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.cpu.storage import RowStorage, zeros
 from manyhot.table.entry import Entry
@@ -20,10 +20,18 @@ _MAX_LOAD = 0.8
 _LOAD_AFTER_GROWTH = 0.535
 # Below this load, which removals can bring about, a slot would cost over 48.
 _MIN_LOAD = 0.5
+# An index that is sized for a known number of IDs, or has shrunk, gets this load.
+_FITTED_LOAD = 0.6
 _MIN_SLOTS = 64
+_ROW_GROWTH = 1.25
 _SLOTS_PER_PIECE = 1 << 19
 _BYTES_PER_PIECE = 64 << 20
 _BYTES_IN_CACHE = 256 << 10
+# Filling holes reads the whole index, so it waits until they cost either of these.
+_MAX_HOLE_SHARE = 1 / 16
+_MAX_HOLE_BYTES_PER_ID = 8
+# Finding an ID takes about as long as reading this many numbers.
+_WORK_PER_ID = 16
 _ANY_WARMTH = np.uint64(2**64 - 1)
 
 
@@ -50,7 +58,7 @@ class Table(BaseTable):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.rows.dtype
+        return self._storage.dtype
 
     @property
     def waiting(self) -> int:
@@ -63,7 +71,6 @@ class Table(BaseTable):
 
     @property
     def next_row(self) -> int:
-        """The number that the next new row gets."""
         return int(self._sizes[ROWS_USED])
 
     @property
@@ -78,7 +85,8 @@ class Table(BaseTable):
 
     def admit(self, fields: Array, ids: Array) -> Array:
         """Treat each occurrence as a lookup of its own: count it and apply the entry rule."""
-        rows = self._admit(fields, ids, 1, None, *self._entry_terms())
+        min_count, chance = self._entry_terms()
+        rows = self._admit(fields, ids, 1, None, min_count, chance)
         self.lookups += len(ids)
         return rows
 
@@ -97,21 +105,31 @@ class Table(BaseTable):
         `action` is READ, REFRESH or COUNT. Only COUNT admits. The padding ID gives PADDING.
         """
         rows = np.empty(len(ids), np.int64)
-        padding = np.array([] if padding_id is None else [padding_id], np.int64)
         min_count, chance = self._entry_terms()
         parallel.run(
             index.touch,
             len(ids),
-            parallel.threads_for(len(ids) * 16, threads),
-            *(self._slots, fields, ids, repeats, rows, padding, action, self.step, min_count),
+            parallel.threads_for(len(ids) * _WORK_PER_ID, threads),
+            self._slots,
+            fields,
+            ids,
+            repeats,
+            rows,
+            index.padding_array(padding_id),
+            action,
+            self.step,
+            min_count,
         )
-        if action == index.COUNT:
-            if len(new := (rows == UNDECIDED).nonzero()[0]):
-                if min_count <= 1 and chance == 1 and not self.waiting:
-                    self._make_room(len(new))
-                newcomers = fields[new], ids[new], 0, repeats[new]
-                rows[new] = self._admit(*newcomers, min_count, chance, threads)
-            self.lookups += 1
+        if action != index.COUNT:
+            return rows
+        new = (rows == UNDECIDED).nonzero()[0]
+        if len(new):
+            if min_count <= 1 and chance == 1 and not self.waiting:
+                self._make_room(len(new))
+            rows[new] = self._admit(
+                fields[new], ids[new], 0, repeats[new], min_count, chance, threads
+            )
+        self.lookups += 1
         return rows
 
     def insert(self, fields: Array, ids: Array) -> Array:
@@ -123,20 +141,22 @@ class Table(BaseTable):
         before = len(self)
         index.remove(self._slots, self._sizes, fields, ids)
         self.removals += len(self) != before
-        # Tidying reads the whole index, so it waits until holes cost 1/16, or 8 bytes per ID.
         holes = int(self._sizes[HOLES])
-        if holes * max(16, self._storage.row_bytes // 8) > self.next_row:
-            taken, moving = zeros(len(self) + 1, np.bool_), zeros(holes + 1, np.int64)
+        share = holes / max(self.next_row, 1)
+        if share > _MAX_HOLE_SHARE or share * self._storage.row_bytes > _MAX_HOLE_BYTES_PER_ID:
+            taken = zeros(len(self) + 1, np.bool_)
+            moving = zeros(holes + 1, np.int64)
             index.fill_holes(self._slots, self._sizes, self.rows, taken, moving)
             self.removals += 1
             self._storage.resize(len(self))
-        if _MIN_SLOTS < len(self._slots) > self._sizes[SLOTS_USED] / _MIN_LOAD:
-            self._resize_index(int(self._sizes[SLOTS_USED] / 0.6))
+        used = int(self._sizes[SLOTS_USED])
+        if len(self._slots) > max(_MIN_SLOTS, used / _MIN_LOAD):
+            self._resize_index(int(used / _FITTED_LOAD))
 
     def evict(self, idle_steps: int | None, min_count: int | None) -> None:
-        """Forget IDs unseen in the last `idle_steps` steps, and those counted too seldom."""
         first_step = 0 if idle_steps is None else self.step - idle_steps
-        fields, ids = [], []
+        fields = []
+        ids = []
         for admitted in (True, False):
             for slots in self.slots(admitted=admitted):
                 dropped = (slots["step"] < first_step) | (slots["count"] < (min_count or 0))
@@ -150,7 +170,8 @@ class Table(BaseTable):
         initial: Mapping[str, float],
         dtype: DTypeLike | None = None,
     ) -> None:
-        spans, initial = lay_out(columns), self._initial_for(columns, initial)
+        spans = lay_out(columns)
+        initial = self._initial_for(columns, initial)
         storage = RowStorage(sum(columns.values()), dtype or self.rows.dtype, self.next_row)
         for piece in self._storage.drain(self.next_row):
             for name, span in spans.items():
@@ -158,12 +179,9 @@ class Table(BaseTable):
                     storage.array[piece, span] = self.rows[piece, self.columns[name]]
                 elif name in initial:
                     storage.array[piece, span] = initial[name]
-        self._storage, self.columns, self.initial = storage, spans, initial
-
-    def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
-        for admitted, size in ((True, len(self)), (False, self.waiting)):
-            if self.max_rows is not None and (excess := self._excess(ranks.total(size))):
-                self.remove(*coldest(self._slots, admitted, size, excess, ranks))
+        self._storage = storage
+        self.columns = spans
+        self.initial = initial
 
     def slots(self, *, admitted: bool) -> Iterator[Array]:
         length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
@@ -182,10 +200,9 @@ class Table(BaseTable):
         self.rows[rows, self.columns[column]] = values
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
-        if rows + waiting > MAX_IDS:
-            raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+        check_size(rows + waiting)
         if rows + waiting > len(self._slots) * _MAX_LOAD:
-            self._resize_index(int((rows + waiting) / 0.6))
+            self._resize_index(int((rows + waiting) / _FITTED_LOAD))
         self.reserve_rows(rows)
 
     def reserve_rows(self, rows: int) -> None:
@@ -194,39 +211,43 @@ class Table(BaseTable):
             self._storage.resize(rows)
 
     def restore(self, part: Mapping[str, Array]) -> None:
-        """A column that the part lacks stays zero."""
-        size, first = len(part["id"]), self.next_row
-        shapes = dict.fromkeys(("id", "field", "count", "step"), (size,))
-        present = {name: span for name, span in self.columns.items() if name in part}
-        wanted = shapes | {name: (size, span.stop - span.start) for name, span in present.items()}
-        for name, shape in wanted.items():
+        """Add one of another table's `parts`. A column that it lacks stays zero."""
+        size = len(part["id"])
+        widths = {name: width for name, width in self.widths.items() if name in part}
+        for name in (*KEYS, *widths):
+            shape = (size, widths[name]) if name in widths else (size,)
             if part[name].shape != shape:
                 raise ValueError(f"{name!r} has shape {part[name].shape}, not {shape}")
-        slots = np.empty(size, SLOT)
-        slots["id"], slots["tag"] = part["id"], part["field"] + 1
-        slots["count"], slots["step"] = part["count"], part["step"]
-        slots["row"] = np.arange(first, first + size) if present else NO_ROW
+        first = self.next_row
+        slots = slots_of(part, first if widths else None)
         if size and slots["tag"].min() < 1:
             raise ValueError("a field is negative")
 
-        new_rows = size if present else 0
+        new_rows = size if widths else 0
         self.reserve(first + new_rows, self.waiting + size - new_rows)
-        rows, length = self.rows[first : first + new_rows], _BYTES_IN_CACHE // self.rows.strides[0]
-        for start in range(0, new_rows, length + 1):
-            piece = slice(start, start + length + 1)
-            for name, span in present.items():
-                rows[piece, span] = part[name][piece]
+        rows = self.rows[first : first + new_rows]
+        # A piece stays in the cache while its columns are written in turn.
+        length = _BYTES_IN_CACHE // self._storage.row_bytes + 1
+        for start in range(0, new_rows, length):
+            piece = slice(start, start + length)
+            for name in widths:
+                rows[piece, self.columns[name]] = part[name][piece]
         self._sizes[ROWS_USED] += new_rows
         added = index.place_all(slots, self._slots)
         self._sizes[SLOTS_USED] += added
         if added != size:
             raise ValueError("an ID occurs twice")
 
+    def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
+        fields, ids = coldest(self._slots, admitted, size, number, ranks)
+        self.remove(fields, ids)
+
     def _make_room(self, count: int) -> None:
         """Grow in one go for new IDs that are all sure to get a row."""
         needed = min(int(self._sizes[SLOTS_USED]) + count, MAX_IDS)
-        if (rows := min(self.next_row + count, MAX_IDS)) > len(self.rows):
-            self._storage.resize(max(rows, len(self.rows) * 5 // 4))
+        rows = min(self.next_row + count, MAX_IDS)
+        if rows > len(self.rows):
+            self._storage.resize(max(rows, int(len(self.rows) * _ROW_GROWTH)))
         if needed > len(self._slots) * _MAX_LOAD:
             self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
 
@@ -244,7 +265,8 @@ class Table(BaseTable):
         done = 0
         while True:
             max_slots = min(int(len(self._slots) * _MAX_LOAD), MAX_IDS)
-            first, first_new = done, self.next_row
+            first = done
+            first_new = self.next_row
             done += index.admit(
                 self._slots,
                 self._sizes,
@@ -267,12 +289,11 @@ class Table(BaseTable):
                 self._initialise(fields[new], ids[new], rows[new], first_new, threads)
             if done == len(ids):
                 return rows
-            if self._sizes.max() >= MAX_IDS:
-                raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+            check_size(int(self._sizes.max()) + 1)
             if self._sizes[SLOTS_USED] >= max_slots:
                 self._resize_index(int(max_slots / _LOAD_AFTER_GROWTH))
             else:
-                self._storage.resize(len(self.rows) * 5 // 4 + 1)
+                self._storage.resize(int(len(self.rows) * _ROW_GROWTH) + 1)
 
     def _initialise(
         self, fields: Array, ids: Array, rows: Array, first_new: int, threads: int
@@ -283,8 +304,14 @@ class Table(BaseTable):
                 index.draw_rows,
                 len(ids),
                 parallel.threads_for((self.next_row - first_new) * width, threads),
-                *(self.rows, fields, ids, rows, first_new, width),
-                *(np.uint64(self.seed % 2**64), self.init_std),
+                self.rows,
+                fields,
+                ids,
+                rows,
+                first_new,
+                width,
+                np.uint64(self.seed % 2**64),
+                self.init_std,
             )
         for name, value in self.initial.items():
             self.rows[first_new : self.next_row, self.columns[name]] = value

@@ -1,4 +1,4 @@
-"""Choose among the slots of an index on a device."""
+"""Which IDs a table on a GPU drops."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ def idle_or_rare(slots: Tensor, first_step: int, min_count: int) -> Tensor:
     return is_idle | (_unsigned(slots, SEEN) < min(min_count, MAX_COUNT + 1))
 
 
-def coldest(slots: Tensor, admitted: bool, number: int) -> Tensor:
+def coldest_places(slots: Tensor, admitted: bool, number: int) -> Tensor:
     """The places of the first `number` such slots by last step, count, field and ID."""
     places = of_kind(slots, admitted=admitted).nonzero().flatten()
     # The word that holds step and count, with its top bit flipped to compare as unsigned.

@@ -8,22 +8,6 @@ from torch import Tensor
 
 from manyhot.fusion.triton_loop import run_loop
 from manyhot.table.cpu.update import Update, plan_update
-from manyhot.table.gpu.gradient import DeviceGradient
-from manyhot.table.gpu.table import DeviceTable
-
-
-def update_table(
-    update: Update,
-    table: DeviceTable,
-    gradient: DeviceGradient,
-    columns: Mapping[str, str],
-    settings: Mapping[str, float],
-) -> None:
-    """`columns` names the table's column for the weight and for each state."""
-    memory, unit, places = table.pages.source(gradient.rows)
-    spans = {name: table.columns[column] for name, column in columns.items()}
-    arrays = {name: (memory[x.start :], unit) for name, x in spans.items()}
-    _run(update, arrays, places, gradient.values, settings)
 
 
 def update_matrices(
@@ -35,17 +19,17 @@ def update_matrices(
 ) -> None:
     """Update these distinct rows, or all, of the weight and its states, which are contiguous."""
     arrays = {name: (x, x.shape[1]) for name, x in matrices.items()}
-    _run(update, arrays, rows, grads.contiguous(), settings)
+    update_rows(update, arrays, rows, grads.contiguous(), settings)
 
 
-def _run(
+def update_rows(
     update: Update,
     arrays: Mapping[str, tuple[Tensor, int]],
     rows: Tensor | None,
     grads: Tensor,
     settings: Mapping[str, float],
 ) -> None:
-    """Each array is its memory and the stride of its rows."""
+    """Update these distinct rows, or all. Each array is its memory and the stride of its rows."""
     count, width = grads.shape
     strides = tuple(arrays[name][1] for name in update.held)
     plan = plan_update(update, width, strides, count if rows is None else None)

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from manyhot.kernels.gpu import embedding
+from manyhot.kernels.gpu.jit import blocks
 from manyhot.kernels.gpu.pooling import Source
 
 _PAGE_BYTES = 32 << 20
 _FEWEST_ROWS = 64
 # Every allocation starts on a multiple of this many bytes.
 _ALIGNMENT = 64
+_MAX_PADDING_SHARE = 1 / 8
 
 
 class Pages:
@@ -21,10 +23,11 @@ class Pages:
     """
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         line = _ALIGNMENT // dtype.itemsize
         padding = -width % line
-        self._stride = width + (padding if padding * 8 <= width else 0)
+        self._stride = width + (padding if padding <= width * _MAX_PADDING_SHARE else 0)
         self._unit = math.gcd(self._stride, line)
         self.row_bytes = self._stride * dtype.itemsize
         self._page_bits = max(_PAGE_BYTES // self.row_bytes, 1).bit_length() - 1
@@ -42,14 +45,16 @@ class Pages:
             larger = self._new_page(min(max(rows, 2 * len(pages[0])), self._page_rows))
             larger[: len(pages[0])] = pages[0]
             pages = [larger]
-        if (lacking := -(-rows // self._page_rows) - len(pages)) > 0:
+        lacking = blocks(rows, self._page_rows) - len(pages)
+        if lacking > 0:
             pages = pages + [self._new_page(self._page_rows) for _ in range(lacking)]
         if pages is not self._pages:
             self._adopt(pages)
 
     def trim(self, rows: int) -> None:
         """Free the pages beyond this many rows."""
-        if (kept := max(-(-rows // self._page_rows), 1)) < len(self._pages):
+        kept = max(blocks(rows, self._page_rows), 1)
+        if kept < len(self._pages):
             self._adopt(self._pages[:kept])
 
     def source(self, rows: Tensor, column: int = 0) -> Source:
@@ -74,7 +79,9 @@ class Pages:
             return torch.empty(rows, self._stride, dtype=self.dtype, device=self.device)
 
     def _adopt(self, pages: list[Tensor]) -> None:
-        lowest, unit_bytes = min(pages, key=Tensor.data_ptr), self._unit * self.dtype.itemsize
+        lowest = min(pages, key=Tensor.data_ptr)
+        unit_bytes = self._unit * self.dtype.itemsize
         places = [(page.data_ptr() - lowest.data_ptr()) // unit_bytes for page in pages]
         self._page_places = torch.tensor(places, device=self.device)
-        self._pages, self._lowest = pages, lowest.view(-1)
+        self._pages = pages
+        self._lowest = lowest.view(-1)

@@ -12,6 +12,8 @@ from manyhot.kernels.cpu.distinct import Bags
 from manyhot.kernels.cpu.embedding import AHEAD
 
 MAX_BATCH = 2**31 - 1 - AHEAD
+# Hashing an ID takes about as long as reading this many numbers.
+_WORK_PER_ID = 4
 _UNUSED = np.empty(0, np.int64)
 
 
@@ -30,7 +32,7 @@ def uneven_bags(offsets: Array, fields: int, size: int) -> Bags:
 
 
 @dataclass
-class Batch:
+class DistinctIds:
     """Each distinct (field, ID) once, field by field, and how often it occurs.
 
     A field's IDs start at its entry in `starts`. `inverse` says which is at each position.
@@ -45,26 +47,53 @@ class Batch:
     inverse: Array
 
 
-def find_distinct(ids: Array, bags: Bags, threads: int) -> Batch:
+def find_distinct(ids: Array, bags: Bags, threads: int) -> DistinctIds:
     """`ids` is a contiguous int64 vector that `bags` covers exactly."""
     size = len(ids)
     if size > MAX_BATCH:
         raise ValueError(f"one lookup takes at most {MAX_BATCH:,} IDs")
-    threads = parallel.threads_for(size * 4, threads)
+    threads = parallel.threads_for(size * _WORK_PER_ID, threads)
     workers = min(threads, bags.fields)
     longest = bags.samples * bags.length
     if bags.length < 0:
         longest = int(np.diff(bags.positions[:: bags.samples]).max()) if size else 0
     scratch = np.empty((workers, distinct.slots_for(longest)), np.int32)
     blocks = np.empty((workers, 2, distinct.BLOCK), np.int64)
-    found, counts = np.empty(size, np.int64), np.empty(size, np.int32)
+    found = np.empty(size, np.int64)
+    counts = np.empty(size, np.int32)
     starts = np.zeros(bags.fields + 1, np.int64)
     inverse = np.empty(size + AHEAD, np.int32)
     inverse[size:] = 0
-    lists = found, counts, starts[1:], inverse
-    parallel.run(distinct.find_distinct, workers, threads, bags, ids, scratch, blocks, *lists)
+    sizes = starts[1:]
+    parallel.run(
+        distinct.find_distinct,
+        workers,
+        threads,
+        bags,
+        ids,
+        scratch,
+        blocks,
+        found,
+        counts,
+        sizes,
+        inverse,
+    )
 
     total = starts.cumsum(out=starts)[-1]
-    packed = np.empty(total, np.int32), np.empty(total, np.int64), np.empty(total, np.int32)
-    parallel.run(distinct.pack, bags.fields, threads, bags, found, counts, starts, inverse, *packed)
-    return Batch(bags, size, *packed, starts, inverse)
+    fields = np.empty(total, np.int32)
+    packed_ids = np.empty(total, np.int64)
+    repeats = np.empty(total, np.int32)
+    parallel.run(
+        distinct.pack,
+        bags.fields,
+        threads,
+        bags,
+        found,
+        counts,
+        starts,
+        inverse,
+        fields,
+        packed_ids,
+        repeats,
+    )
+    return DistinctIds(bags, size, fields, packed_ids, repeats, starts, inverse)

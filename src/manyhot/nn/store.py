@@ -1,0 +1,226 @@
+"""What stands behind `layer.table`: its back end, its optimizers' state and its lock."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.nn.replay import LookupLog
+from manyhot.ranks import SINGLE_PROCESS, Ranks
+from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, BaggedIds, Lookup, RowGradient
+from manyhot.table.base import BaseTable
+from manyhot.table.cpu.table import Table
+from manyhot.table.cpu.update import Update
+from manyhot.table.devices import backend_for
+from manyhot.table.state import OptimizerColumns, State
+
+# The numbers that are saved beside the rows.
+HEADER = ("num_fields", "seed", "step", "lookups")
+
+# While this is set, `state_dict` and `load_state_dict` pass over tables.
+TABLES_LEFT_OUT = contextvars.ContextVar("tables_left_out", default=False)
+
+
+@contextlib.contextmanager
+def tables_left_out() -> Iterator[None]:
+    token = TABLES_LEFT_OUT.set(True)
+    try:
+        yield
+    finally:
+        TABLES_LEFT_OUT.reset(token)
+
+
+class TableStore:
+    """A table's rows, as the layers, optimizers and checkpoints of this package use them.
+
+    Here they are all in one process. `distributed` has a subclass that spreads them over ranks.
+    Arguments are already checked. Callers hold `lock`, because kernels release the GIL and growth
+    moves the memory that they read. An `owner` is an optimizer.
+    """
+
+    ranks: Ranks = SINGLE_PROCESS
+
+    def __init__(
+        self, contents: Table, device: torch.device, fields: int, padding_id: int | None
+    ) -> None:
+        self.backend = backend_for(device, contents)
+        self.dim = contents.widths["weight"]
+        self.fields = fields
+        self.padding_id = padding_id
+        self.counting = True
+        self.lock = threading.RLock()
+        # How often the weights of existing rows have changed.
+        self.writes = 0
+        self._columns = OptimizerColumns()
+        self._log = LookupLog()
+
+    @property
+    def core(self) -> BaseTable:
+        return self.backend.core
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return TORCH_TYPES[self.backend.core.dtype]
+
+    # Rows by ID
+
+    def find(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.backend.find(fields, ids)
+
+    def read(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.backend.read(fields, ids)
+
+    def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self.backend.write(fields, ids, weights)
+        self.writes += 1
+
+    def remove(self, fields: Tensor, ids: Tensor) -> None:
+        self.backend.remove(fields, ids)
+
+    # A training step
+
+    def look_up(self, bagged: BaggedIds, action: int, *, for_backward: bool) -> Lookup:
+        lookup = self.backend.start_lookup(bagged, self.padding_id)
+        self._log.find_rows(lookup, bagged.ids, self.backend.core, action, for_backward)
+        return lookup
+
+    def add_up(self, gradients: list[RowGradient]) -> RowGradient:
+        """The sum of some lookups' gradients, in the table's present row numbers."""
+        parts = [self._followed(gradient) for gradient in gradients]
+        if len(parts) == 1:
+            return parts[0]
+        joined = RowGradient(
+            torch.cat([part.fields for part in parts]),
+            torch.cat([part.ids for part in parts]),
+            torch.cat([part.rows for part in parts]),
+            torch.cat([part.values for part in parts]),
+            self.core.removals,
+        )
+        return self.backend.add_up(joined, self.fields)
+
+    def shown(self, gradient: Tensor) -> Tensor:
+        """What the table's parameter gives as its `grad`."""
+        return gradient
+
+    def update(
+        self,
+        owner: object,
+        gradient: RowGradient | None,
+        update: Update,
+        states: Mapping[str, State],
+        settings: Mapping[str, float],
+    ) -> None:
+        """Apply the owner's rule to the rows that have a gradient."""
+        core = self.backend.core
+        self._columns.before_step(core, owner)
+        if gradient is not None:
+            columns = {"weight": "weight", **self._columns.claim(core, owner, states)}
+            self.backend.update(update, gradient, columns, settings)
+            self.writes += 1
+
+    def end_step(self) -> None:
+        self.backend.core.end_step(self.ranks)
+        self._log.clear()
+
+    # Optimizers' state
+
+    def has_any_state(self) -> bool:
+        return len(self.core.columns) > 1
+
+    def export_state(self, owner: object, states: Mapping[str, State]) -> dict[str, Array]:
+        """A copy of the owner's state by ID, or nothing if it has none yet."""
+        self.check_whole()
+        return self._columns.export(self.core, owner, states)
+
+    def check_state(self, states: Mapping[str, State], arrays: Mapping[str, Array]) -> None:
+        """Raise unless `load_state` can take these arrays."""
+        if arrays:
+            self.check_whole()
+            self._columns.check(self.core, states, arrays)
+
+    def load_state(
+        self, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
+    ) -> None:
+        self._columns.load(self.core, owner, states, arrays)
+
+    def state_columns(self, owner: object, states: Mapping[str, State]) -> dict[str, str]:
+        """The column of each of the owner's states, or nothing if it has none yet."""
+        return self._columns.held(self.core, owner, states)
+
+    def add_state_columns(
+        self, blank: Table, owner: object, states: Mapping[str, State]
+    ) -> dict[str, str]:
+        """Give a `blank` table a column for each of the owner's states, and name them."""
+        return self._columns.claim(blank, owner, states)
+
+    # The table as a whole
+
+    def check_whole(self) -> None:
+        """Raise unless a `state_dict` or a copy made here would hold the whole table."""
+
+    def header(self) -> dict[str, int]:
+        return {
+            "num_fields": self.fields,
+            "seed": self.core.seed,
+            "step": self.core.step,
+            "lookups": self.core.lookups,
+        }
+
+    def blank(self, header: Mapping[str, int]) -> Table:
+        """An empty table with this one's settings, for saved rows to be loaded into."""
+        if header["num_fields"] != self.fields:
+            raise ValueError(f"it has {header['num_fields']} fields, not {self.fields}")
+        if not 0 <= header["step"] <= MAX_COUNT or header["lookups"] < 0:
+            raise ValueError("its step or number of lookups is out of range")
+        blank = Table(
+            {"weight": self.dim},
+            dtype=self.core.dtype,
+            entry=self.core.entry,
+            max_rows=self.core.max_rows,
+            seed=header["seed"],
+            init_std=self.core.init_std,
+        )
+        blank.step = header["step"]
+        blank.lookups = header["lookups"]
+        return blank
+
+    def load(self, contents: Table, *, with_state: bool) -> None:
+        """Replace all rows. Unless they come `with_state`, they get any that was loaded first."""
+        if with_state:
+            self._columns.forget_early()
+        else:
+            self._columns.move_to(contents)
+        self._adopt(contents, self.backend.device)
+
+    def move(self, device: torch.device) -> None:
+        """Take the rows, counters and optimizers' state to another device."""
+        self._adopt(self.backend.on_host(), device)
+
+    def change_type(self, dtype: torch.dtype) -> None:
+        self.core.change_columns(self.core.widths, {}, NUMPY_TYPES[dtype])
+        # Lookups and gradients of the old type are as stale as those of rows that have moved.
+        self.core.removals += 1
+
+    def _adopt(self, contents: Table, device: torch.device) -> None:
+        removals = self.core.removals + 1
+        self.backend = backend_for(device, contents)
+        self.core.removals = removals
+        self._log.clear()
+
+    def _followed(self, gradient: RowGradient) -> RowGradient:
+        """The same gradient for the table as it is now, less the IDs that have left it."""
+        removals = self.backend.core.removals
+        if gradient.removals == removals:
+            return gradient
+        device = self.backend.device
+        fields = gradient.fields.to(device)
+        ids = gradient.ids.to(device)
+        rows = self.backend.find(fields, ids)
+        values = gradient.values.to(device, self.dtype)
+        moved = RowGradient(fields, ids, rows, values, removals)
+        return moved.take((rows >= 0).nonzero().flatten())

@@ -1,0 +1,144 @@
+"""What the PyTorch library asks of a table's device, on tensors.
+
+`cpu/backend.py` and `gpu/backend.py` implement it, and `devices.py` chooses between them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.table.base import BaseTable
+from manyhot.table.cpu.table import Table
+from manyhot.table.cpu.update import Update
+
+# The types that rows may have.
+NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
+TORCH_TYPES = {numpy_type: torch_type for torch_type, numpy_type in NUMPY_TYPES.items()}
+
+
+@dataclass
+class BaggedIds:
+    """The IDs of one lookup, their bags, and the shape of the result without its last axis.
+
+    There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
+    """
+
+    ids: Tensor
+    shape: tuple[int, ...]
+    samples: int
+    fields: int
+    length: int = -1
+    offsets: Tensor | None = None
+
+
+@dataclass
+class RowGradient:
+    """A row of `values` for each of some IDs. `rows` holds while the table has these `removals`."""
+
+    fields: Tensor
+    ids: Tensor
+    rows: Tensor
+    values: Tensor
+    removals: int
+
+    def take(self, chosen: Tensor) -> "RowGradient":
+        return RowGradient(
+            self.fields[chosen],
+            self.ids[chosen],
+            self.rows[chosen],
+            self.values[chosen],
+            self.removals,
+        )
+
+
+class Lookup(Protocol):
+    """A batch of IDs whose rows are found. A `grad` is a matrix, with a row for each result."""
+
+    def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        """A new tensor with a row for each bag, or without a `mode` for each ID."""
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        """The gradient of the `weights` that were pooled with."""
+
+    def row_gradient(self, grad: Tensor) -> RowGradient:
+        """The gradient of each distinct ID that has a row."""
+
+
+class LocalLookup(Lookup, Protocol):
+    """A lookup within one process. Either `find_rows` or `keys_by_owner` comes first."""
+
+    def find_rows(self, action: int, *, for_backward: bool) -> None:
+        """Meet the index. `action` is READ, REFRESH or COUNT, as in `Table.look_up`."""
+
+    def hide_rows(self, first: int) -> None:
+        """Read the rows from this number on as if their IDs had none."""
+
+    def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
+        """The distinct IDs as `routing.KEY`s, rank by rank, and how many each rank owns.
+
+        A key is a row of two int64. The padding ID is left out.
+        """
+
+    def use_copies(self, copies: Tensor) -> None:
+        """Pool these rows, one for each of those keys, in place of the table's."""
+
+    def copies_gradient(self, grad: Tensor) -> Tensor:
+        """The gradient of each of those copies."""
+
+
+class Backend(Protocol):
+    """A table on one device.
+
+    `core` has its settings, clock and sizes, and moves its contents as host arrays. `fields`
+    (int32) and `ids` (int64) are contiguous vectors of one length, on `device`.
+    """
+
+    @property
+    def core(self) -> BaseTable: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def on_host(self) -> Table:
+        """The table in the host's memory: `core` itself if it lies there, or else a copy."""
+
+    def ids(self, field: int) -> Tensor:
+        """The field's IDs that have a row, in rising order."""
+
+    def find(self, fields: Tensor, ids: Tensor) -> Tensor:
+        """Each ID's row number, or NO_ROW."""
+
+    def read(self, fields: Tensor, ids: Tensor) -> Tensor:
+        """A copy of each ID's weights, or zeros where it has no row."""
+
+    def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
+        """Give IDs these weights, whatever the entry rule. Of a repeated ID, the last stay."""
+
+    def remove(self, fields: Tensor, ids: Tensor) -> None:
+        """Forget the rows and counters of these IDs."""
+
+    def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
+        """Check the offsets, and change nothing yet."""
+
+    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
+        """A lookup of the keys that came from the ranks: `received[r]` of them from rank r."""
+
+    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+        """Sum the values of each ID, in their order."""
+
+    def update(
+        self,
+        update: Update,
+        gradient: RowGradient,
+        columns: Mapping[str, str],
+        settings: Mapping[str, float],
+    ) -> None:
+        """Apply a rule to these distinct rows. `columns` names that of each of its arrays."""

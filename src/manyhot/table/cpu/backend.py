@@ -1,0 +1,170 @@
+"""The back end of a table in the host's memory: tensors in and out, NumPy and Numba between."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, from_numpy
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu import routing
+from manyhot.kernels.cpu.index import NO_ROW, padding_array
+from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
+from manyhot.table.cpu.bags import DistinctIds, even_bags, find_distinct, uneven_bags
+from manyhot.table.cpu.pooling import CpuPooling
+from manyhot.table.cpu.table import Table
+from manyhot.table.cpu.update import Update
+
+
+class CpuBackend:
+    """A `Backend`."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, core: Table) -> None:
+        self.core = core
+
+    def on_host(self) -> Table:
+        return self.core
+
+    def ids(self, field: int) -> Tensor:
+        pieces = [x["id"][x["tag"] == field + 1] for x in self.core.slots(admitted=True)]
+        return from_numpy(np.sort(np.concatenate(pieces)))
+
+    def find(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return from_numpy(self.core.find(fields.numpy(), ids.numpy()))
+
+    def read(self, fields: Tensor, ids: Tensor) -> Tensor:
+        rows = self.core.find(fields.numpy(), ids.numpy())
+        weights = self.core.rows[rows.clip(0), self.core.columns["weight"]]
+        weights[rows < 0] = 0
+        return from_numpy(np.ascontiguousarray(weights))
+
+    def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
+        rows = self.core.insert(fields.numpy(), ids.numpy())
+        self.core.write(rows, "weight", weights.numpy())
+
+    def remove(self, fields: Tensor, ids: Tensor) -> None:
+        self.core.remove(fields.numpy(), ids.numpy())
+
+    def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
+        ids = bagged.ids.numpy()
+        if bagged.offsets is None:
+            bags = even_bags(bagged.samples, bagged.fields, bagged.length)
+        else:
+            bags = uneven_bags(bagged.offsets.numpy(), bagged.fields, len(ids))
+        return CpuLookup(self.core, find_distinct(ids, bags, torch.get_num_threads()), padding_id)
+
+    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
+        # Each rank is a sample, with a bag for each field.
+        asked = keys.numpy().reshape(-1).view(routing.KEY)
+        senders = np.arange(len(received)).repeat(received)
+        lengths = np.bincount(senders * fields + asked["field"], minlength=len(received) * fields)
+        bags = uneven_bags(np.append(0, lengths.cumsum()), fields, len(asked))
+        distinct = find_distinct(np.ascontiguousarray(asked["id"]), bags, torch.get_num_threads())
+        distinct.repeats.fill(0)
+        routing.add_repeats(bags, distinct.inverse, asked, distinct.repeats)
+        return CpuLookup(self.core, distinct, None)
+
+    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+        # This is the backward of a lookup whose IDs are row numbers.
+        threads = torch.get_num_threads()
+        rows = gradient.rows.numpy()
+        values = gradient.values.numpy()
+        distinct = find_distinct(rows, even_bags(1, 1, len(rows)), threads)
+        width = values.shape[1]
+        pooling = CpuPooling(distinct, distinct.ids, None, None, width, values.dtype, threads)
+        _, sums = pooling.merge(values)
+        examples = np.empty(len(sums), np.int64)
+        examples[distinct.inverse[: len(rows)]] = np.arange(len(rows))
+        return RowGradient(
+            from_numpy(gradient.fields.numpy()[examples]),
+            from_numpy(gradient.ids.numpy()[examples]),
+            from_numpy(distinct.ids),
+            from_numpy(sums),
+            gradient.removals,
+        )
+
+    def update(
+        self,
+        update: Update,
+        gradient: RowGradient,
+        columns: Mapping[str, str],
+        settings: Mapping[str, float],
+    ) -> None:
+        core = self.core
+        places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
+        rows = gradient.rows.numpy()
+        update.run(rows, gradient.values.numpy(), places, settings, torch.get_num_threads())
+
+
+class CpuLookup:
+    """A `LocalLookup`. `_rows` has the place of each distinct ID in `_matrix`."""
+
+    def __init__(self, core: Table, distinct: DistinctIds, padding_id: int | None) -> None:
+        self._core = core
+        self._distinct = distinct
+        self._padding_id = padding_id
+        self._copies: Array | None = None
+
+    @property
+    def _matrix(self) -> Array:
+        # The table's rows move as it grows, so they are asked for at each use.
+        return self._core.rows if self._copies is None else self._copies
+
+    def find_rows(self, action: int, *, for_backward: bool) -> None:
+        self._rows = self._core.look_up(
+            self._distinct.fields,
+            self._distinct.ids,
+            self._distinct.repeats,
+            action=action,
+            padding_id=self._padding_id,
+            threads=torch.get_num_threads(),
+        )
+
+    def hide_rows(self, first: int) -> None:
+        self._rows[self._rows >= first] = NO_ROW
+
+    def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        matrix = self._matrix
+        self._pooling = CpuPooling(
+            self._distinct,
+            self._rows,
+            mode,
+            None if weights is None else weights.numpy(),
+            shape[-1],
+            matrix.dtype,
+            torch.get_num_threads(),
+        )
+        return from_numpy(self._pooling.pool(matrix).reshape(shape))
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return from_numpy(self._pooling.weight_gradient(self._matrix, grad.numpy(force=True)))
+
+    def row_gradient(self, grad: Tensor) -> RowGradient:
+        chosen, values = self._pooling.merge(grad.numpy(force=True))
+        return RowGradient(
+            from_numpy(self._distinct.fields[chosen]),
+            from_numpy(self._distinct.ids[chosen]),
+            from_numpy(self._rows[chosen]),
+            from_numpy(values),
+            self._core.removals,
+        )
+
+    def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
+        distinct = self._distinct
+        self._rows = np.empty(len(distinct.ids), np.int64)
+        keys = np.empty(len(distinct.ids), routing.KEY)
+        ends = np.zeros(ranks, np.int64)
+        padding = padding_array(self._padding_id)
+        routing.sort_by_owner(
+            distinct.fields, distinct.ids, distinct.repeats, padding, ends, self._rows, keys
+        )
+        words = keys[: ends[-1]].view(np.int64).reshape(-1, 2)
+        return from_numpy(words), np.diff(ends, prepend=0)
+
+    def use_copies(self, copies: Tensor) -> None:
+        self._copies = copies.numpy()
+
+    def copies_gradient(self, grad: Tensor) -> Tensor:
+        return from_numpy(self._pooling.matrix_gradient(grad.numpy(force=True), len(self._matrix)))

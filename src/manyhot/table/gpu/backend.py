@@ -1,0 +1,184 @@
+"""The back end of a table on a GPU. Keys, rows and gradients never leave the device."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import NO_ROW, PADDING, READ
+from manyhot.kernels.gpu import embedding, routing
+from manyhot.kernels.gpu.distinct import find_distinct
+from manyhot.kernels.gpu.pooling import Pooled, Source
+from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
+from manyhot.table.cpu.table import Table
+from manyhot.table.cpu.update import Update
+from manyhot.table.gpu.bags import GpuBags, even_bags, single_ids, uneven_bags
+from manyhot.table.gpu.pooling import GpuPooling
+from manyhot.table.gpu.table import GpuTable
+from manyhot.table.gpu.update import update_rows
+
+
+class GpuBackend:
+    """A `Backend`."""
+
+    def __init__(self, device: torch.device, contents: Table) -> None:
+        self.core = GpuTable(device).fill_from(contents)
+        self.device = self.core.device
+
+    def on_host(self) -> Table:
+        return Table({"weight": 1}).fill_from(self.core)
+
+    def ids(self, field: int) -> Tensor:
+        return self.core.ids_of(field)
+
+    def find(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.core.rows_of(fields, ids)
+
+    def read(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.core.pages.read(self.find(fields, ids), self.core.columns["weight"])
+
+    def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
+        if len(ids):
+            distinct = find_distinct(fields, ids, int(fields.max()) + 1)
+            rows = self.core.insert(distinct)
+            last_places = distinct.order[distinct.starts[1 : len(rows) + 1] - 1]
+            self.core.pages.write(rows, 0, weights[last_places])
+
+    def remove(self, fields: Tensor, ids: Tensor) -> None:
+        self.core.remove(fields, ids)
+
+    def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
+        if bagged.offsets is None:
+            bags = even_bags(bagged.samples, bagged.fields, bagged.length, self.device)
+        else:
+            bags = uneven_bags(bagged.offsets, bagged.fields, len(bagged.ids))
+        return GpuLookup(self.core, bagged.ids, bags, padding_id)
+
+    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
+        asked_fields, ids, repeats = routing.split_keys(keys)
+        return GpuLookup(self.core, ids, single_ids(asked_fields, fields), None, repeats)
+
+    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+        # By ID and not by row, since row numbers may differ between runs.
+        distinct = find_distinct(gradient.fields, gradient.ids, fields)
+        count = int(distinct.in_use)
+        starts = distinct.starts[: count + 1]
+        sums = gradient.values.new_empty(count, gradient.values.shape[1])
+        unpooled = Pooled(None, None)
+        embedding.merge(gradient.values, None, None, unpooled, starts, distinct.order, sums)
+        rows = gradient.rows[distinct.order[starts[:-1]]]
+        return RowGradient(
+            distinct.fields[:count], distinct.ids[:count], rows, sums, gradient.removals
+        )
+
+    def update(
+        self,
+        update: Update,
+        gradient: RowGradient,
+        columns: Mapping[str, str],
+        settings: Mapping[str, float],
+    ) -> None:
+        memory, unit, places = self.core.pages.source(gradient.rows)
+        spans = {name: self.core.columns[column] for name, column in columns.items()}
+        arrays = {name: (memory[span.start :], unit) for name, span in spans.items()}
+        update_rows(update, arrays, places, gradient.values, settings)
+
+
+class GpuLookup:
+    """A `LocalLookup`. `_rows` has a row number for each of `ids`, or a place among the copies.
+
+    With `repeats`, each ID stands for that many occurrences.
+    """
+
+    def __init__(
+        self,
+        core: GpuTable,
+        ids: Tensor,
+        bags: GpuBags,
+        padding_id: int | None,
+        repeats: Tensor | None = None,
+    ) -> None:
+        self._core = core
+        self._ids = ids
+        self._bags = bags
+        self._padding_id = padding_id
+        self._repeats = repeats
+        self._copies: Tensor | None = None
+
+    def find_rows(self, action: int, *, for_backward: bool) -> None:
+        if action == READ and not for_backward:
+            self._rows = self._core.rows_of(self._bags.fields, self._ids, self._padding_id)
+            return
+        distinct = self._distinct = find_distinct(
+            self._bags.fields, self._ids, self._bags.field_count
+        )
+        if self._repeats is None:
+            repeats = distinct.starts.diff()
+        else:
+            repeats = torch.zeros_like(self._ids).index_add_(0, distinct.inverse, self._repeats)
+        self._use_rows(*self._core.look_up(distinct, repeats, action, self._padding_id))
+
+    def hide_rows(self, first: int) -> None:
+        shown = self._distinct_rows.masked_fill(self._distinct_rows >= first, NO_ROW)
+        self._use_rows(shown, int((shown < 0).sum()))
+
+    def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        padding = None if self._padding_id is None or mode is None else self._rows == PADDING
+        self._pooling = GpuPooling(self._bags, mode, weights, padding, self._core.pages.dtype)
+        return self._pooling.pool(self._source(), shape)
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        return self._pooling.weight_gradient(self._source(), grad)
+
+    def row_gradient(self, grad: Tensor) -> RowGradient:
+        rows = self._distinct_rows
+        count = len(rows)
+        gradient = RowGradient(
+            self._distinct.fields[:count],
+            self._distinct.ids[:count],
+            rows,
+            self._pooling.merge(grad, self._distinct, count),
+            self._core.removals,
+        )
+        if not self._rowless:
+            return gradient
+        # Told the size, this need not wait for the device.
+        return gradient.take(torch.nonzero_static(rows >= 0, size=count - self._rowless).flatten())
+
+    def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
+        distinct = self._distinct = find_distinct(
+            self._bags.fields, self._ids, self._bags.field_count
+        )
+        count = int(distinct.in_use)
+        fields = distinct.fields[:count]
+        ids = distinct.ids[:count]
+        owners = routing.find_owners(fields, ids, ranks)
+        if self._padding_id is not None:
+            # Under a rank beyond the last, it sorts to the end and is cut off.
+            owners.masked_fill_(ids == self._padding_id, ranks)
+        owned = owners.bincount(minlength=ranks)[:ranks].numpy(force=True)
+        order = owners.argsort(stable=True)[: int(owned.sum())]
+        places = torch.full_like(ids, PADDING)
+        places.index_copy_(0, order, torch.arange(len(order), device=ids.device))
+        self._use_rows(places, count - len(order))
+        keys = routing.join_keys(fields, ids, distinct.starts[: count + 1].diff())
+        return keys[order], owned
+
+    def use_copies(self, copies: Tensor) -> None:
+        self._copies = copies
+
+    def copies_gradient(self, grad: Tensor) -> Tensor:
+        gradient = self.row_gradient(grad)
+        return torch.empty_like(gradient.values).index_copy_(0, gradient.rows, gradient.values)
+
+    def _use_rows(self, distinct_rows: Tensor, rowless: int) -> None:
+        """Take a row for each distinct ID. `rowless` of them are negative."""
+        self._distinct_rows = distinct_rows
+        self._rowless = rowless
+        self._rows = distinct_rows[self._distinct.inverse]
+
+    def _source(self) -> Source:
+        if self._copies is None:
+            return self._core.pages.source(self._rows)
+        return Source(self._copies, self._copies.shape[1], self._rows)
