@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manyhot.ops.arguments import as_int64, check_floats, check_one_device, real_number, widened
-from manyhot.ops.backend import allocate, launch
+from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ragged import Ragged, csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
@@ -66,9 +66,10 @@ def _forward(
     """Returns the weights too, one number per entry and head."""
     scale = _checked_scale(k, offsets, columns, scale)
     weights, out = allocate(q, (len(columns), q.shape[1])), allocate(q, (len(q), *v.shape[1:]))
-    launch("entry_products", q, k, offsets, columns, scale, weights)
-    launch("csr_softmax", weights, offsets, weights)
-    launch("weighted_sums", weights, v, offsets, columns, None, 1.0, out)
+    kernels = launchers_for(q)
+    kernels.entry_products(q, k, offsets, columns, scale, weights)
+    kernels.csr_softmax(weights, offsets, weights)
+    kernels.weighted_sums(weights, v, offsets, columns, None, 1.0, out)
     return out, weights
 
 
@@ -85,17 +86,18 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     scale, grad = _checked_scale(k, offsets, columns, scale), grad.contiguous()
     grad_scores, grad_q, grad_k, grad_v = (allocate(x, x.shape) for x in (weights, q, k, v))
-    launch("entry_products", grad, v, offsets, columns, 1.0, grad_scores)
-    launch("csr_softmax_backward", grad_scores, weights, offsets, grad_scores)
-    launch("weighted_sums", grad_scores, k, offsets, columns, None, scale, grad_q)
+    kernels = launchers_for(q)
+    kernels.entry_products(grad, v, offsets, columns, 1.0, grad_scores)
+    kernels.csr_softmax_backward(grad_scores, weights, offsets, grad_scores)
+    kernels.weighted_sums(grad_scores, k, offsets, columns, None, scale, grad_q)
 
     # Column by column no two threads add to one place, and the sums repeat bit for bit.
     starts, order, rows = (
         allocate(columns, (n,)) for n in (len(k) + 1, len(columns), len(columns))
     )
-    launch("transpose_pattern", offsets, columns, starts, order, rows)
-    launch("weighted_sums", grad_scores, q, starts, rows, order, scale, grad_k)
-    launch("weighted_sums", weights, grad, starts, rows, order, 1.0, grad_v)
+    kernels.transpose_pattern(offsets, columns, starts, order, rows)
+    kernels.weighted_sums(grad_scores, q, starts, rows, order, scale, grad_k)
+    kernels.weighted_sums(weights, grad, starts, rows, order, 1.0, grad_v)
     return grad_q, grad_k, grad_v
 
 

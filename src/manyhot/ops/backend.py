@@ -1,39 +1,46 @@
-"""The one place that picks the kernels for a device.
-
-A back end is a list of modules whose launchers go by the same names. A launcher takes contiguous
-inputs, already checked, and writes into outputs that its caller allocates.
-"""
+"""The one place that picks the operators' kernels for a device."""
 
 import ctypes
 import functools
 import mmap
 import os
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.arrays import Array
+from manyhot.kernels.tensors import as_array
 from manyhot.ops.arguments import check_one_device
 
-_FAMILIES = ("attention", "fun_hash", "grouping", "pooling", "softmax")
-_NUMBA = (*(f"manyhot.kernels.cpu.{x}" for x in _FAMILIES), "manyhot.fusion.numba_loop")
-_TRITON = (*(f"manyhot.kernels.gpu.{x}" for x in _FAMILIES), "manyhot.fusion.triton_loop")
 _GPU_TYPE = "cuda"
-# The CPU kernels' `storage_types` explains the first three.
-_STORED_AS = {
-    torch.float16: "i2",
-    torch.bfloat16: "u2",
-    torch.bool: "u1",
-    torch.float32: "f4",
-    torch.float64: "f8",
-    torch.int64: "i8",
-}
 _HUGE_PAGE = 2**21
+
+
+class Launchers(NamedTuple):
+    """The functions that start one back end's kernels. The CPU's say what each computes.
+
+    They take contiguous tensors whose values are checked, and write into outputs that their caller
+    allocates.
+    """
+
+    csr_softmax: Callable[..., None]
+    csr_softmax_backward: Callable[..., None]
+    entry_products: Callable[..., None]
+    weighted_sums: Callable[..., None]
+    pool: Callable[..., None]
+    pool_backward: Callable[..., None]
+    fun_hash: Callable[..., None]
+    fun_hash_products: Callable[..., None]
+    fun_hash_weight_gradient: Callable[..., None]
+    transpose_pattern: Callable[..., None]
+    has_repeats: Callable[..., bool]
+    merge_repeats: Callable[..., int]
+    run_loop: Callable[..., None]
+
+
+def launchers_for(tensor: Tensor) -> Launchers:
+    return _triton_launchers() if uses_triton(tensor.device) else _numba_launchers()
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -54,18 +61,6 @@ def uses_triton(device: torch.device) -> bool:
     return backend == "triton"
 
 
-def launch(name: str, *arguments: Any) -> Any:
-    """Call the launcher `name` for the device of the tensors among `arguments`."""
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    check_one_device(*tensors)
-    if not all(x.is_contiguous() and (x.data_ptr() or not x.numel()) for x in tensors):
-        raise ValueError("a kernel needs contiguous tensors that have memory")
-    if uses_triton(tensors[0].device):
-        return _launcher(_TRITON, name)(*arguments)
-    arrays = [_as_array(x) if isinstance(x, Tensor) else x for x in arguments]
-    return _launcher(_NUMBA, name)(*arrays, threads=torch.get_num_threads())
-
-
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """`new_empty`, but on huge pages: small ones cost more to fault in than to fill."""
     out = like.new_empty(shape, dtype=dtype)
@@ -83,16 +78,74 @@ def _libc() -> ctypes.CDLL:
 
 
 @functools.cache
-def _launcher(modules: tuple[str, ...], name: str) -> Callable[..., Any]:
-    home = next(module for module in map(import_module, modules) if hasattr(module, name))
-    launcher: Callable[..., Any] = getattr(home, name)
-    return launcher
+def _numba_launchers() -> Launchers:
+    from manyhot.fusion import numba_loop
+    from manyhot.kernels.cpu import attention, fun_hash, grouping, pooling, softmax
+
+    return Launchers(
+        csr_softmax=_on_arrays(softmax.csr_softmax),
+        csr_softmax_backward=_on_arrays(softmax.csr_softmax_backward),
+        entry_products=_on_arrays(attention.entry_products),
+        weighted_sums=_on_arrays(attention.weighted_sums),
+        pool=_on_arrays(pooling.pool),
+        pool_backward=_on_arrays(pooling.pool_backward),
+        fun_hash=_on_arrays(fun_hash.fun_hash),
+        fun_hash_products=_on_arrays(fun_hash.fun_hash_products),
+        fun_hash_weight_gradient=_on_arrays(fun_hash.fun_hash_weight_gradient),
+        transpose_pattern=_on_arrays(grouping.transpose_pattern),
+        has_repeats=_on_arrays(grouping.has_repeats),
+        merge_repeats=_on_arrays(grouping.merge_repeats),
+        run_loop=_on_arrays(numba_loop.run_loop),
+    )
 
 
-def _as_array(tensor: Tensor) -> Array:
-    """Not by `Tensor.numpy`, which forbids for good to resize the caller's storage."""
-    kind, address = _STORED_AS[tensor.dtype], tensor.data_ptr()
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, kind)
-    interface = {"data": (address, False), "shape": tuple(tensor.shape), "typestr": f"={kind}"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+@functools.cache
+def _triton_launchers() -> Launchers:
+    # Triton is slow to import, and a CPU build of torch comes without it.
+    from manyhot.fusion import triton_loop
+    from manyhot.kernels.gpu import attention, fun_hash, grouping, pooling, softmax
+
+    return Launchers(
+        csr_softmax=_on_one_device(softmax.csr_softmax),
+        csr_softmax_backward=_on_one_device(softmax.csr_softmax_backward),
+        entry_products=_on_one_device(attention.entry_products),
+        weighted_sums=_on_one_device(attention.weighted_sums),
+        pool=_on_one_device(pooling.pool),
+        pool_backward=_on_one_device(pooling.pool_backward),
+        fun_hash=_on_one_device(fun_hash.fun_hash),
+        fun_hash_products=_on_one_device(fun_hash.fun_hash_products),
+        fun_hash_weight_gradient=_on_one_device(fun_hash.fun_hash_weight_gradient),
+        transpose_pattern=_on_one_device(grouping.transpose_pattern),
+        has_repeats=_on_one_device(grouping.has_repeats),
+        merge_repeats=_on_one_device(grouping.merge_repeats),
+        run_loop=_on_one_device(triton_loop.run_loop),
+    )
+
+
+def _on_arrays(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a launcher of Numba's its tensors as arrays, and torch's number of threads."""
+
+    def launch(*arguments: Any) -> Any:
+        arrays = [_host_array(x) if isinstance(x, Tensor) else x for x in arguments]
+        return launcher(*arrays, threads=torch.get_num_threads())
+
+    return launch
+
+
+def _host_array(tensor: Tensor) -> Any:
+    if not tensor.is_cpu:
+        raise ValueError(f"tensors must be on one device, not on cpu and {tensor.device}")
+    return as_array(tensor)
+
+
+def _on_one_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep tensors that it cannot address from a launcher of Triton's."""
+
+    def launch(*arguments: Any) -> Any:
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        check_one_device(*tensors)
+        if not all(x.is_contiguous() and (x.data_ptr() or not x.numel()) for x in tensors):
+            raise ValueError("a kernel needs contiguous tensors that have memory")
+        return launcher(*arguments)
+
+    return launch

@@ -16,7 +16,7 @@ from manyhot.ops.arguments import (
     real_number,
     widened,
 )
-from manyhot.ops.backend import allocate, launch
+from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient
 from manyhot.ragged.checks import INDEX_TYPES, check_range, check_tensor
 
@@ -108,7 +108,7 @@ def _apply(
         raise ValueError("var, accum and linear must not share memory")
     indices = as_int64(indices)
     check_range("indices", indices, len(var))
-    if launch("has_repeats", indices, len(var)):
+    if launchers_for(indices).has_repeats(indices, len(var)):
         indices, grad = _merge_repeats(indices, widened(grad))
     state = {"var": var, "accum": accum, "linear": linear}
     arrays = {**{name: Rows(x, indices) for name, x in state.items()}, "grad": Rows(grad)}
@@ -132,5 +132,7 @@ def _checked(settings: dict[str, float]) -> dict[str, float]:
 
 def _merge_repeats(indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     distinct, merged = torch.empty_like(indices), allocate(grad, grad.shape)
-    count = launch("merge_repeats", indices, as_matrix(grad), distinct, as_matrix(merged))
+    count = launchers_for(indices).merge_repeats(
+        indices, as_matrix(grad), distinct, as_matrix(merged)
+    )
     return distinct[:count], merged[:count]

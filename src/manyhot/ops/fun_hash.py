@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manyhot.ops.arguments import as_int64, check_floats, check_one_device, whole_number, widened
-from manyhot.ops.backend import allocate, launch
+from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
 KEY_TYPES = (*INDEX_TYPES, torch.uint64)
@@ -105,7 +105,9 @@ def _group_segments(segments: Tensor, num_segments: int | None) -> tuple[Tensor,
     needed = check_range("segments", segments, num_segments)
     offsets = segments.new_empty((needed if num_segments is None else num_segments) + 1)
     order, one_row = torch.empty_like(segments), segments.new_tensor([0, len(segments)])
-    launch("transpose_pattern", one_row, segments, offsets, order, torch.empty_like(segments))
+    launchers_for(one_row).transpose_pattern(
+        one_row, segments, offsets, order, torch.empty_like(segments)
+    )
     return offsets, order
 
 
@@ -130,7 +132,7 @@ def _product(
 ) -> Tensor:
     """`matrix` is weight, alpha, seed and block."""
     out = allocate(values, (len(offsets) - 1, num_outputs))
-    launch("fun_hash", values, keys, offsets, *matrix, out)
+    launchers_for(values).fun_hash(values, keys, offsets, *matrix, out)
     return out
 
 
@@ -176,10 +178,12 @@ def _backward(
     def add_gradients(grad: Tensor, values: Tensor, keys: Tensor, offsets: Tensor) -> None:
         if needs[1]:
             arguments = grad, values, keys, offsets, alpha, seed, block, grad_weight
-            launch("fun_hash_weight_gradient", *arguments)
+            launchers_for(grad).fun_hash_weight_gradient(*arguments)
         if needs[2] or (needs[0] and grad_values.dim() == 1):
             products = allocate(grad, (len(keys), len(alpha)))
-            launch("fun_hash_products", grad, keys, offsets, weight, seed, block, products)
+            launchers_for(grad).fun_hash_products(
+                grad, keys, offsets, weight, seed, block, products
+            )
             if needs[0] and grad_values.dim() == 1:
                 torch.sum(products * alpha, 1, out=grad_values)
             if needs[2]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from manyhot.ops.arguments import as_int64, check_one_device, is_number, pack_numbers
-from manyhot.ops.backend import launch
+from manyhot.ops.backend import launchers_for
 from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient, traced
 from manyhot.ragged.checks import FLOAT_TYPES, INDEX_TYPES, check_range, check_tensor
 from manyhot.torch_internals import base_of
@@ -126,6 +126,6 @@ def _fused(
         if picked is not None:
             check_range(f"the index of {name}", picked, len(tensor))
             is_written = name in _written_names(key, absent, number_names)
-            if is_written and launch("has_repeats", picked, len(tensor)):
+            if is_written and launchers_for(picked).has_repeats(picked, len(tensor)):
                 raise ValueError(f"rows of {name} are written, so their indices must be distinct")
     call_rule(rule, arrays, dict(zip(number_names, numbers.tolist(), strict=True)), absent)

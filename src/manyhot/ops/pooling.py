@@ -14,7 +14,7 @@ from manyhot.ops.arguments import (
     real_number,
     widened,
 )
-from manyhot.ops.backend import allocate, launch
+from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ragged import Ragged
 from manyhot.ragged.checks import check_offsets
 
@@ -57,7 +57,7 @@ def _forward(
 ) -> Tensor:
     check_offsets("offsets", offsets, len(values))
     out = allocate(values, (len(offsets) - 1, values.shape[1]))
-    launch("pool", values, weights, offsets, mode, pad_value, out)
+    launchers_for(values).pool(values, weights, offsets, mode, pad_value, out)
     return out
 
 
@@ -67,7 +67,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     check_offsets("offsets", offsets, len(values))
     grads = allocate(values, values.shape), values.new_zeros(0 if weights is None else len(values))
-    launch("pool_backward", grad.contiguous(), values, weights, offsets, mode, *grads)
+    launchers_for(grad).pool_backward(grad.contiguous(), values, weights, offsets, mode, *grads)
     return grads
 
 

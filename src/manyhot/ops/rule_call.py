@@ -11,7 +11,7 @@ from manyhot.fusion.overlap import Region, coincide, extent, overlap, overlaps_i
 from manyhot.fusion.plan import Plan, View, plan_loop
 from manyhot.fusion.trace import Program, trace
 from manyhot.ops.arguments import check_no_tangent
-from manyhot.ops.backend import launch
+from manyhot.ops.backend import launchers_for
 
 
 class Rows(NamedTuple):
@@ -72,7 +72,7 @@ def call_rule(
     indices = [list(distinct.values())[number] for number in plan.loop.index_numbers()]
     dtype = "float64" if any(x.dtype == torch.float64 for x in memory) else "float32"
     used_numbers = [numbers[name] for name in plan.loop.numbers]
-    launch("run_loop", plan, dtype, used_numbers, *memory, *indices)
+    launchers_for(memory[0]).run_loop(plan, dtype, used_numbers, *memory, *indices)
 
 
 @functools.lru_cache(maxsize=1024)

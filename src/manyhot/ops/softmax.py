@@ -15,7 +15,7 @@ from manyhot.ops.arguments import (
     whole_number,
     widened,
 )
-from manyhot.ops.backend import allocate, launch
+from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ragged import Ragged, csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
@@ -124,7 +124,7 @@ def _(_: Tensor, batch_pointers: Tensor | None, row_pointers: Tensor, __: Tensor
 def _forward(values: Tensor, offsets: Tensor) -> Tensor:
     check_offsets("the row pointers", offsets, len(values))
     out = allocate(values, values.shape)
-    launch("csr_softmax", values, offsets, out)
+    launchers_for(values).csr_softmax(values, offsets, out)
     return out
 
 
@@ -132,7 +132,7 @@ def _forward(values: Tensor, offsets: Tensor) -> Tensor:
 def _backward(grad: Tensor, result: Tensor, offsets: Tensor) -> Tensor:
     check_offsets("the row pointers", offsets, len(grad))
     out = allocate(grad, grad.shape)
-    launch("csr_softmax_backward", grad.contiguous(), result, offsets, out)
+    launchers_for(grad).csr_softmax_backward(grad.contiguous(), result, offsets, out)
     return out
 
 
