@@ -13,10 +13,9 @@ from manyhot.fusion.plan import Loop, Plan
 from manyhot.fusion.printing import LoopPrinter, indent
 from manyhot.fusion.trace import Program
 from manyhot.kernels.compiler import parallel
-from manyhot.kernels.compiler.access import lanes_for
+from manyhot.kernels.compiler.access import LINE_BYTES, lanes_for
 from manyhot.kernels.compiler.jit import load_source
 
-_LINE_BYTES = 64
 _FEWEST_LANES = 4
 # Rows that indices pick are prefetched about this far ahead.
 _BYTES_AHEAD = 2048
@@ -74,7 +73,7 @@ class NumbaLoop:
         layouts = {operand.layout for operand in plan.loop.operands}
         width = plan.sizes[-1]
         itemsize = np.dtype(dtype).itemsize
-        line = _LINE_BYTES // itemsize
+        line = LINE_BYTES // itemsize
         # Otherwise the last axis is no row, but runs along the indices or through all rows.
         has_rows = "indexed" not in layouts and (plan.loop.by_row or plan.loop.axes > 1)
         whole_rows = whole_rows and has_rows
@@ -240,7 +239,7 @@ class _Printer(LoopPrinter):
         return [f"for column in range(first, end, {self.variant.lanes}):", *indent(lines + finish)]
 
     def _prefetches(self) -> list[str]:
-        line = _LINE_BYTES // np.dtype(self.variant.dtype).itemsize
+        line = LINE_BYTES // np.dtype(self.variant.dtype).itemsize
         lines = []
         for i, (_, layout, axis, _) in enumerate(self.loop.operands):
             if layout == "dense" and axis is not None:

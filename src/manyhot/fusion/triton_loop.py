@@ -12,8 +12,9 @@ from manyhot.fusion.expression import Node
 from manyhot.fusion.plan import Loop, Plan
 from manyhot.fusion.printing import LoopPrinter, form_of, indent
 from manyhot.fusion.trace import Program
+from manyhot.kernels.compiler.access import lanes_for
 from manyhot.kernels.compiler.jit import load_source
-from manyhot.kernels.gpu.jit import bits_of, blocks, lanes_for, run
+from manyhot.kernels.gpu.jit import bits_of, blocks, run
 
 # A square tile lets a transposed argument use whole sectors of memory too.
 _TILE = 1024

@@ -1,5 +1,9 @@
 """The conversions and functions that kernels compute from bits, reached through `fuse`."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +40,12 @@ def test_half_types_convert_exactly_as_torch_does(half):
     narrow = torch.empty_like(wide, dtype=half)
     assign(narrow, wide)
     assert_identical(narrow, wide.to(half))
+
+
+def test_float16_converts_on_a_processor_without_instructions_for_it():
+    test = f"{__file__}::test_half_types_convert_exactly_as_torch_does[half0]"
+    command = [sys.executable, "-m", "pytest", test]
+    subprocess.run(command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, check=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

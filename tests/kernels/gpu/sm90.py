@@ -7,6 +7,7 @@ lists its launches, and this script compiles them:
     python tests/kernels/gpu/sm90.py launches.pickle
 """
 
+import linecache
 import pickle
 import sys
 from importlib import import_module
@@ -23,7 +24,7 @@ def record(launches):
     def describe(x, is_constant=False, is_varying=False):
         if isinstance(x, InterpretedFunction):
             printed = "printed" in x.fn.__module__
-            source = Path(x.fn.__code__.co_filename).read_text() if printed else None
+            source = "".join(linecache.getlines(x.fn.__code__.co_filename)) if printed else None
             return "function", x.fn.__module__, x.fn.__name__, source
         if isinstance(x, torch.Tensor):
             return "tensor", x.dtype, x.data_ptr() % 16 == 0

@@ -11,22 +11,18 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from manyhot.kernels.compiler.emitting import Value, call, suffix
-from manyhot.kernels.compiler.simd import address, instruction
+from manyhot.kernels.compiler.emitting import Value, call, prefetch_at, repeat, suffix
+from manyhot.kernels.compiler.jit import inline
+from manyhot.kernels.compiler.simd import address, instruction, prefetch
 from manyhot.kernels.compiler.storage_types import narrow, widen
 
+LINE_BYTES = 64
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def lanes_for(width: int, most: int) -> int:
     """The least power of two that covers `width`, or `most`."""
     return min(1 << max(width - 1, 0).bit_length(), most)
-
-
-def _repeat(builder: Any, value: Any, lanes: int) -> Any:
-    blank = ir.VectorType(value.type, lanes)(None)
-    first = builder.insert_element(blank, value, _INT32(0))
-    return builder.shuffle_vector(first, blank, ir.VectorType(_INT32, lanes)(None))
 
 
 class _Access:
@@ -43,11 +39,11 @@ class _Access:
         self.is_whole = builder.icmp_signed(">=", count, _INT64(self.lanes))
         count = builder.trunc(builder.select(self.is_whole, _INT64(self.lanes), count), _INT32)
         numbers = ir.VectorType(_INT32, self.lanes)(list(range(self.lanes)))
-        self.mask = builder.icmp_signed("<", numbers, _repeat(builder, count, self.lanes))
+        self.mask = builder.icmp_signed("<", numbers, repeat(builder, count, self.lanes))
 
         if isinstance(values[1].type, ir.VectorType):
             data = context.make_array(signature.args[0])(context, builder, values[0]).data
-            start = _repeat(builder, builder.ptrtoint(data, _INT64), self.lanes)
+            start = repeat(builder, builder.ptrtoint(data, _INT64), self.lanes)
             places = Value(builder, values[1]) * (self.stored.bitwidth // 8) + Value(builder, start)
             self.pointer = builder.inttoptr(places.llvm, ir.VectorType(data.type, self.lanes))
             self.overload = f"{suffix(self.kind)}.v{self.lanes}p0"
@@ -139,12 +135,23 @@ def prefetch_each(_: Any, array: Any, positions: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         data = context.make_array(array)(context, builder, values[0]).data
         for lane in map(_INT32, range(positions.lanes)):
-            pointer = builder.gep(data, [builder.extract_element(values[1], lane)])
-            hints = _INT32(0), _INT32(3), _INT32(1)
-            byte = builder.bitcast(pointer, cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, *hints)
+            prefetch_at(builder, builder.gep(data, [builder.extract_element(values[1], lane)]))
 
     return types.void(array, positions), emit
+
+
+@instruction
+def _per_line(_: Any, array: Any) -> Any:
+    """The elements in a cache line, as a constant, so that a loop by it unrolls."""
+    count = LINE_BYTES * 8 // array.dtype.bitwidth
+    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
+
+
+@inline
+def prefetch_span(array: Any, start: int, count: int) -> None:
+    """Prefetch `count` neighbouring elements."""
+    for i in range(0, count, _per_line(array)):
+        prefetch(array, start + i)
 
 
 @instruction

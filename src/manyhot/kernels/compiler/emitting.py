@@ -6,7 +6,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-_FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
+_INT32 = ir.IntType(32)
+_FLOATS = {16: ir.HalfType(), 32: ir.FloatType(), 64: ir.DoubleType()}
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -19,6 +20,19 @@ def suffix(kind: Any) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{suffix(kind.element)}"
     return str(kind.intrinsic_name)
+
+
+def repeat(builder: Any, value: Any, lanes: int) -> Any:
+    """A vector with `value` in every lane."""
+    blank = ir.VectorType(value.type, lanes)(None)
+    first = builder.insert_element(blank, value, _INT32(0))
+    return builder.shuffle_vector(first, blank, ir.VectorType(_INT32, lanes)(None))
+
+
+def prefetch_at(builder: Any, pointer: Any) -> None:
+    to_read, into_every_cache, as_data = _INT32(0), _INT32(3), _INT32(1)
+    byte = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, to_read, into_every_cache, as_data)
 
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[..., "Value"]:

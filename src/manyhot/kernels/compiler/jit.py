@@ -1,26 +1,20 @@
-"""The one home of Numba's compile options and of the cache on disk."""
+"""The one home of Numba's compile options."""
 
-import atexit
-import fcntl
 import functools
+import gc
 import hashlib
-import inspect
-import os
-import shutil
+import linecache
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, event
-from numba.core.runtime import rtsys
+from numba.core import compiler, event
 from numba.extending import register_jitable
 
-from manyhot.kernels.compiler.sources import reachable_source_digest
+from manyhot.kernels.compiler.cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,9 +31,10 @@ def kernel(function: Function, *, nogil: bool = True) -> Function:
     if function.__closure__:
         # Cached closures that share a name would share a symbol once loaded into one process.
         captured = [_stable_name(cell.cell_contents) for cell in function.__closure__]
-        function.__qualname__ = f"{function.__name__}_{_digest(repr(captured).encode())}"
-    dispatcher = numba.njit(nogil=nogil, **_OPTIONS)(function)
-    dispatcher._cache = _SharedCache(function)
+        variant = repr((function.__qualname__, captured))
+        function.__qualname__ = f"{function.__name__}_{_digest(variant.encode())}"
+    dispatcher = numba.njit(nogil=nogil, pipeline_class=_Compiler, **_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
     return cast(Function, dispatcher)
 
 
@@ -54,16 +49,14 @@ def inline(function: Function) -> Function:
 
 
 def load_source(source: str) -> ModuleType:
-    """Import printed source from a file named by its hash, so that its kernels can be cached."""
+    """Import printed source, as a module that is named by its hash."""
     name = f"manyhot_printed_{_digest(source.encode())}"
     if name not in sys.modules:
-        path = cache_directory() / f"{name}.py"
-        with (cache_directory() / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists() or path.read_bytes() != source.encode():
-                path.write_bytes(source.encode())
+        # Triton, the cache and tracebacks all read source through `linecache`.
+        path = f"{name}.py"
+        linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
         module = ModuleType(name)
-        module.__file__ = str(path)
+        module.__file__ = path
         exec(compile(source, path, "exec"), module.__dict__)
         sys.modules.setdefault(name, module)
     return sys.modules[name]
@@ -83,49 +76,17 @@ def on_first_compile(notify: Callable[[], None]) -> AbstractContextManager[Any]:
     return cast(AbstractContextManager[Any], event.install_listener("numba:compile", Listener()))
 
 
-@functools.cache
-def cache_directory() -> Path:
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    try:
-        directory = Path(root).expanduser() / "manyhot"
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (directory / "lock").touch()
-    except (OSError, RuntimeError):
-        # Containers often have no writable home. They compile in every run.
-        directory = Path(tempfile.mkdtemp(prefix="manyhot-"))
-        atexit.register(shutil.rmtree, directory, ignore_errors=True)
-    return directory
+class _Compiler(compiler.Compiler):  # type: ignore[misc]
+    """Numba's compiler without Python's garbage collector, which takes a tenth of its time."""
 
-
-class _SharedCache(caching.FunctionCache):  # type: ignore[misc]
-    """Numba's cache, kept in our directory and safe for several processes.
-
-    Numba misses edits to a callee in another file. So each kernel's folder is named by all the
-    source that the kernel can reach.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        captured = [cell.cell_contents for cell in function.__closure__ or ()]
-        functions = filter(inspect.isfunction, (function, *captured))
-        files = frozenset(Path(inspect.getfile(part)) for part in functions)
-        folder = cache_directory() / reachable_source_digest(files)
-        theirs = numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(folder)
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
-            super().__init__(function)
+            return super().compile_extra(function)
         finally:
-            numba.config.CACHE_DIR = theirs
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import its whole compiler, and SciPy: 0.4 s that finished code can skip.
-        rtsys.initialize(context)
-        return self._load_overload(signature, context)
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        # Unlocked, two processes can give different signatures the same file (numba#4807).
-        with (cache_directory() / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            super().save_overload(signature, compiled)
+            if was_collecting:
+                gc.enable()
 
 
 def _stable_name(value: Any) -> str:

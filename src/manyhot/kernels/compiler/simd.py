@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from manyhot.kernels.compiler.emitting import call, prefetch_at, repeat, suffix
+
 _INT32 = ir.IntType(32)
 
 
@@ -52,20 +54,7 @@ def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) ->
     if isinstance(source, Vector):
         return value
     value = context.cast(builder, value, source, _element(target))
-    if not isinstance(target, Vector):
-        return value
-    blank = ir.Constant(context.get_value_type(target), ir.Undefined)
-    first = builder.insert_element(blank, value, _INT32(0))
-    return builder.shuffle_vector(first, blank, ir.VectorType(_INT32, target.lanes)(None))
-
-
-def _call(builder: Any, name: str, kind: Any, result: Any, arguments: list[Any]) -> Any:
-    """Call the LLVM intrinsic `name`, overloaded on the float type `kind`."""
-    lanes = f"v{kind.lanes}" if isinstance(kind, Vector) else ""
-    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
-    full_name = f"llvm.{name}.{lanes}f{_element(kind).bitwidth}"
-    function = cgutils.get_or_insert_function(builder.module, prototype, full_name)
-    return builder.call(function, arguments)
+    return repeat(builder, value, target.lanes) if isinstance(target, Vector) else value
 
 
 def _define_operator(function: Any, on_floats: str, on_integers: str) -> None:
@@ -128,7 +117,8 @@ def _float_function(name: str, *kinds: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         pairs = zip(values, kinds, strict=True)
         arguments = [_coerce(context, builder, value, source, kind) for value, source in pairs]
-        return _call(builder, name, kind, arguments[0].type, arguments)
+        result = arguments[0].type
+        return call(builder, f"llvm.{name}.{suffix(result)}", result, *arguments)
 
     return kind(*kinds), emit
 
@@ -141,16 +131,6 @@ def sqrt(_: Any, x: Any) -> Any:
 @instruction
 def absolute(_: Any, x: Any) -> Any:
     return _float_function("fabs", x)
-
-
-@instruction
-def exp(_: Any, x: Any) -> Any:
-    return _float_function("exp", x)
-
-
-@instruction
-def log(_: Any, x: Any) -> Any:
-    return _float_function("log", x)
 
 
 @instruction
@@ -338,9 +318,6 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for the cache line at flat position `index`, which may lie outside the array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = address(context, builder, signature, values, ir.IntType(8))
-        prototype = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-        builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
+        prefetch_at(builder, address(context, builder, signature, values, ir.IntType(8)))
 
     return types.void(array, index), emit

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import linecache
 import re
 from pathlib import Path
 
@@ -39,4 +40,4 @@ def _imported_files(file: Path) -> frozenset[Path]:
 
 @functools.cache
 def _source_of(file: Path) -> bytes:
-    return file.read_bytes()
+    return "".join(linecache.getlines(str(file))).encode()

@@ -1,12 +1,14 @@
 """Between the types that arrays store and the two that kernels compute in.
 
 Numba has no half types, so arrays of them come as integers: int16 holds float16, and uint16
-holds bfloat16. uint8 holds booleans. The conversions use no instruction that a host may lack.
+holds bfloat16. uint8 holds booleans. float16 is converted by the processor where it can, and
+elsewhere from its bits, since the JIT cannot link the library calls that LLVM would make.
 """
 
 from typing import Any
 
 from numba import types
+from numba.core.registry import cpu_target
 
 from manyhot.kernels.compiler.emitting import Value
 
@@ -24,6 +26,8 @@ def widen(x: Value, stored: Any, real: Any) -> Value:
         return x.compare("!=", 0).cast("uitofp", real.bitwidth, to_float=True)
     if stored == types.uint16:
         x = (x.cast("zext", 32) << 16).reinterpret()
+    elif stored == types.int16 and _host_converts_float16():
+        x = x.reinterpret().cast("fpext", 32, to_float=True)
     elif stored == types.int16:
         x = _from_float16(x.cast("zext", 32))
     return x.cast("fpext", 64, to_float=True) if real == types.float64 else x
@@ -40,8 +44,15 @@ def narrow(x: Value, real: Any, stored: Any) -> Value:
         x = x.cast("fptrunc", 32, to_float=True)
     if stored == types.float32:
         return x
+    if stored == types.int16 and _host_converts_float16():
+        return x.cast("fptrunc", 16, to_float=True).reinterpret()
     convert = _to_bfloat16 if stored == types.uint16 else _to_float16
     return convert(x.reinterpret()).cast("trunc", 16)
+
+
+def _host_converts_float16() -> bool:
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
 
 
 def _round_off(bits: Value, dropped: int) -> Value:

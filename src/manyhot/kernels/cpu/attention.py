@@ -7,12 +7,11 @@ from typing import Any
 
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel, simd
-from manyhot.kernels.compiler.access import lanes_for, read, write
-from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.access import lanes_for, prefetch_span, read, write
+from manyhot.kernels.compiler.jit import kernel
 
 # Eight AVX-512 registers, which leaves room for the other operand.
 _VECTOR_BYTES = 512
-_LINE_BYTES = 64
 _ENTRIES_AHEAD = 12
 
 
@@ -53,23 +52,17 @@ def weighted_sums(
     parallel.run(body, len(offsets) - 1, threads, *arguments)
 
 
-def _vector_shape(dense: Array) -> tuple[Any, int, int, int]:
-    """The type, the heads that share a vector, its lanes, and the lanes of a cache line."""
+def _vector_shape(dense: Array) -> tuple[Any, int, int]:
+    """The type, the heads that share a vector, and its lanes."""
     _, heads, depth = dense.shape
     most = _VECTOR_BYTES // dense.itemsize
     lanes = lanes_for(depth, most)
     group = math.gcd(heads, most // lanes) if lanes == depth else 1
-    return dense.dtype.type, group, group * lanes, _LINE_BYTES // dense.itemsize
-
-
-@inline
-def _prefetch_span(array: Array, index: int, count: int, line: int) -> None:
-    for step in range(0, count, line):
-        simd.prefetch(array, index + step)
+    return dense.dtype.type, group, group * lanes
 
 
 @functools.cache
-def _products_kernel(real: Any, group: int, lanes: int, line: int) -> Callable[..., None]:
+def _products_kernel(real: Any, group: int, lanes: int) -> Callable[..., None]:
     @kernel
     def products(
         start: int,
@@ -91,7 +84,7 @@ def _products_kernel(real: Any, group: int, lanes: int, line: int) -> Callable[.
                 for head in range(0, heads, group):
                     total = zeros
                     for at in range(0, span, lanes):
-                        _prefetch_span(right, (coming * heads + head) * depth + at, lanes, line)
+                        prefetch_span(right, (coming * heads + head) * depth + at, lanes)
                         ours = read(left, (row * heads + head) * depth + at, span - at, zeros)
                         other = read(right, (column * heads + head) * depth + at, span - at, zeros)
                         total = simd.multiply_add(ours, other, total)
@@ -101,7 +94,7 @@ def _products_kernel(real: Any, group: int, lanes: int, line: int) -> Callable[.
 
 
 @functools.cache
-def _sums_kernel(real: Any, group: int, lanes: int, line: int) -> Callable[..., None]:
+def _sums_kernel(real: Any, group: int, lanes: int) -> Callable[..., None]:
     @kernel
     def sums(
         start: int,
@@ -123,7 +116,7 @@ def _sums_kernel(real: Any, group: int, lanes: int, line: int) -> Callable[..., 
                     within, total = head * depth + at, zeros
                     for entry in range(offsets[row], offsets[row + 1]):
                         coming = min(entry + _ENTRIES_AHEAD, len(columns) - 1)
-                        _prefetch_span(dense, columns[coming] * width + within, lanes, line)
+                        prefetch_span(dense, columns[coming] * width + within, lanes)
                         source = entry
                         if order is not None:
                             simd.prefetch(weights, order[coming] * heads + head)

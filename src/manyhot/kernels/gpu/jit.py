@@ -31,11 +31,6 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def lanes_for(width: int, most: int) -> int:
-    """The least power of two that holds `width`, up to `most`."""
-    return min(1 << max(width - 1, 0).bit_length(), most)
-
-
 def bits_of(number: float) -> int:
     """What `elementary.from_bits` turns back into this float64."""
     return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
+from manyhot.kernels.compiler.access import lanes_for
 from manyhot.kernels.gpu.elementary import from_bits
-from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, lanes_for, run
+from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, run
 
 # Each place of a tile may hold a 64-bit address, so a larger one runs short of registers.
 _TILE, _MOST_COLUMNS, _MOST_STEPS = 1024, 128, 64
