@@ -13,10 +13,11 @@ import numpy as np
 from command import train_and_test
 from criteo_log import write_logs
 
-from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
 from manyhot.evaluation.evaluate import evaluate
-from manyhot.training.fit import Training, train
+from manyhot.training.fit import fit_and_save
+from manyhot.training.job import Job
+from manyhot.training.options import SaveOptions, TrainOptions
 
 DAYS, ROWS_PER_DAY, DAYS_KEPT = 30, 20_000, 5
 ITEMS, NEW_ITEMS_PER_DAY = 2_000, 400
@@ -55,9 +56,15 @@ def forgetting(kind: str) -> None:
         with tempfile.TemporaryDirectory() as folder:
             log, model, sizes = Path(folder, "day.csv"), Path(folder, "model"), []
             for day in range(DAYS):
-                start, settings = model if day else None, {"forget_after": idle_rows}
-                plan = Training(Declared("label"), settings, start, model=kind, epochs=1)
-                sizes.append(train(Log([write_day(log, day)]), model, plan)["memory_bytes"])
+                options = TrainOptions(
+                    kind,
+                    label="label",
+                    epochs=1,
+                    forget_after=idle_rows,
+                    start_from=model if day else None,
+                )
+                job = Job(Log([write_day(log, day)]), options)
+                sizes.append(fit_and_save(job, model, SaveOptions())["memory_bytes"])
             loss = evaluate(model, Log([write_day(log, DAYS)]))["log_loss"]
         figures = "".join(f"{sizes[day - 1] / 1e6:7.1f} MB" for day in shown)
         print(f"--forget-after {idle_rows:<7}{figures}  {loss:.4f}", flush=True)

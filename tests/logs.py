@@ -9,9 +9,12 @@ import numpy as np
 
 from manyhot.cli import run
 from manyhot.data.batch import Batch
-from manyhot.data.features.declared import Declared
-from manyhot.data.formats.text import TextOptions
 from manyhot.data.log import Log
+from manyhot.data.options import InputOptions
+from manyhot.training.fit import fit
+from manyhot.training.job import Job
+from manyhot.training.options import TrainOptions
+from manyhot.training.start import StartingModel
 
 
 def click_rows(count=2000, seed=0):
@@ -80,9 +83,16 @@ def predictions(model, *arguments):
 
 def read(*paths, text=None, **declared):
     """The schema and all examples of a log."""
-    log = Log(paths, TextOptions(**text or {}), threads=1)
-    schema = log.infer_schema(Declared(**declared))
-    return schema, Batch.join([batch for _, batch in log.read(schema, labelled=True)])
+    log = Log(paths, InputOptions(**text or {}), threads=1)
+    start = StartingModel(Job(log, TrainOptions(**declared)))
+    schema = start.settle_columns()
+    pairs = log.read(schema, start.loss.label_reader(schema.classes))
+    return schema, Batch.join([batch for _, batch in pairs])
+
+
+def fitted(path, start=None, *, partial=False, classes=None, **options):
+    """A model in memory, and its summary."""
+    return fit(Job(Log([path]), TrainOptions(**options), partial=partial, classes=classes), start)
 
 
 def assert_same_examples(first, second):

@@ -9,17 +9,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+_ESTIMATOR_PARTS = "manyhot.serving.pickles_version_1"
 # A module of version 1, and the module that has its pickled names now.
 _MOVED = {
     "manyhot.api.estimator": "manyhot.estimators",
-    "manyhot.api.model": "manyhot.models.model",
-    "manyhot.api.predictor": "manyhot.serving.predictor",
-    "manyhot.data.schema": "manyhot.data.features.schema",
+    "manyhot.api.model": _ESTIMATOR_PARTS,
+    "manyhot.api.predictor": _ESTIMATOR_PARTS,
+    "manyhot.data.schema": _ESTIMATOR_PARTS,
     "manyhot.deep": "manyhot.models.deep",
     "manyhot.deep.layers": "manyhot.models.deep.layers",
     "manyhot.deep.models": "manyhot.models.deep.networks",
-    "manyhot.deep.scorer": "manyhot.models.deep.scorer",
-    "manyhot.online.scorer": "manyhot.models.linear.scorer",
+    "manyhot.deep.scorer": _ESTIMATOR_PARTS,
+    "manyhot.online.scorer": _ESTIMATOR_PARTS,
 }
 
 

@@ -13,7 +13,7 @@ class Progress:
     loss: float | None = None
 
 
-Report: TypeAlias = Callable[[Progress], None]
+OnProgress: TypeAlias = Callable[[Progress], None]
 
 
 def ignore_progress(_: Progress) -> None:

@@ -3,15 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-METRIC_TITLES = {
-    "log_loss": "Log loss",
-    "auc": "AUC",
-    "group_auc": "Group AUC",
-    "normalized_entropy": "Normalized entropy",
-    "calibration": "Calibration",
-    "rmse": "RMSE",
-    "mae": "Mean absolute error",
-}
 _ROLES = {
     "id": "IDs",
     "integer": "integers: each an ID, and a size",

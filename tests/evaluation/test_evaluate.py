@@ -6,6 +6,7 @@ from logs import as_json, click_rows, predictions, printed, refusal, write
 from sklearn import metrics
 
 from manyhot.evaluation import groups
+from manyhot.models.losses.logistic import Logistic
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_metrics_agree_with_scikit_learn(weighted):
 
 def test_large_slices_take_bounded_memory_and_stay_right(monkeypatch):
     monkeypatch.setattr(groups, "_PENDING_ROWS", 50_000)
-    random, found = np.random.default_rng(0), groups.GroupMetrics("logistic")
+    random, found = np.random.default_rng(0), groups.GroupMetrics(Logistic())
     logits = random.normal(size=600_000)
     labels = (random.logistic(size=len(logits)) < logits).astype(np.float32)
     for piece in np.split(np.arange(len(logits)), 20):

@@ -6,7 +6,7 @@ from logs import as_json, click_rows, printed, write
 from manyhot.data.batch import Batch
 from manyhot.data.log import Log
 from manyhot.evaluation.columns import Importance
-from manyhot.serving.predictor import Predictor
+from manyhot.models.scoring import ScoringModel
 
 HOSTILE = "<img src=x onerror=document.title='ran'></td><script>document.title='ran'</script>"
 
@@ -47,10 +47,12 @@ def test_importance_curves_and_strongest_values(model, next_log):
 
 
 def test_a_linear_models_shortcut_gives_the_same_importance(model, next_log):
-    predictor = Predictor.load(model)
-    sample = Batch.join([x for _, x in Log([next_log]).read(predictor.schema, labelled=True)])
+    predictor = ScoringModel.load(model)
+    sample = Batch.join(
+        [x for _, x in Log([next_log]).read(predictor.schema, predictor.label_reader())]
+    )
     quick, whole = (
-        Importance(sample, predictor.scorer.logits, "logistic", additive=additive).of([0, 2])
+        Importance(sample, predictor.scorer.outputs, predictor.loss, additive=additive).of([0, 2])
         for additive in (True, False)
     )
     assert quick == pytest.approx(whole)

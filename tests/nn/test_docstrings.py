@@ -11,7 +11,15 @@ import manyhot as mh
 
 
 @pytest.mark.parametrize(
-    "name", ["nn.embedding", "nn.parameter", "nn.table", "optim.algorithms", "optim.optimizer"]
+    "name",
+    [
+        "nn.embedding",
+        "nn.parameter",
+        "nn.table",
+        "optim.algorithms",
+        "optim.optimizer",
+        "models.deep.networks",
+    ],
 )
 def test_examples_in_docstrings_hold(name):
     module = importlib.import_module(f"manyhot.{name}")

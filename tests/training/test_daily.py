@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
-from logs import as_json, click_rows, predictions, read, refusal, write
+from logs import as_json, click_rows, fitted, predictions, read, refusal, write
 from training.support import saved, scores, state, table, train, words
 
-from manyhot.data.features.declared import Declared
-from manyhot.data.log import Log
 from manyhot.models.ages import Ages
 from manyhot.training.curve import MAX_POINTS
-from manyhot.training.fit import Training, fit
 
 both_kinds = pytest.mark.parametrize(
     "kind", [[], ["--model", "deepfm", "--epochs", 2]], ids=["linear", "deepfm"]
@@ -60,9 +57,8 @@ def test_thinning_may_leave_no_row(tmp_path):
     options = "--from", tmp_path / "model", "--out", tmp_path / "next", "--negative-rate", 1e-6
     assert "left no row" in refusal("train", day, *options, "--epochs", 2)
     assert as_json("train", day, *options)["thinned_rows"] == 5
-    plan = Training(Declared("click", classes=(0, 1)), negative_rate=1e-6, partial=True)
-    model, _ = fit(Log([day]), plan)
-    assert not model.scorer().logits(read(tmp_path / "model.csv", label="click")[1]).any()
+    model, _ = fitted(day, label="click", classes=(0, 1), negative_rate=1e-6, partial=True)
+    assert not model.scorer.outputs(read(tmp_path / "model.csv", label="click")[1]).any()
 
 
 def test_a_column_that_changes_by_the_day_does_not_take_the_intercept(tmp_path):
@@ -112,12 +108,12 @@ def test_ages_stay_bounded_and_never_forget_too_early():
 
 
 def test_many_small_batches_equal_one_pass(tmp_path):
-    rows, plan = click_rows(1250), Training(Declared("click"), partial=True)
+    rows, plan = click_rows(1250), {"label": "click", "partial": True}
     first = write(tmp_path / "first.csv", rows[:1000])
-    whole, _ = fit(Log([write(tmp_path / "all.csv", rows)]), plan)
-    model, _ = fit(Log([first]), plan)
+    whole, _ = fitted(write(tmp_path / "all.csv", rows), **plan)
+    model, _ = fitted(first, **plan)
     for row in rows[1000:]:
-        model, _ = fit(Log([write(tmp_path / "one.csv", [row])], threads=1), plan, start=model)
+        model, _ = fitted(write(tmp_path / "one.csv", [row]), model, **plan)
     _, batch = read(first, label="click")
-    np.testing.assert_array_equal(model.scorer().logits(batch), whole.scorer().logits(batch))
+    np.testing.assert_array_equal(model.scorer.outputs(batch), whole.scorer.outputs(batch))
     assert (len(model.curve) <= MAX_POINTS, model.curve[-1]["rows"]) == (True, 1250)

@@ -3,12 +3,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from logs import click_rows, predictions, printed, read, refusal, write
+from logs import click_rows, fitted, predictions, printed, read, refusal, write
 from training.support import DEEP, history_rows, paired_rows, saved, scores, table, train
-
-from manyhot.data.features.declared import Declared
-from manyhot.data.log import Log
-from manyhot.training.fit import Training, fit
 
 
 @pytest.mark.parametrize("kind", DEEP)
@@ -76,17 +72,15 @@ def test_the_unit_of_weights_does_not_matter_and_their_ratio_does(tmp_path):
 def test_going_on_from_disk_memory_or_a_pickle_is_the_same(tmp_path, kind):
     days = [write(tmp_path / f"{day}.csv", click_rows(700, seed=day)) for day in (1, 2)]
     options = {"model": kind, "epochs": 3}
-    plan = Training(Declared("click"), **options)
-    first, _ = fit(Log(days[:1]), plan)
+    first, _ = fitted(days[0], label="click", **options)
     first.save(tmp_path / "model")
     copy = pickle.loads(pickle.dumps(first))
-    from_disk = Training(Declared(), start_from=tmp_path / "model", **options)
-    results = [fit(Log(days[1:]), plan, start=x) for x in (first, copy)]
-    results.append(fit(Log(days[1:]), from_disk))
+    results = [fitted(days[1], x, **options) for x in (first, copy)]
+    results.append(fitted(days[1], start_from=tmp_path / "model", **options))
     _, batch = read(days[0], label="click")
     for model, summary in results:
-        assert (summary["total_rows"], model.learner.targets.rows) == (1400, 1400)
-        np.testing.assert_array_equal(*(x.scorer().logits(batch) for x in (model, results[0][0])))
+        assert (summary["total_rows"], model.learner.baseline.rows) == (1400, 1400)
+        np.testing.assert_array_equal(*(x.scorer.outputs(batch) for x in (model, results[0][0])))
 
 
 def test_bounds_on_the_tables_hold(tmp_path):

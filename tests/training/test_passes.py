@@ -5,9 +5,9 @@ import pytest
 from logs import assert_same_examples, click_rows, predictions, read, refusal, write
 from training.support import paired_rows, saved, scores, state, table, train, words
 
-from manyhot.training import cache, hold_out
-from manyhot.training import trainer as run
+from manyhot.training import stopping
 from manyhot.training.crosses import with_crosses
+from manyhot.training.rows import cache, hold_out
 
 both_kinds = pytest.mark.parametrize("kind", ["linear", "deepfm"])
 
@@ -86,7 +86,7 @@ def test_early_stopping_keeps_the_best_model(tmp_path, kind):
 
 @both_kinds
 def test_a_large_log_stops_within_the_pass_that_overfits(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(run, "_LARGE_LOG", 1000)
+    monkeypatch.setattr(stopping, "LARGE_LOG", 1000)
     valid = write(tmp_path / "valid.csv", noisy_rows(1000, seed=1))
     summary = train(tmp_path, noisy_rows(16_000, seed=0), "--model", kind, "--valid", valid)
     learned = state(tmp_path / "model")["curve"][-1]["rows"]
@@ -156,6 +156,8 @@ def test_the_search_adds_nothing_to_an_additive_log(tmp_path):
 def test_crosses_added_to_the_cache_are_those_that_the_reader_gives(tmp_path):
     rows = [row | {"at": f"2024-03-01 {n % 24:02}:00"} for n, row in enumerate(click_rows(300))]
     log, declared = write(tmp_path / "log.csv", rows), [["at", "price"]]
-    schema, batch = read(log, label="click", crosses=declared)
-    _, expected = read(log, label="click", crosses=[*declared, ["site", "visits"], ["user", "at"]])
-    assert_same_examples(expected, with_crosses(batch, schema, [(1, 3), (0, 4)]))
+    schema, batch = read(log, label="click", cross=declared)
+    wider, expected = read(
+        log, label="click", cross=[*declared, ["site", "visits"], ["user", "at"]]
+    )
+    assert_same_examples(expected, with_crosses(batch, schema, wider))

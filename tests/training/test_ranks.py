@@ -124,7 +124,7 @@ def stop_after_each_save(*arguments):
 
     def save_and_stop(self, run):
         save(self, run)
-        stages.append(run.place.stage)
+        stages.append(run.position.stage)
         raise KeyboardInterrupt
 
     with mock.patch.object(Checkpoints, "save", save_and_stop):
@@ -183,7 +183,7 @@ from manyhot.cli import main
 
 def save_and_die(self, run, save=Checkpoints.save):
     save(self, run)
-    print("saved at", run.place.done, file=sys.stderr)
+    print("saved at", run.position.done, file=sys.stderr)
     if (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("0", "1"):
         os.kill(os.getpid(), signal.SIGKILL)
 

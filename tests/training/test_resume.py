@@ -10,8 +10,8 @@ import pytest
 from logs import as_json, click_rows, command, predictions, printed, refusal, write
 from training.support import history_rows, state, train
 
-from manyhot.training import cache, hold_out
 from manyhot.training.resume import Checkpoints
+from manyhot.training.rows import cache, hold_out
 
 EVERY = "--checkpoint-every", 700
 
@@ -22,7 +22,7 @@ def interrupted_after_each_save(monkeypatch, stages):
 
     def save_and_stop(self, run):
         save(self, run)
-        stages.append(run.place.stage)
+        stages.append(run.position.stage)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -68,11 +68,11 @@ def test_so_does_a_log_that_turns_out_sorted(tmp_path, monkeypatch):
 
 def test_so_does_a_large_log_whose_best_model_lies_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(hold_out, "MAX_ROWS", 800)
-    monkeypatch.setattr("manyhot.training.trainer._LARGE_LOG", 1000)
+    monkeypatch.setattr("manyhot.training.stopping.LARGE_LOG", 1000)
     rows = [row | {"noise": f"n{n // 2}"} for n, row in enumerate(click_rows(9000))]
     check_broken_run(tmp_path, monkeypatch, rows, ("--epochs", 9), {"search", "top up"})
     saved = state(tmp_path / "model")
-    assert saved["run"]["summary"]["epochs"] * 8200 < saved["curve"][-1]["rows"]
+    assert saved["finished"]["summary"]["epochs"] * 8200 < saved["curve"][-1]["rows"]
 
 
 def check_broken_run(folder, monkeypatch, rows, options, expected_stages):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from manyhot.checkpoint.store import Checkpoint
+from manyhot.checkpoint.store import PartSource
 from manyhot.ranks import Ranks
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
@@ -14,7 +14,7 @@ def count_shards(table: BaseTable, ranks: Ranks) -> list[list[int]]:
 
 
 def restore_share(
-    checkpoint: Checkpoint,
+    checkpoint: PartSource,
     group: str,
     sizes: list[list[int]],
     table: Table,

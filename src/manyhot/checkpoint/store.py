@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, encode_manifest, read_manifest
@@ -39,19 +39,31 @@ class Shard:
         return iter(self.parts)
 
 
+class PartSource(Protocol):
+    """Groups of parts that can be read. `name` says where they lie, for messages."""
+
+    name: str
+
+    def parts(
+        self, group: str, shard: int | None = None, *, mapped: bool = False
+    ) -> Iterator[dict[str, Array]]:
+        """All parts of the group, or those that one rank wrote."""
+
+
 class Checkpoint:
     """An open checkpoint, as `read_checkpoint` gives it."""
 
     def __init__(self, directory: Path) -> None:
         manifest = read_manifest(directory)
         self.directory = directory
+        self.name = str(directory)
+        self.version: int = manifest["format_version"]
         self.state: dict[str, Any] = manifest["state"]
         self._groups: Entries = manifest["groups"]
 
     def parts(
         self, group: str, shard: int | None = None, *, mapped: bool = False
     ) -> Iterator[dict[str, Array]]:
-        """All parts of the group, or those that one rank wrote."""
         entries = [entry for entry in self._groups[group] if shard in (None, entry["shard"])]
         if not all(OUR_FILE.fullmatch(entry["file"]) for entry in entries):
             raise CheckpointError(f"{self.directory / MANIFEST} is damaged: it names a stray file")

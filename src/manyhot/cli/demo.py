@@ -23,8 +23,8 @@ def demo(
         f"This log is synthetic: {TRAINING_ROWS:,} training rows, {HELD_OUT_ROWS:,} held out.\n",
         flush=True,
     )
-    with progress_bar(always_say_compiling=True) as report:
-        summary, losses = run_demo(report, save)
+    with progress_bar(always_say_compiling=True) as on_progress:
+        summary, losses = run_demo(on_progress, save)
     print_summary(summary)
     print()
     rows = [

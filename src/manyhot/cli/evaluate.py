@@ -6,17 +6,19 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from manyhot.cli import options
+from manyhot.cli.options import Files, Json, Model, with_flags
 from manyhot.cli.printing import print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
-from manyhot.wording import METRIC_TITLES, metric_text
+from manyhot.data.options import InputOptions, ThreadOptions
+from manyhot.wording import metric_text
 
 _SLICES_SHOWN = 50
 
 
+@with_flags
 def evaluate(
-    model: options.Model,
-    files: options.Files,
+    model: Model,
+    files: Files,
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Add the AUC within groups, such as users.")
     ] = None,
@@ -26,26 +28,27 @@ def evaluate(
     against: Annotated[
         Path | None, Option(metavar="DIR", help="Compare with another model on the same rows.")
     ] = None,
-    format: options.Format = None,
-    header: options.Header = None,
-    encoding: options.Encoding = "utf-8",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    threads: options.Threads = None,
-    json: options.Json = False,
+    *,
+    reading: InputOptions,
+    machine: ThreadOptions,
+    json: Json = False,
 ) -> None:
     """Measure a model on labelled rows."""
+    from manyhot.data.log import Log
     from manyhot.evaluation import evaluate as evaluation
+    from manyhot.models.losses import LOSSES
 
-    log = options.open_log(files, format, header, encoding, decimal, dates, threads)
-    with progress_bar() as report:
-        result = evaluation.evaluate(model, log, report, group=group, by=by, against=against)
+    log = Log(files, reading, machine.threads)
+    with progress_bar() as on_progress:
+        result = evaluation.evaluate(model, log, on_progress, group=group, by=by, against=against)
     if json:
         print_json(result)
         return
     skipped = result["skipped_rows"]
     rows = f"{result['rows']:,}" + (f", {skipped:,} with weight 0 or no label" if skipped else "")
-    metrics = [(title, metric_text(result[n])) for n, title in METRIC_TITLES.items() if n in result]
+    loss = LOSSES[result["loss"]]
+    titles = {**loss.metric_titles, "group_auc": "Group AUC"}
+    metrics = [(title, metric_text(result[n])) for n, title in titles.items() if n in result]
     print_table([("Rows", rows), *metrics])
     unseen = [(name, share) for name, share in (result["unseen"] or {}).items() if share]
     if unseen:
@@ -53,33 +56,34 @@ def evaluate(
         shares = [(name, f"{share:.2%}") for name, share in unseen]
         print_table(shares, ("Column", "Unseen IDs"), numbers_from=1)
     if by is not None:
-        _print_slices(by, result["slices"])
+        _print_slices(by, result["slices"], titles)
     if against is not None:
-        _print_comparison(result, result["against"])
+        _print_comparison(result, result["against"], titles, loss.title)
 
 
-def _print_slices(column: str, slices: list[dict[str, Any]]) -> None:
-    names = [name for name in METRIC_TITLES if name in slices[0]]
+def _print_slices(column: str, slices: list[dict[str, Any]], titles: Mapping[str, str]) -> None:
+    names = [name for name in titles if name in slices[0]]
     rows = [
         (one["value"] or "(empty)", f"{one['rows']:,}", *(metric_text(one[name]) for name in names))
         for one in slices[:_SLICES_SHOWN]
     ]
     print()
-    print_table(rows, (column, "Rows", *map(METRIC_TITLES.__getitem__, names)), numbers_from=1)
+    print_table(rows, (column, "Rows", *map(titles.__getitem__, names)), numbers_from=1)
     if len(slices) > _SLICES_SHOWN:
         print(f"and {len(slices) - _SLICES_SHOWN:,} smaller slices, which --json lists")
 
 
-def _print_comparison(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+def _print_comparison(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], titles: Mapping[str, str], loss: str
+) -> None:
     rows = [
         (title, metric_text(ours[name]), metric_text(theirs[name]))
-        for name, title in METRIC_TITLES.items()
+        for name, title in titles.items()
         if name in theirs
     ]
     print()
     print_table(rows, ("", "This model", "The other"), numbers_from=1)
-    loss = "log loss" if "log_loss" in theirs else "mean squared error"
-    line = f"Difference in {loss}: {theirs['difference']:+.4g}"
+    line = f"Difference in {loss.lower()}: {theirs['difference']:+.4g}"
     if theirs["interval"]:
         low, high = theirs["interval"]
         verdict = "This model is better" if high < 0 else "The other is better"

@@ -6,40 +6,40 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from manyhot.cli import options
+from manyhot.cli.options import Json, Model, with_flags
 from manyhot.cli.printing import print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
+from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
 from manyhot.wording import model_facts, printable, role_text, size_text
 
 
+@with_flags
 def inspect(
-    model: options.Model,
+    model: Model,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report as one page.")] = None,
     data: Annotated[
         list[str] | None,
         Option(metavar="FILE", help="Held-out rows, for the report's calibration and importance."),
     ] = None,
-    format: options.Format = None,
-    header: options.Header = None,
-    encoding: options.Encoding = "utf-8",
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    threads: options.Threads = None,
-    json: options.Json = False,
+    *,
+    reading: InputOptions,
+    machine: ThreadOptions,
+    json: Json = False,
 ) -> None:
     """Show what a model holds, and check it for damage."""
+    from manyhot.data.log import Log
     from manyhot.evaluation.description import describe
 
     if data and html is None and not json:
         raise InputError("--data adds to the report; pass --html FILE or --json too")
-    log = options.open_log(data or [], format, header, encoding, decimal, dates, threads)
+    log = Log(data or [], reading, machine.threads)
     found = describe(model)
     if data:
         from manyhot.evaluation.examination import examine
 
-        with progress_bar() as report:
-            found["data"] = examine(model, log, report)
+        with progress_bar() as on_progress:
+            found["data"] = examine(model, log, on_progress)
     if html is not None:
         from manyhot.evaluation.report import report_page
         from manyhot.serving.output import replacing

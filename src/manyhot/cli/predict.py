@@ -7,20 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from manyhot.cli.options import (
-    Dates,
-    Decimal,
-    Encoding,
-    Files,
-    Format,
-    Header,
-    Model,
-    Threads,
-    open_log,
-)
+from manyhot.cli.options import Files, Model, with_flags
 from manyhot.cli.progress_bar import progress_bar
+from manyhot.data.options import InputOptions, ThreadOptions
 
 
+@with_flags
 def predict(
     model: Model,
     files: Files,
@@ -31,23 +23,21 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMN", help="Copy a column to the output; repeat for more."),
     ] = None,
-    format: Format = None,
-    header: Header = None,
-    encoding: Encoding = "utf-8",
-    decimal: Decimal = None,
-    dates: Dates = None,
-    threads: Threads = None,
+    *,
+    reading: InputOptions,
+    machine: ThreadOptions,
 ) -> None:
     """Write each row's prediction as CSV, in the order of the input."""
+    from manyhot.data.log import Log
     from manyhot.serving import prediction
     from manyhot.serving.output import replacing
 
-    log = open_log(files, format, header, encoding, decimal, dates, threads)
+    log = Log(files, reading, machine.threads)
     to_file = out is not None and str(out) != "-"
     with (
         replacing(out, log, model)
         if out and to_file
         else contextlib.nullcontext(sys.stdout.buffer) as file,
-        progress_bar(hidden=file.isatty()) as report,
+        progress_bar(hidden=file.isatty()) as on_progress,
     ):
-        prediction.predict(model, log, file, keep or (), report)
+        prediction.predict(model, log, file, keep or (), on_progress)

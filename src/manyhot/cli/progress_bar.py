@@ -5,13 +5,15 @@ import sys
 import time
 from collections.abc import Iterator
 
-from manyhot.progress import Progress, Report, ignore_progress
+from manyhot.progress import OnProgress, Progress, ignore_progress
 
 _COMPILING = "Compiling kernels for this machine. Later runs start at once."
 
 
 @contextlib.contextmanager
-def progress_bar(*, hidden: bool = False, always_say_compiling: bool = False) -> Iterator[Report]:
+def progress_bar(
+    *, hidden: bool = False, always_say_compiling: bool = False
+) -> Iterator[OnProgress]:
     shown = not hidden and sys.stderr.isatty()
     with contextlib.ExitStack() as stack:
         if shown or always_say_compiling:
@@ -22,7 +24,7 @@ def progress_bar(*, hidden: bool = False, always_say_compiling: bool = False) ->
 
 
 @contextlib.contextmanager
-def _bar() -> Iterator[Report]:
+def _bar() -> Iterator[OnProgress]:
     from rich import progress
     from rich.console import Console
 
@@ -38,7 +40,7 @@ def _bar() -> Iterator[Report]:
         stage, task, started = "", bar.add_task("Starting", total=None, figures=""), 0.0
         first_rows = 0
 
-        def report(now: Progress) -> None:
+        def on_progress(now: Progress) -> None:
             nonlocal stage, task, started, first_rows
             figures = f"{now.rows:,} rows"
             if now.stage != stage:
@@ -55,4 +57,4 @@ def _bar() -> Iterator[Report]:
                 figures += f"  loss {now.loss:.4g}"
             bar.update(task, completed=now.share, figures=figures)
 
-        yield report
+        yield on_progress

@@ -6,7 +6,6 @@ from typing import Any
 from manyhot.cli.printing import print_table
 from manyhot.wording import metric_text, role_text
 
-_METRICS = {"log_loss": "log loss", "auc": "AUC", "rmse": "RMSE", "mae": "MAE"}
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
 
 
@@ -35,11 +34,11 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Negatives left out", f"{summary['thinned_rows']:,}"
     if valid or summary["epochs"] != 1:
         yield "Passes", f"{summary['epochs']}" + _REFITS[valid and valid["refit"]]
-    yield from _metrics("Progressive", summary)
+    yield from _metrics("Progressive", summary["loss"], summary)
     if valid:
         held = f", held out ({valid['hold_out']})" if valid["hold_out"] else ""
         yield "Validation rows", f"{valid['rows']:,}{held}"
-        yield from _metrics("Validation", valid)
+        yield from _metrics("Validation", summary["loss"], valid)
     if settings["hashed_weights"]:
         yield "Hashed weights", f"{settings['hashed_weights']:,}"
     else:
@@ -51,11 +50,9 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Model memory", f"{summary['memory_bytes'] / 1e6:,.1f} MB"
 
 
-def _metrics(title: str, figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for key, name in _METRICS.items():
-        if key in figures:
-            value = figures[key]
-            yield (
-                f"{title} {name}",
-                f"{value:.5g}" if key in ("rmse", "mae") else metric_text(value),
-            )
+def _metrics(stage: str, loss: str, figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    from manyhot.models.losses import LOSSES
+
+    for name in LOSSES[loss].headline_metrics:
+        title = LOSSES[loss].metric_titles[name]
+        yield f"{stage} {title if title.isupper() else title.lower()}", metric_text(figures[name])

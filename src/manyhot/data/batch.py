@@ -8,6 +8,9 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.kernels.examples import gather_examples
 
+# The field of the one feature that stands in for those of another rank's row.
+ELSEWHERE = -1
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -54,3 +57,11 @@ class Batch:
         names = ("fields", "ids", "values", "labels", "weights")
         rest = (np.concatenate([getattr(batch, name) for batch in batches]) for name in names)
         return Batch(np.cumsum(lengths), *rest)
+
+
+def own_rows(batch: Batch) -> tuple[Array, Batch]:
+    """Which rows of a batch in common are this rank's, and those rows."""
+    is_own = np.ones(len(batch), bool)
+    is_own[batch.offsets.searchsorted(np.flatnonzero(batch.fields == ELSEWHERE), "right") - 1] = 0
+    chosen = np.flatnonzero(is_own)
+    return chosen, batch.take(chosen)

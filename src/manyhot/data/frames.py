@@ -8,17 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
+from sklearn.utils import column_or_1d
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
+from manyhot.data.features.labels import MAX_NUMBER, LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.data.formats.arrow import arrow_cells, rows_per_block
 from manyhot.data.formats.sparse_text import PAIRS
 from manyhot.data.log import Log
 from manyhot.data.selection import Layout, Selection, find_columns, folded
+from manyhot.data.spelling import cell_text
 from manyhot.errors import InputError
-from manyhot.serving.requests import cell_text
 
 _SPARSE_LAYOUT = Layout("libsvm", ("label", "qid", PAIRS))
 _ENTRIES_PER_BLOCK = 1 << 18
@@ -30,8 +32,8 @@ class Frame(Log):
     def __init__(self, table: Any, threads: int | None = None) -> None:
         super().__init__([], None, threads)
         self.name = "X"
-        self.labels: Array | None = None
-        self.weights: Array | None = None
+        self.labels = np.empty(0)
+        self._weights: Array | None = None
         self._matrix = None
         self.names: list[str] | None = None
         self._columns: list[Any] = []
@@ -45,10 +47,23 @@ class Frame(Log):
             raise InputError("X must have columns, all of one length")
         self.rows, self.width = lengths.pop(), len(self._columns)
 
-    def column(self, name: str) -> Array:
-        place = find_columns([name], self.names or [], self.name)[name]
-        values: Array = np.asarray(self._columns[place])
-        return values
+    def set_targets(self, y: Any, sample_weight: Any = None) -> None:
+        """`y` is the labels, or the name of their column."""
+        if y is None:
+            raise InputError("fit requires y to be passed, but the target y is None")
+        if isinstance(y, str):
+            y = np.asarray(self._columns[find_columns([y], self.names or [], self.name)[y]])
+        self.labels = column_or_1d(y, warn=True)
+        if len(self.labels) != self.rows:
+            raise InputError(f"X has {self.rows:,} rows, but y has {len(self.labels):,}")
+        if sample_weight is None:
+            return
+        self._weights = np.array(sample_weight, np.float64)
+        in_range = (self._weights >= 0) & (self._weights <= MAX_NUMBER)
+        if self._weights.shape != (self.rows,) or not in_range.all():
+            raise InputError(
+                f"sample_weight must be one number from 0 to {MAX_NUMBER} for each row"
+            )
 
     def free_name(self, wanted: object) -> str:
         """A name for labels that no column of the table has."""
@@ -62,18 +77,19 @@ class Frame(Log):
         return name
 
     def read(
-        self, schema: Schema, *, labelled: bool, keep: Sequence[str] = ()
+        self, schema: Schema, labels: LabelReader | None = None, keep: Sequence[str] = ()
     ) -> Iterator[tuple[Cells, Batch]]:
-        self._begun, done = None, 0
-        for cells, batch in super().read(schema, labelled=False, keep=keep):
-            rows, done = slice(done, done + len(batch)), done + len(batch)
-            if labelled:
-                assert self.labels is not None
-                weights = batch.weights if self.weights is None else self.weights[rows]
-                batch = replace(batch, labels=self.labels[rows], weights=weights)
+        numbers = None if labels is None else labels.of_values(self.labels)
+        done = 0
+        for cells, batch in super().read(schema, None, keep):
+            rows = slice(done, done + len(batch))
+            done = rows.stop
+            if numbers is not None:
+                weights = batch.weights if self._weights is None else self._weights[rows]
+                batch = replace(batch, labels=numbers[rows], weights=weights)
             yield cells, batch
 
-    def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
+    def blocks(self, selection: Selection) -> Iterator[Cells]:
         if self._matrix is None and self.names is None and selection.layout == _SPARSE_LAYOUT:
             self._matrix = scipy.sparse.csr_array(np.column_stack(self._columns).astype(float))
         if self._matrix is not None:

@@ -4,9 +4,8 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from manyhot.data.cells import excerpt
 from manyhot.errors import InputError
@@ -24,16 +23,13 @@ class Layout:
     names: tuple[str, ...]
     header: bool = True
 
-    @staticmethod
-    def from_json(saved: Mapping[str, Any]) -> "Layout":
-        return Layout(saved["format"], tuple(saved["names"]), saved["header"])
-
 
 class Selection:
     """The columns to read from every file.
 
     Without a `layout`, the first header adds all its other columns, except those in `ignored`.
     `names` is then in the order of that header, so the order of options never changes a model.
+    Where rows are `labelled`, one of nothing but separators is no row. Otherwise it is.
     """
 
     def __init__(
@@ -46,11 +42,12 @@ class Selection:
         ignored: Sequence[str] = (),
         layout: Layout | None = None,
     ) -> None:
-        self.label, self.weight = label, weight
+        self.label = label
+        self.weight = weight
+        self.labelled = labelled
         targets = [name for name in (label, weight) if labelled and name is not None]
         self.names = list(dict.fromkeys([*targets, *others]))
         self.ignored = list(ignored)
-        self.kept: list[str] = []  # read as well, whether or not they are features
         self.layout = layout
         self.unread: dict[str, None] = {}
 
@@ -80,7 +77,7 @@ class Selection:
             self.names = sorted(places, key=places.__getitem__)
         read = set(places.values())
         self.unread |= {name: None for place, name in enumerate(header) if place not in read}
-        return places | find_columns(self.kept, header, source)
+        return places
 
     def names_by_position(self, width: int, source: str) -> tuple[str, ...]:
         """For a file with no header. It may lack the label and the weight."""

@@ -8,7 +8,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
-from manyhot.models.metrics import row_losses
+from manyhot.models.losses.loss import Loss
 
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 50_000, 1 << 20
 _SCORED_FEATURES = 1 << 27
@@ -52,7 +52,7 @@ class Importance:
     """
 
     def __init__(
-        self, sample: Batch, score: Callable[[Batch], Array], loss: str, *, additive: bool
+        self, sample: Batch, score: Callable[[Batch], Array], loss: Loss, *, additive: bool
     ) -> None:
         self._sample, self._score, self._loss, self._additive = sample, score, loss, additive
         self._examples, self._outputs = sample.examples, score(sample)
@@ -66,7 +66,7 @@ class Importance:
         else:
             examples = (self._examples + moved) % len(sample)
             outputs = self._score(self._arranged(np.lexsort((sample.fields, examples)), examples))
-        before, after = (row_losses(self._loss, x, sample.labels) for x in (self._outputs, outputs))
+        before, after = (self._loss.value(x, sample.labels) for x in (self._outputs, outputs))
         return float(np.average(after - before, weights=sample.weights))
 
     def _arranged(self, features: Array, examples: Array) -> Batch:
@@ -76,7 +76,7 @@ class Importance:
         return replace(sample, offsets=np.concatenate([[0], np.cumsum(sizes)]), **taken)
 
 
-def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
+def strength_alone(sample: Batch, field: int, loss: Loss) -> float | None:
     """How well the column's values predict the label: an AUC, or the share of variance explained.
 
     Each row is predicted from other rows with its values, never from the model. So a column of
@@ -85,7 +85,7 @@ def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
     labels, weights = sample.labels.astype(np.float64), sample.weights / sample.weights.mean()
     mean = np.average(labels, weights=weights)
     rarer_class = min(labels.sum(), len(labels) - labels.sum())
-    if len(sample) < _MIN_ROWS or (loss == "logistic" and rarer_class < _MIN_PER_CLASS):
+    if len(sample) < _MIN_ROWS or (loss.has_classes and rarer_class < _MIN_PER_CLASS):
         return None
     if not np.ptp(labels):
         return None
@@ -101,7 +101,7 @@ def strength_alone(sample: Batch, field: int, loss: str) -> float | None:
         # Of a cell's features, the one that says most: an exact ID rather than its range.
         strongest = np.argsort(np.abs(effects[values[asked]]))
         predicted[examples[asked][strongest]] = effects[values[asked]][strongest]
-    if loss == "squared":
+    if not loss.has_classes:
         errors, spread = (labels - mean - predicted) ** 2, (labels - mean) ** 2
         return float(1 - (weights * errors).sum() / (weights * spread).sum())
     metrics = GroupMetrics(loss)

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
 from manyhot.data.synthetic import write_synthetic_log
 from manyhot.errors import InputError
 from manyhot.evaluation.evaluate import evaluate
-from manyhot.models.metrics import Metrics
-from manyhot.progress import Report
-from manyhot.training.fit import Training, train
+from manyhot.models.losses.logistic import Logistic
+from manyhot.progress import OnProgress
+from manyhot.training.fit import fit_and_save
+from manyhot.training.job import Job
+from manyhot.training.options import SaveOptions, TrainOptions
 
 TRAINING_ROWS = 500_000
 HELD_OUT_ROWS = 100_000
@@ -28,7 +29,9 @@ class HeldOutLosses:
     best: float | None
 
 
-def run_demo(report: Report, save: Path | None = None) -> tuple[dict[str, Any], HeldOutLosses]:
+def run_demo(
+    on_progress: OnProgress, save: Path | None = None
+) -> tuple[dict[str, Any], HeldOutLosses]:
     """The logs are kept in `save`, if that is given."""
     with tempfile.TemporaryDirectory() as folder:
         first, second = (Path(save or folder, name) for name in ("day1.csv", "day2.csv"))
@@ -38,13 +41,12 @@ def run_demo(report: Report, save: Path | None = None) -> tuple[dict[str, Any], 
         model = Path(folder, "model")
         rate = write_synthetic_log(first, TRAINING_ROWS, day=1)[1].mean()
         true_logits, labels = write_synthetic_log(second, HELD_OUT_ROWS, day=2)
-        summary = train(Log([first]), model, Training(Declared("click")), report=report)
-        loss = evaluate(model, Log([second]), report)["log_loss"]
+        job = Job(Log([first]), TrainOptions(label="click"), on_progress=on_progress)
+        summary = fit_and_save(job, model, SaveOptions())
+        loss = evaluate(model, Log([second]), on_progress)["log_loss"]
     constant = np.full(len(labels), np.log(rate / (1 - rate)))
     return summary, HeldOutLosses(_log_loss(constant, labels), loss, _log_loss(true_logits, labels))
 
 
-def _log_loss(logits: Array, labels: Array) -> float | None:
-    metrics = Metrics()
-    metrics.add(logits, labels, np.ones(len(labels)))
-    return metrics.loss
+def _log_loss(logits: Array, labels: Array) -> float:
+    return float(Logistic().value(logits, labels).mean())

@@ -14,30 +14,38 @@ from manyhot.errors import InputError
 from manyhot.evaluation.comparison import Comparison
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
 from manyhot.evaluation.unseen import UnseenShares
-from manyhot.models.metrics import metrics_for
-from manyhot.progress import Progress, Report, ignore_progress
-from manyhot.serving.predictor import Predictor
+from manyhot.models.losses.loss import Loss
+from manyhot.models.metrics import Metrics, defined
+from manyhot.models.scoring import ScoringModel
+from manyhot.progress import OnProgress, Progress, ignore_progress
 
 
 def evaluate(
     directory: Path,
     log: Log,
-    report: Report = ignore_progress,
+    on_progress: OnProgress = ignore_progress,
     *,
     group: str | None = None,
     by: str | None = None,
     against: Path | None = None,
 ) -> dict[str, Any]:
-    model = Predictor.load(directory)
-    loss = model.schema.loss
-    if group is not None and loss == "squared":
+    """The metrics of the model in `directory`, as `manyhot eval --json` prints them."""
+    model = ScoringModel.load(directory)
+    loss = model.loss
+    if group is not None and not loss.has_classes:
         raise InputError("--group gives an AUC, which needs two classes; for slices, pass --by")
-    metrics, groups, slices = metrics_for(loss), GroupMetrics(loss), _Slices(loss)
-    unseen = None if model.table is None else UnseenShares(model.schema, model.table)
-    rival = None if against is None else _Rival(against, log, loss)
-    keep, skipped = [name for name in (group, by) if name is not None], 0
-    for cells, batch in log.read(model.schema, labelled=True, keep=keep):
-        scored = model.scorer.logits(batch), batch.labels, batch.weights
+    metrics = Metrics(loss)
+    groups = GroupMetrics(loss)
+    slices = _Slices(loss)
+    unseen = None if model.known_ids is None else UnseenShares(model.schema, model.known_ids)
+    rival = None
+    if against is not None:
+        log = log.repeatable()
+        rival = _Rival(against, log, loss)
+    keep = [name for name in (group, by) if name is not None]
+    skipped = 0
+    for cells, batch in log.read(model.schema, model.label_reader(), keep):
+        scored = model.scorer.outputs(batch), batch.labels, batch.weights
         metrics.add(*scored)
         skipped += int(np.count_nonzero(batch.weights == 0))
         if unseen:
@@ -48,13 +56,13 @@ def evaluate(
             slices.add(cells, by, *scored)
         if rival:
             rival.add(batch, scored[0])
-        report(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
+        on_progress(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
     if not metrics.rows:
         raise log.no_rows()
     if metrics.loss is None:
         raise InputError(f"every row of {log.name} has weight 0 or no label")
 
-    result = {"rows": metrics.rows, "skipped_rows": skipped, **metrics.judgement()}
+    result = {"loss": loss.name, "rows": metrics.rows, "skipped_rows": skipped, **metrics.figures()}
     extras: dict[str, Any] = {"unseen": unseen.summary() if unseen else None}
     if group is not None:
         extras["group_auc"], extras["groups"] = mean_auc(groups.result())
@@ -66,7 +74,7 @@ def evaluate(
 
 
 class _Slices:
-    def __init__(self, loss: str) -> None:
+    def __init__(self, loss: Loss) -> None:
         self._metrics = GroupMetrics(loss)
         self._names: dict[int, str] = {}
 
@@ -82,7 +90,7 @@ class _Slices:
         found = self._metrics.result()
         slices = [
             {"value": self._names[id_], "rows": int(found.rows[place])}
-            | {n: None if np.isnan(x[place]) else float(x[place]) for n, x in found.metrics.items()}
+            | {name: defined(values[place]) for name, values in found.metrics.items()}
             for place, id_ in enumerate(found.ids.tolist())
         ]
         return sorted(slices, key=lambda one: (-one["rows"], one["value"]))
@@ -91,12 +99,13 @@ class _Slices:
 class _Rival:
     """A second model, which reads the log for itself, since it may take other columns."""
 
-    def __init__(self, directory: Path, log: Log, loss: str) -> None:
-        self._model, self._name = Predictor.load(directory), directory
-        if self._model.schema.loss != loss:
+    def __init__(self, directory: Path, log: Log, loss: Loss) -> None:
+        self._model = ScoringModel.load(directory)
+        self._name = directory
+        if self._model.loss is not loss:
             raise InputError(f"--against {directory} has another loss, so they cannot be compared")
         self.comparison = Comparison(loss)
-        self._pieces = self._scored(log.again())
+        self._pieces = self._scored(log.repeatable())
         self._held = np.empty((2, 0))
 
     def add(self, batch: Batch, outputs: Array) -> None:
@@ -108,5 +117,5 @@ class _Rival:
         self.comparison.add(outputs, theirs, batch.labels, batch.weights)
 
     def _scored(self, log: Log) -> Iterator[Array]:
-        for _, batch in log.read(self._model.schema, labelled=True):
-            yield np.stack([self._model.scorer.logits(batch), batch.labels])
+        for _, batch in log.read(self._model.schema, self._model.label_reader()):
+            yield np.stack([self._model.scorer.outputs(batch), batch.labels])

@@ -14,39 +14,42 @@ from manyhot.errors import InputError
 from manyhot.evaluation.columns import SUSPICIOUS, Importance, Sample, strength_alone
 from manyhot.evaluation.curves import calibration_curve, roc_curve
 from manyhot.evaluation.unseen import UnseenShares
-from manyhot.models.linear.scorer import Scorer
-from manyhot.models.metrics import Metrics, metrics_for
-from manyhot.progress import Progress, Report, ignore_progress
-from manyhot.serving.predictor import Predictor
+from manyhot.models.kinds import saved_kind
+from manyhot.models.linear.scorer import LinearScorer
+from manyhot.models.metrics import Metrics
+from manyhot.models.scoring import ScoringModel
+from manyhot.progress import OnProgress, Progress, ignore_progress
 
 _STRONGEST = 12
 
 
-def examine(directory: Path, log: Log, report: Report = ignore_progress) -> dict[str, Any]:
-    model = Predictor.load(directory)
-    schema = model.schema
-    linear, field_names = isinstance(model.scorer, Scorer), schema.field_names
-    metrics, sample = metrics_for(schema.loss), Sample(1 if linear else len(field_names))
-    unseen = None if model.table is None else UnseenShares(schema, model.table)
-    strongest = _Strongest(schema, model.scorer) if isinstance(model.scorer, Scorer) else None
-    for cells, batch in log.read(schema, labelled=True):
-        metrics.add(model.scorer.logits(batch), batch.labels, batch.weights)
+def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress) -> dict[str, Any]:
+    model = ScoringModel.load(directory)
+    schema, loss, scorer = model.schema, model.loss, model.scorer
+    field_names = schema.field_names
+    is_additive = saved_kind(model.state.kind).is_additive
+    metrics = Metrics(loss)
+    sample = Sample(1 if is_additive else len(field_names))
+    unseen = None if model.known_ids is None else UnseenShares(schema, model.known_ids)
+    strongest = _Strongest(schema, scorer) if isinstance(scorer, LinearScorer) else None
+    for cells, batch in log.read(schema, model.label_reader()):
+        metrics.add(scorer.outputs(batch), batch.labels, batch.weights)
         sample.add(batch)
         if unseen:
             unseen.add(batch)
         if strongest:
             strongest.add(cells, batch)
-        report(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
+        on_progress(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
     if sample.batch is None:
         raise InputError(f"{log.name} has no rows with a label and a weight above 0")
 
     columns, shares = [], unseen.summary() if unseen else {}
-    importance = Importance(sample.batch, model.scorer.logits, schema.loss, additive=linear)
+    importance = Importance(sample.batch, scorer.outputs, loss, additive=is_additive)
     for field, name in enumerate(field_names):
-        report(Progress("Weighing columns", len(sample.batch), field / len(field_names)))
+        on_progress(Progress("Weighing columns", len(sample.batch), field / len(field_names)))
         crosses = enumerate(schema.crosses, len(schema.columns))
         fields = [field, *(number for number, members in crosses if name in members)]
-        alone = strength_alone(sample.batch, field, schema.loss)
+        alone = strength_alone(sample.batch, field, loss)
         columns.append(
             {
                 "name": name,
@@ -56,12 +59,12 @@ def examine(directory: Path, log: Log, report: Report = ignore_progress) -> dict
                 "unseen": shares.get(name),
             }
         )
-    classes = metrics.distribution() if isinstance(metrics, Metrics) else None
+    classes = metrics.distribution() if loss.has_classes else None
     return {
         "name": Path(log.name).name,
         "rows": metrics.rows,
         "sampled_rows": len(sample.batch),
-        **metrics.judgement(),
+        **metrics.figures(),
         "calibration_curve": calibration_curve(*classes) if classes else [],
         "roc_curve": roc_curve(*classes[1:]) if classes else [],
         "columns": columns,
@@ -72,7 +75,7 @@ def examine(directory: Path, log: Log, report: Report = ignore_progress) -> dict
 class _Strongest:
     """The largest weights of each sign among the values that the rows hold."""
 
-    def __init__(self, schema: Schema, scorer: Scorer) -> None:
+    def __init__(self, schema: Schema, scorer: LinearScorer) -> None:
         self._schema, self._scorer = schema, scorer
         self._found: dict[int, dict[tuple[int, int], tuple[float, str]]] = {1: {}, -1: {}}
 

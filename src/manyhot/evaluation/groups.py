@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.models.metrics import MAX_LOGIT, probabilities, row_losses
+from manyhot.models.losses.logistic import MAX_LOGIT
+from manyhot.models.losses.loss import Loss
+from manyhot.models.metrics import auc, metrics_from_sums, weighted_terms
 
-_ROWS, _WEIGHT, _LABEL, _LOSS, _EXTRA = range(5)
+# The first columns of the sums. The loss's `weighted_terms` follow.
+_ROWS, _POSITIVES, _TERMS = range(3)
 _PENDING_ROWS = 1 << 20
 # A group with more distinct logits than this has them rounded, which bounds its memory.
 _EXACT_LOGITS, _STEPS_PER_LOGIT = 1 << 17, 4096
@@ -26,18 +29,19 @@ class PerGroup:
 class GroupMetrics:
     """Keeps sums for each distinct pair of group and logit."""
 
-    def __init__(self, loss: str) -> None:
+    def __init__(self, loss: Loss) -> None:
         self._loss = loss
-        self._pieces = [(np.empty(0, np.int64), np.empty(0), np.empty((0, 5)))]
+        no_sums = np.empty((0, _TERMS + 1 + len(loss.terms)))
+        self._pieces = [(np.empty(0, np.int64), np.empty(0), no_sums)]
         self._pending = 0
 
     def add(self, ids: Array, outputs: Array, labels: Array, weights: Array) -> None:
-        if self._loss == "squared":
-            logits, extra = np.zeros(len(ids)), np.abs(outputs - labels)
-        else:
-            logits, extra = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT), probabilities(outputs)
-        terms = labels, row_losses(self._loss, outputs, labels), extra
-        sums = np.stack([np.ones(len(ids)), weights, *(weights * term for term in terms)], 1)
+        # Only an AUC needs the outputs kept apart.
+        logits = np.zeros(len(ids))
+        if self._loss.has_classes:
+            logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
+        terms = weighted_terms(self._loss, outputs, labels, weights)
+        sums = np.column_stack([np.ones(len(ids)), weights * labels, *terms])
         self._pieces.append((ids, logits, sums))
         self._pending += len(ids)
         if self._pending > max(_PENDING_ROWS, len(self._pieces[0][0])):
@@ -46,21 +50,13 @@ class GroupMetrics:
     def result(self) -> PerGroup:
         ids, _, sums = self._merge()
         starts = _run_starts(ids)
-        totals = np.add.reduceat(sums, starts)
-        rows, weights, positives, losses, extra = totals.T
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if self._loss == "squared":
-                metrics = {"rmse": np.sqrt(losses / weights), "mae": extra / weights}
-            else:
-                rate = np.minimum(positives / weights, 1)
-                entropy = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)
-                metrics = {
-                    "log_loss": losses / weights,
-                    "auc": _auc(sums, starts, totals),
-                    "normalized_entropy": losses / weights / entropy,
-                    "calibration": np.where(positives > 0, extra / positives, np.nan),
-                }
-        return PerGroup(ids[starts], rows.astype(np.int64), weights, metrics)
+        totals = np.add.reduceat(sums, starts).T
+        found = metrics_from_sums(self._loss, totals[_TERMS:])
+        if self._loss.has_classes:
+            positives = sums[:, _POSITIVES]
+            found["auc"] = auc(sums[:, _TERMS] - positives, positives, starts)
+        metrics = {name: found[name] for name in self._loss.metric_titles}
+        return PerGroup(ids[starts], totals[_ROWS].astype(np.int64), totals[_TERMS], metrics)
 
     def _merge(self) -> tuple[Array, Array, Array]:
         ids, logits, sums = map(np.concatenate, zip(*self._pieces, strict=True))
@@ -71,10 +67,8 @@ class GroupMetrics:
         crowded = np.repeat(sizes > _EXACT_LOGITS, sizes)
         logits[crowded] = np.round(logits[crowded] * _STEPS_PER_LOGIT) / _STEPS_PER_LOGIT
         starts = np.union1d(_run_starts(ids), _run_starts(logits))
-        self._pieces, self._pending = (
-            [(ids[starts], logits[starts], np.add.reduceat(sums, starts))],
-            0,
-        )
+        self._pieces = [(ids[starts], logits[starts], np.add.reduceat(sums, starts))]
+        self._pending = 0
         return self._pieces[0]
 
 
@@ -84,18 +78,6 @@ def mean_auc(groups: PerGroup) -> tuple[float | None, int]:
     if not both.any():
         return None, 0
     return float(np.average(groups.metrics["auc"][both], 0, groups.weights[both])), int(both.sum())
-
-
-def _auc(sums: Array, starts: Array, totals: Array) -> Array:
-    sizes = np.diff(starts, append=len(sums))
-    positives, negatives = sums[:, _LABEL], sums[:, _WEIGHT] - sums[:, _LABEL]
-    all_negatives = np.add.reduceat(negatives, starts)
-    # As shares of the group's own, so that one running sum serves groups of any weight.
-    shares = np.nan_to_num(negatives / np.repeat(all_negatives, sizes))
-    before = np.cumsum(shares) - shares
-    below = before - np.repeat(before[starts], sizes) + shares / 2
-    auc = np.add.reduceat(positives * below, starts) / totals[:, _LABEL]
-    return np.where(all_negatives > 0, auc, np.nan)
 
 
 def _run_starts(values: Array) -> Array:

@@ -7,7 +7,8 @@ from importlib.resources import files
 from typing import Any
 
 from manyhot.evaluation.charts import line_chart
-from manyhot.wording import METRIC_TITLES, metric_text, model_facts, printable, role_text, size_text
+from manyhot.models.losses import LOSSES
+from manyhot.wording import metric_text, model_facts, printable, role_text, size_text
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _LONGEST_TEXT = 120
@@ -26,7 +27,8 @@ def report_page(name: str, found: Mapping[str, Any]) -> str:
     data = found.get("data")
     body = [f"<h1>{_text(name)}</h1>", _facts(model_facts(found))]
     if data:
-        metrics = [(title, metric_text(data[n])) for n, title in METRIC_TITLES.items() if n in data]
+        titles = LOSSES[found["loss"]].metric_titles
+        metrics = [(title, metric_text(data[name])) for name, title in titles.items()]
         body += [f"<h2>On {data['rows']:,} rows of {_text(data['name'])}</h2>"]
         body += [_facts(metrics, "metrics"), *_alerts(found)]
     body += [_side_by_side(_charts(found)), _columns(found)]
@@ -60,7 +62,7 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
         if (line := [(at["rows"], at[key]) for at in found["curve"] if at.get(key) is not None])
     }
     if lines:
-        loss = "Log loss" if found["loss"] == "logistic" else "Mean squared error"
+        loss = LOSSES[found["loss"]].title
         note = "Each row is scored before it is learned."
         yield _section("Learning curve", note, line_chart(lines, "Rows learned", loss))
     if points := data.get("calibration_curve"):
@@ -98,7 +100,8 @@ def _columns(found: Mapping[str, Any]) -> str:
 
 
 def _strongest(entries: Sequence[Mapping[str, Any]], loss: str) -> Iterator[str]:
-    note = f"Weights {'in log odds ' * (loss == 'logistic')}of values that these rows hold."
+    unit = "in log odds " if LOSSES[loss].has_classes else ""
+    note = f"Weights {unit}of values that these rows hold."
     for title, sign in (("Values that raise the prediction", 1), ("Values that lower it", -1)):
         rows = [
             (x["column"], x["value"], _Number(f"{x['weight']:+#.3g}", x["weight"]))
@@ -110,7 +113,7 @@ def _strongest(entries: Sequence[Mapping[str, Any]], loss: str) -> Iterator[str]
 
 
 def _alone_title(found: Mapping[str, Any]) -> str:
-    return "AUC" if found["loss"] == "logistic" else "R²"
+    return "AUC" if LOSSES[found["loss"]].has_classes else "R²"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str | _Number]]) -> str:

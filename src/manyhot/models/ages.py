@@ -41,6 +41,9 @@ class Ages:
         self.swept_at = rows
         return self.steps[bisect_right(self.rows, rows - idle_rows) - 1]
 
+    def to_saved(self) -> dict[str, Any]:
+        return {"rows": self.rows, "steps": self.steps, "swept_at": self.swept_at}
+
     @staticmethod
-    def load(saved: Mapping[str, Any]) -> "Ages":
+    def from_saved(saved: Mapping[str, Any]) -> "Ages":
         return Ages(list(saved["rows"]), list(saved["steps"]), saved["swept_at"])

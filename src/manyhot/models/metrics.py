@@ -1,105 +1,93 @@
 """Metrics over any number of rows, in fixed memory."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.models.losses.logistic import MAX_LOGIT, probabilities
+from manyhot.models.losses.loss import Loss
 
-# Predictions stay within 1.1e-7 of 0 and 1, which float32 still tells apart from them.
-MAX_LOGIT = 16.0
 _BINS = 1 << 19
-
-
-def probabilities(logits: Array) -> Array:
-    chances: Array = 1 / (1 + np.exp(-np.clip(logits, -MAX_LOGIT, MAX_LOGIT)))
-    return chances
-
-
-def row_losses(loss: str, outputs: Array, labels: Array) -> Array:
-    if loss == "squared":
-        squares: Array = np.square(outputs - labels, dtype=np.float64)
-        return squares
-    losses: Array = np.log1p(np.exp(np.clip(outputs, -MAX_LOGIT, MAX_LOGIT) * (1 - 2 * labels)))
-    return losses
+_BINS_PER_LOGIT = (_BINS - 1) / (2 * MAX_LOGIT)
 
 
 class Metrics:
-    """Weighted by row. AUC counts logits less than 6e-5 apart as ties."""
+    """A loss's metrics, weighted by row. The AUC counts logits less than 6e-5 apart as ties."""
 
-    def __init__(self) -> None:
+    def __init__(self, loss: Loss) -> None:
         self.rows = 0
-        self._weight = 0.0
-        self._loss = 0.0
-        self._histogram = np.zeros(2 * _BINS)
+        self._loss = loss
+        self._sums = np.zeros(1 + len(loss.terms))  # of the weights, and of each weighted term
+        self._histogram = np.zeros(2 * _BINS if loss.has_classes else 0)
 
-    def add(self, logits: Array, labels: Array, weights: Array) -> None:
-        logits = np.clip(logits, -MAX_LOGIT, MAX_LOGIT)
+    def add(self, outputs: Array, labels: Array, weights: Array) -> None:
         self.rows += len(labels)
-        self._weight += float(weights.sum())
-        self._loss += float((weights * row_losses("logistic", logits, labels)).sum())
-        bins = ((logits + MAX_LOGIT) * ((_BINS - 1) / (2 * MAX_LOGIT))).astype(np.int64)
-        np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
+        self._sums += weighted_terms(self._loss, outputs, labels, weights).sum(1)
+        if self._loss.has_classes:
+            logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
+            bins = ((logits + MAX_LOGIT) * _BINS_PER_LOGIT).astype(np.int64)
+            np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
 
-    def summary(self) -> dict[str, float | None]:
-        return {"log_loss": self.loss, "auc": self.auc}
+    @property
+    def loss(self) -> float | None:
+        """The mean loss."""
+        weight, loss = self._sums[:2].tolist()
+        return loss / weight if weight else None
 
-    def judgement(self) -> dict[str, float | None]:
-        """The summary, the loss over that of the base rate, and predicted over seen positives."""
-        chances, negatives, positives = self.distribution()
-        counts = np.array([negatives.sum(), positives.sum()])
-        entropy = -(counts * np.log(counts / counts.sum())).sum() if counts.all() else 0
-        predicted = (chances * (negatives + positives)).sum()
-        return self.summary() | {
-            "normalized_entropy": float(self._loss / entropy) if entropy else None,
-            "calibration": float(predicted / counts[1]) if counts[1] else None,
-        }
+    def figures(self) -> dict[str, float | None]:
+        """Every metric of the loss. One that the rows leave undefined is None."""
+        found = metrics_from_sums(self._loss, self._sums[:, None])
+        if self._loss.has_classes:
+            found["auc"] = auc(self._histogram[0::2], self._histogram[1::2], np.zeros(1, int))
+        return {name: defined(found[name][0]) for name in self._loss.metric_titles}
+
+    def headline(self) -> dict[str, float | None]:
+        figures = self.figures()
+        return {name: figures[name] for name in self._loss.headline_metrics}
 
     def distribution(self) -> tuple[Array, Array, Array]:
         """The probabilities that occur, rising, and the weight of each label at them."""
         weights = self._histogram.reshape(-1, 2)
         bins = np.flatnonzero(weights.any(1))
-        logits = (bins + 0.5) * (2 * MAX_LOGIT / (_BINS - 1)) - MAX_LOGIT
+        logits = (bins + 0.5) / _BINS_PER_LOGIT - MAX_LOGIT
         return probabilities(logits), weights[bins, 0], weights[bins, 1]
 
-    @property
-    def loss(self) -> float | None:
-        return self._loss / self._weight if self._weight else None
+    def to_saved(self) -> dict[str, Array]:
+        return {"rows": np.array(self.rows), "sums": self._sums, "histogram": self._histogram}
 
-    @property
-    def auc(self) -> float | None:
-        """None unless both labels occur."""
-        negatives, positives = self._histogram[0::2], self._histogram[1::2]
-        if not negatives.any() or not positives.any():
-            return None
-        below = (np.cumsum(negatives) - negatives / 2) / negatives.sum()
-        return float((positives * below).sum() / positives.sum())
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.rows = int(saved["rows"])
+        self._sums[:] = saved["sums"]
+        self._histogram[:] = saved["histogram"]
 
 
-class SquaredMetrics:
-    """For regression. Weighted by row."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self._weight = self._squared = self._absolute = 0.0
-
-    def add(self, predictions: Array, labels: Array, weights: Array) -> None:
-        errors = np.abs(predictions - labels, dtype=np.float64)
-        self.rows += len(labels)
-        self._weight += float(weights.sum())
-        self._squared += float((weights * errors**2).sum())
-        self._absolute += float((weights * errors).sum())
-
-    def summary(self) -> dict[str, float | None]:
-        if self.loss is None:
-            return {"rmse": None, "mae": None}
-        return {"rmse": self.loss**0.5, "mae": self._absolute / self._weight}
-
-    judgement = summary
-
-    @property
-    def loss(self) -> float | None:
-        """The mean squared error."""
-        return self._squared / self._weight if self._weight else None
+def weighted_terms(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:
+    """A matrix of the weights and each of the loss's terms times them, with a column per row."""
+    return np.stack([weights, *(weights * term for term in loss.row_terms(outputs, labels))])
 
 
-def metrics_for(loss: str) -> Metrics | SquaredMetrics:
-    return SquaredMetrics() if loss == "squared" else Metrics()
+def metrics_from_sums(loss: Loss, sums: Array) -> dict[str, Array]:
+    """All but the AUC, for each column of summed `weighted_terms`."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return loss.metrics(dict(zip(loss.terms, sums[1:] / sums[0], strict=True)))
+
+
+def auc(negatives: Array, positives: Array, starts: Array) -> Array:
+    """The AUC of each group, or NaN, from the weight of each label at the group's rising logits.
+
+    The groups lie one after another, and begin at `starts`.
+    """
+    sizes = np.diff(starts, append=len(negatives))
+    all_negatives = np.add.reduceat(negatives, starts)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # As shares of the group's own, so that one running sum serves groups of any weight.
+        shares = np.nan_to_num(negatives / np.repeat(all_negatives, sizes))
+        before = np.cumsum(shares) - shares
+        below = before - np.repeat(before[starts], sizes) + shares / 2
+        areas = np.add.reduceat(positives * below, starts) / np.add.reduceat(positives, starts)
+    return np.where(all_negatives > 0, areas, np.nan)
+
+
+def defined(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)

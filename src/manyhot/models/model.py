@@ -1,156 +1,106 @@
 """A model in memory, of any kind."""
 
 import contextlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any
 
-from manyhot.arrays import Array
+import numpy as np
+
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Checkpoint, Shard, read_checkpoint, write_checkpoint
-from manyhot.data.batch import Batch
+from manyhot.checkpoint.store import Shard
 from manyhot.data.features.schema import Schema
-from manyhot.data.spool import Spool
 from manyhot.errors import CheckpointError
-from manyhot.models.linear.learner import Learner as LinearLearner
-from manyhot.models.linear.sharded import ShardedLearner
-from manyhot.models.settings import Settings
-from manyhot.models.targets import Targets
-from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.serving.predictor import Scores
-from manyhot.training.options import MODELS
-
-Packed: TypeAlias = tuple[dict[str, Any], Mapping[str, Iterable[Part]]]
-
-
-class Learner(Protocol):
-    """What `online.learner.Learner` and `deep.learner.DeepLearner` have in common."""
-
-    settings: Settings
-    targets: Targets
-    ranks: Ranks
-
-    def learn(
-        self,
-        batches: Iterable[Batch],
-        *,
-        fresh: bool = True,
-        overlap: bool = False,
-        span: tuple[int, int] | None = None,
-    ) -> Iterator[tuple[Batch, Array]]: ...
-    def whole_steps(self, rows: int, *, fresh: bool) -> int: ...
-    def logits(self, batch: Batch) -> Array: ...
-    def finish(self) -> None: ...
-    def sizes(self) -> dict[str, int]: ...
-    def nonzero_weights(self, part: Part) -> int: ...
-    def scorer(self) -> Scores: ...
-    def packed(self) -> AbstractContextManager[Packed]: ...
+from manyhot.models.kinds import saved_kind
+from manyhot.models.learner import Learner, Scorer, Setup
+from manyhot.models.losses import LOSSES
+from manyhot.models.losses.loss import Loss
+from manyhot.models.saved import WEIGHTS, ModelState, PackedModel, SavedModel
 
 
 @dataclass
 class Model:
+    """A learner, with the name of its kind and what it has been through."""
+
     kind: str
-    schema: Schema
     learner: Learner
     rows: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
 
-    def scorer(self) -> Scores:
-        """It reads the model's own tables, so it holds only until the model learns again."""
+    @staticmethod
+    def restore(saved: SavedModel, setup: Setup | None = None) -> "Model":
+        """A saved model that can go on learning. By default it does so on the CPU, alone."""
+        state = saved.state
+        check_trainable(saved)
+        setup = setup or Setup(state.schema, state.settings)
+        learner = saved_kind(state.kind).load_learner(setup, saved)
+        return Model(state.kind, learner, state.rows, list(state.curve))
+
+    @property
+    def schema(self) -> Schema:
+        return self.learner.setup.schema
+
+    @property
+    def loss(self) -> Loss:
+        return LOSSES[self.schema.loss]
+
+    @property
+    def scorer(self) -> Scorer:
+        """It holds only until more is learned."""
         return self.learner.scorer()
 
+    def outline(self) -> ModelState:
+        with self.packed() as packed:
+            return packed.state
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[PackedModel]:
+        with self.learner.packed() as learner:
+            state = ModelState(
+                kind=self.kind,
+                schema=self.schema,
+                settings=self.learner.setup.settings,
+                rows=self.rows,
+                curve=self.curve,
+                tables=learner.tables,
+                learner=learner.state,
+            )
+            yield PackedModel(state, learner.groups)
+
+    def set_aside(self) -> SavedModel:
+        with self.packed() as packed:
+            return packed.set_aside()
+
     def save(
-        self, directory: Path, *, overwrite: bool = False, run: Mapping[str, Any] | None = None
+        self, directory: Path, *, overwrite: bool = False, finished: dict[str, Any] | None = None
     ) -> int:
-        """Returns the number of non-zero linear weights, counted on the way out."""
-        nonzero, ranks = [], self.learner.ranks
+        """Returns the number of IDs whose weight is not zero, which are counted on the way out."""
+        ranks = self.learner.setup.ranks
+        nonzero = []
 
         def counted(parts: Iterable[Part]) -> Iterator[Part]:
             for part in parts:
-                nonzero.append(self.learner.nonzero_weights(part) if "weight" in part else 0)
+                nonzero.append(int(np.count_nonzero(part.get("weight", 0))))
                 yield part
 
-        with self.packed() as (state, groups):
-            groups = {x: Shard(counted(y)) if x == "table" else y for x, y in groups.items()}
-            write_checkpoint(
-                directory, state | {"run": run}, groups, replace=overwrite, ranks=ranks
-            )
+        with self.packed() as packed:
+            groups = dict(packed.groups)
+            if WEIGHTS in groups:
+                groups[WEIGHTS] = Shard(counted(groups[WEIGHTS]))
+            state = replace(packed.state, finished=finished)
+            PackedModel(state, groups).write(directory, overwrite=overwrite, ranks=ranks)
         return ranks.total(sum(nonzero))
 
-    @contextlib.contextmanager
-    def packed(self) -> Iterator[Packed]:
-        """The state and the groups of a checkpoint."""
-        with self.learner.packed() as (learner, groups):
-            known = {"model": self.kind, "schema": self.schema.to_json(), "rows": self.rows}
-            yield known | {"curve": self.curve, "learner": learner}, groups
-
     def __reduce__(self) -> tuple[Any, ...]:
-        with self.packed() as (state, groups):
-            return _unpickled, (state, {name: list(parts) for name, parts in groups.items()})
+        with self.packed() as packed:
+            groups = {name: list(parts) for name, parts in packed.groups.items()}
+        return Model.restore, (PackedModel(packed.state, groups),)
 
 
-class Snapshot:
-    """A checkpoint in a temporary file, so that keeping a model takes no second copy in memory."""
-
-    def __init__(self, state: Mapping[str, Any], groups: Mapping[str, Iterable[Part]]) -> None:
-        self.state: dict[str, Any] = json.loads(json.dumps(state))
-        self._spool = Spool()
-        self.sharded = [name for name, parts in groups.items() if isinstance(parts, Shard)]
-        self.groups = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
-
-    @staticmethod
-    def of(model: Model) -> "Snapshot":
-        with model.packed() as packed:
-            return Snapshot(*packed)
-
-    def parts(self, group: str, shard: int | None = None) -> Iterator[dict[str, Array]]:
-        return map(self._spool.get, self.groups[group])
-
-
-def load_trained(directory: Path, device: str = "cpu") -> Model:
-    """A saved model that can go on learning."""
-    with read_checkpoint(directory) as checkpoint:
-        check_trainable(checkpoint)
-        return restore(checkpoint, device)
-
-
-def check_trainable(checkpoint: Checkpoint) -> None:
-    if checkpoint.state.get("model") not in MODELS:
+def check_trainable(saved: SavedModel) -> None:
+    if saved.state.export:
         raise CheckpointError(
-            f"{checkpoint.directory} holds a checkpoint, but not one from manyhot train"
-        )
-    if checkpoint.state.get("export"):
-        raise CheckpointError(
-            f"{checkpoint.directory} is an export, which lacks the optimizer state and the "
+            f"{saved.source.name} is an export, which lacks the optimizer state and the "
             "counters that training needs; use the model that it was exported from"
         )
-
-
-def linear_type(ranks: Ranks) -> type[LinearLearner]:
-    return LinearLearner if ranks.size == 1 else ShardedLearner
-
-
-def restore(
-    saved: Checkpoint | Snapshot,
-    device: str,
-    settings: Settings | None = None,
-    ranks: Ranks = SINGLE_PROCESS,
-) -> Model:
-    checkpoint, state = cast(Checkpoint, saved), saved.state
-    settings = settings or Settings(**state["learner"]["settings"])
-    learner: Learner
-    if state["model"] == "linear":
-        learner = linear_type(ranks).load(checkpoint, settings, ranks)
-    else:
-        from manyhot.models.deep.learner import DeepLearner  # Only deep models need torch.
-
-        learner = DeepLearner.load(checkpoint, settings, device, ranks)
-    schema = Schema.from_json(state["schema"])
-    return Model(state["model"], schema, learner, state["rows"], list(state["curve"]))
-
-
-def _unpickled(state: Mapping[str, Any], groups: Mapping[str, Iterable[Part]]) -> Model:
-    return restore(Snapshot(state, groups), "cpu")

@@ -1,63 +1,225 @@
-"""Open a saved model: a checkpoint from training, or an export."""
+"""The saved model. Its keys are named here, and earlier versions are migrated as they load."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.store import Checkpoint, read_checkpoint
-from manyhot.data.features.schema import Schema
+from manyhot.checkpoint.manifest import FORMAT_VERSION
+from manyhot.checkpoint.part import Part
+from manyhot.checkpoint.spool import Spool
+from manyhot.checkpoint.store import PartSource, Shard, read_checkpoint, write_checkpoint
+from manyhot.data.features.schema import Column, Schema
+from manyhot.data.selection import Layout
 from manyhot.errors import CheckpointError
-from manyhot.models.linear.scorer import fold
+from manyhot.models.settings import Settings
+from manyhot.models.version_1 import from_version_1
+from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.serving import ServingTable
+
+# The group of the one part that scoring needs besides tables, and the table of a weight per ID.
+DENSE = "dense"
+WEIGHTS = "table"
+
+Groups = Mapping[str, Iterable[Part]]
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """All of a model that is not an array.
+
+    Attributes:
+        rows: how many it has been given, over all its trainings.
+        curve: the points of its learning curve.
+        tables: the width of `weight` in each group that is a table. Scoring takes that array
+            as it is, so exporting and inspecting need not know the kind.
+        learner: what the kind keeps for itself.
+        export: the type of an export's weights.
+        finished: the command that trained it and its summary, for `--resume`.
+        unfinished: where a checkpoint stands in its training.
+    """
+
+    kind: str
+    schema: Schema
+    settings: Settings
+    rows: int
+    curve: list[dict[str, Any]]
+    tables: dict[str, int]
+    learner: dict[str, Any]
+    export: str | None = None
+    finished: dict[str, Any] | None = None
+    unfinished: dict[str, Any] | None = None
+
+    def to_saved(self) -> dict[str, Any]:
+        return {
+            "model": self.kind,
+            "schema": _saved_schema(self.schema),
+            "settings": self.settings.to_saved(),
+            "rows": self.rows,
+            "curve": self.curve,
+            "tables": self.tables,
+            "learner": self.learner,
+            "export": self.export,
+            "finished": self.finished,
+            "unfinished": self.unfinished,
+        }
+
+    @staticmethod
+    def from_saved(saved: Mapping[str, Any]) -> "ModelState":
+        return ModelState(
+            kind=saved["model"],
+            schema=_restored_schema(saved["schema"]),
+            settings=Settings.from_saved(saved["settings"]),
+            rows=saved["rows"],
+            curve=list(saved["curve"]),
+            tables=saved["tables"],
+            learner=saved["learner"],
+            export=saved["export"],
+            finished=saved["finished"],
+            unfinished=saved["unfinished"],
+        )
+
+
+@dataclass(frozen=True)
+class PackedModel:
+    """A model on its way out. Its groups may read live tables, and be good for one reading."""
+
+    state: ModelState
+    groups: Groups
+
+    def write(self, directory: Path, *, overwrite: bool, ranks: Ranks = SINGLE_PROCESS) -> None:
+        state = self.state.to_saved()
+        write_checkpoint(directory, state, self.groups, replace=overwrite, ranks=ranks)
+
+    def set_aside(self) -> "SavedModel":
+        """A copy in a temporary file, so that keeping a model takes no more memory."""
+        state = json.loads(json.dumps(self.state.to_saved()))
+        return SavedModel(ModelState.from_saved(state), SpooledParts(self.groups))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        groups = {name: list(parts) for name, parts in self.groups.items()}
+        return unpickle_model, (self.state.to_saved(), groups, FORMAT_VERSION)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """An open model or export. It reads as the present format, whatever its `version`."""
+
+    state: ModelState
+    source: PartSource
+    version: int = FORMAT_VERSION
+
+    @staticmethod
+    def migrated(state: Mapping[str, Any], source: PartSource, version: int) -> "SavedModel":
+        if version == 1:
+            state, source = from_version_1(state, source)
+        return SavedModel(ModelState.from_saved(state), source, version)
+
+    def dense(self) -> dict[str, Array]:
+        (dense,) = self.source.parts(DENSE)
+        return dense
+
+    def serving_tables(
+        self, dtype: DTypeLike = "float32", *, drop_zeros: bool = False
+    ) -> dict[str, ServingTable]:
+        """An export's tables are mapped as they are. Others are built, without their state."""
+        if self.state.export:
+            mapped = {group: self.source.parts(group, mapped=True) for group in self.state.tables}
+            return {group: ServingTable(*parts) for group, parts in mapped.items()}
+        return {
+            group: ServingTable.build(self._weights(group, dtype, drop_zeros), width, dtype)
+            for group, width in self.state.tables.items()
+        }
+
+    def _weights(self, group: str, dtype: DTypeLike, drop_zeros: bool) -> Iterator[Part]:
+        for part in self.source.parts(group):
+            if "weight" not in part:
+                continue  # These IDs are waiting.
+            weight = part["weight"].astype(dtype, copy=False)
+            kept = weight.any(1) if drop_zeros else slice(None)
+            yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}
+
+
+class SpooledParts:
+    """Groups of parts in a temporary file. Under several ranks, these are one rank's own."""
+
+    name = "a copy of the model"
+
+    def __init__(self, groups: Groups) -> None:
+        self._spool = Spool()
+        self._tickets = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
+        self._sharded = {name for name, parts in groups.items() if isinstance(parts, Shard)}
+
+    def parts(
+        self, group: str, shard: int | None = None, *, mapped: bool = False
+    ) -> Iterator[dict[str, Array]]:
+        return map(self._spool.get, self._tickets[group])
+
+    def groups(self) -> dict[str, Iterable[Part]]:
+        return {
+            name: Shard(self.parts(name)) if name in self._sharded else self.parts(name)
+            for name in self._tickets
+        }
 
 
 @contextlib.contextmanager
-def open_model(directory: Path) -> Iterator[tuple[Checkpoint, Schema]]:
-    with read_checkpoint(directory) as checkpoint:
-        if not {"model", "schema"} <= checkpoint.state.keys():
+def open_model(directory: Path, ranks: Ranks = SINGLE_PROCESS) -> Iterator[SavedModel]:
+    """Open a model, and keep a save from replacing it meanwhile."""
+    with read_checkpoint(directory, ranks) as checkpoint:
+        if not is_model(checkpoint.state):
             raise CheckpointError(f"{directory} holds a checkpoint, but not one from manyhot train")
-        yield checkpoint, Schema.from_json(checkpoint.state["schema"])
+        yield SavedModel.migrated(checkpoint.state, checkpoint, checkpoint.version)
 
 
-def is_export(checkpoint: Checkpoint) -> bool:
-    return "export" in checkpoint.state
+def is_model(state: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's state is that of a model, as opposed to one from `mh.save`."""
+    return {"model", "schema"} <= state.keys()
 
 
-def table_widths(checkpoint: Checkpoint) -> dict[str, int]:
-    """The groups that hold tables, and the weights per ID that scoring takes from each."""
-    if checkpoint.state["model"] == "linear":
-        return {"table": 1}
-    learner = checkpoint.state["learner"]
+def unpickle_model(state: Mapping[str, Any], groups: Groups, version: int) -> SavedModel:
+    return SavedModel.migrated(state, SpooledParts(groups), version)
+
+
+def _saved_schema(schema: Schema) -> dict[str, Any]:
+    columns = [
+        {
+            "name": column.name,
+            "role": column.role,
+            "separator": column.separator,
+            "bits": column.bits,
+            "date_order": column.date_order,
+        }
+        for column in schema.columns
+    ]
+    layout = schema.layout
     return {
-        group: 1 if group == "table" else learner["shape"]["dim"] for group in learner["tables"]
+        "label": schema.label,
+        "weight": schema.weight,
+        "loss": schema.loss,
+        "classes": schema.classes,
+        "columns": columns,
+        "crosses": schema.crosses,
+        "layout": {"format": layout.format, "names": layout.names, "header": layout.header},
     }
 
 
-def serving_weights(part: Mapping[str, Array], dense: Mapping[str, Array]) -> Array:
-    """The linear model's lanes fold into one weight."""
-    return fold(part["weight"], dense["blend"])[:, None] if "blend" in dense else part["weight"]
-
-
-def serving_tables(
-    checkpoint: Checkpoint,
-    dense: Mapping[str, Array],
-    dtype: DTypeLike = "float32",
-    *,
-    drop_zeros: bool = False,
-) -> dict[str, ServingTable]:
-    """An export's tables are mapped as they are. Others are built, without their state."""
-    widths = table_widths(checkpoint)
-    if is_export(checkpoint):
-        return {group: ServingTable(*checkpoint.parts(group, mapped=True)) for group in widths}
-
-    def parts(group: str) -> Iterator[dict[str, Array]]:
-        for part in checkpoint.parts(group):
-            if "weight" in part:
-                weight = serving_weights(part, dense).astype(dtype)
-                kept = weight.any(1) if drop_zeros else slice(None)
-                yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}
-
-    return {group: ServingTable.build(parts(group), widths[group], dtype) for group in widths}
+def _restored_schema(saved: Mapping[str, Any]) -> Schema:
+    columns = tuple(
+        Column(each["name"], each["role"], each["separator"], each["bits"], each["date_order"])
+        for each in saved["columns"]
+    )
+    layout = saved["layout"]
+    return Schema(
+        label=saved["label"],
+        weight=saved["weight"],
+        loss=saved["loss"],
+        classes=saved["classes"] and tuple(saved["classes"]),
+        columns=columns,
+        crosses=tuple(map(tuple, saved["crosses"])),
+        layout=Layout(layout["format"], tuple(layout["names"]), layout["header"]),
+    )

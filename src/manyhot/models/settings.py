@@ -1,34 +1,68 @@
-"""The settings that a model keeps, and that `--from` carries over."""
+"""The options that a model keeps, and that `--from` carries over."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
 
 from manyhot.errors import InputError
+from manyhot.options import check_ranges, flag_of, option
 from manyhot.table.entry import Entry
 
-DEEP_ONLY = ("dim", "hashed_weights", "history", "item")
-_TABLES_ONLY = ("entry", "max_rows", "forget_after")
+DEFAULT_DIM = 8
 _MAX_DIM = 256
+_MAX_L1 = 1e30
+_BOUNDS_OF_TABLES = ("entry", "max_rows", "forget_after")
+
+_model_option = partial(option, panel="Model")
 
 
-@dataclass(frozen=True)
-class Settings:
-    l1: float = 0.0
-    entry: str | None = None
-    max_rows: int | None = None
-    seed: int = 0
-    forget_after: int | None = None  # rows; 0 is never
-    dim: int | None = None
-    hashed_weights: int | None = None
-    history: str | None = None  # the columns of din's attention
-    item: str | None = None
+@dataclass(kw_only=True, eq=False)
+class SettingOptions:
+    """The settings as a user gives them. One left at None is the saved model's, or the default."""
+
+    l1: float | None = _model_option(
+        "Hold a weight at zero until its gradients sum to X.", "X", shown_default="0"
+    )
+    entry: Entry | str | None = _model_option(
+        "When an ID earns a weight: count_filter_entry:2, probability_entry:0.1.",
+        "RULE",
+        shown_default="none",
+    )
+    max_rows: int | None = _model_option("Keep at most N IDs, dropping the coldest.", "N", least=1)
+    seed: int | None = _model_option("Seeds every random choice.", "N", shown_default="0")
+    forget_after: int | None = option(
+        "Drop IDs that the last N rows lack.", "N", panel="Long runs", least=0
+    )
+    dim: int | None = _model_option(
+        "The width of a deep model's embeddings.", "N", shown_default=str(DEFAULT_DIM)
+    )
+    hashed_weights: int | None = _model_option(
+        "Give a deep model N shared weights, not tables.", "N"
+    )
+    history: str | None = _model_option(
+        "The list that din attends over.", "COLUMN", shown_default="found"
+    )
+    item: str | None = _model_option(
+        "The candidate that din matches.", "COLUMN", shown_default="found"
+    )
+
+
+SETTING_NAMES = tuple(declared.name for declared in fields(SettingOptions))
+
+
+@dataclass(kw_only=True)
+class Settings(SettingOptions):
+    """The settings that hold for a model, checked."""
+
+    l1: float
+    entry: str | None
+    seed: int
 
     def __post_init__(self) -> None:
-        if not 0 <= self.l1 <= 1e30:
+        check_ranges(SettingOptions(**self.to_saved()))
+        if not 0 <= self.l1 <= _MAX_L1:
             raise InputError(f"--l1 must be a finite number of at least 0, not {self.l1}")
-        if self.max_rows is not None and self.max_rows < 1:
-            raise InputError(f"--max-rows must be at least 1, not {self.max_rows}")
-        if self.forget_after is not None and self.forget_after < 0:
-            raise InputError(f"--forget-after must be at least 0, not {self.forget_after}")
         if self.dim is not None and not 1 <= self.dim <= _MAX_DIM:
             raise InputError(f"--dim must be from 1 to {_MAX_DIM}, not {self.dim}")
         try:
@@ -36,18 +70,35 @@ class Settings:
         except ValueError as error:
             raise InputError(f"--entry {error}") from None
         if self.hashed_weights is not None:
-            if not (least := 2 * (self.dim or 8)) <= self.hashed_weights < 2**32:
-                raise InputError(
-                    f"--hashed-weights must be from {least} to 2**32 - 1, not {self.hashed_weights}"
-                )
-            for name in _TABLES_ONLY:
-                if getattr(self, name) not in (None, 0, "none"):
-                    raise InputError(f"{option(name)} bounds a table; --hashed-weights has none")
+            self._check_hashed_weights(self.hashed_weights)
+
+    @staticmethod
+    def of(given: SettingOptions, saved: "Settings | None" = None) -> "Settings":
+        """Those that were given, over those of a saved model or the defaults."""
+        values: dict[str, Any] = saved.to_saved() if saved else {"l1": 0.0, "seed": 0}
+        for name in SETTING_NAMES:
+            if (value := getattr(given, name)) is not None:
+                values[name] = str(value) if isinstance(value, Entry) else value
+        return Settings.from_saved(values)
+
+    @staticmethod
+    def from_saved(saved: Mapping[str, Any]) -> "Settings":
+        return Settings(**{name: saved.get(name) for name in SETTING_NAMES})  # type: ignore[arg-type]
+
+    def to_saved(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTING_NAMES}
+
+    @property
+    def unsigned_seed(self) -> int:
+        return self.seed % 2**64
 
     def entry_rule(self) -> Entry | None:
         return None if self.entry in (None, "none") else Entry.parse(str(self.entry))
 
-
-def option(name: str) -> str:
-    """A setting as the command line spells it."""
-    return "--" + name.replace("_", "-")
+    def _check_hashed_weights(self, count: int) -> None:
+        least = 2 * (self.dim or DEFAULT_DIM)
+        if not least <= count < 2**32:
+            raise InputError(f"--hashed-weights must be from {least} to 2**32 - 1, not {count}")
+        for name in _BOUNDS_OF_TABLES:
+            if getattr(self, name) not in (None, 0, "none"):
+                raise InputError(f"{flag_of(name)} bounds a table; --hashed-weights has none")

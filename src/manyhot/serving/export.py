@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from manyhot.checkpoint.store import check_destination, write_checkpoint
+from manyhot.checkpoint.store import check_destination
 from manyhot.errors import InputError
-from manyhot.models.saved import is_export, open_model, serving_tables
+from manyhot.models.saved import open_model
+from manyhot.models.scoring import ScoringModel
 
 
 def export(
@@ -18,22 +19,17 @@ def export(
         raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
     check_destination(out, replace=overwrite)
     dtype = "float16" if float16 else "float32"
-    with open_model(directory) as (checkpoint, _), np.errstate(over="ignore"):
-        if is_export(checkpoint):
+    with open_model(directory) as saved, np.errstate(over="ignore"):
+        if saved.state.export:
             raise InputError(f"{directory} is an export already; name the model that it came from")
-        (dense,) = checkpoint.parts("dense")
-        tables = serving_tables(checkpoint, dense, dtype, drop_zeros=True)
-    if not all(np.isfinite(table.rows).all() for table in tables.values()):
+        model = ScoringModel.of(saved, dtype, drop_zeros=True)
+    if not all(np.isfinite(table.rows).all() for table in model.tables.values()):
         raise InputError(f"{directory} has weights too large for {dtype}")
-    dense.pop("blend_system", None)
-    groups = {"dense": [dense]} | {group: [table.arrays()] for group, table in tables.items()}
-    state = {
-        name: checkpoint.state[name] for name in ("model", "schema", "rows", "learner", "curve")
-    }
-    write_checkpoint(out, state | {"export": dtype}, groups, replace=overwrite)
+    packed = model.as_export(dtype)
+    packed.write(out, overwrite=overwrite)
     return {
-        "model": state["model"],
+        "model": model.state.kind,
         "dtype": dtype,
-        "ids": sum(map(len, tables.values())),
-        "bytes": sum(array.nbytes for (part,) in groups.values() for array in part.values()),
+        "ids": sum(map(len, model.tables.values())),
+        "bytes": sum(array.nbytes for (part,) in packed.groups.values() for array in part.values()),
     }

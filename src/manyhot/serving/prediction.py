@@ -8,10 +8,9 @@ import numpy as np
 
 from manyhot.data.log import Log
 from manyhot.errors import InputError
-from manyhot.models.metrics import probabilities
-from manyhot.progress import Progress, Report, ignore_progress
+from manyhot.models.scoring import ScoringModel
+from manyhot.progress import OnProgress, Progress, ignore_progress
 from manyhot.serving.csv_output import PredictionWriter
-from manyhot.serving.predictor import Predictor
 
 
 def predict(
@@ -19,18 +18,20 @@ def predict(
     log: Log,
     out: IO[bytes],
     keep: Sequence[str] = (),
-    report: Report = ignore_progress,
+    on_progress: OnProgress = ignore_progress,
 ) -> None:
     """Write CSV, one row for each row of the log: the columns in `keep`, then the prediction."""
-    model = Predictor.load(directory)
-    regression = model.schema.loss == "squared"
-    heading = "prediction" if regression else "probability"
+    model = ScoringModel.load(directory)
+    heading = model.loss.heading
     if heading in keep:
         raise InputError(f"--keep {heading} would give the output two columns of that name")
-    writer, rows = PredictionWriter(out, keep, heading), 0
-    for cells, batch in log.read(model.schema, labelled=False, keep=keep):
-        outputs = model.scorer.logits(batch)
-        writer.write(cells, outputs if regression else probabilities(outputs).astype(np.float32))
+    writer = PredictionWriter(out, keep, heading)
+    # A probability has no more digits than its weights. A number may have a large offset.
+    precision = np.float32 if model.loss.has_classes else np.float64
+    rows = 0
+    for cells, batch in log.read(model.schema, keep=keep):
+        predictions = model.loss.link(model.scorer.outputs(batch))
+        writer.write(cells, predictions.astype(precision))
         rows += len(cells)
-        report(Progress("Predicting", rows, log.share_read(cells)))
+        on_progress(Progress("Predicting", rows, log.share_read(cells)))
     writer.finish()

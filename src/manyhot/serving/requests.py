@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.data.batch import Batch
-from manyhot.data.cells import LIST_SEPARATOR, cells_of, excerpt, number_room
+from manyhot.data.cells import cells_of, excerpt, number_room
 from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder, feature_plan
 from manyhot.data.features.schema import Schema
 from manyhot.data.features.times import ORDERS
@@ -17,13 +17,13 @@ from manyhot.data.kernels.requests import request_features
 from manyhot.data.kernels.times import MAX_PARTS
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import find_columns
+from manyhot.data.spelling import COLLECTIONS, cell_text, float_text
 from manyhot.errors import InputError
 
 Row = Mapping[Any, Any]
 _SOURCE = "the request"
 _QUICK_CELLS, _QUICK_BYTES, _QUICK_FEATURES = 1 << 16, 1 << 20, 1 << 17
 _CELLS_PER_BLOCK = 1 << 18
-_COLLECTIONS = (list, tuple, set, np.ndarray, Mapping)
 
 
 class Workspace(threading.local):
@@ -74,7 +74,7 @@ class RequestReader:
         return fits and request_features(id(held), len(held), *self.workspace.arguments)
 
     def read(self, rows: Sequence[Row]) -> Iterator[Batch]:
-        encoder, names = Encoder(self._schema, labelled=False), self._schema.names
+        encoder, names = Encoder(self._schema), self._schema.names
         step = max(_CELLS_PER_BLOCK // len(names), 1)
         for start in range(0, len(rows), step):
             numbered = enumerate(rows[start : start + step], start + 1)
@@ -93,34 +93,13 @@ class RequestReader:
         places = find_columns([*present] or names, keys, source)
         picked = [values[places[name]] if name in places else None for name in names]
         for column, value in zip(self._schema.columns, picked, strict=True):
-            if isinstance(value, _COLLECTIONS) and not column.holds_many:
+            if isinstance(value, COLLECTIONS) and not column.holds_many:
                 name = excerpt(column.name)
                 raise InputError(f"{source}: {name} holds many values, but the model reads one")
         return picked
 
 
-def cell_text(value: Any) -> str:
-    """The value as a CSV file would hold it."""
-    if isinstance(value, float | np.floating):
-        return _float_text(value)
-    if isinstance(value, Mapping):
-        return " ".join(f"{name}:{amount}" for name, amount in value.items())
-    if isinstance(value, _COLLECTIONS):
-        return LIST_SEPARATOR.join(map(cell_text, value))
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, str):
-        return str.__str__(value)
-    return "" if value is None or str(value) in ("<NA>", "NaT") else str(value)
-
-
 def _one_value(value: Any) -> str | None:
     if type(value) is float:
-        return _float_text(value)
-    return None if isinstance(value, _COLLECTIONS) else cell_text(value)
-
-
-def _float_text(value: Any) -> str:
-    if value.is_integer() and abs(value) < 2.0**63:
-        return str(int(value))
-    return str(value) if value == value else ""
+        return float_text(value)
+    return None if isinstance(value, COLLECTIONS) else cell_text(value)

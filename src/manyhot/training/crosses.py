@@ -1,19 +1,28 @@
 """Find the pairs of columns whose combinations predict what the columns alone do not."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from dataclasses import replace
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.data.features.declared import declared_crosses
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.examples import cross_gain, cross_ids, first_features
-from manyhot.models.linear.learner import Learner
-from manyhot.models.metrics import metrics_for, probabilities
+from manyhot.models.learner import Pass, Setup
+from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.losses import LOSSES
 from manyhot.models.settings import Settings
+from manyhot.progress import Progress
+from manyhot.training.job import Job
+from manyhot.training.start import StartingModel
 
 MAX_CROSSES = 16
+_ROWS_PER_SAMPLED = 16
+_MIN_SAMPLE_ROWS = 65_536
+_MAX_SAMPLE_ROWS = 500_000
 _MAX_COLUMNS = 48
 _MAX_MISSES = 5
 _LEAST_GAIN = 3e-4
@@ -23,8 +32,39 @@ _SINGLE_VALUED = ("id", "integer", "amount", "time")
 Pair = tuple[int, int]
 
 
-def with_crosses(batch: Batch, schema: Schema, pairs: Sequence[Pair]) -> Batch:
-    """The batch as it would have been read, had `schema` ended with these crosses."""
+def search_crosses(
+    job: Job,
+    start: StartingModel,
+    schema: Schema,
+    training: Callable[[int], Batch],
+    valid: Callable[[int], Batch],
+    training_rows: int,
+) -> Schema:
+    """The schema with the crosses that help. The search takes samples, which grow with the log."""
+    rows = min(max(training_rows // _ROWS_PER_SAMPLED, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
+    sample = training(rows)
+    trials = itertools.count(1)
+
+    def tick() -> None:
+        job.on_progress(Progress("Trying crosses", next(trials) * len(sample)))
+
+    pairs = _find_pairs(schema, sample, valid(rows), start.settings, tick)
+    # Hosts of different makes may round differently.
+    return _crossed(schema, job.ranks.gather("the crosses", pairs)[0])
+
+
+def without_searched_crosses(schema: Schema, job: Job, start: StartingModel) -> Schema:
+    """An unfinished model's schema as it was before the search."""
+    if start.earlier:
+        return schema
+    named = declared_crosses(job.options, schema.names, job.log.name)
+    return replace(schema, crosses=schema.crosses[: len(named)])
+
+
+def with_crosses(batch: Batch, schema: Schema, wider: Schema) -> Batch:
+    """A batch of `schema` as it would have been read by `wider`, which ends with more pairs."""
+    added = wider.crosses[len(schema.crosses) :]
+    pairs = [(schema.names.index(first), schema.names.index(second)) for first, second in added]
     if not pairs:
         return batch
     firsts = _first_ids(batch, schema)
@@ -39,20 +79,26 @@ def with_crosses(batch: Batch, schema: Schema, pairs: Sequence[Pair]) -> Batch:
     return Batch(offsets, fields, ids, values, batch.labels, batch.weights)
 
 
-def find_crosses(
+def _crossed(schema: Schema, pairs: Sequence[Pair]) -> Schema:
+    added = [(schema.names[first], schema.names[second]) for first, second in pairs]
+    return replace(schema, crosses=(*schema.crosses, *added))
+
+
+def _find_pairs(
     schema: Schema, sample: Batch, valid: Batch, settings: Settings, tick: Callable[[], None]
 ) -> list[Pair]:
     """Try the most promising pairs in turn, with the linear model.
 
     One stays if it lowers the loss on `valid`, and also the progressive loss on `sample`.
     """
-    settings = Settings(settings.l1, settings.entry, seed=settings.seed)
+    plain = Settings(l1=settings.l1, entry=settings.entry, seed=settings.seed)
 
     def trial(pairs: list[Pair]) -> tuple[Array, Array]:
-        learner = Learner(settings, squared=schema.loss == "squared")
-        learned = learner.learn([with_crosses(sample, schema, pairs)])
+        wider = _crossed(schema, pairs)
+        learner = LinearLearner(Setup(wider, plain))
+        learned = learner.learn([with_crosses(sample, schema, wider)], Pass())
         outputs = np.concatenate([outputs for _, outputs in learned])
-        checks = (outputs, sample), (learner.logits(with_crosses(valid, schema, pairs)), valid)
+        checks = (outputs, sample), (learner.outputs(with_crosses(valid, schema, wider)), valid)
         tick()
         return outputs, np.array([_loss(schema, *check) for check in checks])
 
@@ -73,12 +119,11 @@ def find_crosses(
 def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
     """Ranked by what one Newton step for each combination gains, leaving each row out in turn."""
     weights = sample.weights / sample.weights.mean()
-    if schema.loss == "squared":
-        errors = outputs - sample.labels
-        slopes, curvatures = weights * errors / (errors.std() or 1), weights
-    else:
-        chances = probabilities(outputs)
-        slopes, curvatures = weights * (chances - sample.labels), weights * chances * (1 - chances)
+    loss = LOSSES[schema.loss]
+    slopes, curvatures = loss.derivatives(outputs, sample.labels)
+    if not loss.has_classes:
+        slopes = slopes / (slopes.std() or 1)  # The ridge must not depend on the labels' unit.
+    slopes, curvatures = weights * slopes, weights * curvatures
     terms = np.stack([slopes, curvatures], 1).astype(np.float32)
     sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
 
@@ -91,7 +136,7 @@ def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
     fields = sorted(sorted(single, key=lambda field: -alone[field])[:_MAX_COLUMNS])
     gains = {
         (a, b): gain(firsts[a], firsts[b]) - max(alone[a], alone[b], 0)
-        for a, b in combinations(fields, 2)
+        for a, b in itertools.combinations(fields, 2)
         if (schema.names[a], schema.names[b]) not in schema.crosses
     }
     return sorted((pair for pair in gains if gains[pair] > 0), key=lambda pair: -gains[pair])
@@ -110,6 +155,4 @@ def _cross(left: Array, right: Array) -> Array:
 
 
 def _loss(schema: Schema, outputs: Array, batch: Batch) -> float:
-    metrics = metrics_for(schema.loss)
-    metrics.add(outputs, batch.labels, batch.weights)
-    return metrics.loss or 0.0
+    return float(np.average(LOSSES[schema.loss].value(outputs, batch.labels), 0, batch.weights))

@@ -1,60 +1,72 @@
 """The losses of a training as it goes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.models.metrics import Metrics, SquaredMetrics, row_losses
+from manyhot.models.losses.loss import Loss
+from manyhot.models.metrics import Metrics
 
 MAX_POINTS = 200
 _FIRST_WINDOW = 256
+_WINDOWS_PER_DOUBLING = 8
 
 
-@dataclass
 class Curve:
-    """`progressive` covers the first pass, in which each row is scored before it is learned.
+    """The learning curve, and the metrics of the first pass, which scores a row and then learns it.
 
     A point has the rows learned so far, the training loss since the point before, and perhaps
     the validation loss.
     """
 
-    progressive: Metrics | SquaredMetrics
-    points: list[dict[str, Any]]
-    rows: int = 0
-    loss: float = 0.0
-    weight: float = 0.0
+    def __init__(self, loss: Loss, points: list[dict[str, Any]]) -> None:
+        self.progressive = Metrics(loss)
+        self.points = points
+        self._loss = loss
+        # Since the last point.
+        self._rows = 0
+        self._loss_sum = 0.0
+        self._weight = 0.0
 
-    def add(self, outputs: Array, labels: Array, weights: Array, *, fresh: bool) -> None:
+    def add(self, outputs: Array, labels: Array, weights: Array, *, first_pass: bool) -> None:
         """Adds a point whenever the rows have grown by an eighth."""
-        if fresh:
+        if first_pass:
             self.progressive.add(outputs, labels, weights)
-        if isinstance(self.progressive, SquaredMetrics):
-            losses = row_losses("squared", outputs, labels)
-        else:
-            # Single precision will do for a plot, and is several times as quick.
-            losses = row_losses("logistic", outputs.astype(np.float32), labels)
-        losses = losses * weights
+        losses = self._loss.value(outputs, labels) * weights
         while len(losses):
-            window = max(self._marked() // 8, _FIRST_WINDOW)
-            count = min(window - self.rows, len(losses))
-            self.rows += count
-            self.loss += float(losses[:count].sum())
-            self.weight += float(weights[:count].sum())
-            losses, weights = losses[count:], weights[count:]
-            if self.rows == window:
+            window = max(self._marked_rows() // _WINDOWS_PER_DOUBLING, _FIRST_WINDOW)
+            count = min(window - self._rows, len(losses))
+            self._rows += count
+            self._loss_sum += float(losses[:count].sum())
+            self._weight += float(weights[:count].sum())
+            losses = losses[count:]
+            weights = weights[count:]
+            if self._rows == window:
                 self.mark()
 
     def mark(self, valid: float | None = None) -> None:
-        if self.rows:
-            train = float(f"{self.loss / self.weight:.6g}")
-            self.points.append({"rows": self._marked() + self.rows, "train": train, "valid": None})
-            self.rows, self.loss, self.weight = 0, 0.0, 0.0
+        if self._rows:
+            rows = self._marked_rows() + self._rows
+            train = float(f"{self._loss_sum / self._weight:.6g}")
+            self.points.append({"rows": rows, "train": train, "valid": None})
+            self._rows = 0
+            self._loss_sum = self._weight = 0.0
         if valid is not None:
             self.points[-1] = self.points[-1] | {"valid": valid}
         if len(self.points) > MAX_POINTS:
             del self.points[1:-1:2]
 
-    def _marked(self) -> int:
+    def to_saved(self) -> dict[str, Array]:
+        """All but the points, which belong to the model."""
+        window = np.array([self._rows, self._loss_sum, self._weight])
+        return self.progressive.to_saved() | {"window": window}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.progressive.restore(saved)
+        rows, self._loss_sum, self._weight = saved["window"].tolist()
+        self._rows = int(rows)
+
+    def _marked_rows(self) -> int:
         return int(self.points[-1]["rows"]) if self.points else 0

@@ -1,130 +1,206 @@
-"""Train a model from a log, in memory or into a folder."""
+"""Train a model on a log: settle the columns, choose the order of rows, learn, validate, save."""
 
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from manyhot.checkpoint.store import check_destination
-from manyhot.data.log import Log
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
-from manyhot.models.model import Model, load_trained
-from manyhot.progress import Progress, Report, ignore_progress
-from manyhot.training.options import Training
+from manyhot.models.model import Model
+from manyhot.progress import Progress
+from manyhot.training.crosses import search_crosses, without_searched_crosses
+from manyhot.training.curve import Curve
+from manyhot.training.job import Job
+from manyhot.training.options import SaveOptions
+from manyhot.training.plan import Order, Plan, make_plan
+from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
 from manyhot.training.resume import Checkpoints
-from manyhot.training.rows import Feed, Split
-from manyhot.training.start import Origin
-from manyhot.training.trainer import REFIT, STREAM, Run, RunState
+from manyhot.training.rows.cached import CachedRows, cache_rows
+from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
+from manyhot.training.start import StartingModel
+from manyhot.training.stopping import EarlyStopping, most_passes
+from manyhot.training.summary import summarise
+from manyhot.training.trainer import Trainer
 
-__all__ = ["Model", "Training", "fit", "load_trained", "train"]
+_PASSES_WITHOUT_VALIDATION = 5
+# Up to this share of held-out rows, learning just those on top does as well as starting anew.
+_MOST_TO_TOP_UP = 0.1
 
 
-def train(
-    log: Log,
-    out: Path,
-    training: Training,
-    *,
-    overwrite: bool = False,
-    report: Report = ignore_progress,
-    checkpoint_every: int | None = None,
-    resume: bool = False,
-) -> dict[str, Any]:
+class _SortedByLabelError(Exception):
+    """The rows must be learned again, shuffled."""
+
+
+def fit_and_save(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
     """`fit`, and save the model in `out`. Returns the summary."""
     started = time.perf_counter()
-    start = training.start_from
-    replace = overwrite or (
-        start is not None and start.exists() and out.exists() and out.samefile(start)
-    )
-    logs = [log] if training.valid is None else [log, training.valid]
-    if training.ranks.size > 1 and any(log.is_stream for log in logs):
-        raise InputError("several ranks cannot share a stream; name files")
-    checkpoints = Checkpoints(log, out, training, checkpoint_every, resume=resume)
-    if (summary := checkpoints.finished(overwrite=replace)) is not None:
+    start = job.options.start_from
+    goes_on_in_place = start is not None and start.exists() and out.exists() and out.samefile(start)
+    overwrite = saving.overwrite or goes_on_in_place
+    checkpoints = Checkpoints.open(job, out, saving)
+    if (summary := checkpoints.finished_summary(overwrite=overwrite)) is not None:
         return summary | {"already_finished": True}
-    check_destination(out, replace=replace)
-    checkpoints.check(overwrite=overwrite)
+    check_destination(out, replace=overwrite)
+    checkpoints.check()
 
-    model, summary = fit(log, training, report, checkpoints=checkpoints)
-    report(Progress("Saving", summary["rows"]))
-    run = {"command": checkpoints.command, "summary": summary}
-    nonzero_weights = model.save(out, overwrite=replace, run=run)
+    model, summary = fit(job, checkpoints=checkpoints)
+
+    job.on_progress(Progress("Saving", summary["rows"]))
+    nonzero_weights = model.save(out, overwrite=overwrite, finished=checkpoints.finished(summary))
     checkpoints.delete()
     return summary | {"nonzero_weights": nonzero_weights, "seconds": time.perf_counter() - started}
 
 
 def fit(
-    log: Log,
-    training: Training,
-    report: Report = ignore_progress,
-    start: Model | None = None,
-    *,
-    checkpoints: Checkpoints | None = None,
+    job: Job, in_memory: Model | None = None, *, checkpoints: Checkpoints | None = None
 ) -> tuple[Model, dict[str, Any]]:
-    """Train in memory. `start` is used up: go on with the model that is returned.
+    """Train in memory. The model `in_memory` is used up: go on with the one that is returned."""
+    start = StartingModel(job, in_memory)
+    resumed = checkpoints.load(start) if checkpoints else None
+    if resumed:
+        schema = without_searched_crosses(resumed.model.schema, job, start)
+    else:
+        schema = start.settle_columns()
+    plan = make_plan(job, start, resumed.position if resumed else None)
+    trainer = Trainer(job.on_progress, checkpoints.saving if checkpoints else None)
+    learning = _Learning(job, start, schema, trainer, resumed)
+    del resumed
 
-    The summary's losses are progressive: in the first pass, each row is scored and then learned.
-    """
-    origin = Origin(log, training, start)
-    saving = {"save": checkpoints.save, "save_every": checkpoints.every} if checkpoints else {}
-    run = Run(origin, training, report, overlap=log.threads > 1, **saving)  # type: ignore[arg-type]
-    resumed = checkpoints.load() if checkpoints else None
-    feed, split, alone = Feed(log, training, origin), None, training.ranks.size == 1
+    outcome = None
+    try:
+        outcome = learning.learn(plan)
+    except _SortedByLabelError:
+        plan = replace(plan, order=Order.SHUFFLED, streams=False)
+    # Outside the handler, whose traceback would keep the ruined model in memory.
+    state, counts, cached = outcome or learning.learn(plan)
 
-    validates = training.valid is not None or training.hold_out_for(origin.kind) is not None
-    one_pass = not validates and training.epochs in (None, 1)
-    shuffle = training.shuffle
-    if shuffle is None and (
-        training.partial or not one_pass or origin.kind != "linear" or origin.in_memory
-    ):
-        shuffle = not training.partial
-    # Ranks must know how many rows each has, so they never learn straight from the log.
-    if alone and one_pass and not shuffle and (resumed is None or resumed.place.stage == STREAM):
-        run.stream(feed, resumed)
-        feed.check_both_labels()
-        if shuffle is None and feed.order.is_grouped and not log.is_stream:
-            del run.state  # Two tables at once would double the peak memory.
-            shuffle, resumed, feed = True, None, Feed(log, training, origin)
-    elif shuffle is None:
-        shuffle = True
-    if shuffle or not one_pass or not alone:
-        split = Split(feed, training, origin, report, shuffle=bool(shuffle))
-    if feed.order.is_sorted and not shuffle and not training.partial:
-        raise InputError(
-            f"the rows of {log.name} are sorted or grouped by label, which would ruin the model; "
-            "pass --shuffle, which goes through temporary files"
-        )
-    if split is not None:
-        crosses = origin.kind != "linear" if training.auto_cross is None else training.auto_cross
-        if crosses and origin.is_new and split.valid_rows:
-            split.add_crosses()
-        run.search(split, resumed)
-
-    model = run.state.model
+    model = state.model
     model.learner.finish()
-    model.rows, model.curve = origin.rows + feed.rows, run.state.curve.points
-    return model, _summary(run.state, feed, split, shuffled=bool(shuffle))
+    model.rows = start.rows + counts.rows
+    model.curve = state.curve.points
+    return model, summarise(job, state, counts, cached)
 
 
-def _summary(state: RunState, feed: Feed, split: Split | None, *, shuffled: bool) -> dict[str, Any]:
-    model, place, valid = state.model, state.place, None
-    if split is not None and split.valid_rows:
-        refit = None if not place.done else "anew" if place.stage == REFIT else "on top"
-        valid = {"rows": split.valid_rows, "hold_out": split.hold_out, "refit": refit}
-    return {
-        "model": model.kind,
-        "rows": feed.rows,
-        "skipped_rows": feed.skipped,
-        "thinned_rows": feed.rows - feed.skipped - feed.kept,
-        "total_rows": model.rows,
-        **state.curve.progressive.summary(),
-        "epochs": 1 if split is None else place.best_at // split.training_rows,
-        "valid": valid and valid | place.best_metrics,
-        **model.learner.sizes(),
-        "ranks": model.learner.ranks.size,
-        "shuffled": shuffled,
-        "grouped_by_label": feed.order.is_grouped and not shuffled,
-        "label": model.schema.label,
-        "weight": model.schema.weight,
-        "settings": vars(model.learner.settings),
-        "columns": model.schema.describe(),
-        "unused_columns": feed.log.unread_columns,
-    }
+@dataclass
+class _Learning:
+    """The two ways to learn a log. `resumed` serves the first attempt only."""
+
+    job: Job
+    start: StartingModel
+    schema: Schema
+    trainer: Trainer
+    resumed: TrainingState | None
+
+    def learn(self, plan: Plan) -> tuple[TrainingState, RowCounts, CachedRows | None]:
+        if plan.streams:
+            return *self._stream(plan), None
+        cached = cache_rows(self.job, self.start, self.schema, plan)
+        self._check_labels(cached.counts, plan)
+        if not len(cached.everything):
+            raise InputError(f"--negative-rate left no row of {self.job.log.name} to learn from")
+        if self.resumed:
+            cached = cached.crossed(self.resumed.model.schema)
+        elif plan.searches_crosses and cached.valid:
+            samples = cached.training.sample, cached.valid.sample
+            crossed = search_crosses(
+                self.job, self.start, self.schema, *samples, len(cached.training)
+            )
+            cached = cached.crossed(crossed)
+        return self._search_and_refit(cached, plan), cached.counts, cached
+
+    def _stream(self, plan: Plan) -> tuple[TrainingState, RowCounts]:
+        """One pass, straight from the log."""
+        job = self.job
+        rows = TrainingRows(job.log, self.schema, self.start, job.options.negative_rate)
+        stream = RowStream(rows.batches())
+
+        def sample(count: int) -> Batch:
+            if stream.sample(1, 1) is None:
+                rows.counts(job.ranks)  # This says why there is no row.
+            return first_rows(stream, count)
+
+        state = self._take_resumed() or _begin(self.start.model(self.schema, sample), STREAM, plan)
+        self.trainer.stream(state, stream, lambda: rows.share_read)
+        state.curve.mark()
+        counts = rows.counts(job.ranks)
+        self._check_labels(counts, plan)
+        return state, counts
+
+    def _search_and_refit(self, cached: CachedRows, plan: Plan) -> TrainingState:
+        """Make passes until validation stops improving, and then take in the held-out rows too."""
+        training, everything = cached.training, cached.everything
+        refits = self.job.options.refit and cached.held_out > 0
+        anew = refits and cached.held_out > _MOST_TO_TOP_UP * len(everything)
+
+        def fresh_model(*, again: bool) -> Model:
+            return self.start.model(training.schema, training.sample, again=again)
+
+        state = self._take_resumed() or _begin(fresh_model(again=anew), SEARCH, plan)
+        position = state.position
+        if position.stage == SEARCH:
+            self._search(state, cached, plan, keep_best=not anew)
+            if anew or position.best_at < position.done:
+                setup = state.model.learner.setup
+                del state.model  # Two tables at once would double the peak memory.
+                best = state.best
+                state.model = Model.restore(best, setup) if best else fresh_model(again=False)
+            state.best = None
+            position.stage = REFIT if anew else TOP_UP
+            position.done = 0
+        if anew:
+            best_passes = position.best_at // len(training)
+            self.trainer.make_passes(state, everything, best_passes * len(everything))
+        elif refits:
+            assert cached.valid is not None
+            self.trainer.make_passes(state, cached.valid, len(cached.valid))
+        return state
+
+    def _search(
+        self, state: TrainingState, cached: CachedRows, plan: Plan, *, keep_best: bool
+    ) -> None:
+        pass_rows = len(cached.training)
+        if self.job.options.epochs is not None:
+            passes = self.job.options.epochs
+        elif cached.valid:
+            passes = most_passes(pass_rows)
+        else:
+            passes = _PASSES_WITHOUT_VALIDATION if plan.hold_out else 1
+        limit = passes * pass_rows
+        stopping = None
+        if cached.valid:
+            stopping = EarlyStopping(cached.valid, pass_rows, limit, state, keep_best=keep_best)
+        self.trainer.make_passes(state, cached.training, limit, stopping)
+        state.curve.mark()
+        state.position.best_at = state.position.best_at or state.position.done
+
+    def _check_labels(self, counts: RowCounts, plan: Plan) -> None:
+        job, name = self.job, self.job.log.name
+        if job.partial:
+            return
+        # A short log of one label may follow earlier training; a long one is half a sorted log.
+        if 0 in counts.by_class and (not self.start.rows or counts.is_sorted):
+            thinned = " that --negative-rate kept" if job.options.negative_rate < 1 else ""
+            raise InputError(
+                f"every row of {name}{thinned} has the same label in {self.schema.label!r}; "
+                "a model needs rows of both"
+            )
+        if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_grouped:
+            raise _SortedByLabelError
+        if plan.order is Order.KEPT and counts.is_sorted:
+            raise InputError(
+                f"the rows of {name} are sorted or grouped by label, which would ruin the model; "
+                "pass --shuffle, which goes through temporary files"
+            )
+
+    def _take_resumed(self) -> TrainingState | None:
+        resumed, self.resumed = self.resumed, None
+        return resumed
+
+
+def _begin(model: Model, stage: str, plan: Plan) -> TrainingState:
+    position = Position(stage, plan.order is Order.SHUFFLED, plan.hold_out)
+    return TrainingState(model, position, Curve(model.loss, list(model.curve)))

@@ -1,68 +1,94 @@
-"""What a user asks of training."""
+"""The options of training. Those of columns and of the model's settings are inherited."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from manyhot.data.features.declared import Declared
-from manyhot.data.log import Log
+from manyhot.data.options import ColumnOptions, FeatureOptions, ThreadOptions
 from manyhot.errors import InputError
-from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.training.hold_out import parse_hold_out
+from manyhot.models.kinds import DEFAULT_KIND, KINDS
+from manyhot.models.settings import SettingOptions
+from manyhot.options import check_ranges, option
 
-MODELS = ("linear", "fm", "deepfm", "dcn", "din")
+_LEAST_RATE = 1e-9
+
+_pass_option = partial(option, panel="Passes")
+_long_option = partial(option, panel="Long runs")
 
 
-@dataclass(frozen=True)
-class Training:
-    """An option left at None takes the default that suits the model and the other options.
+@dataclass(eq=False)
+class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
+    """The options that the command and the estimators share.
 
-    `settings` holds only the fields of `Settings` that were given, so saved ones carry over.
+    One left at None takes the default that suits the model and the other options.
     """
 
-    declared: Declared
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    start_from: Path | None = None
-    shuffle: bool | None = None
-    model: str | None = None
-    epochs: int | None = None
-    valid: Log | None = None
-    hold_out: str | None = None
-    refit: bool = True
-    auto_cross: bool | None = None
-    negative_rate: float = 1.0
-    sampled_at: float = 1.0
-    device: str = "cpu"
-    partial: bool = False  # The log is one batch of many: by default one pass, in its own order.
-    ranks: Ranks = field(default=SINGLE_PROCESS, repr=False)  # The processes that train together.
+    model: str | None = option(
+        f"{', '.join(KINDS)}.", "NAME", panel="Model", choices=KINDS, shown_default=DEFAULT_KIND
+    )
+    _: KW_ONLY
+    device: str = option("Train a deep model on cpu or cuda.", "NAME", default="cpu", panel="Model")
+    epochs: int | None = _pass_option(
+        "At most N passes.", "N", shown_default="1 for linear; else until validation stops", least=1
+    )
+    hold_out: str | None = _pass_option(
+        "Stop early by the loss on rows held out: random, time, time:COLUMN, group:COLUMN or none.",
+        "HOW",
+        shown_default="random, for more than one pass",
+        choices=("random", "time", "none"),
+        takes_others=True,
+    )
+    refit: bool = _pass_option("Learn the held-out rows too, in the end.", default=True)
+    shuffle: bool | None = _pass_option(
+        "Shuffle the rows.", shown_default="yes; for one linear pass, if grouped by label"
+    )
+    negative_rate: float = _long_option("Learn from this share of the negatives.", "R", default=1.0)
+    sampled_at: float = _long_option(
+        "The log holds only this share of the negatives.", "R", default=1.0
+    )
+
+
+@dataclass(kw_only=True, eq=False)
+class TrainOptions(LearningOptions, ColumnOptions):
+    """All that decides which model comes of a log, checked."""
+
+    loss: str | None = option(
+        "logistic, or squared to predict a number.", "NAME", panel="Model", shown_default="logistic"
+    )
+    start_from: Path | None = option(
+        "Go on from this model. It may also be --out.", "DIR", flag="--from"
+    )
 
     def __post_init__(self) -> None:
-        if self.model not in (None, *MODELS):
-            raise InputError(f"--model must be one of {', '.join(MODELS)}, not {self.model!r}")
-        if self.epochs is not None and self.epochs < 1:
-            raise InputError(f"--epochs must be at least 1, not {self.epochs}")
+        check_ranges(self)
+        self.check_columns()
         if self.hold_out is not None:
             parse_hold_out(self.hold_out)
-            if self.valid is not None and self.hold_out != "none":
-                raise InputError("--valid and --hold-out each choose the validation rows; give one")
-            if self.auto_cross and self.valid is None and self.hold_out == "none":
-                raise InputError("--cross auto needs validation rows; drop --hold-out none")
-        for option, rate in ("negative-rate", self.negative_rate), ("sampled-at", self.sampled_at):
-            if not 1e-9 <= rate <= 1:
-                raise InputError(f"--{option} must be above 0 and at most 1, not {rate}")
-        if self.ranks.size > 1 and self.device != "cpu":
-            raise InputError("several ranks train on the CPU only; drop --device")
+        rates = {"--negative-rate": self.negative_rate, "--sampled-at": self.sampled_at}
+        for flag, rate in rates.items():
+            if not _LEAST_RATE <= rate <= 1:
+                raise InputError(f"{flag} must be above 0 and at most 1, not {rate}")
 
-    @property
-    def kept_columns(self) -> list[str]:
-        """Those that are read for the hold-out, be they features or not."""
-        column = parse_hold_out(self.hold_out or "none")[1]
-        return [] if column is None else [column]
 
-    def hold_out_for(self, kind: str) -> str | None:
-        """Rows are held out wherever there is something for them to decide."""
-        if self.valid is not None or self.hold_out == "none":
-            return None
-        one_pass = self.epochs == 1 or (self.epochs is None and (kind == "linear" or self.partial))
-        return self.hold_out or (None if one_pass and not self.auto_cross else "random")
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """How a training treats the folder that it saves to."""
+
+    overwrite: bool = option("Replace a model that --out holds.", default=False)
+    checkpoint_every: int | None = _long_option(
+        "Save the work so far after every N rows.", "N", least=1
+    )
+    resume: bool = _long_option("Go on from this command's last checkpoint.", default=False)
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
+
+
+def parse_hold_out(text: str) -> tuple[str, str | None]:
+    """The kind of hold-out, and its column."""
+    kind, _, column = text.partition(":")
+    if text not in ("random", "time", "none") and not (kind in ("time", "group") and column):
+        raise InputError(
+            f"--hold-out must be random, time, time:COLUMN, group:COLUMN or none, not {text!r}"
+        )
+    return kind, column or None

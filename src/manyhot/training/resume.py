@@ -4,139 +4,156 @@ An earlier model in `--out` therefore stays whole until the new one is finished.
 """
 
 import contextlib
-import hashlib
-import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Shard, check_destination, read_checkpoint, write_checkpoint
-from manyhot.data.log import Log
+from manyhot.checkpoint.store import Shard, check_destination
 from manyhot.errors import InputError
-from manyhot.models.metrics import metrics_for
-from manyhot.models.model import Snapshot, restore
+from manyhot.models.learner import Setup
+from manyhot.models.model import Model
+from manyhot.models.saved import (
+    ModelState,
+    PackedModel,
+    SavedModel,
+    SpooledParts,
+    is_model,
+    open_model,
+)
+from manyhot.training.command import describe_command, model_digest, what_changed
 from manyhot.training.curve import Curve
-from manyhot.training.options import Training
-from manyhot.training.trainer import Place, RunState
+from manyhot.training.job import Job
+from manyhot.training.options import SaveOptions
+from manyhot.training.position import Position, TrainingState
+from manyhot.training.start import StartingModel
+from manyhot.training.trainer import Saving
 
 FOLDER = "checkpoint"
+_CURVE = "curve"
+_BEST = "best "  # before the name of each group of the best model
 
 
+@dataclass(frozen=True)
 class Checkpoints:
-    def __init__(
-        self, log: Log, out: Path, training: Training, every: int | None, *, resume: bool
-    ) -> None:
-        if every is not None and every < 1:
-            raise InputError(f"--checkpoint-every must be at least 1, not {every}")
-        logs = [log] if training.valid is None else [log, training.valid]
-        if resume and any(log.is_stream for log in logs):
+    """The checkpoints of one command.
+
+    Attributes:
+        start: the digest of the model in `--from`.
+    """
+
+    job: Job
+    out: Path
+    options: SaveOptions
+    command: dict[str, Any]
+    start: str | None
+
+    @staticmethod
+    def open(job: Job, out: Path, options: SaveOptions) -> "Checkpoints":
+        if options.resume and job.reads_a_stream:
             raise InputError(
                 "--resume must read the same rows again, which a stream cannot promise"
             )
-        self.every, self._resume = every, resume
-        self._out, self._folder, self._device = out, out / FOLDER, training.device
-        self._ranks = training.ranks
-        options = replace(training, valid=None, device="cpu", start_from=None)
-        files = [Path(source.path) for log in logs if not log.is_stream for source in log.sources]
+        # Reading every byte is worth its time only where a training may be resumed.
+        with_content = options.resume or options.checkpoint_every is not None
+        command = describe_command(job, with_content=with_content)
+        start_from = job.options.start_from
+        start = None if start_from is None else model_digest(start_from)
+        return Checkpoints(job, out, options, command, start)
 
-        def content() -> str | None:
-            # Reading every byte is worth its time only where a training may be resumed.
-            wanted = (every or resume) and self._ranks.rank == 0
-            return _digest([*map(_checksum, files)]) if wanted else None
+    @property
+    def saving(self) -> Saving | None:
+        every = self.options.checkpoint_every
+        return None if every is None else Saving(self.save, every)
 
-        command = {
-            "options": _digest([options, log._text, training.start_from is None, len(log.sources)]),
-            "stamps": _digest([(x.stat().st_size, x.stat().st_mtime_ns) for x in files]),
-            "content": content(),
-            "ranks": self._ranks.size,
-        }
-        self.command: dict[str, Any] = self._ranks.gather("the command", command)[0]
-        start = training.start_from
-        self._start = start and _digest(read_manifest(start)["groups"])
+    def finished(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """What the finished model keeps for `finished_summary`."""
+        return {"command": self.command, "summary": summary}
 
-    def finished(self, *, overwrite: bool) -> dict[str, Any] | None:
+    def finished_summary(self, *, overwrite: bool) -> dict[str, Any] | None:
         """The summary of this very command, if it is resumed and has run to its end before."""
-        if not self._resume or not (self._out / MANIFEST).exists():
+        state = _state_in(self.out) if self.options.resume else None
+        if state is None or state.finished is None:
             return None
-        run = read_manifest(self._out)["state"].get("run")
-        if run and (change := self._change(run["command"])) is None:
-            leftover = self._ranks.rank == 0 and self._saved_run()
-            if leftover and not self._change(leftover["command"]):
+        if (change := self._change(state.finished)) is None:
+            leftover = self._unfinished() if self.job.ranks.rank == 0 else None
+            if leftover and not self._change(leftover):
                 self.delete()
-            return dict(run["summary"])
-        if run and not overwrite:
+            return dict(state.finished["summary"])
+        if not overwrite:
             raise InputError(
-                f"{self._out} holds a finished model, and {change} changed since; "
+                f"{self.out} holds a finished model, and {change} changed since; "
                 "pass --overwrite to replace it"
             )
         return None
 
-    def check(self, *, overwrite: bool) -> None:
+    def check(self) -> None:
         """Refuse now what would be refused after hours, and protect another run's work."""
-        if self.every:
-            check_destination(self._folder, replace=bool(self._saved_run()))
-        if not (run := self._saved_run()):
+        unfinished = self._unfinished()
+        if self.saving:
+            check_destination(self._folder, replace=unfinished is not None)
+        if unfinished is None:
             return
-        if not self._resume:
-            if not overwrite:
-                raise InputError(
-                    f"{self._folder} holds an unfinished training; pass --resume to go on with it, "
-                    "or --overwrite to start again"
-                )
-        elif change := self._change(run["command"], run["start"] != self._start):
+        if not self.options.resume:
+            if self.options.overwrite:
+                return
+            raise InputError(
+                f"{self._folder} holds an unfinished training; pass --resume to go on with it, "
+                "or --overwrite to start again"
+            )
+        change = self._change(unfinished)
+        if change is None and unfinished["start"] != self.start:
+            change = "the model in --from has"
+        if change:
             raise InputError(
                 f"cannot resume from {self._folder}, since {change} changed; "
                 "to start again, pass --overwrite without --resume"
             )
 
-    def load(self) -> RunState | None:
-        if not (self._resume and (run := self._saved_run())):
+    def load(self, start: StartingModel) -> TrainingState | None:
+        unfinished = self._unfinished() if self.options.resume else None
+        if unfinished is None:
             return None
-        with read_checkpoint(self._folder, self._ranks) as checkpoint:
-            model, best = restore(checkpoint, self._device, ranks=self._ranks), None
-            metrics = metrics_for(model.schema.loss)
-            vars(metrics).update(run["metrics"], **next(checkpoint.parts("metrics")))
-            if run["best"]:
-                groups: dict[str, Iterable[Part]] = {}
-                for name, sharded in run["best_groups"].items():
-                    parts = checkpoint.parts(f"best {name}", self._ranks.rank if sharded else 0)
-                    groups[name] = Shard(parts) if sharded else parts
-                best = Snapshot(run["best"], groups)
-        return RunState(model, Place(**run["place"]), Curve(metrics, **run["curve"]), best)
+        with open_model(self._folder, self.job.ranks) as saved:
+            setup = replace(start.setup(saved.state.schema), settings=saved.state.settings)
+            best = unfinished["best"] and self._load_best(saved, unfinished["best"], setup)
+            model = Model.restore(saved, setup)
+            curve = Curve(model.loss, list(model.curve))
+            curve.restore(next(saved.source.parts(_CURVE)))
+        return TrainingState(model, Position.from_saved(unfinished["position"]), curve, best)
 
-    def save(self, state: RunState) -> None:
+    def save(self, state: TrainingState) -> None:
         """The checkpoint is also a model, which `eval` and `predict` can open."""
-        curve, best = dict(vars(state.curve)), state.best
-        metrics = vars(curve.pop("progressive"))
-        arrays = {name: x for name, x in metrics.items() if isinstance(x, np.ndarray)}
-        run = {
+        unfinished = {
             "command": self.command,
-            "start": self._start,
-            "place": asdict(state.place),
-            "curve": curve,
-            "metrics": {name: x for name, x in metrics.items() if name not in arrays},
-            "best": best and best.state,
-            "best_groups": best and {name: name in best.sharded for name in best.groups},
+            "start": self.start,
+            "position": state.position.to_saved(),
+            "best": None,
         }
-        own: dict[str, Iterable[Part]] = {"metrics": [arrays]}
-        if best:
-            own |= {f"best {name}": best.parts(name) for name in best.groups}
-            own |= {f"best {name}": Shard(best.parts(name)) for name in best.sharded}
-        with state.model.packed() as (saved, groups):
-            saved |= {"unfinished": run, "curve": state.curve.points}
-            saved["rows"] = state.model.learner.targets.rows
-            write_checkpoint(
-                self._folder, saved, {**groups, **own}, replace=True, ranks=self._ranks
+        groups: dict[str, Iterable[Part]] = {_CURVE: [state.curve.to_saved()]}
+        if state.best:
+            assert isinstance(state.best.source, SpooledParts)
+            best_groups = state.best.source.groups()
+            groups |= {_BEST + name: parts for name, parts in best_groups.items()}
+            sharded = {name: isinstance(parts, Shard) for name, parts in best_groups.items()}
+            unfinished["best"] = {"state": state.best.state.to_saved(), "sharded": sharded}
+        with state.model.packed() as packed:
+            so_far = replace(
+                packed.state,
+                rows=state.model.learner.baseline.rows,
+                curve=state.curve.points,
+                unfinished=unfinished,
             )
+            checkpoint = PackedModel(so_far, {**packed.groups, **groups})
+            checkpoint.write(self._folder, overwrite=True, ranks=self.job.ranks)
 
     def delete(self) -> None:
         """Only an unfinished training's own files go, and the folder if that empties it."""
-        if self._ranks.rank == 0 and (self._saved_run() or (self.every and self._folder.is_dir())):
+        if self.job.ranks.rank > 0:
+            return
+        if self._unfinished() or (self.saving and self._folder.is_dir()):
             (self._folder / MANIFEST).unlink(missing_ok=True)
             for path in self._folder.iterdir():
                 if OUR_FILE.fullmatch(path.name):
@@ -144,29 +161,29 @@ class Checkpoints:
             with contextlib.suppress(OSError):
                 self._folder.rmdir()
 
-    def _saved_run(self) -> dict[str, Any]:
-        if not (self._folder / MANIFEST).exists():
-            return {}
-        return dict(read_manifest(self._folder)["state"].get("unfinished", {}))
+    @property
+    def _folder(self) -> Path:
+        return self.out / FOLDER
 
-    def _change(self, saved: dict[str, Any], other_start: bool = False) -> str | None:
-        measure = "content" if saved["content"] else "stamps"
-        if saved[measure] != self.command[measure]:
-            return "the input has"
-        if saved["options"] != self.command["options"]:
-            return "the options have"
-        if saved["ranks"] != self.command["ranks"]:
-            return f"the number of ranks, which was {saved['ranks']}, has"
-        return "the model in --from has" if other_start else None
+    def _unfinished(self) -> dict[str, Any] | None:
+        state = _state_in(self._folder)
+        return state.unfinished if state else None
+
+    def _change(self, run: dict[str, Any]) -> str | None:
+        return what_changed(run["command"], self.command, self.job)
+
+    def _load_best(self, saved: SavedModel, best: dict[str, Any], setup: Setup) -> SavedModel:
+        groups: dict[str, Iterable[Part]] = {}
+        for name, is_sharded in best["sharded"].items():
+            parts = saved.source.parts(_BEST + name, self.job.ranks.rank if is_sharded else 0)
+            groups[name] = Shard(parts) if is_sharded else parts
+        # The best model is in the version of the checkpoint around it.
+        found = SavedModel.migrated(best["state"], SpooledParts(groups), saved.version)
+        return Model.restore(found, setup).set_aside()
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:32]
-
-
-def _checksum(path: Path) -> tuple[int, int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-        return file.tell(), checksum
+def _state_in(folder: Path) -> ModelState | None:
+    if not (folder / MANIFEST).exists() or not is_model(read_manifest(folder)["state"]):
+        return None
+    with open_model(folder) as saved:
+        return saved.state

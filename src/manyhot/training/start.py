@@ -1,100 +1,118 @@
-"""The model that a training starts from: a new one, a saved one or one in memory."""
+"""The model that a training starts from."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-from manyhot.checkpoint.store import read_checkpoint
 from manyhot.data.batch import Batch
+from manyhot.data.features.declared import check_agrees
 from manyhot.data.features.schema import Schema
-from manyhot.data.log import Log
+from manyhot.data.inference import infer_schema
 from manyhot.errors import InputError
-from manyhot.models.model import Learner, Model, Snapshot, check_trainable, linear_type, restore
-from manyhot.models.settings import DEEP_ONLY, Settings, option
-from manyhot.models.targets import Targets
-from manyhot.training.options import Training
+from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
+from manyhot.models.learner import Setup
+from manyhot.models.losses import DEFAULT_LOSS, loss_named
+from manyhot.models.model import Model, check_trainable
+from manyhot.models.saved import ModelState, SavedModel, open_model
+from manyhot.models.settings import SETTING_NAMES, Settings
+from manyhot.options import flag_of
+from manyhot.training.job import Job
+
+_OPTIONS_OF_SOME_KINDS = sorted({name for kind in KINDS.values() for name in kind.own_options})
 
 
-class Origin:
-    """It checks the options against the model before any row is learned."""
+class StartingModel:
+    """The model that a run starts from: new, saved or in memory.
 
-    def __init__(self, log: Log, training: Training, start: Model | None) -> None:
-        self._training = training
-        self._start: Model | Snapshot | None = start
-        self.in_memory = start is not None
-        self.is_new = start is None and training.start_from is None
-        self.kind, self.rows = training.model or "linear", 0
-        self.targets = Targets(squared=False)
-        saved: dict[str, Any] = {}
-        if start is not None:
-            self.kind, self.schema, self.rows = start.kind, start.schema, start.rows
-            saved, self.targets = vars(start.learner.settings), start.learner.targets
-        elif training.start_from is not None:
-            with read_checkpoint(training.start_from) as checkpoint:
-                check_trainable(checkpoint)
-            state = checkpoint.state
-            self.kind, self.rows = state["model"], state["rows"]
-            self.schema = Schema.from_json(state["schema"])
-            saved, self.targets = (
-                state["learner"]["settings"],
-                Targets(**state["learner"]["targets"]),
-            )
-        self.settings = Settings(**saved | dict(training.settings))
-        self._check_model_options()
-        if self.is_new:
-            self.schema = log.infer_schema(training.declared, training.kept_columns)
-        else:
-            self._check_agrees(saved)
-        if self.schema.loss == "squared" and training.negative_rate * training.sampled_at < 1:
+    Options that contradict it are refused here, before any row is read.
+
+    Attributes:
+        earlier: the state of the model so far, unless it is new.
+    """
+
+    def __init__(self, job: Job, in_memory: Model | None = None) -> None:
+        options = job.options
+        self._job = job
+        self._in_memory: Model | SavedModel | None = in_memory
+        self.earlier = earlier = self._earlier_state()
+        self.kind_name = earlier.kind if earlier else options.model or DEFAULT_KIND
+        self.kind = saved_kind(self.kind_name)
+        self.loss = loss_named(earlier.schema.loss if earlier else options.loss or DEFAULT_LOSS)
+        self.settings = Settings.of(options, earlier.settings if earlier else None)
+        self.rows = earlier.rows if earlier else 0
+        self._check_options_suit_kind()
+        if earlier:
+            self._check_options_agree(earlier)
+        if not self.loss.has_classes and options.negative_rate * options.sampled_at < 1:
             raise InputError(
-                "--negative-rate and --sampled-at need two classes, not --loss squared"
+                f"--negative-rate and --sampled-at need two classes, not --loss {self.loss.name}"
             )
 
-    def model(self, schema: Schema, sample: Callable[[], Batch], *, again: bool = False) -> Model:
-        """The model before its first row. With `again`, it can be asked for once more."""
-        start, device, ranks = self._start, self._training.device, self._training.ranks
-        if isinstance(start, Model) and (again or start.learner.settings != self.settings):
-            start = self._start = Snapshot.of(start)
-        if isinstance(start, Model):
-            model = start
-        elif start is not None:
-            model = restore(start, device, self.settings)
-        elif self._training.start_from is not None:
-            with read_checkpoint(self._training.start_from, ranks) as checkpoint:
-                model = restore(checkpoint, device, self.settings, ranks)
-        else:
-            model = Model(self.kind, schema, self._new_learner(schema, sample))
-        model.learner.targets.negative_rate = (
-            self._training.negative_rate * self._training.sampled_at
+    def settle_columns(self) -> Schema:
+        """How the log is read: as the model has read others, or as the log's own rows suggest."""
+        if self.earlier:
+            return self.earlier.schema
+        log, options = self._job.log, self._job.options
+        schema = infer_schema(log, options, self.loss.name)
+        # In a log sorted by label, one class may come much later than the other.
+        blocks = log.repeatable().blocks(schema.selection(labelled=True))
+        classes = self._job.classes or self.loss.find_classes(
+            blocks, schema.label, options.positive
         )
+        return replace(schema, classes=classes)
+
+    def setup(self, schema: Schema) -> Setup:
+        job = self._job
+        return Setup(schema, self.settings, job.options.device, job.ranks, job.log.threads)
+
+    def model(
+        self, schema: Schema, sample: Callable[[int], Batch], *, again: bool = False
+    ) -> Model:
+        """The model before its first row. With `again`, it can be asked for once more."""
+        options, setup = self._job.options, self.setup(schema)
+        held = self._in_memory
+        if isinstance(held, Model) and (again or not setup.suits(held.learner.setup)):
+            held = self._in_memory = held.set_aside()
+        if isinstance(held, Model):
+            model = held
+        elif held is not None:
+            model = Model.restore(held, setup)
+        elif options.start_from is not None:
+            with open_model(options.start_from, setup.ranks) as saved:
+                model = Model.restore(saved, setup)
+        else:
+            model = Model(self.kind_name, self.kind.new_learner(setup, sample))
+        model.learner.baseline.negative_rate = options.negative_rate * options.sampled_at
         return model
 
-    def _new_learner(self, schema: Schema, sample: Callable[[], Batch]) -> Learner:
-        device, ranks = self._training.device, self._training.ranks
-        if self.kind == "linear":
-            return linear_type(ranks)(self.settings, squared=schema.loss == "squared", ranks=ranks)
-        from manyhot.models.deep.learner import DeepLearner  # Only deep models need torch.
+    def _earlier_state(self) -> ModelState | None:
+        if isinstance(self._in_memory, Model):
+            return self._in_memory.outline()
+        if self._job.options.start_from is None:
+            return None
+        with open_model(self._job.options.start_from) as saved:
+            check_trainable(saved)
+            return saved.state
 
-        return DeepLearner.new(self.kind, schema, self.settings, sample(), device, ranks)
+    def _check_options_suit_kind(self) -> None:
+        options = self._job.options
+        for name in _OPTIONS_OF_SOME_KINDS:
+            is_given = getattr(options, name) != getattr(type(options), name)
+            if not is_given or name in self.kind.own_options:
+                continue
+            takers = [kind_name for kind_name, kind in KINDS.items() if name in kind.own_options]
+            if len(takers) == 1:
+                raise InputError(f"{flag_of(name)} is for --model {takers[0]}")
+            raise InputError(f"{flag_of(name)} is for deep models; add --model deepfm")
 
-    def _check_model_options(self) -> None:
-        device = self._training.device
-        if device != "cpu":
-            from manyhot.models.deep.learner import find_device
-
-            find_device(device)
-        given = [name for name in DEEP_ONLY if getattr(self.settings, name) is not None]
-        given += ["device"] * (device != "cpu")
-        if self.kind == "linear" and given:
-            raise InputError(f"{option(given[0])} is for deep models; add --model deepfm")
-        if self.kind != "din" and {"history", "item"} & {*given}:
-            raise InputError("--history and --item are for --model din")
-
-    def _check_agrees(self, saved: dict[str, Any]) -> None:
-        training = self._training
-        name = "the model" if self.in_memory else f"the model in {training.start_from}"
-        training.declared.check_agrees(self.schema, name)
-        if training.model not in (None, self.kind):
-            raise InputError(f"--model differs: {name} is {self.kind}; drop it, or train anew")
-        for setting in DEEP_ONLY:
-            if getattr(self.settings, setting) != saved[setting]:
-                raise InputError(f"{option(setting)} differs from {name}; drop it, or train anew")
+    def _check_options_agree(self, earlier: ModelState) -> None:
+        options = self._job.options
+        model = "the model" if self._in_memory else f"the model in {options.start_from}"
+        check_agrees(options, earlier.schema, model)
+        if options.model not in (None, earlier.kind):
+            raise InputError(f"--model differs: {model} is {earlier.kind}; drop it, or train anew")
+        if options.loss not in (None, self.loss.name):
+            raise InputError(f"--loss differs from that of {model}; drop it, or train anew")
+        for name in self.kind.own_options:
+            is_kept = name in SETTING_NAMES
+            if is_kept and getattr(self.settings, name) != getattr(earlier.settings, name):
+                raise InputError(f"{flag_of(name)} differs from {model}; drop it, or train anew")

@@ -102,7 +102,7 @@ def test_a_list_of_decimals_is_read_by_place(tmp_path):
 
 def test_a_cross_has_each_combination(tmp_path):
     path = write(tmp_path / "log", "y,a,b\n1,p,q|r\n0,q,p\n1,p,r\n")
-    batch = read(path, label="y", multi={"b": "|"}, crosses=[["b", "a"]])[1]
+    batch = read(path, label="y", multi={"b": "|"}, cross=[["b", "a"]])[1]
     first, swapped, last = (features(batch, row, 2) for row in range(3))
     assert [value for _, value in first] == [0.5, 0.5]
     assert last == [(first[1][0], 1)]

@@ -167,7 +167,7 @@ def test_a_point_between_semicolons_that_could_mark_either_needs_an_option(tmp_p
 
 
 def all_cells(path, names):
-    blocks = Log([path], threads=1).blocks(Selection(names[0], None), skip_empty=False)
+    blocks = Log([path], threads=1).blocks(Selection(names[0], None, names[:1], labelled=False))
     return [[c.cell(row, name) for name in names] for c in blocks for row in range(len(c))]
 
 

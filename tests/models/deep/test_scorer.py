@@ -6,35 +6,37 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from logs import predictions, read, write
+from logs import fitted, predictions, read, write
 from training.support import history_rows, train
 
 from manyhot.data.batch import Batch
-from manyhot.data.features.declared import Declared
 from manyhot.data.log import Log
-from manyhot.models.metrics import probabilities
-from manyhot.training.fit import Training, fit, load_trained
+from manyhot.models.kinds import KINDS, Deep
+from manyhot.models.losses.logistic import probabilities
+from manyhot.models.model import Model
+from manyhot.models.saved import open_model
 
-KINDS = ["fm", "deepfm", "dcn", "din"]
+DEEP_KINDS = [name for name, kind in KINDS.items() if isinstance(kind, Deep)]
 
 
 @pytest.mark.parametrize("hashed", [[], ["--hashed-weights", 500]], ids=["tables", "hashed"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", DEEP_KINDS)
 def test_predict_gives_what_the_module_gives(tmp_path, kind, hashed):
     options = "--model", kind, "--multi", "seen:|", "--cross", "site:item", "--epochs", 2
     train(tmp_path, history_rows(600), *options, *hashed)
     # Some of these items are unknown.
     test = write(tmp_path / "test.csv", history_rows(200, seed=1, items=16))
-    model = load_trained(tmp_path / "model")
-    batch = Batch.join([batch for _, batch in Log([test]).read(model.schema, labelled=False)])
-    expected = model.learner.logits(batch)
+    with open_model(tmp_path / "model") as saved:
+        model = Model.restore(saved)
+    batch = Batch.join([batch for _, batch in Log([test]).read(model.schema)])
+    expected = model.learner.outputs(batch)
     assert expected.std() > 0.01
-    np.testing.assert_allclose(model.scorer().logits(batch), expected, atol=2e-5)
+    np.testing.assert_allclose(model.scorer.outputs(batch), expected, atol=2e-5)
     found = predictions(tmp_path / "model", test)
     np.testing.assert_allclose(found, probabilities(expected), atol=2e-5)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", DEEP_KINDS)
 def test_fields_may_be_empty_and_have_values(tmp_path, kind):
     random = np.random.default_rng(0)
 
@@ -44,12 +46,12 @@ def test_fields_may_be_empty_and_have_values(tmp_path, kind):
 
     lines = (f"{random.choice([-1, 1])} |h {tokens()} |i {tokens()}\n" for _ in range(400))
     log = write(tmp_path / "log.vw", "".join(lines))
-    model, _ = fit(Log([log]), Training(Declared(), model=kind, epochs=1))
+    model, _ = fitted(log, model=kind, epochs=1)
     _, batch = read(log)
-    scorer, expected = model.scorer(), model.learner.logits(batch)
+    scorer, expected = model.scorer, model.learner.outputs(batch)
     assert np.isfinite(expected).all()
     with ThreadPoolExecutor(4) as pool:
-        singly = pool.map(lambda row: scorer.logits(batch.slice(row, row + 1)), range(len(batch)))
+        singly = pool.map(lambda row: scorer.outputs(batch.slice(row, row + 1)), range(len(batch)))
     np.testing.assert_allclose(np.concatenate([*singly]), expected, atol=1e-4)
 
 

@@ -6,7 +6,8 @@ from logs import click_rows, read, write
 from sklearn.metrics import log_loss
 
 import manyhot as mh
-from manyhot.models.linear.learner import BETAS, RATES, Learner
+from manyhot.models.learner import Pass, Setup
+from manyhot.models.linear.learner import BETAS, RATES, LinearLearner
 from manyhot.models.settings import Settings
 
 
@@ -32,15 +33,19 @@ def textbook_ftrl(batch, l1):
 
 
 @pytest.fixture
-def batch(tmp_path):
+def log(tmp_path):
     rows = [row | {"tags": f"a{n % 3}|b{n % 5}"} for n, row in enumerate(click_rows(400))]
-    return read(write(tmp_path / "log", rows), label="click", multi={"tags": "|"})[1]
+    return read(write(tmp_path / "log", rows), label="click", multi={"tags": "|"})
 
 
 @pytest.mark.parametrize("l1", [0, 0.5])
-def test_every_lane_is_textbook_ftrl(batch, l1):
-    learner, wanted = Learner(Settings(l1=l1)), textbook_ftrl(batch, l1)
-    list(learner.learn([batch]))
+def test_every_lane_is_textbook_ftrl(log, l1):
+    schema, batch = log
+    learner, wanted = (
+        LinearLearner(Setup(schema, Settings(l1=l1, entry=None, seed=0))),
+        textbook_ftrl(batch, l1),
+    )
+    list(learner.learn([batch], Pass()))
     fields, ids = zip(*wanted, strict=True)
     rows = learner.table.find(np.array(fields, np.int32), np.array(ids, np.int64))
     assert learner.table.rows[rows, : len(RATES)] == pytest.approx(
@@ -48,11 +53,12 @@ def test_every_lane_is_textbook_ftrl(batch, l1):
     )
 
 
-def test_a_row_is_scored_before_its_label_is_seen_however_rows_are_batched(batch):
+def test_a_row_is_scored_before_its_label_is_seen_however_rows_are_batched(log):
+    schema, batch = log
+    setup = Setup(schema, Settings(l1=0, entry=None, seed=0), threads=2)
+
     def logits(batches):
-        return np.concatenate(
-            [found for _, found in Learner(Settings()).learn(batches, overlap=True)]
-        )
+        return np.concatenate([found for _, found in LinearLearner(setup).learn(batches, Pass())])
 
     whole = logits([batch])
     batch.labels[-1] = 1 - batch.labels[-1]

@@ -1,13 +1,13 @@
 """Turn blocks of cells into batches, by a schema."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt, number_room
-from manyhot.data.features.labels import LabelReader, read_weights
+from manyhot.data.features.labels import LabelReader, empty_cells, read_weights
 from manyhot.data.features.schema import Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.kernels import features
@@ -43,19 +43,27 @@ def feature_plan(schema: Schema) -> tuple[Array, Array]:
 
 
 class Encoder:
-    """Reads the label and the weight too, if `labelled`. A row with no label gets weight 0."""
+    """Turns cells into batches. With `labels` it reads labels and weights too.
 
-    def __init__(self, schema: Schema, *, labelled: bool) -> None:
+    A row with no label gets weight 0.
+    """
+
+    def __init__(self, schema: Schema, labels: LabelReader | None = None) -> None:
         self._schema = schema
-        self._labelled = labelled
+        self._labels = labels
         self._names = schema.names
         self._plan, self._crosses = feature_plan(schema)
         self._optional_targets = schema.layout.format == "vw"
-        self._labels = LabelReader(
-            schema.label, schema.classes, may_be_empty=self._optional_targets
-        )
         self._times = [TimeColumn(c.name, c.date_order) for c in schema.columns if c.role == "time"]
         self._checked_source: str | None = None
+
+    def encode_all(self, blocks: Iterable[Cells]) -> Iterator[tuple[Cells, Batch]]:
+        """Each batch, beside its own rows of cells."""
+        for cells in blocks:
+            done = 0
+            for batch in self.encode(cells):
+                yield cells.slice(done, done + len(batch)), batch
+                done += len(batch)
 
     def encode(self, cells: Cells) -> Iterator[Batch]:
         if cells.source != self._checked_source:
@@ -99,9 +107,12 @@ class Encoder:
             done += rows
 
     def _targets(self, cells: Cells) -> tuple[Array, Array]:
-        if not self._labelled:
+        if self._labels is None:
             return np.zeros(len(cells), np.float32), np.ones(len(cells))
-        labels, unlabelled = self._labels.read(cells)
+        unlabelled = np.zeros(len(cells), bool)
+        if self._optional_targets:
+            unlabelled = empty_cells(cells, self._schema.label)
+        labels = self._labels.read(cells, self._schema.label, unlabelled)
         weights = np.ones(len(cells))
         if self._schema.weight is not None:
             weights = read_weights(cells, self._schema.weight, may_be_empty=self._optional_targets)

@@ -1,105 +1,164 @@
-"""Read each row's label and weight."""
+"""Read each row's label and weight, from a file's cells or from values in memory."""
 
 import contextlib
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells, excerpt
+from manyhot.data.features.schema import Class, Classes
 from manyhot.data.kernels.values import DECIMAL, EMPTY, FALSE_ID, INTEGER, TRUE_ID
+from manyhot.errors import InputError
 
-LOSSES = ("logistic", "squared")
 MAX_NUMBER = 1e30
-Class: TypeAlias = str | int | float | bool | None
-# The negative class and the positive one. The first is None if a stream's first rows lacked it.
-Classes: TypeAlias = tuple[Class, Class]
 
 
-class LabelReader:
-    """Gives 0 and 1 for two classes, or the numbers themselves if `classes` is None."""
+class LabelReader(Protocol):
+    """Turns labels into the numbers that a loss takes."""
 
-    def __init__(self, column: str, classes: Classes | None, *, may_be_empty: bool) -> None:
-        self._column = column
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        """The labels in a column. Those of the `unlabelled` rows are 0."""
+
+    def of_values(self, values: Array) -> Array:
+        """The same, for an estimator's `y`."""
+
+
+class NumberReader:
+    """Labels that are numbers."""
+
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        amounts, _ = _amounts_and_ids(cells, column)
+        valid = np.abs(amounts) <= MAX_NUMBER
+        problem = f"which is not a number between -{MAX_NUMBER} and {MAX_NUMBER}"
+        _check(valid | unlabelled, cells, column, problem)
+        return np.where(valid, amounts, 0)
+
+    def of_values(self, values: Array) -> Array:
+        numbers = values.astype(np.float64)
+        if not (np.abs(numbers) <= MAX_NUMBER).all():
+            raise InputError(f"y must be numbers between -{MAX_NUMBER} and {MAX_NUMBER}, not NaN")
+        return numbers
+
+
+class TwoClassReader:
+    """Labels of two classes, as 0 and 1.
+
+    Both 0 and -1 in one log would be three classes, so the first of them to occur is the negative.
+    So is the first other word, for a model that has met only the positive one.
+    """
+
+    def __init__(self, classes: Classes) -> None:
         self._classes = classes
-        self._may_be_empty = may_be_empty
-        self._usual = classes is not None and _are_usual(classes)
-        self._negative = None if classes is None or self._usual else classes[0]
+        self._are_usual = _meaning(classes[0]) in (0, -1) and _meaning(classes[1]) == 1
+        self._negative = None if self._are_usual else classes[0]
 
-    def read(self, cells: Cells) -> tuple[Array, Array]:
-        """The labels, and which rows have none."""
-        kinds, amounts, ids = cells.numbers(self._column)
-        amounts[(kinds != INTEGER) & (kinds != DECIMAL)] = np.nan
-        empty = (kinds == EMPTY) & self._may_be_empty
-        if self._classes is None:
-            valid = np.abs(amounts) <= MAX_NUMBER
-            labels = np.where(valid, amounts, 0)
-            problem = f"which is not a number between -{MAX_NUMBER} and {MAX_NUMBER}"
-        elif self._usual:
-            amounts[ids == TRUE_ID], amounts[ids == FALSE_ID] = 1, 0
-            # Both 0 and -1 in one log would be three classes, so the first of them settles it.
-            if self._negative is None and len(found := amounts[(amounts == 0) | (amounts == -1)]):
-                self._negative = found[0]
-            valid = (amounts == 1) | (amounts == self._negative)
-            labels = (amounts == 1).astype(np.float32)
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        if self._are_usual:
+            labels, valid = self._usual_labels(cells, column)
             problem = (
                 "which is not a label; labels are 0 and 1, -1 and 1, or true and false. "
                 "For two words pass --positive, and for any number --loss squared"
             )
         else:
-            labels, valid = self._words(cells, ids)
+            labels, valid = self._words(cells, column)
             named = [excerpt(str(word)) for word in (self._classes[1], self._negative) if word]
             problem = f"which is not a label; the positive one is {', the other '.join(named)}"
-        if not (valid := valid | empty).all():
-            raise cells.fault(int(valid.argmin()), self._column, problem)
-        return labels, empty
+        _check(valid | unlabelled, cells, column, problem)
+        return labels
 
-    def _words(self, cells: Cells, ids: Array) -> tuple[Array, Array]:
-        assert self._classes is not None
+    def of_values(self, values: Array) -> Array:
+        found, inverse = distinct_labels(values)
+        return np.array([*map(self._side_of, found)], np.float32)[inverse]
+
+    def _side_of(self, label: Class) -> int:
+        exact = [side for side in (1, 0) if label == self._classes[side]]
+        alike = [side for side in (1, 0) if same_class(label, self._classes[side])]
+        if not exact and not alike:
+            raise InputError(f"y holds {label!r}, which is neither of the classes {self._classes}")
+        return (exact or alike)[0]
+
+    def _usual_labels(self, cells: Cells, column: str) -> tuple[Array, Array]:
+        amounts, ids = _amounts_and_ids(cells, column)
+        amounts[ids == TRUE_ID] = 1
+        amounts[ids == FALSE_ID] = 0
+        if self._negative is None:
+            negatives = amounts[(amounts == 0) | (amounts == -1)]
+            self._negative = negatives[0] if len(negatives) else None
+        positive = amounts == 1
+        return positive.astype(np.float32), positive | (amounts == self._negative)
+
+    def _words(self, cells: Cells, column: str) -> tuple[Array, Array]:
+        _, ids = _amounts_and_ids(cells, column)
         _, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
-        labels, valid = np.zeros(len(firsts), np.float32), np.zeros(len(firsts), bool)
+        labels = np.zeros(len(firsts), np.float32)
+        valid = np.zeros(len(firsts), bool)
         for place in np.argsort(firsts):
-            text = cells.cell(firsts[place], self._column).strip()
-            labels[place] = _meaning(text) == _meaning(self._classes[1])
-            if self._negative is None and text and not labels[place]:
-                self._negative = text
-            valid[place] = labels[place] or _meaning(text) == _meaning(self._negative)
-            if text and not valid[place]:
+            word = cells.cell(firsts[place], column).strip()
+            labels[place] = same_class(word, self._classes[1])
+            if self._negative is None and word and not labels[place]:
+                self._negative = word
+            valid[place] = labels[place] or same_class(word, self._negative)
+            if word and not valid[place]:
                 break
         return labels[inverse], valid[inverse]
 
 
-def infer_classes(column: str, positive: str | None, blocks: Iterable[Cells]) -> Classes:
-    """Reads up to the first label that is not the positive one."""
+def find_two_classes(blocks: Iterable[Cells], column: str, positive: str | None) -> Classes:
+    """The classes of a log, which is read up to the first label that is not the positive one."""
     for cells in blocks:
         for row in np.sort(np.unique(cells.ids(column), return_index=True)[1]):
             word = cells.cell(row, column).strip()
-            if word and not same_class(word, 1 if positive is None else positive):
-                if positive is not None:
-                    return word, positive
-                is_false = word.casefold() == "false"
-                return (False, True) if is_false else (-1 if same_class(word, -1) else 0, 1)
+            if not word or same_class(word, 1 if positive is None else positive):
+                continue
+            if positive is not None:
+                return word, positive
+            if word.casefold() == "false":
+                return False, True
+            return (-1 if same_class(word, -1) else 0), 1
     return (0, 1) if positive is None else (None, positive)
+
+
+def distinct_labels(values: Array) -> tuple[list[Any], Array]:
+    """The different labels among an estimator's `y`, and each row's place among them."""
+    try:
+        found, inverse = np.unique(values, return_inverse=True)
+    except TypeError:
+        raise InputError("y has missing labels, or labels of several types") from None
+    if any(label is None or label != label for label in found):
+        raise InputError("y has missing labels")
+    return [np.asarray(label).item() for label in found], inverse
 
 
 def same_class(first: Class, second: Class) -> bool:
     return _meaning(first) == _meaning(second)
 
 
+def empty_cells(cells: Cells, column: str) -> Array:
+    empty: Array = cells.numbers(column)[0] == EMPTY
+    return empty
+
+
 def read_weights(cells: Cells, column: str, *, may_be_empty: bool) -> Array:
-    kinds, amounts, _ = cells.numbers(column)
-    empty = (kinds == EMPTY) & may_be_empty
-    amounts[empty] = 1
-    valid = (kinds == INTEGER) | (kinds == DECIMAL) | empty
-    if not (valid := valid & (amounts >= 0) & (amounts <= MAX_NUMBER)).all():
-        problem = f"which is not a weight; weights are numbers from 0 to {MAX_NUMBER}"
-        raise cells.fault(int(valid.argmin()), column, problem)
+    amounts, _ = _amounts_and_ids(cells, column)
+    if may_be_empty:
+        amounts[empty_cells(cells, column)] = 1
+    problem = f"which is not a weight; weights are numbers from 0 to {MAX_NUMBER}"
+    _check((amounts >= 0) & (amounts <= MAX_NUMBER), cells, column, problem)
     return amounts
 
 
-def _are_usual(classes: Classes) -> bool:
-    return _meaning(classes[0]) in (0, -1) and _meaning(classes[1]) == 1
+def _amounts_and_ids(cells: Cells, column: str) -> tuple[Array, Array]:
+    """A cell that is no number has the amount NaN."""
+    kinds, amounts, ids = cells.numbers(column)
+    amounts[(kinds != INTEGER) & (kinds != DECIMAL)] = np.nan
+    return amounts, ids
+
+
+def _check(valid: Array, cells: Cells, column: str, problem: str) -> None:
+    if not valid.all():
+        raise cells.fault(int(valid.argmin()), column, problem)
 
 
 def _meaning(label: Class) -> str | float | None:

@@ -1,11 +1,14 @@
 """How a model reads each column. It is chosen once, and saved with the model."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from manyhot.data.features.labels import Classes
-from manyhot.data.selection import Layout
+from manyhot.data.selection import Layout, Selection
+
+Class: TypeAlias = str | int | float | bool | None
+# The negative class and the positive one. The first is None if no row has had it.
+Classes: TypeAlias = tuple[Class, Class]
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,15 @@ class Column:
 
 @dataclass(frozen=True)
 class Schema:
-    """Column c is field c, and the crosses are the fields after those."""
+    """How a model reads a log. Column c is field c, and the crosses are the fields after those."""
 
     label: str
     weight: str | None
     columns: tuple[Column, ...]
     crosses: tuple[tuple[str, ...], ...]
-    classes: Classes | None  # None for regression
     layout: Layout
-
-    @property
-    def loss(self) -> str:
-        return "squared" if self.classes is None else "logistic"
+    loss: str
+    classes: Classes | None = None  # for a loss that has them
 
     @property
     def names(self) -> list[str]:
@@ -52,16 +52,6 @@ class Schema:
             for c in (*self.columns, *crosses)
         ]
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @staticmethod
-    def from_json(saved: Mapping[str, Any]) -> "Schema":
-        return Schema(
-            saved["label"],
-            saved["weight"],
-            tuple(Column(**column) for column in saved["columns"]),
-            tuple(map(tuple, saved["crosses"])),
-            saved["classes"] and tuple(saved["classes"]),
-            Layout.from_json(saved["layout"]),
-        )
+    def selection(self, *, labelled: bool, others: Sequence[str] = ()) -> Selection:
+        """The columns to read from a log for this model."""
+        return Selection(self.label, self.weight, others, labelled=labelled, layout=self.layout)

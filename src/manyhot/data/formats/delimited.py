@@ -7,23 +7,15 @@ import numpy as np
 
 from manyhot.data.cells import Cells
 from manyhot.data.formats.header import Header, find_first_row, find_header
-from manyhot.data.formats.text import MAX_RECORD_BYTES, TextOptions, record_fault, too_long
+from manyhot.data.formats.text import MAX_RECORD_BYTES, Text, record_fault, too_long
 from manyhot.data.kernels import records as text_records
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection
 from manyhot.errors import InputError
 
 
-def read_delimited(
-    head: bytes,
-    blocks: Iterator[bytes],
-    source: str,
-    selection: Selection,
-    options: TextOptions,
-    *,
-    skip_empty: bool,
-) -> Iterator[Cells]:
-    """`skip_empty` passes over rows of nothing but separators, as well as blank lines."""
+def read_delimited(file: Text, selection: Selection) -> Iterator[Cells]:
+    head, blocks, source, options = file.head, file.blocks, file.source, file.options
     header = find_header(head, selection)
     named = _has_header(header, selection) if options.header is None else options.header
     header = header if named else find_first_row(head)
@@ -37,7 +29,7 @@ def read_delimited(
         if not named or selection.matches(names) or not any(x.strip().isdigit() for x in names):
             raise
         raise InputError(f"{error}. If it has no header, pass --no-header") from None
-    style = options.number_style(header.separator, head, source)
+    style = file.number_style(header.separator)
     record, model_row = (2, "header") if named else (1, "first row")
 
     first, pending = head[header.end :], b""
@@ -64,7 +56,7 @@ def read_delimited(
             size + PADDING,
             ord(header.separator),
             header.quoting,
-            skip_empty,
+            selection.labelled,
             record,
             spans,
             records,

@@ -6,16 +6,23 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from manyhot.data.cells import Cells
-from manyhot.data.formats.arrow import arrow_cells, rows_per_block
 from manyhot.data.selection import Layout, Selection
 from manyhot.errors import InputError
 
 
+def is_parquet(magic: bytes) -> bool:
+    """After its magic word, Parquet goes on with a control byte where a header has none."""
+    return magic.startswith(b"PAR1") and magic[4:5] < b" " and magic[4:5] not in b"\t\r\n"
+
+
 def read_parquet(content: IO[bytes], source: str, selection: Selection) -> Iterator[Cells]:
+    # Arrow is slow to import, and text does without it.
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from manyhot.data.formats.arrow import arrow_cells, rows_per_block
+
     with contextlib.ExitStack() as stack:
         if not content.seekable():
             # Parquet keeps its index at the end.

@@ -8,15 +8,14 @@ import io
 import lzma
 import os
 import re
-import shutil
 import stat
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from manyhot.data.formats.recording import Playback, Recording
 from manyhot.errors import InputError
 
 STANDARD_INPUT = "-"
@@ -38,20 +37,19 @@ class Source:
         self.size = 0 if self.is_stream else status.st_size
         self._status = status
         self._file: IO[bytes] | None = None
-        self._copy: IO[bytes] | None = None
+        self._recording: Recording | None = None
+        self._keeps_recording = False
 
     def is_file(self, path: Path) -> bool:
         return os.path.samestat(self._status, path.stat())
 
-    def again(self) -> "Source":
-        """Another reader of the same bytes. A stream is first copied to a file with no name."""
-        if self.is_stream and self._copy is None:
-            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-            with self._open_raw() as stream:
-                shutil.copyfileobj(stream, self._copy)
-            self._copy.flush()
-            self.path = f"/proc/self/fd/{self._copy.fileno()}"
-        return copy.copy(self)
+    def repeatable(self) -> "Source":
+        """A reader of the same bytes that leaves them there for others."""
+        if self.is_stream and self._recording is None:
+            self._recording = Recording(self._open_file())
+        other = copy.copy(self)
+        other._keeps_recording = True
+        return other
 
     @property
     def share_read(self) -> float:
@@ -75,8 +73,17 @@ class Source:
             self._file = None
 
     def _open_raw(self) -> IO[bytes]:
-        target = 0 if self.path == STANDARD_INPUT else self.path
-        return open(target, "rb", closefd=target != 0)
+        if self._recording is None:
+            return io.BufferedReader(self._open_file())
+        return io.BufferedReader(Playback(self._recording, keep=self._keeps_recording))
+
+    def _open_file(self) -> io.FileIO:
+        if self.path == STANDARD_INPUT:
+            return io.FileIO(0, closefd=False)
+        try:
+            return io.FileIO(self.path)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
 
     def _unpack(self, magic: bytes, content: IO[bytes]) -> Any:
         if magic.startswith(b"\x1f\x8b"):

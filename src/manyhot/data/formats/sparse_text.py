@@ -12,9 +12,9 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells, cells_of, excerpt
-from manyhot.data.formats.header import find_header, first_lines
-from manyhot.data.formats.text import MAX_RECORD_BYTES, record_fault, too_long
-from manyhot.data.kernels import sparse_lines as text_sparse
+from manyhot.data.formats.header import first_lines
+from manyhot.data.formats.text import MAX_RECORD_BYTES, Text, record_fault, too_long
+from manyhot.data.kernels import sparse_lines
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
@@ -30,59 +30,80 @@ _CELLS_PER_BLOCK = 1 << 19
 _ROOM_FOR_COPIES = 5
 
 
+_NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
+
+
 @dataclass(frozen=True)
-class _Format:
+class SparseFormat:
+    """One of the four formats.
+
+    Attributes:
+        code: what the kernel calls it.
+        names: a pattern for the names of the columns besides its `own_columns`.
+        line: a pattern for the start of a line.
+        shape: a line in words, for messages.
+    """
+
+    name: str
     code: int
     own_columns: tuple[str, ...]
-    names: bytes | None  # finds the names of the other columns
+    names: bytes | None
+    line: bytes
     shape: str
 
+    def looks_like(self, lines: list[bytes]) -> bool:
+        if self.code == sparse_lines.VW:
+            # A table with bars between its cells matches too, but has no label before a space.
+            starts = [re.match(self.line, line) for line in lines]
+            return bool(starts and starts[0] and any(start and start[1] for start in starts))
+        # A row may hold a label and no features.
+        first = next((line for line in lines if not re.fullmatch(_NUMBER, line.strip())), b"")
+        return re.match(self.line, first) is not None
 
-_FORMATS = {
-    "vw": _Format(
-        text_sparse.VW,
-        ("label", "weight", "tag"),
-        rb"\|([^\s:|]*)",
-        "label [weight] ['tag]|namespace[:scale] feature[:value] ...",
-    ),
-    "libsvm": _Format(text_sparse.LIBSVM, ("label", "qid", PAIRS), None, "label index:value ..."),
-    "libffm": _Format(
-        text_sparse.LIBFFM, ("label",), rb"(?<!\S)(\d+):", "label field:index:value ..."
-    ),
-    "slot": _Format(text_sparse.SLOT, (), rb"(?<!\S)([^\s:]+):", "slot:value ..."),
-}
-_NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
-_VW_LINE = re.compile(rb"\s*+(%b\s++){0,3}('\S*+\s*+\||[^\s|]*+\|)" % _NUMBER)
-_TOKEN_LINES = {
-    "libffm": re.compile(rb"\s*+(%b\s++)?\d++:\d++:%b(\s|$)" % (_NUMBER, _NUMBER)),
-    "libsvm": re.compile(rb"\s*+%b\s++(qid:\S++\s++)?\d++:%b(\s|$)" % (_NUMBER, _NUMBER)),
-    "slot": re.compile(rb"\s*+([^\s:,;]++:[^\s:,;]*+(\s++|$)){2,}+$"),
-}
+    def read(self, file: Text, selection: Selection) -> Iterator[Cells]:
+        return _read(file.head, file.blocks, file.source, selection, self)
 
 
-def detect_format(head: bytes, selection: Selection) -> str:
-    """A trained model's files are in its format, and the first lines tell for a new one."""
-    lines = [line for line in first_lines(head) if line.strip() and not line.startswith(b"#")]
-    header = find_header(head, selection)
-    if header and len(header.names) > 1 and selection.matches(header.names) > 1:
-        return "table"
-    if selection.layout is not None:
-        return selection.layout.format
-    starts = [_VW_LINE.match(line) for line in lines]
-    if starts and starts[0] and any(start and start[1] for start in starts):
-        return "vw"
-    # A row may hold a label and no features.
-    first = next((line for line in lines if not re.fullmatch(_NUMBER, line.strip())), b"")
-    return next((name for name, line in _TOKEN_LINES.items() if line.match(first)), "table")
+VW = SparseFormat(
+    "vw",
+    sparse_lines.VW,
+    own_columns=("label", "weight", "tag"),
+    names=rb"\|([^\s:|]*)",
+    line=rb"\s*+(%b\s++){0,3}('\S*+\s*+\||[^\s|]*+\|)" % _NUMBER,
+    shape="label [weight] ['tag]|namespace[:scale] feature[:value] ...",
+)
+LIBSVM = SparseFormat(
+    "libsvm",
+    sparse_lines.LIBSVM,
+    own_columns=("label", "qid", PAIRS),
+    names=None,
+    line=rb"\s*+%b\s++(qid:\S++\s++)?\d++:%b(\s|$)" % (_NUMBER, _NUMBER),
+    shape="label index:value ...",
+)
+LIBFFM = SparseFormat(
+    "libffm",
+    sparse_lines.LIBFFM,
+    own_columns=("label",),
+    names=rb"(?<!\S)(\d+):",
+    line=rb"\s*+(%b\s++)?\d++:\d++:%b(\s|$)" % (_NUMBER, _NUMBER),
+    shape="label field:index:value ...",
+)
+SLOT = SparseFormat(
+    "slot",
+    sparse_lines.SLOT,
+    own_columns=(),
+    names=rb"(?<!\S)([^\s:]+):",
+    line=rb"\s*+([^\s:,;]++:[^\s:,;]*+(\s++|$)){2,}+$",
+    shape="slot:value ...",
+)
 
 
-def read_sparse(
-    head: bytes, blocks: Iterator[bytes], source: str, selection: Selection, format_name: str
+def _read(
+    head: bytes, blocks: Iterator[bytes], source: str, selection: Selection, format_: SparseFormat
 ) -> Iterator[Cells]:
     if not head.strip():
         raise InputError(f"{source} is empty")
-    format_ = _FORMATS[format_name]
-    layout = _layout(head, source, selection, format_name)
+    layout = _layout(head, source, selection, format_)
     columns = selection.locate(layout, source, not_features={"tag", "qid"} & {*format_.own_columns})
     forms = {
         n: form for n, place in columns.items() if (form := _form(layout.names[place], format_))
@@ -101,31 +122,30 @@ def read_sparse(
         while position < size:
             records = np.empty(min(_CELLS_PER_BLOCK // width, size), np.int64)
             spans = np.empty((len(records), width, 2), np.int32)
-            status, rows, position, record, spare = text_sparse.split_lines(
+            status, rows, position, record, spare = sparse_lines.split_lines(
                 text, position, size, format_.code, names, record, work, spans, records, spare
             )
             if rows:
                 found = spans[:rows], columns, records[:rows]
                 yield Cells(text, *found, source, COMMA_UNKNOWN, forms=forms)
-            if status != text_sparse.FINE:
-                problem = f"not {format_name} text ({format_.shape})"
-                if status == text_sparse.TOO_MANY_PIECES:
+            if status != sparse_lines.FINE:
+                problem = f"not {format_.name} text ({format_.shape})"
+                if status == sparse_lines.TOO_MANY_PIECES:
                     problem = f"over the limit of {MAX_ROW_FEATURES:,} features in a row"
                 raise record_fault(source, record, problem, lines[position:])
         if len(pending := lines[size:]) > MAX_RECORD_BYTES:
             raise too_long(source, record, pending)
 
 
-def _layout(head: bytes, source: str, selection: Selection, format_name: str) -> Layout:
-    format_ = _FORMATS[format_name]
+def _layout(head: bytes, source: str, selection: Selection, format_: SparseFormat) -> Layout:
     names: list[str] = []
     if format_.names:
         found = re.findall(format_.names, b"".join(first_lines(head, _NAMING_LINES)))
         names = [_column_name(name.decode(), format_) for name in dict.fromkeys(found)]
     trained = selection.layout
     if trained is None:
-        selection.assume("label", "weight" if format_name == "vw" else None)
-    elif trained.format == format_name:
+        selection.assume("label", "weight" if format_.name == "vw" else None)
+    elif trained.format == format_.name:
         # A row need not have every column, but a file with none of them is another model's.
         wanted = [name for name in trained.names[len(format_.own_columns) :] if name != OTHERS]
         if names and wanted and not {*names} & {*wanted}:
@@ -133,20 +153,20 @@ def _layout(head: bytes, source: str, selection: Selection, format_name: str) ->
         return trained
     asked = {*selection.names, *selection.ignored}
     names = [name for place, name in enumerate(names) if place < _MAX_NAMED or name in asked]
-    return Layout(format_name, (*format_.own_columns, *names, *([OTHERS] * bool(format_.names))))
+    return Layout(format_.name, (*format_.own_columns, *names, *([OTHERS] * bool(format_.names))))
 
 
-def _form(name: str, format_: _Format) -> str | None:
+def _form(name: str, format_: SparseFormat) -> str | None:
     if name in format_.own_columns:
         return "weighted" if name == PAIRS else None
-    return "list" if format_.code == text_sparse.SLOT and name != OTHERS else "weighted"
+    return "list" if format_.code == sparse_lines.SLOT and name != OTHERS else "weighted"
 
 
-def _column_name(name: str, format_: _Format) -> str:
+def _column_name(name: str, format_: SparseFormat) -> str:
     return f"|{name}" if name in format_.own_columns else name or _DEFAULT_NAMESPACE
 
 
-def _name_table(columns: Sequence[str], format_: _Format) -> Array:
+def _name_table(columns: Sequence[str], format_: SparseFormat) -> Array:
     """The kernel's table from the ID of a name in the text to its column."""
     first = len(format_.own_columns)
     written = [name.removeprefix("|") if first else name for name in columns[first:-1]]

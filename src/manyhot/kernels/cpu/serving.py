@@ -4,12 +4,10 @@ The keys of bucket b are `keys[starts[b]:starts[b + 1]]`. Each is three int32: t
 the ID, and the field. A key's place is its row number, so no slot is empty and none is spent on it.
 """
 
-import math
-
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.jit import inline, kernel, kernel_holding_gil
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import prefetch, where
 from manyhot.kernels.cpu.index import NO_ROW, home
 
@@ -97,11 +95,3 @@ def score_keys(
                 stored = weights[rows[i], 0]
                 total += (stored if halves is None else halves[stored]) * np.float64(values[i])
         outputs[example] = bias + scale * total
-
-
-@kernel_holding_gil
-def both_probabilities(logits: Array, limit: float, out: Array) -> None:
-    """Of the negative class and of the positive."""
-    for row in range(len(logits)):
-        chance = 1 / (1 + math.exp(-min(max(logits[row], -limit), limit)))
-        out[row, 0], out[row, 1] = 1 - chance, chance

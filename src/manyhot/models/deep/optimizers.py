@@ -1,7 +1,7 @@
 """How `manyhot train` updates each part of a deep model."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,17 +41,29 @@ class AdagradWithPrior(Optimizer):
         weight[:] = (weight - rate * grad) / (1 + rate * prior / np.maximum(steps, 1))
 
 
-def optimizers_for(
-    model: WideAndDeep, wide_rate: float, wide_beta: float, row_size: float
-) -> tuple[FTRL, AdagradWithPrior, torch.optim.Adam]:
-    """For a loss that is summed over the batch. `row_size` is a mean row's sum of |values|."""
-    crowding = min(float(WIDEST) / max(row_size, 1), 1)
+class WideRates(NamedTuple):
+    """FTRL's settings for a linear model of the same log, and a mean row's sum of |values|."""
+
+    rate: float = 0.0
+    beta: float = 0.0
+    row_size: float = 1.0
+
+
+class Optimizers(NamedTuple):
+    wide: FTRL
+    embeddings: AdagradWithPrior
+    network: torch.optim.Adam
+
+
+def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
+    """The optimizers of a loss that is summed over the batch."""
+    crowding = min(float(WIDEST) / max(rates.row_size, 1), 1)
     parts: dict[str, list[torch.nn.Parameter]] = {"wide": [], "embeddings": [], "network": []}
     homes = {"bias": "wide", "wide": "wide", "embeddings": "embeddings", "items": "embeddings"}
     for name, parameter in model.named_parameters():
         parts[homes.get(name.partition(".")[0], "network")].append(parameter)
-    return (
-        FTRL(parts["wide"], wide_rate * WIDE_SHARE * crowding, beta=wide_beta),
+    return Optimizers(
+        FTRL(parts["wide"], rates.rate * WIDE_SHARE * crowding, beta=rates.beta),
         AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE * crowding**0.5, EMBEDDING_PRIOR),
         torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
     )

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.data.batch import Batch
+from manyhot.data.batch import Batch, own_rows
 from manyhot.ranks import Ranks
-from manyhot.training.portions import own_rows
 
 
 class Shared(torch.autograd.Function):

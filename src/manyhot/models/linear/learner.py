@@ -8,11 +8,9 @@ one cache line, and a blend of them makes the prediction.
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -20,18 +18,21 @@ from manyhot import rules
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
-from manyhot.checkpoint.store import Checkpoint, Shard
+from manyhot.checkpoint.store import Shard
 from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
 from manyhot.fusion.numba_printer import inline_rule
 from manyhot.fusion.trace import trace
 from manyhot.models.ages import Ages
+from manyhot.models.learner import PackedLearner, Pass, Setup
 from manyhot.models.linear.blend import PRIOR, TERMS, blend
 from manyhot.models.linear.hot_ids import HotIds, Watch
 from manyhot.models.linear.lanes import LANES, learn_kernel
-from manyhot.models.linear.scorer import LiveScorer, fold
+from manyhot.models.linear.scorer import LiveScorer, bias_and_scale, with_folded
+from manyhot.models.losses import LOSSES
+from manyhot.models.losses.baseline import Targets
+from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.models.settings import Settings
-from manyhot.models.targets import Scaled, Targets
-from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.cpu.table import Table
 
 # With a small beta an ID's first step is a full one; with a large one, rare IDs stay near zero.
@@ -44,14 +45,16 @@ STEP_EXAMPLES = 16384
 _BATCHES_AHEAD = 3
 
 
-class Learner:
+class LinearLearner:
     """The result depends on the examples and their order, never on how they are batched."""
 
-    def __init__(
-        self, settings: Settings, *, squared: bool = False, ranks: Ranks = SINGLE_PROCESS
-    ) -> None:
-        self.settings, self.ranks = settings, ranks
-        self.targets, self.ages = Targets(squared), Ages()
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.settings = settings = setup.settings
+        self.ranks = ranks = setup.ranks
+        self.loss = LOSSES[setup.schema.loss]
+        self.squared = squared = not self.loss.has_classes
+        self.baseline, self.ages = self.loss.baseline(), Ages()
         columns = ["weight", "accumulator", "linear"][: 2 + (settings.l1 > 0)]
         self.table = Table(
             dict.fromkeys(columns, LANES),
@@ -71,20 +74,8 @@ class Learner:
         self._hot = HotIds(active=ranks.size == 1)
         self._learn = _kernel(settings.l1 > 0)
 
-    def learn(
-        self,
-        batches: Iterable[Batch],
-        *,
-        fresh: bool = True,
-        overlap: bool = False,
-        span: tuple[int, int] | None = None,
-    ) -> Iterator[tuple[Batch, Array]]:
-        """Yields the examples again, each with its logit from before its label was seen.
-
-        Weights are above 0. Examples that are not `fresh` have been learned before, and are not
-        counted again. With `overlap`, IDs are looked up while a second thread learns. The
-        lanes keep their rates whatever the `span`.
-        """
+    def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
+        fresh, overlap = where.is_first, self.setup.threads > 1 and self.ranks.size == 1
         table = self.table
         running: deque[Future[tuple[Batch, Array]]] = deque()
         with ThreadPoolExecutor(1) as pool:
@@ -93,9 +84,9 @@ class Learner:
                     wait(running)  # Growth moves the rows.
                     table.reserve_rows((table.next_row + len(batch.ids)) * 5 // 4)
                 rows = (table.admit if fresh else table.find)(batch.fields, batch.ids)
-                seen = self.targets.rows if fresh else None
+                seen = self.baseline.rows if fresh else None
                 watch = self._hot.watch(batch, table)
-                work = batch, rows, self.targets.scaled(batch, fresh=fresh), seen, watch
+                work = batch, rows, self.baseline.targets(batch, first_pass=fresh), seen, watch
                 if overlap:
                     running.append(pool.submit(self._update, *work))
                 else:
@@ -103,7 +94,7 @@ class Learner:
                 if self._hot.is_time_to_choose:
                     wait(running)
                     self._hot.choose(table, self._bias)
-                if fresh and self.targets.rows % self._step_examples == 0:
+                if fresh and self.baseline.rows % self._step_examples == 0:
                     if table.max_rows and max(len(table), table.waiting) > table.max_rows:
                         wait(running)  # So does eviction.
                     self._end_step()
@@ -111,22 +102,22 @@ class Learner:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def whole_steps(self, rows: int, *, fresh: bool) -> int:
+    def rows_to_pause(self, rows: int, where: Pass) -> int:
         """Learning can pause after any example."""
         return rows
 
-    def logits(self, batch: Batch) -> Array:
-        return self.scorer().logits(batch)
+    def outputs(self, batch: Batch) -> Array:
+        return self.scorer().outputs(batch)
 
     def scorer(self) -> LiveScorer:
-        return LiveScorer(self.table, self._dense())
+        return LiveScorer(self.table, self._blend, self._dense())
 
     def finish(self) -> None:
         """Bring the table within its bounds, at the end of a log."""
         self.table.enforce_max_rows(self.ranks)
         if idle_rows := self.settings.forget_after:
             self._end_step()
-            if (first_step := self.ages.sweep(idle_rows, self.targets.rows)) is not None:
+            if (first_step := self.ages.sweep(idle_rows, self.baseline.rows)) is not None:
                 self.table.evict(self.table.step - first_step, None)
 
     def sizes(self) -> dict[str, int]:
@@ -134,68 +125,57 @@ class Learner:
         own = {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
         return {name: self.ranks.total(size) for name, size in own.items()}
 
-    def nonzero_weights(self, part: Part) -> int:
-        """In a part of the table, whose lanes come to one weight per ID."""
-        return int(np.count_nonzero(fold(part["weight"], self._blend)))
-
     @contextlib.contextmanager
-    def packed(self) -> Iterator[tuple[dict[str, Any], Mapping[str, Iterable[Part]]]]:
-        """The state and the groups of a checkpoint."""
-        shards = count_shards(self.table, self.ranks)
+    def packed(self) -> Iterator[PackedLearner]:
         state = {
-            "settings": vars(self.settings),
-            "targets": asdict(self.targets),
-            "ages": asdict(self.ages),
-            "ids": sum(rows for rows, _ in shards),
-            "waiting_ids": sum(waiting for _, waiting in shards),
-            "shards": shards,
+            "baseline": self.baseline.to_saved(),
+            "ages": self.ages.to_saved(),
+            "shards": count_shards(self.table, self.ranks),
             "step": self.table.step,
             "lookups": self.table.lookups,
         }
-        yield (
-            state,
-            {
-                "dense": [self._dense()],
-                "hot": self._hot.parts(),
-                "table": Shard(self.table.parts()),
-            },
-        )
+        lanes = {"lanes": self._lanes, "bias": self._bias, "blend": self._blend}
+        groups: dict[str, Iterable[Part]] = {
+            DENSE: [self._dense()],
+            "lanes": [lanes | {"blend_system": self._blend_system}],
+            "hot": self._hot.parts(),
+            WEIGHTS: Shard(with_folded(part, self._blend) for part in self.table.parts()),
+        }
+        yield PackedLearner(state, {WEIGHTS: 1}, groups)
 
-    @classmethod
-    def load(
-        cls, checkpoint: Checkpoint, settings: Settings, ranks: Ranks = SINGLE_PROCESS
-    ) -> "Learner":
-        learner, state = cls(settings, ranks=ranks), checkpoint.state["learner"]
-        learner.targets, learner.ages = Targets(**state["targets"]), Ages.load(state["ages"])
-        (dense,) = checkpoint.parts("dense")
-        learner._lanes[:], learner._bias[:] = dense["lanes"], dense["bias"]
-        learner._blend[:], learner._blend_system[:] = dense["blend"], dense["blend_system"]
-        learner._hot.restore(checkpoint.parts("hot"))
-        learner.table.step, learner.table.lookups = state["step"], state["lookups"]
-        restore_share(checkpoint, "table", state["shards"], learner.table, ranks)
-        return learner
+    def restore(self, saved: SavedModel) -> "LinearLearner":
+        state, source = saved.state.learner, saved.source
+        self.baseline.restore(state["baseline"])
+        self.ages = Ages.from_saved(state["ages"])
+        (dense,) = source.parts("lanes")
+        self._lanes[:], self._bias[:] = dense["lanes"], dense["bias"]
+        self._blend[:], self._blend_system[:] = dense["blend"], dense["blend_system"]
+        self._hot.restore(source.parts("hot"))
+        self.table.step, self.table.lookups = state["step"], state["lookups"]
+        names = {name: name for name in ("id", "field", "count", "step", "accumulator", "linear")}
+        names["lanes"] = "weight"
+        restore_share(source, WEIGHTS, state["shards"], self.table, self.ranks, names)
+        return self
 
     def _dense(self) -> dict[str, Array]:
-        scale, offset = self.targets.output()
+        scale, offset = self.baseline.scale_and_offset()
         offset += scale * (self._hot.correction(self.table, self._bias) @ self._blend[:LANES])
-        output = {"scale": np.array(scale), "offset": np.array(offset)}
-        lanes = {"lanes": self._lanes, "bias": self._bias, "blend": self._blend}
-        return lanes | output | {"blend_system": self._blend_system}
+        return bias_and_scale(self._bias, self._blend, scale, offset)
 
     def _end_step(self) -> None:
         self.table.end_step(self.ranks)
-        self.ages.mark(self.targets.rows, self.table.step)
+        self.ages.mark(self.baseline.rows, self.table.step)
 
     def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         step = self._step_examples
         for batch in batches:
-            edges = [0, *range(step - self.targets.rows % step, len(batch), step), len(batch)]
+            edges = [0, *range(step - self.baseline.rows % step, len(batch), step), len(batch)]
             yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
 
     def _update(
-        self, batch: Batch, rows: Array, scaled: Scaled, seen: int | None, watch: Watch
+        self, batch: Batch, rows: Array, scaled: Targets, seen: int | None, watch: Watch
     ) -> tuple[Batch, Array]:
-        pieces, start, squared = [], 0, self.targets.squared
+        pieces, start, squared = [], 0, self.squared
         for stop, share in sorted(({len(batch): 0.0} | watch.moves).items()):
             own = rows[batch.offsets[start] : batch.offsets[stop]]
             pieces.append(
@@ -207,27 +187,28 @@ class Learner:
         lane_logits = np.concatenate(pieces)
         if seen is None:
             # Lanes that have met a label would be trusted for remembering it, so the blend stays.
-            return batch, scaled.predictions(lane_logits @ self._blend[:LANES] + self._blend[LANES])
+            return batch, scaled.outputs(lane_logits @ self._blend[:LANES] + self._blend[LANES])
         logits, work = np.empty(len(batch)), np.empty((TERMS + 1, TERMS + 1))
         examples = lane_logits, scaled.labels, scaled.weights, scaled.bases, seen, squared
         blend(*examples, self._blend_system, self._blend, work, logits)
-        return batch, scaled.predictions(logits)
+        return batch, scaled.outputs(logits)
 
-    def learn_lanes(self, batch: Batch, rows: Array, scaled: Scaled) -> Array:
+    def learn_lanes(self, batch: Batch, rows: Array, scaled: Targets) -> Array:
         """Each lane's raw logit for each example, from before its label was seen."""
         logits = np.empty((len(batch), LANES), np.float32)
         examples = rows, batch.values, batch.offsets, scaled.labels, scaled.weights, scaled.bases
-        settings = self._lanes, np.float32(self.settings.l1), self.targets.squared
+        settings = self._lanes, np.float32(self.settings.l1), self.squared
         self._learn(self.table.rows, self._bias, *examples, *settings, logits)
         return logits
 
 
-def best_lane(sample: Batch, *, squared: bool) -> tuple[float, float]:
+def best_lane(sample: Batch, schema: Schema) -> tuple[float, float]:
     """The rate and beta that do best in the second half of a pass over `sample`."""
-    learner = Learner(Settings(), squared=squared)
+    learner = LinearLearner(Setup(schema, Settings(l1=0.0, entry=None, seed=0)))
+    squared = learner.squared
     rows, scaled = (
         learner.table.admit(sample.fields, sample.ids),
-        learner.targets.scaled(sample, fresh=True),
+        learner.baseline.take_in(sample),
     )
     late = slice(len(sample) // 2, None)
     logits, labels = learner.learn_lanes(sample, rows, scaled)[late], scaled.labels[late, None]

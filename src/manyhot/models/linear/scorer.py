@@ -13,17 +13,17 @@ from manyhot.table.cpu.table import Table
 from manyhot.table.serving import ServingTable
 
 
-class Scorer:
+class LinearScorer:
     """Over a table of folded weights. Threads may share it."""
 
-    def __init__(self, table: ServingTable, dense: Mapping[str, Array]) -> None:
-        self.table = table
-        self._bias, self._scale = _bias_and_scale(dense)
+    def __init__(self, dense: Mapping[str, Array], tables: Mapping[str, ServingTable]) -> None:
+        self.table = table = tables["table"]
+        self._bias, self._scale = float(dense["bias"]), float(dense["scale"])
         half = table.rows.dtype == np.float16
         self._index = table.starts, table.keys, table.rows.view(np.uint16) if half else table.rows
         self._halves = _half_values() if half else None
 
-    def logits(self, batch: Batch) -> Array:
+    def outputs(self, batch: Batch) -> Array:
         """For squared loss, the predicted values."""
         features, work = (batch.fields, batch.ids, batch.values), np.empty(len(batch.ids), np.int64)
         return self.score(len(batch), batch.offsets, features, work)
@@ -48,12 +48,12 @@ class Scorer:
 class LiveScorer:
     """Over the table of a model that may go on learning. It folds only the rows that it needs."""
 
-    def __init__(self, table: Table, dense: Mapping[str, Array]) -> None:
+    def __init__(self, table: Table, blend: Array, dense: Mapping[str, Array]) -> None:
         self.table = table
-        self._blend = dense["blend"]
-        self._bias, self._scale = _bias_and_scale(dense)
+        self._blend = blend
+        self._bias, self._scale = float(dense["bias"]), float(dense["scale"])
 
-    def logits(self, batch: Batch) -> Array:
+    def outputs(self, batch: Batch) -> Array:
         rows = self.table.find(batch.fields, batch.ids)
         known = np.flatnonzero(rows >= 0)
         weights = fold(self.table.rows[rows[known], :LANES], self._blend).astype(np.float64)
@@ -69,11 +69,16 @@ def fold(lanes: Array, blend: Array) -> Array:
     return weights
 
 
-def _bias_and_scale(dense: Mapping[str, Array]) -> tuple[float, float]:
+def with_folded(part: Mapping[str, Array], blend: Array) -> dict[str, Array]:
+    if "weight" not in part:
+        return dict(part)
+    return {**part, "lanes": part["weight"], "weight": fold(part["weight"], blend)[:, None]}
+
+
+def bias_and_scale(bias: Array, blend: Array, scale: float, offset: float) -> dict[str, Array]:
     """`scale` and `offset` restore the labels' unit, and undo the thinning of negatives."""
-    bias = dense["bias"][0].astype(np.float64) @ dense["blend"][:LANES] + dense["blend"][LANES]
-    scale = float(dense["scale"])
-    return float(bias) * scale + float(dense["offset"]), scale
+    raw = bias[0].astype(np.float64) @ blend[:LANES] + blend[LANES]
+    return {"bias": np.array(float(raw) * scale + offset), "scale": np.array(scale)}
 
 
 @functools.cache

@@ -11,57 +11,50 @@ import numpy as np
 
 from manyhot import rules
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch
+from manyhot.data.batch import ELSEWHERE, Batch
 from manyhot.data.rows import RowStream
+from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.lanes import LANES, WIDEST
-from manyhot.models.linear.learner import Learner
-from manyhot.models.targets import Scaled
+from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.losses.baseline import Targets
 from manyhot.table.cpu.bags import find_distinct, uneven_bags
 from manyhot.table.cpu.pooling import CpuPooling
-from manyhot.training.portions import ELSEWHERE
 
 _FEATURE = np.dtype([("id", "i8"), ("field", "i4"), ("example", "i4"), ("value", "f4")])
 _MIN_BATCH, _MAX_BATCH = 16, 4096
 _DRAWS_PER_ROW = 1 << 20
 
 
-class ShardedLearner(Learner):
+class ShardedLearner(LinearLearner):
     """It takes batches as `data.portions.in_common` gives them."""
 
-    def learn(
-        self,
-        batches: Iterable[Batch],
-        *,
-        fresh: bool = True,
-        overlap: bool = False,
-        span: tuple[int, int] | None = None,
-    ) -> Iterator[tuple[Batch, Array]]:
+    def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
         def steps() -> Iterator[Batch]:
             rows = RowStream(map(self._owned, batches))
-            while batch := rows.next(_batch_size(self.targets.rows)):
+            while batch := rows.next(_batch_size(self.baseline.rows)):
                 # Ranks meet different numbers of IDs, but a checkpoint has one such number.
-                self.table.lookups = self.targets.rows * _DRAWS_PER_ROW % 2**62
+                self.table.lookups = self.baseline.rows * _DRAWS_PER_ROW % 2**62
                 yield batch
 
-        return super().learn(steps(), fresh=fresh)
+        return super().learn(steps(), where)
 
-    def whole_steps(self, rows: int, *, fresh: bool) -> int:
+    def rows_to_pause(self, rows: int, where: Pass) -> int:
         total = 0
         while total < rows:
-            total += _batch_size(self.targets.rows + total * fresh)
+            total += _batch_size(self.baseline.rows + total * where.is_first)
         return total
 
-    def logits(self, batch: Batch) -> Array:
+    def outputs(self, batch: Batch) -> Array:
         batch = self._owned(batch)
         lanes, _ = self._lane_logits(batch, self.table.find(batch.fields, batch.ids))
-        scale, offset = self.targets.output()
+        scale, offset = self.baseline.scale_and_offset()
         logits: Array = (lanes @ self._blend[:LANES] + self._blend[LANES]) * scale + offset
         return logits
 
-    def learn_lanes(self, batch: Batch, rows: Array, scaled: Scaled) -> Array:
+    def learn_lanes(self, batch: Batch, rows: Array, scaled: Targets) -> Array:
         logits, pooling = self._lane_logits(batch, rows)
         found = logits
-        if not self.targets.squared:
+        if not self.squared:
             found = 0.5 + 0.5 * np.tanh((logits + scaled.bases[:, None]) / 2)
         errors = (found - scaled.labels[:, None]) * scaled.weights[:, None]
         chosen, grads = pooling.merge(errors)
@@ -106,6 +99,10 @@ class ShardedLearner(Learner):
         offsets = np.append(0, np.bincount(features["example"], minlength=len(batch)).cumsum())
         fields, ids, values = (features[name][order] for name in ("field", "id", "value"))
         return Batch(offsets, fields, ids, values, batch.labels, batch.weights)
+
+
+def learner_for(setup: Setup) -> LinearLearner:
+    return LinearLearner(setup) if setup.ranks.size == 1 else ShardedLearner(setup)
 
 
 def _batch_size(rows: int) -> int:

@@ -14,26 +14,25 @@ from manyhot.data.kernels.examples import cross_ids
 from manyhot.data.kernels.values import DECIMAL, INTEGER
 from manyhot.data.selection import folded
 from manyhot.errors import InputError
+from manyhot.ranks import Ranks
+from manyhot.training.options import parse_hold_out
 
 SHARE = 0.2
 MAX_ROWS = 50_000
-
-
-def parse_hold_out(text: str) -> tuple[str, str | None]:
-    """The kind, and its column."""
-    kind, _, column = text.partition(":")
-    if text not in ("random", "time", "none") and not (kind in ("time", "group") and column):
-        raise InputError(
-            f"--hold-out must be random, time, time:COLUMN, group:COLUMN or none, not {text!r}"
-        )
-    return kind, column or None
+# Each use of the seed has a number, so that its random numbers are its own.
+_HOLDING_OUT = 2
 
 
 class HoldOut:
-    def __init__(self, text: str, schema: Schema, seed: int) -> None:
+    """The choice of held-out rows. Under several ranks, it takes the highest rows of them all."""
+
+    def __init__(self, text: str, schema: Schema, seed: int, ranks: Ranks) -> None:
         self._kind, self._column = parse_hold_out(text)
-        self._random = np.random.default_rng([seed % 2**64, 2])
+        self._ranks = ranks
+        self._random = np.random.default_rng([seed % 2**64, _HOLDING_OUT])
         self._salt = self._random.integers(2**63)
+        if ranks.rank:
+            self._random = np.random.default_rng([seed % 2**64, _HOLDING_OUT, ranks.rank])
         read_as = {folded(column.name): column for column in schema.columns}
         known = read_as.get(folded(self._column or ""))
         self._holds_times = known is not None and known.role == "time"
@@ -41,12 +40,19 @@ class HoldOut:
         self._rows = 0
         self._highest = np.empty(0)
 
-    def rank(self, cells: Cells, kept: Array) -> Array:
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it reads, be they features or not."""
+        return [] if self._column is None else [self._column]
+
+    def priorities(self, cells: Cells, kept: Array) -> Array:
         """The priorities of the rows `kept`, which are the next to be trained on."""
         if self._kind == "random":
             priorities = self._random.random(len(kept))
         elif self._column is None:
-            priorities = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
+            # Ranks that keep the order take the rows in turn.
+            own = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
+            priorities = own * self._ranks.size + self._ranks.rank
         else:
             priorities = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
         self._rows += len(kept)
@@ -56,9 +62,9 @@ class HoldOut:
         return priorities
 
     def threshold(self) -> float:
-        """The lowest rank that is held out."""
-        wanted = min(max(int(self._rows * SHARE), 1), MAX_ROWS)
-        highest = np.sort(self._highest)[-wanted:]
+        """The lowest priority that is held out."""
+        wanted = min(max(int(self._ranks.total(self._rows) * SHARE), 1), MAX_ROWS)
+        highest = np.sort(self._ranks.all_gather("the hold-out", self._highest))[-wanted:]
         # Any number of rows may tie for the last place, so they are left out if the rest will do.
         above = highest[highest > highest[0]]
         return float(

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from logs import assert_same_examples
 
+from manyhot.checkpoint.spool import Spool
 from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
-from manyhot.data.spool import Spool
 from manyhot.errors import InputError
-from manyhot.training import cache
-from manyhot.training.cache import RowCache
+from manyhot.training.rows import cache
+from manyhot.training.rows.cache import RowCache
 
 COUNT = 6000
 
@@ -31,7 +31,9 @@ def memory(request, monkeypatch):
 
 def cached(rows, seed, size=20):
     pieces = [rows.slice(at, at + size) for at in range(0, len(rows), size)]
-    return RowCache(((piece, piece.labels) for piece in pieces), seed)
+    kept = RowCache(seed)
+    kept.fill((piece, piece.labels) for piece in pieces)
+    return kept
 
 
 def test_every_pass_has_each_row_once_in_a_new_order(rows, memory):

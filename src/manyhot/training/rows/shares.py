@@ -10,27 +10,22 @@ from dataclasses import replace
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch
+from manyhot.data.batch import ELSEWHERE, Batch
 from manyhot.data.cells import Cells
-from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.data.selection import Selection
 from manyhot.ranks import Ranks
-from manyhot.training.hold_out import HoldOut
 
-# The field of the one feature that stands in for those of another rank's row.
-ELSEWHERE = -1
 _ROWS_PER_RANK = 4096
 _MOST_OVER_FAIR = 1.5
 _NO_ROWS = Batch(np.zeros(1, "i8"), *(np.empty(0, kind) for kind in ("i4", "i8", "f4", "f8", "f8")))
 
 
-class Portion(Log):
+class RankShare(Log):
     """One rank's rows: whole files where those divide evenly enough, or else every n-th row."""
 
     def __init__(self, log: Log, ranks: Ranks, *, keep_order: bool) -> None:
-        log._begun = None
         vars(self).update(vars(log))
         self._rank, self._stride = ranks.rank, ranks.size
         loads, own = [0] * ranks.size, []
@@ -42,34 +37,13 @@ class Portion(Log):
             self.sources = [log.sources[place] for place in sorted(own)]
             self._rank, self._stride = 0, 1
 
-    def blocks(self, selection: Selection, *, skip_empty: bool) -> Iterator[Cells]:
+    def blocks(self, selection: Selection) -> Iterator[Cells]:
         passed = 0
-        for cells in super().blocks(selection, skip_empty=skip_empty):
+        for cells in super().blocks(selection):
             own = slice((self._rank - passed) % self._stride, None, self._stride)
             passed += len(cells)
             if len(records := cells.records[own]):
                 yield replace(cells, spans=np.ascontiguousarray(cells.spans[own]), records=records)
-
-
-class SharedHoldOut(HoldOut):
-    """It holds out the highest rows of all ranks, once each has ranked its own."""
-
-    def __init__(self, text: str, schema: Schema, seed: int, ranks: Ranks) -> None:
-        super().__init__(text, schema, seed)
-        self._ranks, self._by_place = ranks, text == "time"
-        if ranks.rank:
-            self._random = np.random.default_rng([seed % 2**64, 2, ranks.rank])
-
-    def rank(self, cells: Cells, kept: Array) -> Array:
-        return self._among_all(super().rank(cells, kept))
-
-    def threshold(self) -> float:
-        self._rows = self._ranks.total(self._rows)
-        self._highest = self._ranks.all_gather("the hold-out", self._among_all(self._highest))
-        return super().threshold()
-
-    def _among_all(self, priorities: Array) -> Array:
-        return priorities * self._ranks.size + self._ranks.rank if self._by_place else priorities
 
 
 def in_common(
@@ -95,14 +69,6 @@ def in_common(
         before = sum(map(len, places[: ranks.rank]))
         yield _with_others(own, before, ranks, features).take(_order(places))
         starts = ends
-
-
-def own_rows(batch: Batch) -> tuple[Array, Batch]:
-    """Which rows of a batch in common are this rank's, and those rows."""
-    is_own = np.ones(len(batch), bool)
-    is_own[batch.offsets.searchsorted(np.flatnonzero(batch.fields == ELSEWHERE), "right") - 1] = 0
-    chosen = np.flatnonzero(is_own)
-    return chosen, batch.take(chosen)
 
 
 def _order(places: list[Array]) -> Array:

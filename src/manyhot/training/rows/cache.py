@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.checkpoint.spool import Spool, Ticket
 from manyhot.data.batch import Batch
-from manyhot.data.spool import Spool, Ticket
 
 MEMORY_BYTES = 96 << 20
 _FIRST_PILES = 64
 _BATCH_FEATURES = 1 << 18
 
 # Rows, and a number for each by which a reader can choose among them.
-Ranked = tuple[Batch, Array]
+Piece = tuple[Batch, Array]
 
 
 @dataclass
@@ -35,23 +35,27 @@ class _Pile:
             self.spool.put((replace(batch, fields=fields, values=values), priorities))
         )
 
-    def pieces(self) -> Iterator[Ranked]:
+    def pieces(self) -> Iterator[Piece]:
         for batch, priorities in map(self.spool.get, self.tickets):
             values = np.broadcast_to(batch.values, batch.ids.shape)
             yield replace(batch, fields=batch.fields.astype(np.int32), values=values), priorities
 
 
 class RowCache:
-    """The order of a pass depends on the rows and the seed, never on how they came in batches.
+    """Rows for several passes.
 
+    The order of a pass depends on the rows and the seed, never on how they came in batches.
     With no seed, rows keep their order.
     """
 
-    def __init__(self, rows: Iterable[Ranked], seed: int | None) -> None:
+    def __init__(self, seed: int | None) -> None:
         self.rows = 0
         self._seed = None if seed is None else seed % 2**64
-        self._whole: Ranked | None = None
+        self._whole: Piece | None = None
         self._piles: list[_Pile] = []
+
+    def fill(self, rows: Iterable[Piece]) -> None:
+        """Take in all the rows. It is called once."""
         loads = _in_loads(self._counted(rows))
         if (first := next(loads, None)) is None:
             return
@@ -90,14 +94,14 @@ class RowCache:
             for start in range(0, len(chosen), step):
                 yield batch.take(chosen[start : start + step])
 
-    def _counted(self, rows: Iterable[Ranked]) -> Iterator[Ranked]:
+    def _counted(self, rows: Iterable[Piece]) -> Iterator[Piece]:
         for batch, priorities in rows:
             self.rows += len(batch)
             # The copy lets go of the reader's far larger buffers.
             yield Batch.join([batch]), priorities
 
 
-def _deal(loads: Iterable[Ranked], piles: list[_Pile], random: np.random.Generator) -> list[_Pile]:
+def _deal(loads: Iterable[Piece], piles: list[_Pile], random: np.random.Generator) -> list[_Pile]:
     for batch, priorities in loads:
         numbers = (random.random(len(batch)) * len(piles)).astype(np.int32)
         ends = np.bincount(numbers, minlength=len(piles)).cumsum()
@@ -108,9 +112,9 @@ def _deal(loads: Iterable[Ranked], piles: list[_Pile], random: np.random.Generat
     return [pile for pile in piles if pile.tickets]
 
 
-def _in_loads(pieces: Iterable[Ranked]) -> Iterator[Ranked]:
+def _in_loads(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Join pieces until they pass the memory limit."""
-    held: list[Ranked] = []
+    held: list[Piece] = []
     size = 0
     for piece in pieces:
         held.append(piece)
@@ -121,7 +125,7 @@ def _in_loads(pieces: Iterable[Ranked]) -> Iterator[Ranked]:
         yield _joined(held)
 
 
-def _joined(pieces: list[Ranked]) -> Ranked:
+def _joined(pieces: list[Piece]) -> Piece:
     """Empties the list, so that the rows are not held twice."""
     batches: Sequence[Batch] = [batch for batch, _ in pieces]
     priorities = np.concatenate([priorities for _, priorities in pieces])
@@ -129,7 +133,7 @@ def _joined(pieces: list[Ranked]) -> Ranked:
     return Batch.join(batches), priorities
 
 
-def _preceded(first: list[Ranked], rest: Iterator[Ranked]) -> Iterator[Ranked]:
+def _preceded(first: list[Piece], rest: Iterator[Piece]) -> Iterator[Piece]:
     yield first.pop()
     yield from rest
 

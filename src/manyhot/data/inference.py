@@ -7,14 +7,17 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, cells_of, excerpt
-from manyhot.data.features.declared import Declared
+from manyhot.data.features.declared import declared_columns, declared_crosses
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn, digits_order, holds_times
 from manyhot.data.kernels.values import AMBIGUOUS, DECIMAL, INTEGER, TEXT
+from manyhot.data.log import Log
+from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 
 SAMPLE_ROWS = 1_000
+_MAX_SAMPLE_BYTES = 256 << 20
 # A column of numbers may spell "missing" in this many ways, such as NA, null and ?.
 _MISSING_SPELLINGS = 3
 _RANGES_WANTED = 6
@@ -22,9 +25,12 @@ _MAX_BITS = 12
 _LONG_SPAN_SECONDS = 366 * 86_400
 
 
-def infer_schema(declared: Declared, selection: Selection, blocks: Sequence[Cells]) -> Schema:
-    """`blocks` are the first of the log, and only the last of them passes SAMPLE_ROWS."""
-    sample = [*blocks[:-1], blocks[-1].slice(0, SAMPLE_ROWS - sum(map(len, blocks[:-1])))]
+def infer_schema(log: Log, options: ColumnOptions, loss: str) -> Schema:
+    """How to read each column, by the log's first rows. It has no classes yet."""
+    selection = Selection(options.label, options.weight, ignored=options.ignored)
+    blocks = _first_blocks(log, selection)
+    last_rows = SAMPLE_ROWS - sum(map(len, blocks[:-1]))
+    sample = [*blocks[:-1], blocks[-1].slice(0, last_rows)]
     label, weight = selection.label, selection.weight
     assert label is not None and selection.layout is not None
     places, source = sample[0].columns, sample[0].source
@@ -33,11 +39,25 @@ def infer_schema(declared: Declared, selection: Selection, blocks: Sequence[Cell
     names = [name for name in selection.names if name not in (label, weight)]
     if not names:
         raise InputError(f"{source} has no column to learn from, besides the label")
-    forced, crosses = declared.resolve(names, source)
+    forced = declared_columns(options, names, source)
+    crosses = tuple(sorted(declared_crosses(options, names, source)))
     columns = tuple(_infer_column(name, forced.get(name), blocks, sample) for name in names)
-    return Schema(
-        label, weight, columns, tuple(sorted(crosses)), declared.classes, selection.layout
-    )
+    return Schema(label, weight, columns, crosses, selection.layout, loss)
+
+
+def _first_blocks(log: Log, selection: Selection) -> list[Cells]:
+    """Only the last of them passes SAMPLE_ROWS."""
+    blocks: list[Cells] = []
+    rows = size = 0
+    for cells in log.repeatable().blocks(selection):
+        blocks.append(cells)
+        rows += len(cells)
+        size += cells.text.nbytes
+        if rows >= SAMPLE_ROWS or size >= _MAX_SAMPLE_BYTES:
+            break
+    if not blocks:
+        raise log.no_rows()
+    return blocks
 
 
 def _infer_column(

@@ -1,0 +1,136 @@
+"""The options of reading: how files are written, and what their columns are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from manyhot.errors import InputError
+from manyhot.options import check_ranges, option
+
+FORCED_ROLES = ("id", "integer", "amount", "time", "weighted")
+_SEARCHES = ("auto", "none")
+
+_input_option = partial(option, panel="Input")
+_column_option = partial(option, panel="Columns")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """How the files of a log are written."""
+
+    format: str | None = _input_option(
+        "table, vw, libsvm, libffm or slot.", "NAME", shown_default="by content"
+    )
+    header: bool | None = _input_option(
+        "Whether text names its columns. Without a header they are 1, 2, 3 and so on.",
+        shown_default="a header, unless --label is a number",
+    )
+    encoding: str = _input_option("The encoding of text files.", "NAME", default="utf-8")
+    decimal: str | None = _input_option(
+        "The decimal mark, '.' or ','; the other then groups thousands.", "MARK"
+    )
+    dates: str | None = _input_option(
+        "dmy or mdy, for dates like 01/02/2024.", "ORDER", choices=("dmy", "mdy")
+    )
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise InputError(f"--encoding {self.encoding!r} is not a text encoding") from None
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"--decimal takes '.' or ',', not {self.decimal!r}")
+
+
+@dataclass(kw_only=True, eq=False)
+class ThreadOptions:
+    """How much of the machine a job uses."""
+
+    threads: int | None = option(
+        "Threads to use; the result is the same.", "N", shown_default="all cores", least=1
+    )
+
+
+def _by_column(example: str, texts: list[str]) -> dict[str, str]:
+    """Each text is cut at its last colon but for a final one, which may be a separator."""
+    values = {}
+    for text in texts:
+        column, colon, _ = text[:-1].rpartition(":")
+        if not colon:
+            raise InputError(f"cannot read {text!r}; write it like {example}")
+        values[column] = text[len(column) + 1 :]
+    return values
+
+
+@dataclass(kw_only=True, eq=False)
+class FeatureOptions:
+    """What a user says of the columns to learn from. The rest is inferred."""
+
+    ignore: Sequence[str] = _column_option("Leave a column out.", "COLUMN", default=(), parse=tuple)
+    roles: Mapping[str, str] | None = _column_option(
+        f"Read a column as {', '.join(FORCED_ROLES[:-1])} or {FORCED_ROLES[-1]}.",
+        "COLUMN:ROLE",
+        flag="--role",
+        parse=partial(_by_column, "--role zip:id"),
+    )
+    multi: Mapping[str, str] | None = _column_option(
+        "Split cells into many IDs: history:'|'.",
+        "COLUMN:SEP",
+        parse=partial(_by_column, "--multi history:'|'"),
+    )
+    cross: Sequence[Sequence[str] | str] | str | None = _column_option(
+        "Learn each combination of these columns. auto keeps the pairs that improve validation, "
+        "as deep models do unless given none.",
+        "A:B",
+        choices=_SEARCHES,
+        takes_others=True,
+        parse=tuple,
+    )
+
+
+@dataclass(kw_only=True, eq=False)
+class ColumnOptions(FeatureOptions):
+    """The same, and the columns that hold what is to be predicted."""
+
+    label: str | None = _column_option("The column to predict, by name or position.", "COLUMN")
+    positive: str | None = _column_option("The positive label, where labels are two words.", "WORD")
+    weight: str | None = _column_option("Each row's weight.", "COLUMN")
+
+    @property
+    def ignored(self) -> list[str]:
+        return [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
+
+    @property
+    def named_crosses(self) -> list[Sequence[str]]:
+        crosses = (cross for cross in self._crosses() if cross not in _SEARCHES)
+        return [cross.split(":") if isinstance(cross, str) else cross for cross in crosses]
+
+    @property
+    def searches_crosses(self) -> bool | None:
+        """None leaves it to the kind of model."""
+        words = {*self._crosses()} & {*_SEARCHES}
+        if len(words) > 1:
+            raise InputError("--cross auto and --cross none contradict each other")
+        return "auto" in words if words else None
+
+    def check_columns(self) -> None:
+        for name, role in (self.roles or {}).items():
+            if role not in FORCED_ROLES:
+                raise InputError(
+                    f"the role of {name!r} must be one of {', '.join(FORCED_ROLES)}, not {role!r}"
+                )
+        for name, separator in (self.multi or {}).items():
+            if len(separator.encode()) != 1:
+                raise InputError(
+                    f"the separator of {name!r} must be one ASCII character, not {separator!r}"
+                )
+        for members in self.named_crosses:
+            if len(members) < 2:
+                raise InputError(
+                    f"a cross needs two columns or more, as in user:item, not {':'.join(members)!r}"
+                )
+
+    def _crosses(self) -> list[str | tuple[str, ...]]:
+        given = [self.cross] if isinstance(self.cross, str) else self.cross or ()
+        return [cross if isinstance(cross, str) else tuple(cross) for cross in given]

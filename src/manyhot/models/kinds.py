@@ -1,0 +1,126 @@
+"""The kinds of model. Each imports its code only when it is used, since torch takes seconds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from manyhot.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from manyhot.arrays import Array
+    from manyhot.data.batch import Batch
+    from manyhot.models.deep.learner import Design
+    from manyhot.models.learner import Learner, Scorer, Setup
+    from manyhot.models.saved import ModelState, SavedModel
+    from manyhot.table.serving import ServingTable
+
+
+class Kind(ABC):
+    """A kind of model: how to make it, load it and score with it, and what it does by default.
+
+    Attributes:
+        own_options: those that it takes of the options that not every kind does.
+        makes_passes: whether it validates and searches for crosses unasked, or streams once.
+        is_additive: whether its output is a sum over the features.
+    """
+
+    own_options: tuple[str, ...] = ()
+    makes_passes = False
+    is_additive = False
+
+    @abstractmethod
+    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
+        """`sample(n)` gives up to n of the first rows, which will still be learned."""
+
+    @abstractmethod
+    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner": ...
+
+    @abstractmethod
+    def scorer(
+        self,
+        state: "ModelState",
+        dense: Mapping[str, "Array"],
+        tables: Mapping[str, "ServingTable"],
+    ) -> "Scorer": ...
+
+
+class Linear(Kind):
+    is_additive = True
+
+    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
+        from manyhot.models.linear.sharded import learner_for
+
+        return learner_for(setup)
+
+    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
+        from manyhot.models.linear.sharded import learner_for
+
+        return learner_for(setup).restore(saved)
+
+    def scorer(
+        self,
+        state: "ModelState",
+        dense: Mapping[str, "Array"],
+        tables: Mapping[str, "ServingTable"],
+    ) -> "Scorer":
+        from manyhot.models.linear.scorer import LinearScorer
+
+        return LinearScorer(dense, tables)
+
+
+@dataclass(frozen=True)
+class Deep(Kind):
+    """A network over embeddings. It picks its class from `deep.networks` and from `deep.scorer`."""
+
+    network_class: Callable[[Any], Any]
+    scorer_class: Callable[[Any], Any]
+    own_options: tuple[str, ...] = ("dim", "hashed_weights", "device")
+    makes_passes = True
+
+    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
+        from manyhot.models.deep.learner import DeepLearner
+
+        return DeepLearner.new(self._design(), setup, sample)
+
+    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
+        from manyhot.models.deep.learner import DeepLearner
+
+        return DeepLearner.load(self._design(), setup, saved)
+
+    def scorer(
+        self,
+        state: "ModelState",
+        dense: Mapping[str, "Array"],
+        tables: Mapping[str, "ServingTable"],
+    ) -> "Scorer":
+        from manyhot.models.deep import scorer
+
+        made: Scorer = self.scorer_class(scorer)(state.learner["shape"], dense, tables)
+        return made
+
+    def _design(self) -> "Design":
+        from manyhot.models.deep import networks, scorer
+        from manyhot.models.deep.learner import Design
+
+        return Design(self.network_class(networks), self.scorer_class(scorer))
+
+
+DEFAULT_KIND = "linear"
+KINDS: dict[str, Kind] = {
+    "linear": Linear(),
+    "fm": Deep(lambda networks: networks.FM, lambda scorer: scorer.FMScorer),
+    "deepfm": Deep(lambda networks: networks.DeepFM, lambda scorer: scorer.DeepFMScorer),
+    "dcn": Deep(lambda networks: networks.DCN, lambda scorer: scorer.DCNScorer),
+    "din": Deep(
+        lambda networks: networks.DIN,
+        lambda scorer: scorer.DINScorer,
+        own_options=(*Deep.own_options, "history", "item"),
+    ),
+}
+
+
+def saved_kind(name: str) -> Kind:
+    if name not in KINDS:
+        raise CheckpointError(f"this manyhot knows no model of the kind {name!r}; upgrade it")
+    return KINDS[name]

@@ -1,0 +1,91 @@
+"""What training and scoring ask of a kind of model."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.models.losses.baseline import Baseline
+from manyhot.models.saved import Groups
+from manyhot.models.settings import Settings
+from manyhot.ranks import SINGLE_PROCESS, Ranks
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a learner is made for, and where it runs."""
+
+    schema: Schema
+    settings: Settings
+    device: str = "cpu"
+    ranks: Ranks = SINGLE_PROCESS
+    threads: int = 1
+
+    def suits(self, other: "Setup") -> bool:
+        """Whether a learner that was made for the `other` can serve as it is."""
+        return replace(self, threads=other.threads) == other
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Where in a training some rows stand.
+
+    Attributes:
+        number: counts from 0. Rows of a later pass have been learned before.
+        rows, rows_left: in the whole pass and from here on, where the log has been counted.
+    """
+
+    number: int = 0
+    rows: int | None = None
+    rows_left: int | None = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.number == 0
+
+
+@dataclass(frozen=True)
+class PackedLearner:
+    """A learner's share of a saved model. `models.saved.ModelState` explains `tables`."""
+
+    state: dict[str, Any]
+    tables: dict[str, int]
+    groups: Groups
+
+
+class Scorer(Protocol):
+    """A model that only predicts. It changes nothing, so threads may share it."""
+
+    def outputs(self, batch: Batch) -> Array:
+        """Each row's output, of which the loss's link makes a prediction."""
+
+
+class Learner(Protocol):
+    """A model that learns. The result depends on the rows and their order, never on batching."""
+
+    setup: Setup
+    baseline: Baseline
+
+    def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
+        """Yield the rows again, each with its output from before it was learned."""
+
+    def rows_to_pause(self, rows: int, where: Pass) -> int:
+        """The fewest rows, from `rows` on, after which a pause would not change the result."""
+
+    def outputs(self, batch: Batch) -> Array:
+        """The present outputs for validation rows. All ranks call it together."""
+
+    def finish(self) -> None:
+        """Bring the tables within their bounds, at the end of a log."""
+
+    def sizes(self) -> dict[str, int]:
+        """Counts of IDs and bytes over all ranks, for the summary."""
+
+    def scorer(self) -> Scorer:
+        """It may read the learner's own tables, so it holds only until more is learned."""
+
+    def packed(self) -> AbstractContextManager[PackedLearner]:
+        """All that there is to save. The tables must not change within the context."""

@@ -1,0 +1,66 @@
+"""A saved model, loaded for scoring."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from manyhot.arrays import Array
+from manyhot.data.features.labels import LabelReader
+from manyhot.data.features.schema import Schema
+from manyhot.models.kinds import saved_kind
+from manyhot.models.learner import Scorer
+from manyhot.models.losses import LOSSES
+from manyhot.models.losses.loss import Loss
+from manyhot.models.saved import DENSE, WEIGHTS, ModelState, PackedModel, SavedModel, open_model
+from manyhot.table.serving import ServingTable
+
+
+@dataclass(frozen=True)
+class ScoringModel:
+    """The part of a model that an export holds. It needs no torch, and threads may share it."""
+
+    state: ModelState
+    dense: Mapping[str, Array]
+    tables: Mapping[str, ServingTable]
+    scorer: Scorer
+
+    @staticmethod
+    def load(directory: Path) -> "ScoringModel":
+        with open_model(directory) as saved:
+            return ScoringModel.of(saved)
+
+    @staticmethod
+    def of(
+        saved: SavedModel, dtype: str = "float32", *, drop_zeros: bool = False
+    ) -> "ScoringModel":
+        kind = saved_kind(saved.state.kind)
+        dense = saved.dense()
+        tables = saved.serving_tables(dtype, drop_zeros=drop_zeros)
+        return ScoringModel(saved.state, dense, tables, kind.scorer(saved.state, dense, tables))
+
+    @property
+    def schema(self) -> Schema:
+        return self.state.schema
+
+    @property
+    def loss(self) -> Loss:
+        return LOSSES[self.schema.loss]
+
+    @property
+    def known_ids(self) -> ServingTable | None:
+        """The IDs that have a weight. A model with hashed weights has no such table."""
+        return self.tables.get(WEIGHTS)
+
+    def label_reader(self) -> LabelReader:
+        return self.loss.label_reader(self.schema.classes)
+
+    def as_export(self, dtype: str) -> PackedModel:
+        """`dtype` is that of the tables."""
+        groups: dict[str, list[Mapping[str, Array]]] = {DENSE: [self.dense]}
+        groups |= {name: [table.arrays()] for name, table in self.tables.items()}
+        state = replace(self.state, export=dtype, finished=None, unfinished=None)
+        return PackedModel(state, groups)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScoringModel.of, (self.as_export(self.state.export or "float32"),)

@@ -1,0 +1,1 @@
+"""The rows that training takes from a log: which of them, in what order, and on which rank."""

@@ -1,0 +1,116 @@
+"""The rows of a log, as training takes them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.data.log import Log
+from manyhot.data.rows import RowStream
+from manyhot.errors import InputError
+from manyhot.ranks import Ranks
+from manyhot.training.rows.hold_out import HoldOut
+from manyhot.training.rows.label_order import LabelOrder
+from manyhot.training.rows.number_order import NumberOrder
+from manyhot.training.start import StartingModel
+
+_MAX_SAMPLE_FEATURES = 1 << 22
+# Each use of the seed has a number, so that its random numbers are its own.
+_THINNING = 3
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """What one reading of a log has found, over all ranks.
+
+    Attributes:
+        skipped: the rows with no label or weight 0.
+        kept: those left after skipping and thinning.
+        by_class: the kept rows of each class, if labels are classes.
+        is_grouped: whether their labels come in runs, so that shuffling would help.
+        is_sorted: whether their order would ruin the model.
+    """
+
+    rows: int
+    skipped: int
+    kept: int
+    by_class: Sequence[int]
+    is_grouped: bool
+    is_sorted: bool
+
+
+class TrainingRows:
+    """One reading of a log. It leaves out rows of weight 0, and thins the negatives."""
+
+    def __init__(
+        self, log: Log, schema: Schema, start: StartingModel, negative_rate: float = 1.0
+    ) -> None:
+        self.log = log
+        self.rows = 0
+        self.share_read: float | None = None
+        self._schema = schema
+        self._start = start
+        self._negative_rate = negative_rate
+        self._skipped = 0
+        self._kept = 0
+        earlier = start.earlier.learner["baseline"] if start.earlier else {}
+        self._order: LabelOrder | NumberOrder = NumberOrder()
+        if start.loss.has_classes:
+            self._order = LabelOrder(earlier.get("rows", 0), earlier.get("positives", 0))
+
+    def batches(self) -> Iterator[Batch]:
+        return (batch for batch, _ in self.with_priorities(None))
+
+    def with_priorities(self, hold_out: HoldOut | None) -> Iterator[tuple[Batch, Array]]:
+        """The rows, each with the number by which the hold-out will choose."""
+        start = self._start
+        random = np.random.default_rng([start.settings.unsigned_seed, _THINNING, start.rows])
+        labels = start.loss.label_reader(self._schema.classes)
+        for cells, batch in self.log.read(
+            self._schema, labels, hold_out.columns if hold_out else ()
+        ):
+            self.rows += len(batch)
+            self.share_read = self.log.share_read(cells)
+            wanted = batch.weights > 0
+            self._skipped += len(batch) - int(np.count_nonzero(wanted))
+            if self._negative_rate < 1:
+                wanted &= (batch.labels > 0) | (random.random(len(batch)) < self._negative_rate)
+            kept = np.flatnonzero(wanted)
+            if len(kept) < len(batch):
+                batch = batch.take(kept)
+            self._kept += len(batch)
+            self._order.add(batch.labels)
+            yield batch, hold_out.priorities(cells, kept) if hold_out else np.zeros(len(kept))
+
+    def counts(self, ranks: Ranks) -> RowCounts:
+        """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
+        order = self._order
+        own = [self.rows, self._skipped, self._kept, order.is_grouped, order.is_sorted]
+        if isinstance(order, LabelOrder):
+            own += order.counts
+        totals = ranks.all_reduce(np.array(own, np.int64)).tolist()
+        rows, skipped, kept, grouped, in_order, *by_class = totals
+        if not rows:
+            raise self.log.no_rows()
+        if skipped == rows:
+            raise InputError(
+                f"every row of {self.log.name} has weight 0, so there is nothing to learn"
+            )
+        return RowCounts(rows, skipped, kept, by_class, grouped > 0, in_order > 0)
+
+
+def first_rows(rows: RowStream, count: int) -> Batch:
+    """A sample of bounded size, which stays in the stream."""
+    if (sample := rows.sample(count, _MAX_SAMPLE_FEATURES)) is None:
+        raise InputError("there is no row to learn from")
+    return sample
+
+
+def unthinned(batch: Batch, negative_rate: float) -> Array:
+    """The rows' weights, with each negative standing also for those that were left out."""
+    if negative_rate == 1:
+        return batch.weights
+    return np.where(batch.labels > 0, batch.weights, batch.weights / negative_rate)

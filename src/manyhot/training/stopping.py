@@ -1,0 +1,94 @@
+"""When to validate, and when to stop."""
+
+import math
+
+from manyhot.models.metrics import Metrics
+from manyhot.training.position import TrainingState
+from manyhot.training.rows.cached import Rows
+from manyhot.training.rows.reading import unthinned
+
+# The most passes: enough to learn these many rows, within these bounds.
+_MAX_ROWS_LEARNED = 30_000_000
+_MIN_PASSES = 2
+_MAX_PASSES = 30
+_MIN_ROWS_LEARNED = 300_000
+_MAX_PASSES_ON_SMALL_LOG = 100
+
+LARGE_LOG = 200_000
+_MAX_CHECKS_PER_PASS = 8
+# Validating is to take at most half as many rows as learning.
+_LEARNED_PER_VALIDATED = 2
+# A gain counts from this share of the loss, over the root of the validation rows.
+_LEAST_GAIN = 0.05
+_LEAST_PATIENCE_ROWS = 20_000
+
+
+def most_passes(rows: int) -> int:
+    usual = min(_MAX_ROWS_LEARNED // rows, _MAX_PASSES)
+    for_small_log = min(_MIN_ROWS_LEARNED // rows, _MAX_PASSES_ON_SMALL_LOG)
+    return max(usual, for_small_log, _MIN_PASSES)
+
+
+class EarlyStopping:
+    """The judge of a search. It validates after each pass, and on a large log within later ones.
+
+    `limit` is the most rows that the search may learn. With `keep_best`, a model that is the best
+    so far is set aside before more is learned.
+    """
+
+    def __init__(
+        self, valid: Rows, pass_rows: int, limit: int, state: TrainingState, *, keep_best: bool
+    ) -> None:
+        self.has_stopped = False
+        self._valid = valid
+        self._pass_rows = pass_rows
+        self._limit = limit
+        self._state = state
+        self._keep_best = keep_best
+        if pass_rows >= LARGE_LOG:
+            affordable = pass_rows // (_LEARNED_PER_VALIDATED * len(valid))
+            checks = min(max(affordable, 1), _MAX_CHECKS_PER_PASS)
+            patience_passes = 1
+        else:
+            # A small log's validation loss wanders, and its passes are cheap.
+            checks = 1
+            patience_passes = 2
+        self._interval = math.ceil(pass_rows / checks)
+        self._patience = max(pass_rows * patience_passes, _LEAST_PATIENCE_ROWS)
+
+    def rows_to_check(self) -> int:
+        number, within = divmod(self._state.position.done, self._pass_rows)
+        left = self._pass_rows - within
+        return min(self._interval - within % self._interval, left) if number else left
+
+    def check(self) -> None:
+        state, position = self._state, self._state.position
+        metrics = self._validate()
+        loss = metrics.loss
+        assert loss is not None
+        state.curve.mark(loss)
+        best = math.inf if position.best_loss is None else position.best_loss
+        if position.done % self._pass_rows:
+            # Rates are high early in a pass, so a worse loss means overfitting only if it rises.
+            earlier = position.mid_pass_loss
+            self.has_stopped = earlier is not None and loss > max(earlier, best)
+            position.mid_pass_loss = loss
+            return
+        position.mid_pass_loss = None
+        if loss < best * (1 - _LEAST_GAIN / math.sqrt(len(self._valid))):
+            position.gained_at = position.done
+        self.has_stopped = position.done - position.gained_at >= self._patience
+        if loss < best:
+            position.best_at = position.done
+            position.best_loss = loss
+            position.best_metrics = metrics.headline()
+            if self._keep_best and position.done < self._limit and not self.has_stopped:
+                state.best = state.model.set_aside()
+
+    def _validate(self) -> Metrics:
+        model = self._state.model
+        metrics = Metrics(model.loss)
+        for batch in self._valid.read():
+            weights = unthinned(batch, self._valid.negative_rate)
+            metrics.add(model.learner.outputs(batch), batch.labels, weights)
+        return metrics

@@ -1,0 +1,46 @@
+"""Rules for the import graph that import-linter's layers do not state."""
+
+import graphlib
+
+import grimp
+import pytest
+
+# Only the deep networks and several ranks need torch, and they import it when they are used.
+WITHOUT_TORCH = "cli", "estimators", "serving", "evaluation", "training", "models"
+IMPORTED_WHEN_USED = {
+    ("manyhot.models.kinds", "manyhot.models.deep.learner"),
+    ("manyhot.models.kinds", "manyhot.models.deep.networks"),
+    ("manyhot.models.kinds", "manyhot.models.deep"),
+    ("manyhot.training.launch", "manyhot.distributed"),
+    ("manyhot.training.launch", "manyhot.distributed.ranks"),
+    ("manyhot.training.launch", "torch"),
+}
+MAX_MODULES = 20
+
+
+@pytest.fixture
+def graph():
+    """It has the imports inside functions and under TYPE_CHECKING too."""
+    return grimp.build_graph("manyhot", include_external_packages=True, cache_dir=None)
+
+
+def test_no_modules_import_each_other_in_a_circle(graph):
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) == len(graph.modules)
+
+
+def test_the_way_from_a_log_to_a_prediction_does_without_torch(graph):
+    for importer, imported in IMPORTED_WHEN_USED:
+        graph.remove_import(importer=importer, imported=imported)
+    packages = [f"manyhot.{name}" for name in WITHOUT_TORCH]
+    modules = {module for module in graph.modules if module.startswith(tuple(packages))}
+    modules = {module for module in modules if not module.startswith("manyhot.models.deep")}
+    for module in [*modules, "manyhot.models.deep.scorer"]:
+        assert graph.find_shortest_chain(module, "torch") is None
+
+
+def test_no_package_holds_too_many_modules(graph):
+    for module in graph.modules:
+        if module.startswith("manyhot"):
+            children = graph.find_children(module)
+            assert sum(not graph.find_children(child) for child in children) <= MAX_MODULES, module
