@@ -3,17 +3,16 @@
 import ctypes
 import functools
 import mmap
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from manyhot.kernels.devices import uses_triton
 from manyhot.kernels.tensors import as_array
 from manyhot.ops.arguments import check_one_device
 
-_GPU_TYPE = "cuda"
 _HUGE_PAGE = 2**21
 
 
@@ -41,24 +40,6 @@ class Launchers(NamedTuple):
 
 def launchers_for(tensor: Tensor) -> Launchers:
     return _triton_launchers() if uses_triton(tensor.device) else _numba_launchers()
-
-
-def has_kernels(device: torch.device) -> bool:
-    return device.type in ("cpu", _GPU_TYPE)
-
-
-def uses_triton(device: torch.device) -> bool:
-    """Whether Triton's kernels serve this device, and not Numba's. Raises if neither can."""
-    if not has_kernels(device):
-        raise ValueError(f"manyhot has kernels for the CPU and for CUDA, but none for {device}")
-    if device.type == _GPU_TYPE:
-        return True
-    backend = os.environ.get("MANYHOT_BACKEND") or "numba"
-    if backend not in ("numba", "triton"):
-        raise ValueError(f"MANYHOT_BACKEND must be numba or triton, not {backend!r}")
-    if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise ValueError("on the CPU, MANYHOT_BACKEND=triton needs TRITON_INTERPRET=1")
-    return backend == "triton"
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:

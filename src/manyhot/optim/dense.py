@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.ops.backend import has_kernels, uses_triton
+from manyhot.kernels.devices import has_kernels, uses_triton
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.pooling import MAX_LANES
 from manyhot.table.cpu.update import Update

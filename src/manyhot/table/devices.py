@@ -2,7 +2,7 @@
 
 import torch
 
-from manyhot.ops.backend import uses_triton
+from manyhot.kernels.devices import uses_triton
 from manyhot.table.backend import Backend
 from manyhot.table.cpu.backend import CpuBackend
 from manyhot.table.cpu.table import Table

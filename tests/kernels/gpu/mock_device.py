@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from manyhot.kernels import devices
 from manyhot.nn import parameter
-from manyhot.ops import backend
 
 aten = torch.ops.aten
 waits = []
@@ -37,7 +37,7 @@ def make():
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
     # torch assigns `data` between the CPU and CUDA, but not to a device of this kind.
     parameter.replace_data = _swap_data
-    backend._GPU_TYPE = "mock"
+    devices._GPU_TYPE = "mock"
     interpret = InterpretedFunction.run
 
     def run(kernel, *arguments, **options):

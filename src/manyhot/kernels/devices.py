@@ -1,0 +1,25 @@
+"""Which kernels serve a device."""
+
+import os
+
+import torch
+
+_GPU_TYPE = "cuda"
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type in ("cpu", _GPU_TYPE)
+
+
+def uses_triton(device: torch.device) -> bool:
+    """Whether Triton's kernels serve this device, and not Numba's. Raises if neither can."""
+    if not has_kernels(device):
+        raise ValueError(f"manyhot has kernels for the CPU and for CUDA, but none for {device}")
+    if device.type == _GPU_TYPE:
+        return True
+    backend = os.environ.get("MANYHOT_BACKEND") or "numba"
+    if backend not in ("numba", "triton"):
+        raise ValueError(f"MANYHOT_BACKEND must be numba or triton, not {backend!r}")
+    if backend == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("on the CPU, MANYHOT_BACKEND=triton needs TRITON_INTERPRET=1")
+    return backend == "triton"
