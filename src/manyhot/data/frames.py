@@ -1,6 +1,6 @@
 """Read tables in memory: pandas, Polars, Arrow, NumPy, SciPy, and lists or dicts of values."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from manyhot.data.features.labels import MAX_NUMBER, LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.data.formats.arrow import arrow_cells, rows_per_block
 from manyhot.data.formats.sparse_text import PAIRS
-from manyhot.data.log import Log
+from manyhot.data.log import Log, Result
 from manyhot.data.selection import Layout, Selection, find_columns, folded
 from manyhot.data.spelling import cell_text
 from manyhot.errors import InputError
@@ -76,18 +76,23 @@ class Frame(Log):
             name += "_"
         return name
 
-    def read(
-        self, schema: Schema, labels: LabelReader | None = None, keep: Sequence[str] = ()
-    ) -> Iterator[tuple[Cells, Batch]]:
-        numbers = None if labels is None else labels.of_values(self.labels)
-        done = 0
-        for cells, batch in super().read(schema, None, keep):
-            rows = slice(done, done + len(batch))
-            done = rows.stop
-            if numbers is not None:
-                weights = batch.weights if self._weights is None else self._weights[rows]
-                batch = replace(batch, labels=numbers[rows], weights=weights)
-            yield cells, batch
+    def map(
+        self,
+        schema: Schema,
+        labels: LabelReader | None,
+        keep: Sequence[str],
+        work: Callable[[Cells, Batch], Result],
+    ) -> Iterator[Result]:
+        if labels is None:
+            return super().map(schema, None, keep, work)
+        numbers = labels.of_values(self.labels)
+
+        def label_and_work(cells: Cells, batch: Batch) -> Result:
+            rows = cells.records - 1
+            weights = batch.weights if self._weights is None else self._weights[rows]
+            return work(cells, replace(batch, labels=numbers[rows], weights=weights))
+
+        return super().map(schema, None, keep, label_and_work)
 
     def blocks(self, selection: Selection) -> Iterator[Cells]:
         if self._matrix is None and self.names is None and selection.layout == _SPARSE_LAYOUT:

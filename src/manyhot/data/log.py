@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
@@ -16,6 +17,8 @@ from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.options import check_ranges
+
+Result = TypeVar("Result")
 
 
 class Log:
@@ -50,13 +53,28 @@ class Log:
 
         `keep` names columns that the cells are to hold besides the model's.
         """
+        return self.map(schema, labels, keep, lambda cells, batch: (cells, batch))
+
+    def map(
+        self,
+        schema: Schema,
+        labels: LabelReader | None,
+        keep: Sequence[str],
+        work: Callable[[Cells, Batch], Result],
+    ) -> Iterator[Result]:
+        """`work(cells, batch)` for each pair that `read` gives, in that order.
+
+        `work` runs on the reading threads, several at once and ahead of the caller, so it must
+        be safe for that. Its errors are raised here, in their turn.
+        """
         selection = schema.selection(labelled=labels is not None, others=[*schema.names, *keep])
         self.unread_columns = selection.unread
         blocks = self.blocks(selection)
         if self.threads > 1:
             blocks = in_background(blocks)
         pairs = Encoder(schema, labels).encode_all(blocks)
-        return in_background(pairs) if self.threads > 1 else pairs
+        results = (work(cells, batch) for cells, batch in pairs)
+        return in_background(results) if self.threads > 1 else results
 
     def blocks(self, selection: Selection) -> Iterator[Cells]:
         return read_cells(self.sources, selection, self.options)
