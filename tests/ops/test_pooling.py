@@ -58,6 +58,14 @@ def test_rows_keep_their_arrangement(device):
     assert mh.pool(ragged, "sum", weights=ragged).tolist() == [[5, 0], [9, 16]]
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_the_first_of_a_tie_gets_the_gradient_in_a_long_row(width, device):
+    values = torch.zeros(80, width, device=device)
+    values[[35, 36, 70]] = 1
+    mh.pool(mh.Ragged(values.requires_grad_(), offsets_of([80], device)), "max").sum().backward()
+    assert values.grad.nonzero()[:, 0].tolist() == [35] * width
+
+
 def test_max_passes_nan_and_minus_infinity(device):
     ragged = mh.Ragged.from_lists([[1, torch.nan, 2], [-torch.inf] * 2]).to(device)
     ragged.values.requires_grad_()

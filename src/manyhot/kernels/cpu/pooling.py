@@ -13,6 +13,8 @@ from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu import modes
 
 _MOST_LANES = 64
+# Most bags fit one such vector, and then take no branch that could mispredict.
+_ROW_LANES = 32
 
 
 def pool(
@@ -25,9 +27,13 @@ def pool(
     *,
     threads: int,
 ) -> None:
+    threads = parallel.threads_for(values.size, threads)
+    if mode == "max" and values.shape[1] == 1:
+        parallel.run(_max_of_numbers, len(out), threads, values, offsets, pad_value, out)
+        return
     forward, _ = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
     arguments = values, weights, offsets, modes.NUMBERS[mode], pad_value, out
-    parallel.run(forward, len(out), parallel.threads_for(values.size, threads), *arguments)
+    parallel.run(forward, len(out), threads, *arguments)
 
 
 def pool_backward(
@@ -41,9 +47,54 @@ def pool_backward(
     *,
     threads: int,
 ) -> None:
+    threads = parallel.threads_for(values.size, threads)
+    if mode == "max" and values.shape[1] == 1:
+        arrays = grad, values, offsets, grad_values
+        parallel.run(_max_of_numbers_backward, len(grad), threads, *arrays)
+        return
     _, backward = _kernels(values.dtype, lanes_for(values.shape[1], _MOST_LANES))
     arguments = grad, values, weights, offsets, modes.NUMBERS[mode], grad_values, grad_weights
-    parallel.run(backward, len(grad), parallel.threads_for(values.size, threads), *arguments)
+    parallel.run(backward, len(grad), threads, *arguments)
+
+
+@inline
+def _winner(values: Array, first: int, end: int) -> int:
+    """The first NaN of a row of single numbers, else its first largest. Lanes run along the row."""
+    lowest = simd.splat(values.dtype.type(-np.inf), _ROW_LANES)
+    largest = lowest
+    for at in range(first, end, _ROW_LANES):
+        value = read(values, at, end - at, lowest)
+        nans = simd.bitmask(value != value)
+        if nans:
+            return int(at + simd.lowest_bit(nans))
+        largest = simd.where(value > largest, value, largest)
+    maximum = simd.lane_max(largest)
+    for at in range(first, end, _ROW_LANES):
+        found = simd.bitmask(read(values, at, end - at, lowest) == maximum)
+        if found:
+            return int(at + simd.lowest_bit(found))
+    return first
+
+
+@kernel
+def _max_of_numbers(
+    start: int, stop: int, values: Array, offsets: Array, pad_value: float, out: Array
+) -> None:
+    for row in range(start, stop):
+        first, end = offsets[row], offsets[row + 1]
+        out[row, 0] = values[_winner(values, first, end), 0] if first < end else pad_value
+
+
+@kernel
+def _max_of_numbers_backward(
+    start: int, stop: int, grad: Array, values: Array, offsets: Array, grad_values: Array
+) -> None:
+    for entry in range(offsets[start], offsets[stop]):
+        grad_values[np.uint64(entry), 0] = 0
+    for row in range(start, stop):
+        first, end = offsets[row], offsets[row + 1]
+        if first < end:
+            grad_values[_winner(values, first, end), 0] = grad[row, 0]
 
 
 @inline
@@ -61,11 +112,10 @@ def _scale(weights: Array | None, first: int, end: int, mode: int) -> float:
 
 @inline
 def _largest(values: Array, first: int, end: int, column: int, zeros: Any) -> Any:
-    """A NaN wins, as in torch."""
     width, largest = values.shape[1], zeros - np.inf
     for entry in range(first, end):
         value = read(values, entry * width + column, width - column, zeros)
-        largest = simd.where((value > largest) | (value != value), value, largest)
+        largest = simd.where(modes.beats(value, largest), value, largest)
     return largest
 
 
