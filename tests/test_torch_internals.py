@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from manyhot import torch_internals as internals
@@ -89,6 +90,33 @@ def test_views_and_writes():
     tensor[1:].add_(1)
     assert internals.times_written(tensor) > before
     assert internals.base_of(tensor[1:][1:]) is internals.base_of(tensor) is tensor
+
+
+def test_lazy_and_batched_tensors_have_no_memory_of_their_own():
+    seen = []
+    torch.vmap(lambda x: seen.append(internals.has_own_memory(x)) or x)(torch.ones(2))
+    others = torch.ones(1, device="meta"), torch.tensor([1j]).conj().imag, torch.ones(3)[1:]
+    assert [*seen, *map(internals.has_own_memory, others)] == [False, False, False, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_whatever_watches_operators_is_noticed():
+    seen = []
+
+    def look(x):
+        seen.append(internals.operators_are_watched())
+        return x + 1
+
+    x = torch.ones(2)
+    torch.vmap(look)(x)
+    torch.jit.trace(look, x, check_trace=False)
+    make_fx(look)(x)
+    with torch.profiler.profile():
+        look(x)
+    skipped = torch.compiler.disable(look, recursive=False)
+    torch.compile(lambda x: skipped(x), backend="eager")(x)
+    look(x)
+    assert seen == [True] * 5 + [False]
 
 
 def test_leaves_are_mapped_within_their_containers():

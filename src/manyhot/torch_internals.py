@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
@@ -49,6 +50,23 @@ def times_written(tensor: Tensor) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself. Unlike an address, a graph can trace it."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether its numbers lie at its address, unlike those of lazy zeros, negations and batches."""
+    return torch._C._has_storage(tensor) and tensor.data_ptr() != 0 and not tensor.is_neg()
+
+
+def operators_are_watched() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler expects to see each operator."""
+    return (
+        is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        # A compiled function may run parts as they stand, and still trace what those call.
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+        or torch._C._autograd._profiler_enabled()
+    )
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:

@@ -153,6 +153,7 @@ def test_opcheck(function, device):
         result_and_gradients(function, make_inputs(5, device))
     assert calls
     for operator, arguments in calls.items():
+        assert torch.Tag.cudagraph_unsafe in operator.tags
         if not operator._schema.is_mutable and "backward" not in operator.name():
             tree_map_only(
                 torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), arguments
@@ -195,6 +196,44 @@ def test_inputs_stay_resizable(function, device):
     inputs = make_inputs(5, device)
     result_and_gradients(function, inputs)
     assert all(x.untyped_storage().resizable() for x in inputs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, rows: mh.csr_attention(x[:, None], y[:, None], y[:, None], rows),
+        lambda x, y, rows: mh.pool(rows.with_values(x), "mean", weights=y[:, 0]),
+        lambda x, y, rows: mh.fun_hash(x[:, 0], rows.values, rows.values, y[0], num_outputs=3),
+    ],
+    ids=["attention", "pool", "fun_hash"],
+)
+def test_under_autocast_mixed_types_become_float32(function, device):
+    x, y = (torch.rand(3, 4, device=device, requires_grad=True) for _ in range(2))
+    rows = mh.Ragged.from_lists([[0, 2], [], [1]]).to(device)
+    half = x.bfloat16()
+    with torch.autocast(device.type, torch.bfloat16):
+        actual = function(half, y, rows)
+    expected = function(half.float(), y, rows)
+    torch.testing.assert_close(actual, expected)
+    gradients = (torch.autograd.grad(z.sum(), (half, y)) for z in (actual, expected))
+    torch.testing.assert_close(*gradients)
+    with pytest.raises(TypeError, match="bfloat16"):
+        function(half, y, rows)
+
+
+def test_lazy_tensors_reach_the_kernels_as_plain_ones():
+    offsets, x = torch.tensor([0, 1]), torch.ones(1, requires_grad=True)
+    negated = torch.tensor([2j]).conj().imag
+    assert mh.pool(mh.Ragged(negated, offsets), "sum").tolist() == [-2]
+    # The gradient of `sgn` is a tensor of zeros without memory.
+    mh.pool(mh.Ragged(x, offsets), "sum").sgn().sum().backward()
+    assert x.grad.tolist() == [0]
+
+
+def test_the_profiler_sees_operators():
+    with torch.profiler.profile() as profile:
+        mh.pool(mh.Ragged.from_lists([[1.0]]), "sum")
+    assert "manyhot::pool" in {event.name for event in profile.events()}
 
 
 def test_unsupported_derivatives_raise(device):

@@ -1,6 +1,5 @@
 """Whether arrays share memory, judged from addresses alone, so on any device."""
 
-import functools
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -24,13 +23,6 @@ class Region(NamedTuple):
         return [
             (step, size) for step, size in zip(self.strides, self.shape, strict=True) if size > 1
         ]
-
-
-@functools.lru_cache(maxsize=1024)
-def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements lie from an array's first to its last."""
-    spans = (step * (size - 1) for step, size in zip(strides, shape, strict=True))
-    return 0 if 0 in shape else 1 + sum(spans)
 
 
 def overlaps_itself(region: Region) -> bool:

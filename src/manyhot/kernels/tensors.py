@@ -1,6 +1,7 @@
 """CPU tensors as the arrays that Numba's kernels take."""
 
 import ctypes
+import functools
 import sys
 from typing import Any
 
@@ -45,3 +46,22 @@ def as_array(tensor: Tensor) -> Array:
     if tensor.numel():
         raise ValueError("a kernel needs contiguous tensors that have memory")
     return np.empty(tensor.shape, kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from an array's first to its last."""
+    spans = (step * (size - 1) for step, size in zip(strides, shape, strict=True))
+    return 0 if 0 in shape else 1 + sum(spans)
+
+
+def as_flat_array(tensor: Tensor) -> Array:
+    """All the memory from a tensor's first element to its last, whatever its strides."""
+    kind = _STORED_AS[tensor.dtype]
+    length = extent(tensor.shape, tensor.stride())
+    if length == 0:
+        return np.empty(0, kind)
+    address = tensor.data_ptr()
+    if not address:
+        raise ValueError("a kernel needs tensors that have memory")
+    return np.ndarray(length, kind, _ALL_MEMORY, address - _FIRST_ADDRESS)

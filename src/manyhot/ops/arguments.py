@@ -1,6 +1,7 @@
 """Checks and conversions that the operators share. All of them can be traced."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from manyhot.ragged.checks import FLOAT_TYPES, check_tensor
 from manyhot.torch_internals import has_tangent
+
+_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def check_floats(**tensors: Any) -> None:
@@ -21,6 +24,20 @@ def check_floats(**tensors: Any) -> None:
             raise TypeError(f"{name} is {x.dtype}, but {given[0][0]} is {given[0][1].dtype}")
 
 
+def autocast_together(*tensors: Any) -> tuple[Any, ...]:
+    """Under autocast, float tensors of several types all become float32, as in `torch.cat`.
+
+    Autocast leaves float64 alone. Whatever is no float tensor is left for the checks to name.
+    """
+    floats = [x for x in tensors if isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES]
+    if all(x.dtype == floats[0].dtype for x in floats):
+        return tensors
+    device_type = floats[0].device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return tensors
+    return tuple(x.float() if any(x is y for y in floats) else x for x in tensors)
+
+
 def check_no_tangent(name: str, x: Tensor) -> None:
     """A registered operator would drop the tangent silently."""
     if has_tangent(x):
@@ -28,10 +45,14 @@ def check_no_tangent(name: str, x: Tensor) -> None:
 
 
 def check_one_device(*tensors: Tensor | None) -> None:
-    devices = [x.device for x in tensors if x is not None]
-    for device in devices:
-        if device != devices[0]:
-            raise ValueError(f"tensors must be on one device, not on {devices[0]} and {device}")
+    first = None
+    for x in tensors:
+        if x is None:
+            continue
+        if first is None:
+            first = x.device
+        elif x.device != first:
+            raise ValueError(f"tensors must be on one device, not on {first} and {x.device}")
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -66,10 +87,19 @@ def widened(x: Tensor) -> Tensor:
     return (x if x.dtype == torch.float64 else x.float()).contiguous()
 
 
+def restored(result: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A kernel's result in the caller's shape and type. A needless step would cost in backward."""
+    if result.dim() != len(shape) or result.shape != shape:
+        result = result.reshape(shape)
+    return result if result.dtype == dtype else result.to(dtype)
+
+
 def as_int64(x: Tensor) -> Tensor:
     return (x.view(torch.int64) if x.dtype == torch.uint64 else x.long()).contiguous()
 
 
 def as_matrix(x: Tensor) -> Tensor:
     """Join the trailing axes into one."""
+    if x.dim() == 2:
+        return x
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))

@@ -3,11 +3,18 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from manyhot.ops.arguments import as_int64, check_floats, check_one_device, real_number, widened
+from manyhot.ops.arguments import (
+    as_int64,
+    autocast_together,
+    check_floats,
+    check_one_device,
+    real_number,
+    widened,
+)
 from manyhot.ops.backend import allocate, launchers_for
+from manyhot.ops.registry import operator
 from manyhot.ragged import Ragged, csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
@@ -21,12 +28,14 @@ def csr_attention(
     is a torch CSR tensor, whose values are ignored, or a Ragged of column numbers. `scale` defaults
     to 1/sqrt(d). A row without columns gives zeros.
 
+    >>> import torch
     >>> q, k, v = torch.ones(2, 1, 4), torch.ones(3, 1, 4), torch.arange(3.0).reshape(3, 1, 1)
     >>> csr_attention(q, k, v, Ragged.from_lists([[1, 2], []])).flatten()
     tensor([1.5000, 0.0000])
     """
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, x, axes=3)
+    q, k, v = autocast_together(q, k, v)
     check_floats(q=q, k=k, v=v)
     if q.shape[1:] != k.shape[1:] or k.shape[:2] != v.shape[:2]:
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
@@ -45,8 +54,7 @@ def csr_attention(
     check_tensor("the pattern's columns", columns, INDEX_TYPES, 1)
     check_one_device(q, k, v, columns)
     scale = None if scale is None else real_number("scale", scale)
-    out: Tensor
-    out, _ = _forward(*map(widened, (q, k, v)), as_int64(offsets), as_int64(columns), scale)
+    out: Tensor = _forward(*map(widened, (q, k, v)), as_int64(offsets), as_int64(columns), scale)[0]
     return out.to(q.dtype)
 
 
@@ -59,7 +67,7 @@ def _checked_scale(k: Tensor, offsets: Tensor, columns: Tensor, scale: float | N
     return max(k.shape[2], 1) ** -0.5 if scale is None else scale
 
 
-@torch.library.custom_op("manyhot::csr_attention", mutates_args=())
+@operator("csr_attention")
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, columns: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
@@ -73,7 +81,7 @@ def _forward(
     return out, weights
 
 
-@torch.library.custom_op("manyhot::csr_attention_backward", mutates_args=())
+@operator("csr_attention_backward")
 def _backward(
     grad: Tensor,
     weights: Tensor,
@@ -121,4 +129,4 @@ def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, .
 
 
 _backward.register_fake(lambda _, __, q, k, v, *___: tuple(x.new_empty(x.shape) for x in (q, k, v)))
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward.register_autograd(_gradients, _save)

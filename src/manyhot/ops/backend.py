@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from manyhot.arrays import Array
 from manyhot.kernels.devices import uses_triton
-from manyhot.kernels.tensors import as_array
+from manyhot.kernels.tensors import as_array, as_flat_array
 from manyhot.ops.arguments import check_one_device
 
 _HUGE_PAGE = 2**21
@@ -20,7 +21,7 @@ class Launchers(NamedTuple):
     """The functions that start one back end's kernels. The CPU's say what each computes.
 
     They take contiguous tensors whose values are checked, and write into outputs that their caller
-    allocates.
+    allocates. `run_loop` alone takes any strides, which its plan describes.
     """
 
     csr_softmax: Callable[..., None]
@@ -76,7 +77,7 @@ def _numba_launchers() -> Launchers:
         transpose_pattern=_on_arrays(grouping.transpose_pattern),
         has_repeats=_on_arrays(grouping.has_repeats),
         merge_repeats=_on_arrays(grouping.merge_repeats),
-        run_loop=_on_arrays(numba_loop.run_loop),
+        run_loop=_on_arrays(numba_loop.run_loop, as_flat_array),
     )
 
 
@@ -99,24 +100,25 @@ def _triton_launchers() -> Launchers:
         transpose_pattern=_on_one_device(grouping.transpose_pattern),
         has_repeats=_on_one_device(grouping.has_repeats),
         merge_repeats=_on_one_device(grouping.merge_repeats),
-        run_loop=_on_one_device(triton_loop.run_loop),
+        run_loop=triton_loop.run_loop,
     )
 
 
-def _on_arrays(launcher: Callable[..., Any]) -> Callable[..., Any]:
+def _on_arrays(
+    launcher: Callable[..., Any], convert: Callable[[Tensor], Array] = as_array
+) -> Callable[..., Any]:
     """Give a launcher of Numba's its tensors as arrays, and torch's number of threads."""
 
     def launch(*arguments: Any) -> Any:
-        arrays = [_host_array(x) if isinstance(x, Tensor) else x for x in arguments]
-        return launcher(*arrays, threads=torch.get_num_threads())
+        converted = list(arguments)
+        for place, x in enumerate(arguments):
+            if isinstance(x, Tensor):
+                if not x.is_cpu:
+                    raise ValueError(f"tensors must be on one device, not on cpu and {x.device}")
+                converted[place] = convert(x)
+        return launcher(*converted, threads=torch.get_num_threads())
 
     return launch
-
-
-def _host_array(tensor: Tensor) -> Any:
-    if not tensor.is_cpu:
-        raise ValueError(f"tensors must be on one device, not on cpu and {tensor.device}")
-    return as_array(tensor)
 
 
 def _on_one_device(launcher: Callable[..., Any]) -> Callable[..., Any]:

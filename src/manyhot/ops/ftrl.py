@@ -17,6 +17,7 @@ from manyhot.ops.arguments import (
     widened,
 )
 from manyhot.ops.backend import allocate, launchers_for
+from manyhot.ops.registry import operator
 from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient
 from manyhot.ragged.checks import INDEX_TYPES, check_range, check_tensor
 
@@ -99,7 +100,7 @@ def _textbook_ftrl(
     var[:] = np.where(shrunk == 0, 0, shrunk / ((after + beta) / lr + 2 * l2))
 
 
-@torch.library.custom_op("manyhot::sparse_apply_ftrl", mutates_args=("var", "accum", "linear"))
+@operator("sparse_apply_ftrl", mutates=("var", "accum", "linear"))
 def _apply(
     var: Tensor, accum: Tensor, linear: Tensor, grad: Tensor, indices: Tensor, settings: Tensor
 ) -> None:

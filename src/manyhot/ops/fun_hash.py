@@ -6,8 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manyhot.ops.arguments import as_int64, check_floats, check_one_device, whole_number, widened
+from manyhot.ops.arguments import (
+    as_int64,
+    autocast_together,
+    check_floats,
+    check_one_device,
+    whole_number,
+    widened,
+)
 from manyhot.ops.backend import allocate, launchers_for
+from manyhot.ops.registry import operator
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
 KEY_TYPES = (*INDEX_TYPES, torch.uint64)
@@ -82,6 +90,7 @@ def hashed_product(
 ) -> Tensor:
     """`fun_hash` on rows given by `offsets`; or without keys, on a matrix keyed by its columns."""
     check_tensor("weight", weight, axes=1)
+    values, weight, alpha = autocast_together(values, weight, alpha)
     check_floats(weight=weight, values=values, alpha=alpha)
     check_one_device(values, weight, alpha)
     if alpha is None:
@@ -99,7 +108,7 @@ def hashed_product(
     return out.to(weight.dtype)
 
 
-@torch.library.custom_op("manyhot::group_segments", mutates_args=())
+@operator("group_segments")
 def _group_segments(segments: Tensor, num_segments: int | None) -> tuple[Tensor, Tensor]:
     """The segments' offsets, and the order that sorts the entries by segment."""
     needed = check_range("segments", segments, num_segments)
@@ -136,7 +145,7 @@ def _product(
     return out
 
 
-@torch.library.custom_op("manyhot::fun_hash", mutates_args=())
+@operator("fun_hash")
 def _forward(
     values: Tensor,
     keys: Tensor | None,
@@ -157,7 +166,7 @@ def _forward(
     return out
 
 
-@torch.library.custom_op("manyhot::fun_hash_backward", mutates_args=())
+@operator("fun_hash_backward")
 def _backward(
     grad: Tensor,
     values: Tensor,
@@ -231,4 +240,4 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return values, None, None, weight, alpha, None, None, None
 
 
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward.register_autograd(_gradients, _save)

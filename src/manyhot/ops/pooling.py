@@ -2,19 +2,21 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from manyhot.bags import check_mode
 from manyhot.ops.arguments import (
     as_int64,
     as_matrix,
+    autocast_together,
     check_floats,
     check_one_device,
     real_number,
+    restored,
     widened,
 )
 from manyhot.ops.backend import allocate, launchers_for
+from manyhot.ops.registry import operator
 from manyhot.ragged import Ragged
 from manyhot.ragged.checks import check_offsets
 
@@ -38,6 +40,7 @@ def pool(
     if isinstance(weights, Ragged):
         ragged.check_same_rows(weights)
         weights = weights.values
+    values, weights = autocast_together(values, weights)
     check_floats(values=values, weights=weights)
     check_one_device(values, weights)
     if weights is not None:
@@ -48,10 +51,10 @@ def pool(
         weights = widened(weights)
     pad_value, offsets = real_number("pad_value", pad_value), as_int64(ragged.offsets)
     out: Tensor = _forward(as_matrix(widened(values)), weights, offsets, mode, pad_value)
-    return out.reshape((*ragged.shape, *values.shape[1:])).to(values.dtype)
+    return restored(out, (*ragged.shape, *values.shape[1:]), values.dtype)
 
 
-@torch.library.custom_op("manyhot::pool", mutates_args=())
+@operator("pool")
 def _forward(
     values: Tensor, weights: Tensor | None, offsets: Tensor, mode: str, pad_value: float
 ) -> Tensor:
@@ -61,7 +64,7 @@ def _forward(
     return out
 
 
-@torch.library.custom_op("manyhot::pool_backward", mutates_args=())
+@operator("pool_backward")
 def _backward(
     grad: Tensor, values: Tensor, weights: Tensor | None, offsets: Tensor, mode: str
 ) -> tuple[Tensor, Tensor]:
@@ -91,4 +94,4 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_values, grad_weights if ctx.needs_input_grad[1] else None, None, None, None
 
 
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward.register_autograd(_gradients, _save)

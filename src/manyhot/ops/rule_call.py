@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from manyhot.fusion.overlap import Region, coincide, extent, overlap, overlaps_itself
+from manyhot.fusion.overlap import Region, coincide, overlap, overlaps_itself
 from manyhot.fusion.plan import Plan, View, plan_loop
 from manyhot.fusion.trace import Program, trace
+from manyhot.kernels.tensors import extent
 from manyhot.ops.arguments import check_no_tangent
 from manyhot.ops.backend import launchers_for
 
@@ -53,34 +55,77 @@ def call_rule(
     absent: tuple[str, ...],
 ) -> None:
     """Indices must be contiguous int64 and in range, and distinct where their rows are written."""
-    flags = tuple(name for name, x in arrays.items() if x.tensor.dtype == torch.bool)
-    signature = rule, absent, tuple(numbers), flags
-    program = traced(*signature, ())
-    regions = {name: _region(x.tensor) for name, x in arrays.items()}
-    if aliases := _find_aliases(program, arrays, regions):
-        program = traced(*signature, aliases)
-    distinct = {id(x.indices): x.indices for x in arrays.values() if x.indices is not None}
-    views = []
-    for name, (tensor, picked) in arrays.items():
-        view = View(tuple(tensor.shape), tensor.stride())
-        if picked is not None:
-            view = view._replace(picks=len(picked), index_number=list(distinct).index(id(picked)))
-        views.append((name, view))
-    plan = _plan(program, tuple(views))
-    names = [operand.name for operand in plan.loop.operands]
-    memory = [arrays[name].tensor.as_strided((_extent(regions[name]),), (1,)) for name in names]
-    indices = [list(distinct.values())[number] for number in plan.loop.index_numbers()]
-    dtype = "float64" if any(x.dtype == torch.float64 for x in memory) else "float32"
-    used_numbers = [numbers[name] for name in plan.loop.numbers]
-    launchers_for(memory[0]).run_loop(plan, dtype, used_numbers, *memory, *indices)
+    indices: list[Tensor] = []
+    forms = tuple([_form_of(name, x, indices) for name, x in arrays.items()])
+    signature = rule, absent, tuple(numbers), forms
+    call = _prepare(*signature, ())
+    if indices or _spans_meet(call, arrays):
+        call = _prepare(*signature, _find_aliases(call.plan.program, arrays))
+
+    loop = call.plan.loop
+    memory = [arrays[operand.name].tensor for operand in loop.operands]
+    if indices:
+        memory += [indices[number] for number in loop.index_numbers()]
+    used_numbers = [numbers[name] for name in loop.numbers]
+    launchers_for(memory[0]).run_loop(call.plan, call.dtype, used_numbers, *memory)
+    increment_version([arrays[name].tensor for name in call.plan.program.writes])
+
+
+# An argument's name, its type, and the fields of its `View`. A plain tuple is the quickest to make.
+_Form = tuple[Any, ...]
+
+
+class _Call(NamedTuple):
+    """All that follows from the arguments' forms, whatever their addresses and values."""
+
+    plan: Plan
+    dtype: str
+    spanned_bytes: dict[str, int]
+
+
+def _form_of(name: str, rows: Rows, indices: list[Tensor]) -> _Form:
+    """Adds the argument's indices to `indices`, unless they are there."""
+    tensor, picked = rows
+    form = name, tensor.dtype, tensor.shape, tensor.stride()
+    if picked is None:
+        return form
+    for number, known in enumerate(indices):
+        if known is picked:
+            return *form, picked.shape[0], number
+    indices.append(picked)
+    return *form, picked.shape[0], len(indices) - 1
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(program: Program, views: tuple[tuple[str, View], ...]) -> Plan:
-    for name, view in views:
-        if name in program.writes and overlaps_itself(Region(0, view.shape, view.strides, 1)):
+def _prepare(
+    rule: Callable[..., object],
+    absent: tuple[str, ...],
+    numbers: tuple[str, ...],
+    forms: tuple[_Form, ...],
+    aliases: tuple[tuple[str, str], ...],
+) -> _Call:
+    dtypes = {name: dtype for name, dtype, *_ in forms}
+    views = {name: View(tuple(shape), *rest) for name, _, shape, *rest in forms}
+    flags = tuple(name for name, dtype in dtypes.items() if dtype == torch.bool)
+    program = traced(rule, absent, numbers, flags, aliases)
+    for name in program.writes:
+        if overlaps_itself(Region(0, views[name].shape, views[name].strides, 1)):
             raise ValueError(f"{name} is written, but its elements share memory; clone it")
-    return plan_loop(program, dict(views))
+    plan = plan_loop(program, views)
+    is_double = any(dtypes[operand.name] == torch.float64 for operand in plan.loop.operands)
+    spans = {name: extent(x.shape, x.strides) * dtypes[name].itemsize for name, x in views.items()}
+    return _Call(plan, "float64" if is_double else "float32", spans)
+
+
+def _spans_meet(call: _Call, arrays: Mapping[str, Rows]) -> bool:
+    """A quick test: whether any argument reaches in between the ends of a written one."""
+    for written in call.plan.program.writes:
+        start = arrays[written].tensor.data_ptr()
+        end = start + call.spanned_bytes[written]
+        for name, size in call.spanned_bytes.items():
+            if name != written and start - size < arrays[name].tensor.data_ptr() < end:
+                return True
+    return False
 
 
 def _region(x: Tensor) -> Region:
@@ -97,11 +142,10 @@ def _share_memory(first: Region, second: Region) -> bool:
     return reaches and _extent(high) > 0 and overlap(first, second)
 
 
-def _find_aliases(
-    program: Program, arrays: Mapping[str, Rows], regions: Mapping[str, Region]
-) -> tuple[tuple[str, str], ...]:
+def _find_aliases(program: Program, arrays: Mapping[str, Rows]) -> tuple[tuple[str, str], ...]:
     """Pair arguments with a written one that is the very same array. Other overlaps raise."""
     aliases: dict[str, str] = {}
+    regions = {name: _region(x.tensor) for name, x in arrays.items()}
     indices = {_region(x.indices) for x in arrays.values() if x.indices is not None}
     for written in program.writes:
         if written in aliases:

@@ -12,10 +12,12 @@ from manyhot.ops.arguments import (
     as_matrix,
     check_floats,
     check_one_device,
+    restored,
     whole_number,
     widened,
 )
 from manyhot.ops.backend import allocate, launchers_for
+from manyhot.ops.registry import operator
 from manyhot.ragged import Ragged, csr
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
@@ -90,10 +92,10 @@ def _describe(x: Any) -> str:
 def _softmax(values: Tensor, offsets: Tensor) -> Tensor:
     check_floats(values=values)
     result: Tensor = _forward(as_matrix(widened(values)), as_int64(offsets))
-    return result.reshape(values.shape).to(values.dtype)
+    return restored(result, values.shape, values.dtype)
 
 
-@torch.library.custom_op("manyhot::batch_offsets", mutates_args=())
+@operator("batch_offsets")
 def _batch_offsets(
     dense_shape: Tensor, batch_pointers: Tensor | None, row_pointers: Tensor, col_indices: Tensor
 ) -> Tensor:
@@ -120,7 +122,7 @@ def _(_: Tensor, batch_pointers: Tensor | None, row_pointers: Tensor, __: Tensor
     return row_pointers.new_empty(row_pointers.shape[0] - matrices + 1, dtype=torch.int64)
 
 
-@torch.library.custom_op("manyhot::csr_softmax", mutates_args=())
+@operator("csr_softmax")
 def _forward(values: Tensor, offsets: Tensor) -> Tensor:
     check_offsets("the row pointers", offsets, len(values))
     out = allocate(values, values.shape)
@@ -128,7 +130,7 @@ def _forward(values: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
-@torch.library.custom_op("manyhot::csr_softmax_backward", mutates_args=())
+@operator("csr_softmax_backward")
 def _backward(grad: Tensor, result: Tensor, offsets: Tensor) -> Tensor:
     check_offsets("the row pointers", offsets, len(grad))
     out = allocate(grad, grad.shape)
@@ -142,6 +144,4 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 _forward.register_fake(lambda values, _: values.new_empty(values.shape))
 _backward.register_fake(lambda grad, *_: grad.new_empty(grad.shape))
-_forward.register_autograd(
-    lambda ctx, grad: (_backward(grad, *ctx.saved_tensors), None), setup_context=_save
-)
+_forward.register_autograd(lambda ctx, grad: (_backward(grad, *ctx.saved_tensors), None), _save)
