@@ -14,6 +14,19 @@ LIST_SEPARATOR = chr(LIST_MARK)
 _MAX_QUOTED = 200
 
 
+class BadRow(InputError):
+    """The fault of one record, which can be skipped.
+
+    Attributes:
+        rows: how many it may stand for, since a stray quote makes one record of many lines.
+    """
+
+    def __init__(self, message: str, record: int = 0, rows: int = 1) -> None:
+        super().__init__(message)
+        self.record = record
+        self.rows = rows
+
+
 @dataclass(frozen=True)
 class Cells:
     text: Array  # uint8, UTF-8, ending in PADDING spare bytes
@@ -59,6 +72,10 @@ class Cells:
             f"{self.source}, record {self.records[row]}: column {column!r} holds "
             f"{excerpt(self.shown(row, column))}, {problem}"
         )
+
+    def bad_row(self, row: int, column: str, problem: str) -> BadRow:
+        """A `fault` that lies in the row itself, and leaves no question about the others."""
+        return BadRow(str(self.fault(row, column, problem)), int(self.records[row]))
 
 
 def cells_of(texts: Sequence[str], names: Sequence[str], source: str) -> Cells:

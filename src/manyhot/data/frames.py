@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from manyhot.data.cells import Cells
 from manyhot.data.features.labels import MAX_NUMBER, LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.data.formats.arrow import arrow_cells, rows_per_block
+from manyhot.data.formats.chunks import Chunk
 from manyhot.data.formats.sparse_text import PAIRS
 from manyhot.data.log import Log, Result
 from manyhot.data.selection import Layout, Selection, find_columns, folded
@@ -94,14 +96,14 @@ class Frame(Log):
 
         return super().map(schema, None, keep, label_and_work)
 
-    def blocks(self, selection: Selection) -> Iterator[Cells]:
+    def chunks(self, selection: Selection) -> Iterator[Chunk]:
         if self._matrix is None and self.names is None and selection.layout == _SPARSE_LAYOUT:
             self._matrix = scipy.sparse.csr_array(np.column_stack(self._columns).astype(float))
         if self._matrix is not None:
-            return self._sparse_blocks(selection)
-        return self._table_blocks(selection)
+            return self._sparse_chunks(selection)
+        return self._table_chunks(selection)
 
-    def _table_blocks(self, selection: Selection) -> Iterator[Cells]:
+    def _table_chunks(self, selection: Selection) -> Iterator[Chunk]:
         names = [*(self.names or selection.names_by_position(self.width, self.name))]
         if selection.layout is None and folded(selection.label or "") not in map(folded, names):
             names.append(selection.label or "")
@@ -111,19 +113,23 @@ class Frame(Log):
             for name, place in selection.locate(layout, self.name).items()
         }
         step = rows_per_block([column.type for column in columns.values()])
-        for start in range(0, self.rows, step):
+
+        def split(start: int) -> Iterator[Cells]:
             pieces = {name: _whole(column.slice(start, step)) for name, column in columns.items()}
             share = min(start + step, self.rows) / self.rows
             yield arrow_cells(pieces, self.name, first_record=start + 1, share_read=share)
 
-    def _sparse_blocks(self, selection: Selection) -> Iterator[Cells]:
+        for start in range(0, self.rows, step):
+            yield Chunk(partial(split, start))
+
+    def _sparse_chunks(self, selection: Selection) -> Iterator[Chunk]:
         """Rows become libsvm's `index:value` pairs, so that both give the same model."""
-        assert self._matrix is not None
+        matrix = self._matrix
+        assert matrix is not None
         names = selection.locate(_SPARSE_LAYOUT, self.name, not_features={"qid"})
-        ends, start = self._matrix.indptr.astype(np.int64) + np.arange(self.rows + 1), 0
-        while start < self.rows:
-            stop = max(int(np.searchsorted(ends, ends[start] + _ENTRIES_PER_BLOCK)) - 1, start + 1)
-            block = self._matrix[start:stop]
+
+        def split(start: int, stop: int) -> Iterator[Cells]:
+            block = matrix[start:stop]
             block.sum_duplicates()
             values = block.data if block.dtype.kind == "f" else block.data.astype(np.float64)
             texts = (pa.array(numbers).cast(pa.string()) for numbers in (block.indices, values))
@@ -135,6 +141,11 @@ class Frame(Log):
                 pieces, self.name, first_record=start + 1, share_read=stop / self.rows
             )
             yield replace(cells, forms={PAIRS: "weighted"})
+
+        ends, start = matrix.indptr.astype(np.int64) + np.arange(self.rows + 1), 0
+        while start < self.rows:
+            stop = max(int(np.searchsorted(ends, ends[start] + _ENTRIES_PER_BLOCK)) - 1, start + 1)
+            yield Chunk(partial(split, start, stop))
             start = stop
 
 

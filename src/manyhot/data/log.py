@@ -1,17 +1,21 @@
 """A log: input files, and the pipeline that turns them into batches."""
 
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from manyhot.data.background import in_background
+from manyhot.data.background import in_parallel
+from manyhot.data.bad_rows import BadRows
 from manyhot.data.batch import Batch
-from manyhot.data.cells import Cells
+from manyhot.data.buffers import release_buffers
+from manyhot.data.cells import BadRow, Cells
 from manyhot.data.features.encoder import Encoder
 from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Schema
-from manyhot.data.formats.reader import check_format, read_cells
+from manyhot.data.formats.chunks import Chunk, Reading
+from manyhot.data.formats.reader import check_format, read_chunks
 from manyhot.data.formats.source import STANDARD_INPUT, find_sources
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.data.selection import Selection
@@ -19,6 +23,8 @@ from manyhot.errors import InputError
 from manyhot.options import check_ranges
 
 Result = TypeVar("Result")
+# Each holds about 10 MB, and more of them would only wait for the file and for Python.
+_MAX_THREADS = 16
 
 
 class Log:
@@ -26,6 +32,7 @@ class Log:
 
     Attributes:
         unread_columns: those that the files of the latest `read` have besides the model's.
+        bad_rows: those that it has skipped.
     """
 
     def __init__(
@@ -45,6 +52,7 @@ class Log:
         self.name = self.sources[0].name + others if self.sources else "the input"
         self.is_stream = any(source.is_stream for source in self.sources)
         self.unread_columns: dict[str, None] = {}
+        self.bad_rows = BadRows()
 
     def read(
         self, schema: Schema, labels: LabelReader | None = None, keep: Sequence[str] = ()
@@ -69,15 +77,34 @@ class Log:
         """
         selection = schema.selection(labelled=labels is not None, others=[*schema.names, *keep])
         self.unread_columns = selection.unread
-        blocks = self.blocks(selection)
-        if self.threads > 1:
-            blocks = in_background(blocks)
-        pairs = Encoder(schema, labels).encode_all(blocks)
-        results = (work(cells, batch) for cells, batch in pairs)
-        return in_background(results) if self.threads > 1 else results
+        self.bad_rows = BadRows(self.options.max_bad_rows)
+        encoder = Encoder(schema, labels)
+
+        def expand(chunk: Chunk) -> Iterator[Result | BadRow]:
+            for piece in chunk.split():
+                for pair in [piece] if isinstance(piece, BadRow) else encoder.encode_rows(piece):
+                    yield pair if isinstance(pair, BadRow) else work(*pair)
+
+        return self.bad_rows.without(self._expanded(self.chunks(selection), expand))
 
     def blocks(self, selection: Selection) -> Iterator[Cells]:
-        return read_cells(self.sources, selection, self.options)
+        """The cells alone, on the caller's thread."""
+        pieces = (piece for chunk in self.chunks(selection) for piece in chunk.split())
+        return BadRows(self.options.max_bad_rows).without(pieces)
+
+    def chunks(self, selection: Selection) -> Iterator[Chunk]:
+        return read_chunks(self.sources, Reading(selection, self.options, self.threads))
+
+    def _expanded(
+        self, chunks: Iterator[Chunk], expand: Callable[[Chunk], Iterator[Result]]
+    ) -> Iterator[Result]:
+        try:
+            if self.threads > 1:
+                yield from in_parallel(chunks, expand, min(self.threads, _MAX_THREADS))
+            else:
+                yield from itertools.chain.from_iterable(map(expand, chunks))
+        finally:
+            release_buffers()
 
     def repeatable(self) -> "Log":
         """The same log, whose reading does not use it up: a stream is copied as far as it goes."""

@@ -1,5 +1,6 @@
 """The options of reading: how files are written, and what their columns are."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ from manyhot.options import check_ranges, option
 
 FORCED_ROLES = ("id", "integer", "amount", "time", "weighted")
 _SEARCHES = ("auto", "none")
+_MAX_SEPARATOR_BYTES = 7
 
 _input_option = partial(option, panel="Input")
 _column_option = partial(option, panel="Columns")
@@ -25,12 +27,21 @@ class InputOptions:
         "Whether text names its columns. Without a header they are 1, 2, 3 and so on.",
         shown_default="a header, unless --label is a number",
     )
+    separator: str | None = _input_option(
+        "What stands between cells, such as :: or \\t.", "TEXT", shown_default="by content"
+    )
+    columns: str | None = _input_option(
+        "Name the columns of text with no header, or choose among those that a file names.", "A,B"
+    )
     encoding: str = _input_option("The encoding of text files.", "NAME", default="utf-8")
     decimal: str | None = _input_option(
         "The decimal mark, '.' or ','; the other then groups thousands.", "MARK"
     )
     dates: str | None = _input_option(
         "dmy or mdy, for dates like 01/02/2024.", "ORDER", choices=("dmy", "mdy")
+    )
+    max_bad_rows: int = _input_option(
+        "Skip up to this many malformed rows, and show them.", "N", default=0, least=0
     )
 
     def __post_init__(self) -> None:
@@ -41,6 +52,24 @@ class InputOptions:
             raise InputError(f"--encoding {self.encoding!r} is not a text encoding") from None
         if self.decimal not in (None, ".", ","):
             raise InputError(f"--decimal takes '.' or ',', not {self.decimal!r}")
+        if self.separator is not None:
+            object.__setattr__(self, "separator", _spelled_separator(self.separator))
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name.strip() for name in self.columns.split(",")] if self.columns else []
+
+
+def _spelled_separator(text: str) -> str:
+    """Control characters are hard to type, so they may be written as Python writes them."""
+    separator = re.sub(r"\\x([01][0-9a-fA-F])", lambda found: chr(int(found[1], 16)), text)
+    separator = {"tab": "\t", "space": " "}.get(separator, separator.replace("\\t", "\t"))
+    if not 0 < len(separator.encode()) <= _MAX_SEPARATOR_BYTES or {*separator} & {*'"\r\n'}:
+        raise InputError(
+            f"--separator takes up to {_MAX_SEPARATOR_BYTES} bytes, with no quote or line end, "
+            f"not {text!r}"
+        )
+    return separator
 
 
 @dataclass(kw_only=True, eq=False)

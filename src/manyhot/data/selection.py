@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manyhot.data.cells import excerpt
 from manyhot.errors import InputError
@@ -17,11 +17,18 @@ _UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 @dataclass(frozen=True)
 class Layout:
-    """The first file of a model's training. Files that do not name their columns follow it."""
+    """The first file of a model's training. Files that do not name their columns follow it.
+
+    Attributes:
+        separator: that of delimited text. It is the first to be tried on later files.
+        decimal: the decimal mark, if the user has named it.
+    """
 
     format: str
     names: tuple[str, ...]
     header: bool = True
+    separator: str | None = None
+    decimal: str | None = None
 
 
 class Selection:
@@ -30,6 +37,9 @@ class Selection:
     Without a `layout`, the first header adds all its other columns, except those in `ignored`.
     `names` is then in the order of that header, so the order of options never changes a model.
     Where rows are `labelled`, one of nothing but separators is no row. Otherwise it is.
+
+    Attributes:
+        chosen: the only columns that the first header may add, if there are any.
     """
 
     def __init__(
@@ -49,6 +59,7 @@ class Selection:
         self.names = list(dict.fromkeys([*targets, *others]))
         self.ignored = list(ignored)
         self.layout = layout
+        self.chosen: Sequence[str] = ()
         self.unread: dict[str, None] = {}
 
     def assume(self, label: str, weight: str | None = None) -> None:
@@ -69,10 +80,13 @@ class Selection:
         header = [name.strip() for name in found.names]
         places = find_columns(self.names, header, source)
         if self.layout is None:
-            self.layout = Layout(found.format, tuple(header), found.header)
+            self.layout = replace(found, names=tuple(header))
             taken = {*places.values(), *find_columns(self.ignored, header, source).values()}
             others = [name for place, name in enumerate(header) if place not in taken]
             others = [n for n in others if n not in not_features and not _UNNAMED.fullmatch(n)]
+            if self.chosen:
+                chosen = find_columns(self.chosen, header, source).values()
+                others = [header[place] for place in chosen if place not in taken]
             places |= find_columns(others, header, source)
             self.names = sorted(places, key=places.__getitem__)
         read = set(places.values())

@@ -204,7 +204,13 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
         "classes": schema.classes,
         "columns": columns,
         "crosses": schema.crosses,
-        "layout": {"format": layout.format, "names": layout.names, "header": layout.header},
+        "layout": {
+            "format": layout.format,
+            "names": layout.names,
+            "header": layout.header,
+            "separator": layout.separator,
+            "decimal": layout.decimal,
+        },
     }
 
 
@@ -221,5 +227,11 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
         classes=saved["classes"] and tuple(saved["classes"]),
         columns=columns,
         crosses=tuple(map(tuple, saved["crosses"])),
-        layout=Layout(layout["format"], tuple(layout["names"]), layout["header"]),
+        layout=Layout(
+            layout["format"],
+            tuple(layout["names"]),
+            layout["header"],
+            layout.get("separator"),
+            layout.get("decimal"),
+        ),
     )

@@ -1,17 +1,19 @@
 """Turn blocks of cells into batches, by a schema."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt, number_room
+from manyhot.data.buffers import recycled
+from manyhot.data.cells import LIST_SEPARATOR, BadRow, Cells, excerpt, number_room
 from manyhot.data.features.labels import LabelReader, empty_cells, read_weights
 from manyhot.data.features.schema import Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.kernels import features
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
+from manyhot.data.kernels.tokens import Out
 from manyhot.errors import InputError
 
 _ROLE_CODES = {
@@ -45,7 +47,8 @@ def feature_plan(schema: Schema) -> tuple[Array, Array]:
 class Encoder:
     """Turns cells into batches. With `labels` it reads labels and weights too.
 
-    A row with no label gets weight 0.
+    A row with no label gets weight 0. Threads share an encoder, so whatever a log's earlier rows
+    settle for its later ones is settled after `background.wait_for_earlier`.
     """
 
     def __init__(self, schema: Schema, labels: LabelReader | None = None) -> None:
@@ -53,17 +56,28 @@ class Encoder:
         self._labels = labels
         self._names = schema.names
         self._plan, self._crosses = feature_plan(schema)
+        self._most_in_row = features.MAX_PER_CELL * len(schema.columns) + len(schema.crosses)
+        if any(column.holds_many for column in schema.columns):
+            self._most_in_row = MAX_ROW_FEATURES
         self._optional_targets = schema.layout.format == "vw"
         self._times = [TimeColumn(c.name, c.date_order) for c in schema.columns if c.role == "time"]
         self._checked_source: str | None = None
 
-    def encode_all(self, blocks: Iterable[Cells]) -> Iterator[tuple[Cells, Batch]]:
-        """Each batch, beside its own rows of cells."""
-        for cells in blocks:
-            done = 0
-            for batch in self.encode(cells):
-                yield cells.slice(done, done + len(batch)), batch
-                done += len(batch)
+    def encode_rows(self, cells: Cells) -> Iterator[tuple[Cells, Batch] | BadRow]:
+        """Each batch beside its own rows of cells, and between them the rows that are bad."""
+        while len(cells):
+            try:
+                for batch in self.encode(cells):
+                    if len(batch) == len(cells):
+                        yield cells, batch
+                        return
+                    yield cells.slice(0, len(batch)), batch
+                    cells = cells.slice(len(batch))
+            except BadRow as bad:
+                row = int(cells.records.searchsorted(bad.record))
+                yield from self.encode_rows(cells.slice(0, row))
+                yield bad.with_traceback(None)
+                cells = cells.slice(row + 1)
 
     def encode(self, cells: Cells) -> Iterator[Batch]:
         if cells.source != self._checked_source:
@@ -79,8 +93,7 @@ class Encoder:
         done = 0
         while done < len(cells):
             offsets = np.empty(len(cells) - done + 1, np.int64)
-            fields, ids, values = (np.empty(MAX_ROW_FEATURES, kind) for kind in ("i4", "i8", "f4"))
-            out = fields, ids, values
+            out = self._room(len(cells) - done)
             rows, fault = features.write_features(
                 cells.text,
                 cells.spans[done:],
@@ -97,14 +110,21 @@ class Encoder:
                 problem = "whose comma could mark decimals or thousands; pass --decimal , or ."
                 raise cells.fault(done + rows, self._names[fault], problem)
             if rows == 0:
-                raise InputError(
+                raise BadRow(
                     f"{cells.source}, record {cells.records[done]}: its many-valued cells and "
-                    f"crosses pass the limit of {MAX_ROW_FEATURES:,} features in a row"
+                    f"crosses pass the limit of {MAX_ROW_FEATURES:,} features in a row",
+                    cells.records[done],
                 )
             fields, ids, values = (array[: offsets[rows]] for array in out)
             taken = slice(done, done + rows)
             yield Batch(offsets[: rows + 1], fields, ids, values, labels[taken], weights[taken])
             done += rows
+
+    def _room(self, rows: int) -> Out:
+        """Arrays for fields, IDs and values. A small block must not hold on to a large one's."""
+        size = min((rows + 1) * self._most_in_row, MAX_ROW_FEATURES)
+        memory = recycled((4, size), np.int32)
+        return memory[2], memory[:2].reshape(-1).view(np.int64), memory[3].view(np.float32)
 
     def _targets(self, cells: Cells) -> tuple[Array, Array]:
         if self._labels is None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells, excerpt
 from manyhot.data.features.schema import Class, Classes
 from manyhot.data.kernels.values import DECIMAL, EMPTY, FALSE_ID, INTEGER, TRUE_ID
@@ -83,11 +84,15 @@ class TwoClassReader:
         amounts, ids = _amounts_and_ids(cells, column)
         amounts[ids == TRUE_ID] = 1
         amounts[ids == FALSE_ID] = 0
-        if self._negative is None:
-            negatives = amounts[(amounts == 0) | (amounts == -1)]
-            self._negative = negatives[0] if len(negatives) else None
+        if self._negative is None and len(negatives := amounts[(amounts == 0) | (amounts == -1)]):
+            self._settle_negative(negatives[0])
         positive = amounts == 1
         return positive.astype(np.float32), positive | (amounts == self._negative)
+
+    def _settle_negative(self, label: Class) -> None:
+        wait_for_earlier()
+        if self._negative is None:
+            self._negative = label
 
     def _words(self, cells: Cells, column: str) -> tuple[Array, Array]:
         _, ids = _amounts_and_ids(cells, column)
@@ -98,7 +103,7 @@ class TwoClassReader:
             word = cells.cell(firsts[place], column).strip()
             labels[place] = same_class(word, self._classes[1])
             if self._negative is None and word and not labels[place]:
-                self._negative = word
+                self._settle_negative(word)
             valid[place] = labels[place] or same_class(word, self._negative)
             if word and not valid[place]:
                 break
@@ -158,7 +163,7 @@ def _amounts_and_ids(cells: Cells, column: str) -> tuple[Array, Array]:
 
 def _check(valid: Array, cells: Cells, column: str, problem: str) -> None:
     if not valid.all():
-        raise cells.fault(int(valid.argmin()), column, problem)
+        raise cells.bad_row(int(valid.argmin()), column, problem)
 
 
 def _meaning(label: Class) -> str | float | None:

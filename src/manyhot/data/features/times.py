@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells
 from manyhot.data.kernels import times as text_times
 from manyhot.data.kernels.times import ANY_ORDER, DAY_FIRST, MONTH_FIRST, NEEDS_ORDER, WITH_HOUR
@@ -36,26 +37,29 @@ class TimeColumn:
     def __init__(self, name: str, trained_order: str | None = None) -> None:
         self._name = name
         self._trained_order = trained_order
-        self._source: str | None = None
+        self._orders: dict[str, str | None] = {}
         self.order: str | None = None
 
     def seconds(self, cells: Cells) -> Array:
         """Since 1970, or NaN for a cell that is no time."""
-        if cells.source != self._source:
-            self._source, self.order = cells.source, cells.date_order
-        seconds, shows = _read(cells, self._name, self.order or self._trained_order)
+        order = cells.date_order or self._orders.get(cells.source)
+        seconds, shows = _read(cells, self._name, order or self._trained_order)
         if not shows.any():
+            self.order = order
             return seconds
         settling = np.flatnonzero((shows == DAY_FIRST) | (shows == MONTH_FIRST))
-        if self.order is None:
+        if order is None:
             shown = "dmy" if len(settling) and shows[settling[0]] == DAY_FIRST else "mdy"
-            self.order = shown if len(settling) else self._trained_order
-            seconds, shows = _read(cells, self._name, self.order)
-        if self.order not in ("dmy", "mdy"):
+            wait_for_earlier()
+            own = shown if len(settling) else self._trained_order
+            order = self._orders[cells.source] = self._orders.get(cells.source) or own
+            seconds, shows = _read(cells, self._name, order)
+        self.order = order
+        if order not in ("dmy", "mdy"):
             problem = "where the day or the month could be first; pass --dates dmy or --dates mdy"
             raise cells.fault(int((shows == NEEDS_ORDER).argmax()), self._name, problem)
-        if len(against := settling[shows[settling] != ORDERS[self.order]]):
-            problem = f"but the dates were taken as {self.order}; spell all alike, and see --dates"
+        if len(against := settling[shows[settling] != ORDERS[order]]):
+            problem = f"but the dates were taken as {order}; spell all alike, and see --dates"
             raise cells.fault(int(against[0]), self._name, problem)
         return seconds
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
 from manyhot.data.kernels.columns import MAX_INTEGER_LENGTH, spell_integers, write_spans
 from manyhot.data.kernels.values import COMMA_UNKNOWN
@@ -31,7 +32,8 @@ def arrow_cells(
 ) -> Cells:
     """`columns` are Arrow arrays of one length."""
     pieces, size, rows = [], 0, len(next(iter(columns.values())))
-    edges, present = np.empty((len(columns), rows + 1), "i4"), np.ones((len(columns), rows), bool)
+    edges = recycled((len(columns), rows + 1), np.int32)
+    shifts = np.empty(len(columns), np.int64)
     for place, (name, column) in enumerate(columns.items()):
         try:
             if pa.types.is_integer(column.type) and column.type != pa.uint64():
@@ -44,16 +46,16 @@ def arrow_cells(
                 f"{source}: column {excerpt(name)} has the type {column.type}, which cannot be "
                 "read; leave it out with --ignore"
             ) from None
-        pieces.append(content[offsets[0] : offsets[-1]])
-        edges[place] = offsets + (size - offsets[0])
-        if column.null_count:
-            present[place] = column.is_valid().to_numpy(zero_copy_only=False)
+        first = int(offsets[0])
+        pieces.append(content[first : offsets[-1]])
+        edges[place], shifts[place] = offsets, size - first
         size += len(pieces[-1])
         if size > _MAX_BLOCK_BYTES:
             raise InputError(f"{source}: column {excerpt(name)} has cells too long to read")
-    spans = np.empty((rows, len(columns), 2), np.int32)
-    write_spans(edges, present, spans)
-    text = np.concatenate([*pieces, np.zeros(PADDING, np.uint8)])
+    spans = recycled((rows, len(columns), 2), np.int32)
+    write_spans(edges, shifts, spans)
+    text = recycled((size + PADDING,), np.uint8)
+    np.concatenate([*pieces, np.zeros(PADDING, np.uint8)], out=text)
     places = {name: place for place, name in enumerate(columns)}
     records = np.arange(first_record, first_record + len(spans))
     forms = {name: "list" for name, column in columns.items() if isinstance(column.type, _LISTS)}
@@ -87,15 +89,21 @@ def _as_text(column: Any) -> Any:
 def _integer_buffers(column: Any) -> tuple[Array, Array]:
     dtype = np.dtype(str(column.type))
     values = np.frombuffer(column.buffers()[1], dtype, len(column), dtype.itemsize * column.offset)
-    offsets, text = (
-        np.empty(len(values) + 1, "i4"),
-        np.empty(len(values) * MAX_INTEGER_LENGTH, "u1"),
-    )
-    spell_integers(values.astype(np.int64), text, offsets)
+    offsets = np.empty(len(values) + 1, np.int32)
+    text = recycled((len(values) * MAX_INTEGER_LENGTH,), np.uint8)
+    if column.null_count:
+        first_byte, first_bit = divmod(column.offset, 8)
+        bitmap = np.frombuffer(column.buffers()[0], np.uint8)
+        present = bitmap[first_byte : first_byte + len(values) // 8 + 2].copy()
+    else:
+        present, first_bit = np.full(len(values) // 8 + 1, 0xFF, np.uint8), 0
+    spell_integers(values.astype(np.int64), present, first_bit, text, offsets)
     return offsets, text
 
 
 def _buffers(column: Any) -> tuple[Array, Array]:
+    if column.null_count:
+        column = column.fill_null(b"")
     _, offsets, content = column.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
     return bounds, np.frombuffer(content or b"", np.uint8)

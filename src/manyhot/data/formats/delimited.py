@@ -1,88 +1,133 @@
 """Read CSV, TSV and their kin."""
 
-import itertools
+import re
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from manyhot.data.cells import Cells
-from manyhot.data.formats.header import Header, find_first_row, find_header
-from manyhot.data.formats.text import MAX_RECORD_BYTES, Text, record_fault, too_long
-from manyhot.data.kernels import records as text_records
+from manyhot.data.buffers import recycled
+from manyhot.data.cells import BadRow, Cells, excerpt
+from manyhot.data.formats.chunks import Chunk, Reading
+from manyhot.data.formats.decimal_marks import DecimalMarks
+from manyhot.data.formats.header import read_header
+from manyhot.data.formats.text import Records, Text
+from manyhot.data.kernels import records as kernels
+from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
-from manyhot.data.selection import Layout, Selection
+from manyhot.data.selection import Layout
 from manyhot.errors import InputError
 
+# The text itself, and copies of its quoted cells, which a record that is split again makes twice.
+_ROOM = 3
+_NUMBER = re.compile(rb" *[-+]?[\d.]+ *")
+# Where no numbers tell, a quoted cell of this many lines, each as wide as a row, is no accident.
+_LEAST_LINES_WITHOUT_NUMBERS = 5
 
-def read_delimited(file: Text, selection: Selection) -> Iterator[Cells]:
-    head, blocks, source, options = file.head, file.blocks, file.source, file.options
-    header = find_header(head, selection)
-    named = _has_header(header, selection) if options.header is None else options.header
-    header = header if named else find_first_row(head)
-    if header is None:
-        raise InputError(f"{source} is empty")
-    width = len(header.names)
-    names = tuple(header.names) if named else selection.names_by_position(width, source)
-    try:
-        columns = selection.locate(Layout("table", names, named), source)
-    except InputError as error:
-        if not named or selection.matches(names) or not any(x.strip().isdigit() for x in names):
-            raise
-        raise InputError(f"{error}. If it has no header, pass --no-header") from None
-    style = file.number_style(header.separator)
-    record, model_row = (2, "header") if named else (1, "first row")
 
-    first, pending = head[header.end :], b""
-    for block in itertools.chain([first], blocks, [None]):
-        if block is None:
-            if not pending:
-                return
-            block = b"\n"
-        size = len(pending) + len(block)
-        # The second half takes the copies of quoted cells.
-        text = np.empty(2 * (size + PADDING), np.uint8)
-        text[: len(pending)] = np.frombuffer(pending, np.uint8)
-        text[len(pending) : size] = np.frombuffer(block, np.uint8)
-        # A last CR waits for the next block, which may start with its LF.
-        held = b"\r" if size and text[size - 1] == ord("\r") else b""
-        size -= len(held)
-        text[size] = ord("\n")
+def read_delimited(file: Text, reading: Reading) -> Iterator[Chunk]:
+    splitter = _Splitter(file, reading)
+    header = splitter.header
+    quoted_after = header.separator.encode()[-1] if header.quoting else kernels.NO_QUOTING
+    first = 2 if header.is_written else 1
+    for records in file.records(
+        start=header.end, first=first, quoted_after=quoted_after, room=_ROOM
+    ):
+        yield Chunk(partial(splitter.split, records))
 
-        records = np.empty(size // width + 1, np.int64)
-        spans = np.empty((len(records), width, 2), np.int32)
-        status, rows, used, record, found = text_records.split_records(
-            text,
-            size,
-            size + PADDING,
-            ord(header.separator),
-            header.quoting,
-            selection.labelled,
-            record,
-            spans,
-            records,
-        )
-        if rows:
-            yield Cells(text, spans[:rows], columns, records[:rows], source, style)
-        pending = text[used:size].tobytes() + held
-        if status == text_records.WRONG_WIDTH:
-            raise record_fault(
-                source, record, f"{found} cells where the {model_row} has {width}", pending
+
+class _Splitter:
+    """Splits one file's records into cells."""
+
+    def __init__(self, file: Text, reading: Reading) -> None:
+        selection, options = reading.selection, reading.options
+        self.header = header = read_header(file.head, file.source, selection, options)
+        decimal = options.decimal or (selection.layout.decimal if selection.layout else None)
+        names = tuple(header.names)
+        layout = Layout("table", names, header.is_written, header.separator, decimal)
+        try:
+            self._columns = selection.locate(layout, file.source)
+        except InputError as error:
+            has_numbers = any(name.strip().isdigit() for name in names)
+            if not header.is_written or selection.matches(names) or not has_numbers:
+                raise
+            raise InputError(f"{error}. If it has no header, pass --no-header") from None
+        self._width = len(names)
+        self._separator = header.separator.encode()
+        word = int.from_bytes(self._separator, "little")
+        self._dialect = word, len(self._separator), header.quoting, selection.labelled
+        self._marks = DecimalMarks(decimal, header.separator, file.head, self._width)
+
+    def split(self, records: Records) -> Iterator[Cells | BadRow]:
+        records.check_encoding()
+        plain = self._split_plain(records)
+        for piece in self._split_any(records) if plain is None else [plain]:
+            if isinstance(piece, Cells):
+                piece = replace(piece, number_style=self._marks.style(piece))
+            yield piece
+
+    def _split_plain(self, records: Records) -> Cells | None:
+        """The quick way, for what most logs are: whole rows without quotes."""
+        rows, width = records.count, self._width
+        if records.has_quotes or len(self._separator) > 1 or rows * width > records.size:
+            return None
+        edges = recycled((2 * rows * width + kernels.SPARE_EDGES,), np.int32)
+        if not kernels.split_plain(
+            records.text, records.size, self._separator[0], rows, width, edges
+        ):
+            return None
+        spans = edges[: -kernels.SPARE_EDGES].reshape(rows, width, 2)
+        numbers = np.arange(records.first, records.first + rows)
+        return Cells(records.text, spans, self._columns, numbers, records.source, COMMA_UNKNOWN)
+
+    def _split_any(self, records: Records) -> Iterator[Cells | BadRow]:
+        text, size = records.text, records.size
+        numbers = np.empty(min(records.count, size // self._width) + 1, np.int64)
+        spans = recycled((len(numbers), self._width, 2), np.int32)
+        end, record, spare = 0, records.first, size + PADDING
+        given = filled = 0
+        while end < size:
+            status, rows, spare, start, end, record, width = kernels.split_records(
+                text, end, size, spare, self._dialect, record, spans[filled:], numbers[filled:]
             )
-        if status == text_records.TEXT_AFTER_QUOTE:
-            raise record_fault(
-                source, record, "an unclosed quote, or text after a closing one", pending
-            )
-        if len(pending) > MAX_RECORD_BYTES:
-            raise too_long(source, record, pending)
-    if pending:
-        raise record_fault(source, record, "an unclosed quote", pending)
+            filled += rows
+            fault = self._fault(records, status, start, end, record, width)
+            if status != kernels.FINE and fault is None:
+                numbers[filled] = record
+                filled += 1
+            if filled > given and (fault or end >= size):
+                found = spans[given:filled], self._columns, numbers[given:filled]
+                yield Cells(text, *found, records.source, COMMA_UNKNOWN)
+                given = filled
+            if fault:
+                yield fault
+            record += 1
 
+    def _fault(
+        self, records: Records, status: int, start: int, end: int, record: int, width: int
+    ) -> BadRow | None:
+        if status == kernels.FINE:
+            return None
+        lines = records.text[start:end].tobytes().splitlines()
+        if status == kernels.WRONG_WIDTH:
+            model_row = "header" if self.header.is_written else "first row"
+            problem = f"{width} cells where the {model_row} has {self._width}"
+        elif status == kernels.TEXT_AFTER_QUOTE:
+            problem = "an unclosed quote, or text after a closing one"
+        elif self._are_rows(lines):
+            problem = "stray quotes join rows"
+        else:
+            return None
+        if len(lines) > 1:
+            last = f"line {record + len(lines) - 1}, {excerpt(lines[-1].decode())}"
+            problem += f"; the quotes reach to {last}, from line {record}"
+        return records.bad_row(record, problem, start, len(lines))
 
-def _has_header(header: Header | None, selection: Selection) -> bool:
-    """A label given as a number is a position, unless the header counts 0, 1, 2 as pandas does."""
-    if selection.layout is not None:
-        return selection.layout.header
-    if header is None or not (selection.label or "").isdecimal():
-        return True
-    names = [name.strip() for name in header.names if name.strip()]
-    return len(names) > 2 and names == [str(place) for place in range(len(names))]
+    def _are_rows(self, lines: list[bytes]) -> bool:
+        """Whether lines each have a row's width, and their numbers in the same columns."""
+        rows = [line.split(self._separator) for line in lines if line]
+        if any(len(row) != self._width for row in rows):
+            return False
+        numeric = (all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=True))
+        return len(rows) >= _LEAST_LINES_WITHOUT_NUMBERS or (len(rows) > 1 and any(numeric))

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO
 
-from manyhot.data.cells import Cells
+from manyhot.data.cells import BadRow, Cells
 from manyhot.data.formats import parquet
+from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.delimited import read_delimited
 from manyhot.data.formats.header import find_header, first_lines
 from manyhot.data.formats.source import Source
 from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW
 from manyhot.data.formats.text import Text, open_text
-from manyhot.data.options import InputOptions
-from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 
 
@@ -21,7 +21,7 @@ class BinaryFormat:
     """A format that its first bytes give away."""
 
     starts_with: Callable[[bytes], bool]
-    read: Callable[[IO[bytes], str, Selection], Iterator[Cells]]
+    read: Callable[[IO[bytes], str, Reading], Iterator[Chunk]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TextFormat:
     """A format that `--format` names, or that a file's first lines look like."""
 
     looks_like: Callable[[list[bytes]], bool]
-    read: Callable[[Text, Selection], Iterator[Cells]]
+    read: Callable[[Text, Reading], Iterator[Chunk]]
 
 
 BINARY_FORMATS = (BinaryFormat(parquet.is_parquet, parquet.read_parquet),)
@@ -48,39 +48,51 @@ def check_format(name: str | None) -> None:
         raise InputError(f"--format takes {', '.join(TEXT_FORMATS)}, not {name!r}")
 
 
-def read_cells(
-    sources: Sequence[Source], selection: Selection, options: InputOptions
-) -> Iterator[Cells]:
-    """The blocks of all the sources. Each one's `share_read` is of all of them together."""
+def read_chunks(sources: Sequence[Source], reading: Reading) -> Iterator[Chunk]:
+    """The chunks of all the sources. Their cells' `share_read` is of all of them together."""
+    reading.selection.chosen = reading.options.column_names
     total = max(sum(source.size for source in sources), 1)
     done = 0
     for source in sources:
+        span = done / total, source.size / total
         with source.open() as (magic, content):
-            for cells in _read_one(magic, content, source.name, selection, options):
-                share = (done + (cells.share_read or source.share_read) * source.size) / total
-                yield replace(cells, share_read=share, date_order=options.dates)
+            for chunk in _read_one(magic, content, source.name, reading):
+                split = partial(_in_log, chunk, span, source.share_read, reading)
+                yield replace(chunk, split=split)
         done += source.size
 
 
-def _read_one(
-    magic: bytes, content: IO[bytes], source: str, selection: Selection, options: InputOptions
-) -> Iterator[Cells]:
+def _in_log(
+    chunk: Chunk, span: tuple[float, float], bytes_share: float, reading: Reading
+) -> Iterator[Cells | BadRow]:
+    """`span` is the share of the log before the chunk's source, and the source's own."""
+    for piece in chunk.split():
+        if isinstance(piece, Cells):
+            share = span[0] + span[1] * (piece.share_read or bytes_share)
+            piece = replace(piece, share_read=share, date_order=reading.options.dates)
+        yield piece
+
+
+def _read_one(magic: bytes, content: IO[bytes], source: str, reading: Reading) -> Iterator[Chunk]:
     for binary in BINARY_FORMATS:
         if binary.starts_with(magic):
-            return binary.read(content, source, selection)
-    text = open_text(content, source, options)
-    name = options.format or _text_format(text.head, selection)
-    return TEXT_FORMATS[name].read(text, selection)
+            return binary.read(content, source, reading)
+    text = open_text(content, source, reading.options.encoding)
+    name = reading.options.format or _text_format(text.head, reading)
+    return TEXT_FORMATS[name].read(text, reading)
 
 
-def _text_format(head: bytes, selection: Selection) -> str:
+def _text_format(head: bytes, reading: Reading) -> str:
     """A trained model's files are in its format, and the first lines tell for a new one."""
+    selection, options = reading.selection, reading.options
+    if options.separator is not None:
+        return "table"
     lines = [line for line in first_lines(head) if line.strip() and not line.startswith(b"#")]
     seems = next(name for name, format_ in TEXT_FORMATS.items() if format_.looks_like(lines))
     trained = selection.layout.format if selection.layout else None
     if seems == trained:
         return seems
-    header = find_header(head, selection)
+    header = find_header(head, selection, options)
     if header and len(header.names) > 1 and selection.matches(header.names) > 1:
         return "table"
     return trained or seems

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from manyhot.data.formats.recording import Playback, Recording
+from manyhot.data.formats.streams import Joined, Playback, Recording
 from manyhot.errors import InputError
 
 STANDARD_INPUT = "-"
@@ -143,20 +143,7 @@ def _parts(folder: Path) -> Iterator[Path]:
 def _peek(content: IO[bytes], *, rewind: bool) -> tuple[bytes, Any]:
     magic = content.read(_MAGIC_LENGTH)
     if not rewind:
-        return magic, io.BufferedReader(_Replay(magic, content))
+        # `peek` would not do: a pipe may give fewer bytes.
+        return magic, io.BufferedReader(Joined([magic], content))
     content.seek(0)
     return magic, content
-
-
-class _Replay(io.RawIOBase):
-    """A stream with its first bytes put back. `peek` would not do: a pipe may give fewer."""
-
-    def __init__(self, first: bytes, rest: Any) -> None:
-        self._first = io.BytesIO(first)
-        self._rest = rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._first.readinto(buffer) or int(self._rest.readinto(buffer))

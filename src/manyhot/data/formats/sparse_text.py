@@ -3,17 +3,19 @@
 Namespaces, fields and slots that the first rows show get a column each. Later ones share one.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.cells import Cells, cells_of, excerpt
+from manyhot.data.buffers import recycled
+from manyhot.data.cells import BadRow, Cells, cells_of, excerpt
+from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.header import first_lines
-from manyhot.data.formats.text import MAX_RECORD_BYTES, Text, record_fault, too_long
+from manyhot.data.formats.text import Records, Text
 from manyhot.data.kernels import sparse_lines
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
 from manyhot.data.kernels.values import COMMA_UNKNOWN
@@ -27,7 +29,8 @@ _DEFAULT_NAMESPACE = "default namespace"
 _NAMING_LINES = 1_000
 _MAX_NAMED = 256
 _CELLS_PER_BLOCK = 1 << 19
-_ROOM_FOR_COPIES = 5
+# The text, and its tokens' copies with their marks and names.
+_ROOM = 7
 
 
 _NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
@@ -60,8 +63,10 @@ class SparseFormat:
         first = next((line for line in lines if not re.fullmatch(_NUMBER, line.strip())), b"")
         return re.match(self.line, first) is not None
 
-    def read(self, file: Text, selection: Selection) -> Iterator[Cells]:
-        return _read(file.head, file.blocks, file.source, selection, self)
+    def read(self, file: Text, reading: Reading) -> Iterator[Chunk]:
+        splitter = _Splitter(file, reading.selection, self)
+        for records in file.records(room=_ROOM):
+            yield Chunk(partial(splitter.split, records))
 
 
 VW = SparseFormat(
@@ -98,43 +103,44 @@ SLOT = SparseFormat(
 )
 
 
-def _read(
-    head: bytes, blocks: Iterator[bytes], source: str, selection: Selection, format_: SparseFormat
-) -> Iterator[Cells]:
-    if not head.strip():
-        raise InputError(f"{source} is empty")
-    layout = _layout(head, source, selection, format_)
-    columns = selection.locate(layout, source, not_features={"tag", "qid"} & {*format_.own_columns})
-    forms = {
-        n: form for n, place in columns.items() if (form := _form(layout.names[place], format_))
-    }
-    names, width = _name_table(layout.names, format_), len(layout.names)
-    work = np.empty((MAX_ROW_FEATURES, 4), np.int32), np.empty(width, np.int64)
+class _Splitter:
+    """Splits one file's lines into cells."""
 
-    record, pending = 1, b""
-    for block in itertools.chain([head], blocks, [b"\n"]):
-        lines = pending + block
-        # A last CR waits for the next block, which may start with its LF.
-        size = max(lines.rfind(b"\n"), lines.rfind(b"\r", 0, -1)) + 1
-        text = np.empty((1 + _ROOM_FOR_COPIES) * size + 2 * PADDING, np.uint8)
-        text[:size], text[size] = np.frombuffer(lines, np.uint8, size), 0
-        position, spare = 0, size + PADDING
+    def __init__(self, file: Text, selection: Selection, format_: SparseFormat) -> None:
+        if not file.head.strip():
+            raise InputError(f"{file.source} is empty")
+        layout = _layout(file.head, file.source, selection, format_)
+        not_features = {"tag", "qid"} & {*format_.own_columns}
+        self._columns = selection.locate(layout, file.source, not_features)
+        forms = {name: _form(layout.names[at], format_) for name, at in self._columns.items()}
+        self._forms = {name: form for name, form in forms.items() if form}
+        self._names = _name_table(layout.names, format_)
+        self._width = len(layout.names)
+        self._format = format_
+
+    def split(self, lines: Records) -> Iterator[Cells | BadRow]:
+        lines.check_encoding()
+        text, size, code = lines.text, lines.size, self._format.code
+        pieces = recycled((min(size + 1, MAX_ROW_FEATURES), 4), np.int32)
+        work = pieces, np.empty(self._width, np.int64)
+        position, record, spare = 0, lines.first, size + PADDING
         while position < size:
-            records = np.empty(min(_CELLS_PER_BLOCK // width, size), np.int64)
-            spans = np.empty((len(records), width, 2), np.int32)
-            status, rows, position, record, spare = sparse_lines.split_lines(
-                text, position, size, format_.code, names, record, work, spans, records, spare
+            records = np.empty(min(_CELLS_PER_BLOCK // self._width, lines.count), np.int64)
+            spans = recycled((len(records), self._width, 2), np.int32)
+            status, rows, start, position, record, spare = sparse_lines.split_lines(
+                text, position, size, code, self._names, record, work, spans, records, spare
             )
             if rows:
-                found = spans[:rows], columns, records[:rows]
-                yield Cells(text, *found, source, COMMA_UNKNOWN, forms=forms)
+                found = spans[:rows], self._columns, records[:rows]
+                yield Cells(text, *found, lines.source, COMMA_UNKNOWN, forms=self._forms)
             if status != sparse_lines.FINE:
-                problem = f"not {format_.name} text ({format_.shape})"
-                if status == sparse_lines.TOO_MANY_PIECES:
-                    problem = f"over the limit of {MAX_ROW_FEATURES:,} features in a row"
-                raise record_fault(source, record, problem, lines[position:])
-        if len(pending := lines[size:]) > MAX_RECORD_BYTES:
-            raise too_long(source, record, pending)
+                yield lines.bad_row(record, self._problem(status), start)
+                record += 1
+
+    def _problem(self, status: int) -> str:
+        if status == sparse_lines.TOO_MANY_PIECES:
+            return f"over the limit of {MAX_ROW_FEATURES:,} features in a row"
+        return f"not {self._format.name} text ({self._format.shape})"
 
 
 def _layout(head: bytes, source: str, selection: Selection, format_: SparseFormat) -> Layout:

@@ -1,23 +1,54 @@
-"""What all text formats share: decoding, decimal marks, and errors that quote a record."""
+"""What all text formats share: decoding, cutting into whole records, and errors that quote one."""
 
 import codecs
-import re
+import contextlib
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
-from manyhot.data.cells import excerpt
-from manyhot.data.kernels import values
-from manyhot.data.options import InputOptions
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
+from manyhot.data.cells import BadRow, excerpt
+from manyhot.data.formats.streams import Joined, read_fully
+from manyhot.data.kernels.records import NO_QUOTING, scan_records
+from manyhot.data.kernels.words import PADDING
 from manyhot.errors import InputError
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 16 << 20
-_DECIMAL_MARKS = {",": values.POINT_GROUPS, ".": values.COMMA_GROUPS}
-_PROBED_BYTES = 1 << 18
-_EITHER = re.compile(rb"[-+]?[1-9]\d{0,2}\.\d{3}")
-_DECIMAL_POINT = re.compile(rb"(?!%b$)[-+]?\d+\.\d+" % _EITHER.pattern)
-_DECIMAL_COMMA = re.compile(rb"[-+]?[\d.]+,\d+")
+_QUOTED_BYTES = 1000
+_LF = ord("\n")
+
+
+@dataclass(frozen=True)
+class Records:
+    """Whole records, each with its line end, in `text[:size]`. The rest of `text` is spare room.
+
+    Attributes:
+        first: the number of the first one.
+        count: how many there are, with the blank ones.
+    """
+
+    text: Array
+    size: int
+    first: int
+    count: int
+    has_quotes: bool
+    is_ascii: bool
+    source: str
+
+    def check_encoding(self) -> None:
+        if not self.is_ascii:
+            with _decoding(self.source, "utf-8"):
+                str(self.text[: self.size].data, "utf-8")
+
+    def bad_row(self, record: int, problem: str, start: int, lines: int = 1) -> BadRow:
+        """The fault of the record at `start`."""
+        shown = self.text[start : min(start + _QUOTED_BYTES, self.size)].tobytes()
+        return BadRow(_quoting(self.source, record, problem, shown), record, lines)
 
 
 @dataclass(frozen=True)
@@ -25,46 +56,73 @@ class Text:
     """An open text file, as UTF-8. Its `head` holds a whole line, or all there is."""
 
     head: bytes
-    blocks: Iterator[bytes]
+    rest: IO[bytes]
     source: str
-    options: InputOptions
 
-    def number_style(self, separator: str) -> int:
-        """How commas and points in its numbers are read."""
-        if self.options.decimal:
-            return _DECIMAL_MARKS[self.options.decimal]
-        if separator != ";":
-            return values.COMMA_UNKNOWN
-        # Spreadsheets separate by semicolons just where the comma marks decimals. There a point
-        # groups thousands, unless the file shows otherwise.
-        probed = re.split(rb"[;\r\n]", self.head[:_PROBED_BYTES])[:-1]
-        cells = {cell.strip(b' "') for cell in probed}
-        if any(map(_DECIMAL_POINT.fullmatch, cells)):
-            return values.COMMA_IS_DECIMAL
-        if any(map(_DECIMAL_COMMA.fullmatch, cells)):
-            return values.POINT_GROUPS
-        if unclear := min(filter(_EITHER.fullmatch, cells), default=None):
-            raise InputError(
-                f"{self.source} holds {unclear.decode()!r}, whose point could mark decimals or "
-                "thousands; pass --decimal . or --decimal ,"
-            )
-        return values.COMMA_IS_DECIMAL
+    def records(
+        self, *, start: int = 0, first: int = 1, quoted_after: int = NO_QUOTING, room: int = 2
+    ) -> Iterator[Records]:
+        """The records from byte `start` on, in buffers of `room` times their size.
+
+        A quote at a line's start, or after the byte `quoted_after`, may enclose line ends.
+        """
+        content = Joined([self.head[start:]], self.rest)
+        pending = b""
+        while True:
+            # The scan starts over with each block, so a long record doubles it.
+            wanted = min(max(BLOCK_BYTES, 2 * len(pending)), MAX_RECORD_BYTES + BLOCK_BYTES)
+            text = recycled((room * (wanted + PADDING),), np.uint8)
+            text[: len(pending)] = np.frombuffer(pending, np.uint8)
+            size = len(pending) + read_fully(content, text[len(pending) : wanted].data)
+            is_last = size < wanted
+            if is_last and size and text[size - 1] != _LF:
+                text[size] = _LF
+                size += 1
+            # This also makes a last CR wait for the next block, which may start with its LF.
+            text[size : size + PADDING] = _LF
+            used, count, has_quotes, is_ascii = scan_records(text, size, quoted_after)
+            pending = text[used:size].tobytes()
+            text[used : used + PADDING] = _LF
+            if count:
+                yield Records(text, used, first, count, has_quotes, is_ascii, self.source)
+            first += count
+            if len(pending) > MAX_RECORD_BYTES:
+                raise _too_long(self.source, first, pending)
+            if is_last and pending:
+                raise InputError(_quoting(self.source, first, "an unclosed quote", pending))
+            if is_last:
+                return
 
 
-def open_text(content: IO[bytes], source: str, options: InputOptions) -> Text:
-    blocks = _utf8_blocks(content, source, options.encoding)
-    head = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-    while b"\n" not in head and b"\r" not in head and (more := next(blocks, b"")):
+def open_text(content: IO[bytes], source: str, encoding: str) -> Text:
+    rest: Any = content
+    if codecs.lookup(encoding).name != "utf-8":
+        rest = io.BufferedReader(Joined(_recoded(content, source, encoding)))
+    head = rest.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+    while b"\n" not in head and b"\r" not in head and (more := rest.read(BLOCK_BYTES)):
         head += more
         if len(head) > MAX_RECORD_BYTES:
-            raise too_long(source, 1, head)
-    return Text(head, blocks, source, options)
+            raise _too_long(source, 1, head)
+    with _decoding(source, encoding):
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        decoder.decode(head)
+        while decoder.getstate()[0]:
+            # The head ends within a character.
+            head += (more := rest.read(1))
+            decoder.decode(more, final=not more)
+    return Text(head, rest, source)
 
 
-def _utf8_blocks(content: IO[bytes], source: str, encoding: str) -> Iterator[bytes]:
-    try:
+def _recoded(content: IO[bytes], source: str, encoding: str) -> Iterator[bytes]:
+    with _decoding(source, encoding):
         for text in codecs.iterdecode(iter(lambda: content.read(BLOCK_BYTES), b""), encoding):
             yield text.encode()
+
+
+@contextlib.contextmanager
+def _decoding(source: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
     except UnicodeError as error:
         raise InputError(
             f"{source} is not {encoding} text ({getattr(error, 'reason', error)}); "
@@ -72,11 +130,11 @@ def _utf8_blocks(content: IO[bytes], source: str, encoding: str) -> Iterator[byt
         ) from None
 
 
-def too_long(source: str, record: int, text: bytes) -> InputError:
+def _too_long(source: str, record: int, text: bytes) -> InputError:
     problem = f"an unclosed quote, or a record over the limit of {MAX_RECORD_BYTES >> 20} MiB"
-    return record_fault(source, record, problem, text)
+    return InputError(_quoting(source, record, problem, text))
 
 
-def record_fault(source: str, record: int, problem: str, text: bytes) -> InputError:
-    line = text[:1000].splitlines()[0].decode(errors="replace")
-    return InputError(f"{source}, record {record}: {problem}: {excerpt(line)}")
+def _quoting(source: str, record: int, problem: str, text: bytes) -> str:
+    line = text[:_QUOTED_BYTES].splitlines()[0].decode(errors="replace")
+    return f"{source}, record {record}: {problem}: {excerpt(line)}"

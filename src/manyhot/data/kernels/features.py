@@ -39,7 +39,7 @@ _PLAN_NAMES = "column", "role", "separator", "bits", "time", "needs", "first", "
 PLAN = np.dtype([(name, "i8") for name in _PLAN_NAMES])
 NO_FAULT = -1
 
-_MAX_PER_CELL = 5
+MAX_PER_CELL = 5
 _DAY, _DAYS_IN_YEAR = 86_400, 365.2425
 _FORM, _ID, _RANGE = range(3)
 _OTHER, _WORD, _COUNT_OR_EMPTY, _COUNT, _NEVER = range(5)
@@ -216,7 +216,7 @@ def write_features(
         is_count = step["role"] == AS_INTEGER and step["bits"] == 0
         step["needs"] = _WORD if step["role"] == AS_ID else _COUNT_OR_EMPTY if is_count else _NEVER
         step["size"] = 1
-    width, room = spans.shape[1], len(out[1]) - _MAX_PER_CELL * len(plan)
+    width, room = spans.shape[1], len(out[1]) - MAX_PER_CELL * len(plan)
     at = offsets[0] = first_cell = cells_read = 0
     for row in range(len(spans)):
         if at > room:

@@ -211,16 +211,18 @@ def split_lines(
     spans: Array,
     records: Array,
     spare: int,
-) -> tuple[int, int, int, int, int]:
+) -> tuple[int, int, int, int, int, int]:
     """Fill `spans` and `records` from the whole lines in `text[position:size]`.
 
     Copies go to `spare` and on, which needs five times their room. Returns a status, the rows
-    written, the position and number of the line at which it stopped, and the end of the copies.
+    written, the start of a faulty line, where to go on, the number of the faulty line or else of
+    the next, and the end of the copies.
     """
     pieces, sizes = work
     row = 0
     while position < size and row < len(spans):
         end = _find(text, position, size, _LF, _CR)
+        after = end + 1 + (byte_at(text, end) == _CR and byte_at(text, end + 1) == _LF)
         first = _token(text, position, end)[0]
         if first < end and byte_at(text, first) != _HASH:
             if form == VW:
@@ -228,10 +230,10 @@ def split_lines(
             else:
                 count = _list_tokens(text, position, end, form, names, pieces)
             if not 0 <= count < len(pieces):
-                return MALFORMED if count < 0 else TOO_MANY_PIECES, row, position, record, spare
+                status = MALFORMED if count < 0 else TOO_MANY_PIECES
+                return status, row, position, after, record, spare
             spare = _gather(text, pieces[:count], form, spare, sizes, spans[row])
             records[row] = record
             row += 1
-        crlf = byte_at(text, end) == _CR and byte_at(text, end + 1) == _LF
-        position, record = end + 1 + crlf, record + 1
-    return FINE, row, position, record, spare
+        position, record = after, record + 1
+    return FINE, row, position, position, record, spare

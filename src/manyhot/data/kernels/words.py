@@ -13,6 +13,8 @@ from manyhot.kernels.compiler.simd import address, instruction
 PADDING = 128
 # ASCII's unit separator stands between the values of a list.
 LIST_MARK = 0x1F
+# Times this, a number stands in both halves of a word, which may hold a span's start and end.
+BOTH_HALVES = np.uint64(1 << 32 | 1)
 _SPACE = 32
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _ALL_BITS = np.uint64(2**64 - 1)
@@ -24,6 +26,17 @@ def load_word(_: Any, text: Any, position: Any) -> Any:
         return builder.load(address(context, builder, signature, values, ir.IntType(64)), align=1)
 
     return types.uint64(text, position), emit
+
+
+@instruction
+def store_word(_: Any, array: Any, position: Any, word: Any) -> Any:
+    """Write eight bytes, from element `position` of an array of any type on."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = address(context, builder, signature, values, ir.IntType(64))
+        builder.store(values[2], pointer, align=1)
+
+    return types.void(array, position, types.uint64), emit
 
 
 @instruction

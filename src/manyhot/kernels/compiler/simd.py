@@ -279,6 +279,22 @@ def lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(bits), lambda _c, builder, _s, v: builder.cttz(v[0], ir.IntType(1)(1))
 
 
+@instruction
+def highest_bit(_: Any, bits: Any) -> Any:
+    """The place of the highest set bit of a uint64 that has one."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.sub(values[0].type(63), builder.ctlz(values[0], ir.IntType(1)(1)))
+
+    return types.int64(bits), emit
+
+
+@instruction
+def bit_count(_: Any, bits: Any) -> Any:
+    """How many bits of a uint64 are set."""
+    return types.int64(bits), lambda _c, builder, _s, v: builder.ctpop(v[0])
+
+
 def address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
     """Point at element `values[1]`, counted from the start in memory, of the array `values[0]`."""
     array = context.make_array(signature.args[0])(context, builder, values[0])

@@ -11,7 +11,8 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import ELSEWHERE, Batch
-from manyhot.data.cells import Cells
+from manyhot.data.cells import BadRow, Cells
+from manyhot.data.formats.chunks import Chunk
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.data.selection import Selection
@@ -37,13 +38,20 @@ class RankShare(Log):
             self.sources = [log.sources[place] for place in sorted(own)]
             self._rank, self._stride = 0, 1
 
-    def blocks(self, selection: Selection) -> Iterator[Cells]:
+    def chunks(self, selection: Selection) -> Iterator[Chunk]:
         passed = 0
-        for cells in super().blocks(selection):
-            own = slice((self._rank - passed) % self._stride, None, self._stride)
-            passed += len(cells)
-            if len(records := cells.records[own]):
-                yield replace(cells, spans=np.ascontiguousarray(cells.spans[own]), records=records)
+        for chunk in super().chunks(selection):
+            pieces: list[Cells | BadRow] = []
+            for cells in chunk.split():
+                if isinstance(cells, BadRow):
+                    pieces.append(cells)
+                    continue
+                own = slice((self._rank - passed) % self._stride, None, self._stride)
+                passed += len(cells)
+                if len(records := cells.records[own]):
+                    spans = np.ascontiguousarray(cells.spans[own])
+                    pieces.append(replace(cells, spans=spans, records=records))
+            yield Chunk(pieces.copy)
 
 
 def in_common(

@@ -1,11 +1,52 @@
-"""Let a stream be read from its start more than once."""
+"""Streams of bytes: join them, and read one from its start more than once."""
 
+import contextlib
 import io
 import os
+import shutil
 import tempfile
 import threading
 import weakref
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+
+@contextlib.contextmanager
+def seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The stream, or a copy of it in a nameless file."""
+    if stream.seekable():
+        yield stream
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+def read_fully(stream: Any, buffer: memoryview) -> int:
+    """Fill `buffer`, unless the stream ends first. Returns the bytes read."""
+    size = 0
+    while size < len(buffer) and (more := stream.readinto(buffer[size:])):
+        size += more
+    return size
+
+
+class Joined(io.RawIOBase):
+    """Blocks of bytes, and then perhaps the rest of a stream, as one stream."""
+
+    def __init__(self, blocks: Iterable[bytes], rest: Any = None) -> None:
+        self._blocks = filter(None, blocks)
+        self._block = io.BytesIO()
+        self._rest = io.BytesIO() if rest is None else rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if size := self._block.readinto(buffer):
+            return size
+        self._block = io.BytesIO(next(self._blocks, b""))
+        return self._block.readinto(buffer) or int(self._rest.readinto(buffer))
 
 
 class Recording:

@@ -1,0 +1,71 @@
+"""Settle whether a point in a file's numbers marks decimals or groups thousands."""
+
+import re
+
+import numpy as np
+
+from manyhot.data.background import wait_for_earlier
+from manyhot.data.cells import Cells
+from manyhot.data.kernels import values
+from manyhot.data.kernels.marks import (
+    DECIMAL_COMMA,
+    DECIMAL_POINT,
+    EITHER,
+    POINT_GROUPED,
+    show_marks,
+)
+from manyhot.errors import InputError
+
+_DECLARED = {",": values.POINT_GROUPS, ".": values.COMMA_GROUPS}
+_COMMA_IN_NUMBER = re.compile(rb",(?<=\d,)\d")
+
+
+class DecimalMarks:
+    """The style of one file's numbers. The first block that shows it settles it.
+
+    Spreadsheets separate by semicolons just where the comma marks decimals. There a point groups
+    thousands, unless the file shows otherwise. With other separators a point marks decimals, and
+    is in doubt only in a column that has decimal commas too.
+    """
+
+    def __init__(self, declared: str | None, separator: str, head: bytes, width: int) -> None:
+        self._has_semicolons = separator == ";"
+        usual = values.COMMA_IS_DECIMAL if self._has_semicolons else values.COMMA_UNKNOWN
+        self._style = _DECLARED[declared] if declared else usual
+        in_doubt = self._has_semicolons or (separator != "," and _COMMA_IN_NUMBER.search(head))
+        self._is_settled = bool(declared or not in_doubt)
+        self._shown = np.zeros(width, np.int64)
+        self._questions: dict[str, InputError] = {}
+
+    def style(self, cells: Cells) -> int:
+        if self._is_settled:
+            return self._style
+        shown, first_either = np.zeros((2, len(self._shown)), np.int64)
+        show_marks(cells.text, cells.spans, shown, first_either)
+        if not (shown & ~self._shown).any():
+            return self._style
+        wait_for_earlier()
+        if not self._is_settled:
+            problem = (
+                "whose point could mark decimals or thousands; pass --decimal . or --decimal ,"
+            )
+            for name, place in cells.columns.items():
+                if shown[place] & EITHER:
+                    self._questions.setdefault(
+                        name, cells.fault(first_either[place], name, problem)
+                    )
+            # Such a number settles nothing, but its block must always know what earlier ones did.
+            self._shown |= shown & ~POINT_GROUPED
+            self._settle(cells.columns)
+        return self._style
+
+    def _settle(self, columns: dict[str, int]) -> None:
+        if (self._shown & DECIMAL_POINT).any():
+            self._is_settled = True
+        elif self._has_semicolons and (self._shown & DECIMAL_COMMA).any():
+            self._style = values.POINT_GROUPS
+            self._is_settled = True
+        else:
+            for name, question in self._questions.items():
+                if self._has_semicolons or self._shown[columns[name]] & DECIMAL_COMMA:
+                    raise question
