@@ -69,17 +69,39 @@ def test_state_dicts_load_in_either_order(optimizer_first, steps_before):
 
 
 @pytest.mark.parametrize("route", ["state_dict", "checkpoint"])
-def test_loading_weights_alone_gives_rows_fresh_state(route, tmp_path):
+def test_loading_weights_alone_keeps_the_state_of_ids_that_stay(route, tmp_path):
     model, optimizer = trained(name="adagrad")
-    mh.save(tmp_path, model, optimizer)
-    twin = copy.deepcopy(model)
+    twin, twins_optimizer = copy.deepcopy((model, optimizer))
+    saved = copy.deepcopy(model)
+    for layer in (saved[0], twin[0]):
+        layer.table.remove(range(10))
+        layer.table.set([50, 51], torch.ones(2, 4))
     if route == "checkpoint":
+        mh.save(tmp_path, saved)
         mh.load(tmp_path, model)
     else:
-        model.load_state_dict(model.state_dict())
-    train(model, optimizer, [4])
-    train(twin, OPTIMIZERS["adagrad"](twin.parameters()), [4])
-    assert_identical(model[0].state_dict(), twin[0].state_dict())
+        model.load_state_dict(saved.state_dict())
+    for pair in ((model, optimizer), (twin, twins_optimizer)):
+        train(*pair, [4])
+    assert_identical(everything(model, optimizer), everything(twin, twins_optimizer))
+
+
+@pytest.mark.parametrize("route", ["state_dict", "checkpoint", "deepcopy"])
+def test_the_counting_switch_and_the_mark_of_set_rows_are_saved(route, tmp_path):
+    model, loaded = small_model(), small_model()
+    model[0].table.set([7], torch.ones(1, 4))
+    model(torch.tensor([7, 8]))
+    model[0].table.counting = False
+    if route == "checkpoint":
+        mh.save(tmp_path, model)
+        mh.load(tmp_path, loaded)
+    elif route == "state_dict":
+        loaded.load_state_dict(model.state_dict())
+    else:
+        loaded = copy.deepcopy(model)
+    assert not loaded[0].table.counting
+    loaded[0].table.evict(min_count=2)
+    assert loaded[0].table.ids().tolist() == [7]
 
 
 def test_counters_and_ages_survive(tmp_path):

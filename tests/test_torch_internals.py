@@ -236,6 +236,20 @@ def test_a_groups_timeout_and_what_ddp_leaves_alone(monkeypatch):
         dist.destroy_process_group()
 
 
+def test_a_custom_forward_tells_whether_its_backward_can_come():
+    answers = []
+
+    def note(x):
+        answers.append(internals.will_be_recomputed())
+        return x * 2
+
+    for enabled in (True, False):
+        with torch.set_grad_enabled(enabled):
+            torch.utils.checkpoint.checkpoint(note, leaf(), use_reentrant=True)
+            note(leaf())
+    assert answers == [True, False, False, False]
+
+
 def test_each_name_has_a_test():
     own = Path(__file__).read_text()
     names = [

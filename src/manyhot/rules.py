@@ -99,8 +99,11 @@ def adam(
     beta2: Any,
     eps: Any,
     weight_decay: Any,
+    decoupled_decay: Any = None,
 ) -> None:
     """Adam (Kingma and Ba, 2015), as `torch.optim.Adam`, with a `step` for each row."""
+    if decoupled_decay is not None:
+        weight *= 1 - lr * decoupled_decay
     grad = _decayed(grad, weight, weight_decay)
     step += 1
     exp_avg += (1 - beta1) * (grad - exp_avg)

@@ -21,8 +21,10 @@ from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import Checkpoint, Shard, read_checkpoint, write_checkpoint
 from manyhot.errors import CheckpointError
+from manyhot.nn.dtensor import gathered, spread_like
 from manyhot.nn.parameter import named_tables
-from manyhot.nn.store import tables_left_out
+from manyhot.nn.replication import check_not_apart
+from manyhot.nn.store import completed, tables_left_out
 from manyhot.nn.table import EmbeddingTable
 from manyhot.optim.optimizer import Optimizer
 from manyhot.ranks import SINGLE_PROCESS, Ranks
@@ -46,6 +48,8 @@ def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> No
     For a sharded model every rank calls this, with a folder that all of them share. Each writes
     its own rows, and rank 0 the rest.
     """
+    for name, table in named_tables(_uncompiled(model)).items():
+        check_not_apart(name, table.store)
     with packed(model, *optimizers) as (state, groups):
         write_checkpoint(Path(path), state, groups, replace=True, ranks=_ranks_of(model))
 
@@ -115,7 +119,7 @@ def unpack(checkpoint: Checkpoint, model: nn.Module, *optimizers: Any) -> None:
         set_module_versions(weights, _decode(state["versions"], arrays))
         _check_fit(state, weights, model, tables, optimizers)
         for optimizer, saved in zip(optimizers, _decode(state["optimizers"], arrays), strict=False):
-            optimizer.load_state_dict(saved)
+            optimizer.load_state_dict(_spread_state(saved, optimizer))
         cores.extend(_read_table(checkpoint, name, x, optimizers) for name, x in tables.items())
 
     with tables_left_out():
@@ -128,10 +132,24 @@ def unpack(checkpoint: Checkpoint, model: nn.Module, *optimizers: Any) -> None:
             if type(error) is ValueError:
                 raise CheckpointError(f"{checkpoint.directory} does not fit: {error}") from None
             raise
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if name in weights:
+                weights[name] = spread_like(weights[name], parameter)
         model.load_state_dict(weights)
-    for table, core in zip(tables.values(), cores, strict=True):
+    for (name, table), core in zip(tables.items(), cores, strict=True):
         with table.store.lock:
-            table.store.load(core, with_state=True)
+            table.store.load(core, completed(state["tables"][name]), optimizers)
+
+
+def _spread_state(saved: Any, optimizer: Any) -> Any:
+    """An optimizer's saved state, cut up as FSDP2 has cut its parameters."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        parameters = [x for group in optimizer.param_groups for x in group["params"]]
+        for key, parameter in zip(keys, parameters, strict=False):
+            for name, value in saved["state"].get(key, {}).items():
+                saved["state"][key][name] = spread_like(value, parameter)
+    return saved
 
 
 def _pack_table(
@@ -177,7 +195,7 @@ def _read_table(
     saved = checkpoint.state["tables"][name]
     if saved["dim"] != table.dim:
         raise ValueError(f"the rows of {name} have width {saved['dim']}, not {table.dim}")
-    core = table.store.blank(saved)
+    core = table.store.blank(completed(saved))
     names: dict[str, str] = {}
     for number, optimizer, states in _holders(table, optimizers):
         if any(column.startswith(f"{number}.") for column in saved["columns"]):
@@ -241,7 +259,7 @@ def _encode(value: Any, arrays: dict[str, Array], path: str) -> Any:
             layout = str(value.layout).removeprefix("torch.")
             return {"sparse": [layout, _encode_sparse(value, arrays, path)]}
         name = path if path not in arrays else f"{path}#{len(arrays)}"
-        tensor = value.detach().cpu()
+        tensor = gathered(value.detach()).cpu()
         if tensor.dtype not in _PLAIN:
             # NumPy lacks bfloat16 and its like, so their bits are stored.
             tensor = tensor.contiguous().view(-1).view(_BITS[tensor.itemsize])

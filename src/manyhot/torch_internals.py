@@ -3,6 +3,7 @@
 No other module names one. Each has a test of what it does, so a change in PyTorch fails there.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -101,6 +102,26 @@ def is_in_backward() -> bool:
 def is_in_custom_forward() -> bool:
     """Whether an autograd.Function's forward is running. Unlike no_grad, it stops tangents too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def will_be_recomputed() -> bool:
+    """Whether code that runs without gradients will run again with them, in backward.
+
+    That is the way of reentrant checkpointing, unless it was itself called under `no_grad`. Only
+    the node that it has made can tell, and only the frame of its `forward` leads there.
+    """
+    if not is_in_custom_forward():
+        return False
+    nodes = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            first = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(first, torch._C._FunctionBase):
+                nodes.append(first)
+        frame = frame.f_back
+    # A Function with `setup_context` is not handed its node.
+    return not nodes or any(node.next_functions for node in nodes)
 
 
 def saved_tensors_are_hooked() -> bool:

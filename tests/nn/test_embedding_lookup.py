@@ -27,12 +27,14 @@ def reference_bag(rows, weights, mode):
 
 
 def filled(layer, fields):
-    """The layer in evaluation mode with rows for 1 to 10, and those rows as a dense leaf."""
+    """The layer, with rows for 1 to 10 and closed to others, and those rows as a dense leaf."""
+    layer.table.store.core.entry = mh.CountFilterEntry(2)
+    layer.table.counting = False
     dense = torch.randn(fields, UNKNOWN + 1, layer.table.dim, dtype=layer.table.dtype)
     dense[:, [PADDING, UNKNOWN]] = 0
     for field in range(fields):
         layer.table.set(range(1, KNOWN + 1), dense[field, 1:UNKNOWN], field)
-    return layer.eval(), dense.requires_grad_()
+    return layer, dense.requires_grad_()
 
 
 def assert_same_step(layer, dense):

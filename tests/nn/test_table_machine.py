@@ -31,6 +31,10 @@ class Known:
     step: int = 0
     weight: float | None = None
     momentum: float = 0.0
+    given: bool = False
+
+    def warmth(self, step):
+        return max(self.count + 100 * self.given, 1) / (step - self.step + 8) ** 2
 
 
 class TableMachine(RuleBasedStateMachine):
@@ -77,7 +81,7 @@ class TableMachine(RuleBasedStateMachine):
         for admitted in (True, False):
             keys = [key for key, x in self.known.items() if (x.weight is not None) == admitted]
             if self.max_rows and len(keys) > self.max_rows:
-                keys.sort(key=lambda key: (self.known[key].step, self.known[key].count, key))
+                keys.sort(key=lambda key: (self.known[key].warmth(self.step), key))
                 self.forget(keys[: -max(self.max_rows * 9 // 10, 1)])
         self.step += 1
 
@@ -86,7 +90,7 @@ class TableMachine(RuleBasedStateMachine):
         self.layer.table.set(ids, torch.arange(len(ids))[:, None].expand(-1, 4), field)
         for value, id_ in enumerate(ids):
             known = self.known.setdefault((field, id_), Known())
-            known.weight, known.step = float(value), self.step
+            known.weight, known.step, known.given = float(value), self.step, True
 
     @rule(ids=ids, field=fields)
     def remove(self, ids, field):
@@ -100,7 +104,8 @@ class TableMachine(RuleBasedStateMachine):
         cold = [
             key
             for key, known in self.known.items()
-            if self.step - known.step > idle_steps or known.count < (min_count or 0)
+            if self.step - known.step > idle_steps
+            or (known.count < (min_count or 0) and not known.given)
         ]
         assert self.layer.table.evict(idle_steps, min_count) == self.forget(cold)
 

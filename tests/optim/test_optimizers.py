@@ -219,6 +219,52 @@ def test_bad_settings_are_named_in_groups_too(name, settings):
         kind([{"params": parameters, **settings}])
 
 
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("SGD", "decoupled_weight_decay"), ("FTRL", "weight_decay"), ("Adam", "weight_decy")],
+)
+def test_an_unknown_setting_raises_but_labels_and_schedulers_pass(name, setting):
+    kind, parameters = getattr(mh.optim, name), list(small_model().parameters())
+    optimizer = kind([{"params": parameters[:1], "name": "table", "initial_lr": 0.1}])
+    with pytest.raises(ValueError, match=f"no setting '{setting}'"):
+        optimizer.add_param_group({"params": parameters[1:], setting: 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Adam", {"amsgrad": True}),
+        ("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True}),
+        ("AdamW", {"weight_decay": 0.3}),
+        ("Adagrad", {}),
+        ("Adagrad", {"lr_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "dampening": 0.2}),
+    ],
+)
+def test_training_goes_on_from_the_state_of_torchs_optimizer(name, settings):
+    def build(model, library):
+        return model, getattr(library, name)([{"params": model.parameters(), **settings}], lr=0.1)
+
+    def go_on(model, optimizer):
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss_of(model, torch.arange(5)).backward()
+            optimizer.step()
+
+    dense = build(nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 1)), torch.optim)
+    go_on(*dense)
+    layer = mh.nn.DynamicEmbedding.from_pretrained(dense[0][0].weight)
+    ours = build(nn.Sequential(layer, copy.deepcopy(dense[0][1])), mh.optim)
+    ours[1].load_state_dict(dense[1].state_dict())
+    layer.table.set([77], torch.ones(1, 4))
+    with pytest.raises(ValueError, match="Embedding of 5 rows"):
+        ours[1].load_state_dict(dense[1].state_dict())
+    for pair in (dense, ours):
+        go_on(*pair)
+    assert_close(layer.table.get(range(5)), dense[0][0].weight)
+    assert_close(ours[0][1].state_dict(), dense[0][1].state_dict())
+
+
 def forgets_its_state(weight, grad):
     weight -= grad
 

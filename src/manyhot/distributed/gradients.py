@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from manyhot.distributed.ranks import all_ranks
+from manyhot.nn.dtensor import gathered, is_dtensor
 from manyhot.ranks import SINGLE_PROCESS
 from manyhot.torch_internals import (
     FOREACH_NORM,
@@ -58,8 +59,13 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be above 0, not {norm_type}")
     grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
     shards = [grad for grad in grads if type(grad) is ShardGradient]
-    replicated = [grad for grad in grads if type(grad) is not ShardGradient]
+    spread = [grad for grad in grads if is_dtensor(grad)]
+    replicated = [
+        grad for grad in grads if type(grad) is not ShardGradient and not is_dtensor(grad)
+    ]
     ranks = all_ranks() if shards else SINGLE_PROCESS
+    # The norm of a DTensor is an exchange, so every rank takes part, and rank 0 alone counts it.
+    replicated += [gathered(torch.linalg.vector_norm(grad, order)) for grad in spread]
     with as_plain_tensors():
         counted = [x for x in (*shards, *(replicated if ranks.rank == 0 else ())) if x.numel()]
         own = torch.nn.utils.get_total_norm(counted, order, foreach=foreach)
@@ -69,7 +75,10 @@ def clip_grad_norm_(
         raise RuntimeError(f"the total norm of the gradients is {total}, so they cannot be clipped")
     if grads:
         total = total.to(grads[0].device, torch.promote_types(grads[0].dtype, torch.float32))
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total, foreach)
+    # One call cannot take both kinds of tensor.
+    for are_spread in (False, True):
+        kind = [parameter for parameter in parameters if is_dtensor(parameter) == are_spread]
+        torch.nn.utils.clip_grads_with_norm_(kind, max_norm, total, foreach)
     return total
 
 

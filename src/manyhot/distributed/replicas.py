@@ -13,6 +13,12 @@ from manyhot.nn.parameter import TableParameter, split_parameters
 from manyhot.torch_internals import hide_from_ddp
 
 
+def hide_tables_from_ddp(model: nn.Module) -> None:
+    """Let a DDP round this model take its dense parameters alone."""
+    named = model.named_parameters(remove_duplicate=False)
+    hide_from_ddp(model, [name for name, parameter in named if type(parameter) is TableParameter])
+
+
 class Replicas:
     """A model's DDP, which stands behind its own `forward` so that its names stay."""
 
@@ -27,9 +33,7 @@ class Replicas:
                 dist.broadcast(tensor.detach(), 0)
             return
         inner = _Inner(model, model.forward)
-        named = inner.named_parameters(remove_duplicate=False)
-        tables = [name for name, parameter in named if type(parameter) is TableParameter]
-        hide_from_ddp(inner, tables)
+        hide_tables_from_ddp(inner)
         self._ddp = DistributedDataParallel(inner, **options)
         model.forward = self._forward
         self._expected = False

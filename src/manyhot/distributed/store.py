@@ -27,7 +27,9 @@ class ShardedStore(TableStore):
 
     ranks: GlooRanks
 
-    def __init__(self, whole: TableStore, ranks: GlooRanks, name: str, replicas: Replicas) -> None:
+    def __init__(
+        self, whole: TableStore, ranks: GlooRanks, name: str, replicas: Replicas | None
+    ) -> None:
         sizes = [len(whole.core), whole.core.waiting]
         header, (rows, waiting) = ranks.gather("shard", [whole.header(), sizes])[0]
         share = whole.blank(header)
@@ -55,7 +57,7 @@ class ShardedStore(TableStore):
         route, order = self._route("a removal", fields, ids)
         super().remove(route.there(fields[order]), route.there(ids[order]))
 
-    def look_up(self, bagged: BaggedIds, action: int, *, for_backward: bool) -> Lookup:
+    def _find_rows(self, bagged: BaggedIds, action: int, for_backward: bool) -> Lookup:
         asking = self.backend.start_lookup(bagged, self.padding_id)
         keys, sent = asking.keys_by_owner(self.ranks.size)
         route = Route(self.ranks, f"{_LOOKUP_NAMES[action]} in {self._name}", sent)
@@ -68,9 +70,10 @@ class ShardedStore(TableStore):
     def shown(self, gradient: Tensor) -> Tensor:
         return gradient.as_subclass(ShardGradient)
 
-    def end_step(self) -> None:
-        self._replicas.check_averaged()
-        super().end_step()
+    def end_step(self, owner: object) -> None:
+        if self._replicas:
+            self._replicas.check_averaged()
+        super().end_step(owner)
 
     def check_whole(self) -> None:
         raise RuntimeError(
@@ -119,6 +122,9 @@ class _ShardedLookup:
         gradient = self._serving.row_gradient(self._route.there(self._asking.copies_gradient(grad)))
         gradient.values *= 1 / len(self._route.sent)
         return gradient
+
+    def lacks_rows(self) -> bool:
+        return self._serving.lacks_rows()
 
 
 def _deal_out(whole: BaseTable, share: Table, ranks: GlooRanks) -> None:

@@ -3,17 +3,25 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from manyhot.bags import check_mode
-from manyhot.nn.inputs import bagged_ids, sample_weights, signed_bits, single_ids, whole_number
+from manyhot.nn.inputs import (
+    any_ids,
+    bagged_ids,
+    sample_weights,
+    signed_bits,
+    single_ids,
+    whole_number,
+)
 from manyhot.nn.lookup import look_up
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
-from manyhot.nn.table import STATE_KEYS, EmbeddingTable
+from manyhot.nn.table import NEWER_KEYS, STATE_KEYS, EmbeddingTable
 from manyhot.ragged import Ragged
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.table import Table
@@ -66,6 +74,32 @@ class _TableLayer(OpaqueWeightModule):
         device = torch.empty(0, device=device).device
         self.weight = TableParameter(EmbeddingTable(contents, device, fields, padding_id))
 
+    @classmethod
+    def from_pretrained(
+        cls, weight: Tensor, ids: Any = None, *, freeze: bool = False, **settings: Any
+    ) -> Self:
+        """A layer in which `ids`, by default 0, 1, 2 and so on, have the rows of `weight`.
+
+        Unlike torch's, it trains unless `freeze` is set. Other keywords go to the constructor.
+        """
+        weight = torch.as_tensor(weight)
+        if weight.dim() != 2:
+            raise ValueError(f"weight must be a matrix, not of shape {tuple(weight.shape)}")
+        layer = cls(weight.shape[1], **{"dtype": weight.dtype, "device": weight.device, **settings})
+        ids, _ = any_ids(np.arange(len(weight)) if ids is None else ids, layer.table.device)
+        if len(ids.unique()) != len(ids):
+            raise ValueError("an ID occurs twice, so one of its rows would be lost")
+        for field in range(layer.table.fields or 1):
+            layer.table.set(ids, weight, field)
+        return layer.requires_grad_(not freeze)
+
+    def to_embedding(self, field: int = 0) -> tuple[nn.Embedding, Tensor]:
+        """A copy of the field's rows as an `nn.Embedding`, and the ID of each, in rising order."""
+        self.table.store.check_whole()
+        ids = self.table.ids(field)
+        rows = self.table.get(ids, field)
+        return nn.Embedding.from_pretrained(rows, freeze=not self.weight.requires_grad), ids  # type: ignore[no-untyped-call]
+
     @property
     def table(self) -> EmbeddingTable:
         return self.weight.table
@@ -104,6 +138,7 @@ class _TableLayer(OpaqueWeightModule):
         lacking = [key for name, key in keys.items() if name not in saved]
         if not saved:
             return [] if TABLES_LEFT_OUT.get() else lacking
+        lacking = [key for key in lacking if not key.endswith(NEWER_KEYS)]
         if lacking:
             raise ValueError(f"cannot load {prefix}table without {', '.join(lacking)}")
         try:
@@ -135,10 +170,14 @@ class DynamicEmbedding(_TableLayer):
     """
 
     @outside_graphs
-    def forward(self, input: Tensor | Ragged) -> Any:
-        """A row for each ID: a tensor with one more axis, or a Ragged of rows."""
-        bagged = single_ids(input, self.table.fields, self.table.device)
-        rows = look_up(self.weight, bagged, None, None, self.training)
+    def forward(self, input: Tensor | Ragged, *, count: bool = True) -> Any:
+        """A row for each ID: a tensor with one more axis, or a Ragged of rows.
+
+        Without `count` the IDs are trained, but this is no occurrence of theirs.
+        """
+        weight = self.weight
+        bagged = single_ids(input, weight.table.fields, weight.table.device)
+        rows = look_up(weight, bagged, None, None, training=self.training, count=count)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 
@@ -174,15 +213,18 @@ class DynamicEmbeddingBag(_TableLayer):
         input: Tensor | Ragged,
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | Ragged | None = None,
+        *,
+        count: bool = True,
     ) -> Tensor:
-        """A row for each bag."""
-        table = self.table
+        """A row for each bag. Without `count` this is no occurrence of the IDs."""
+        weight = self.weight
+        table = weight.table
         bagged = bagged_ids(input, offsets, table.fields, self.include_last_offset, table.device)
         weights = None
         if per_sample_weights is not None:
             check_mode(self.mode, weighted=True)
             weights = sample_weights(per_sample_weights, input)
-        return look_up(self.weight, bagged, self.mode, weights, self.training)
+        return look_up(weight, bagged, self.mode, weights, training=self.training, count=count)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -15,7 +15,11 @@ from manyhot.torch_internals import (
     backward_retains_graph,
     is_in_backward,
     outside_graphs,
+    will_be_recomputed,
 )
+
+# The step at which a lookup that marks nothing has seen its IDs.
+_NEVER = -1
 
 
 def look_up(
@@ -23,16 +27,20 @@ def look_up(
     bagged: BaggedIds,
     mode: str | None,
     weights: Tensor | None,
+    *,
     training: bool,
+    count: bool,
 ) -> Tensor:
     """Pool the bags, or with no `mode` give a row for each ID."""
-    store = parameter.table.store
+    table = parameter.table
+    table.check_usable()
+    store = table.store
     trainable = parameter.requires_grad
     records = torch.is_grad_enabled()
     action = READ
-    if training and trainable and not is_in_backward() and not torch.is_inference_mode_enabled():
+    if training and trainable and not is_in_backward() and (records or will_be_recomputed()):
         # IDs that are being trained must not look idle, even while nothing is counted.
-        action = COUNT if store.counting else REFRESH
+        action = COUNT if count and store.counting else REFRESH
     with store.lock:
         if weights is not None:
             weights = weights.to(store.dtype).contiguous()
@@ -41,7 +49,7 @@ def look_up(
         out = lookup.pool(mode, factors, (*bagged.shape, store.dim))
         if records and (trainable or weights is not None):
             witness = _witness(parameter) if trainable and not parameter.optimizers else None
-            out = _LookupNode.apply(parameter, weights, witness, lookup, [out])  # type: ignore[no-untyped-call]
+            out = _LookupNode.apply(parameter, weights, witness, lookup, training, [out])  # type: ignore[no-untyped-call]
         return out
 
 
@@ -68,11 +76,14 @@ class _LookupNode(torch.autograd.Function):
         weights: Tensor | None,
         witness: Tensor | None,
         lookup: Lookup,
+        training: bool,
         out: list[Tensor],
     ) -> Tensor:
         store = parameter.table.store
         ctx.parameter = parameter
         ctx.lookup = lookup
+        ctx.training = training
+        ctx.seen_at = store.core.step if training else _NEVER
         ctx.removals = store.core.removals
         ctx.writes = store.writes
         ctx.save_for_backward(weights)
@@ -101,8 +112,10 @@ class _LookupNode(torch.autograd.Function):
             weights_grad = ctx.lookup.weight_gradient(incoming) if for_weights else None
             # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
             if for_rows and backward_reaches(ctx.next_functions[0][0]):
-                ctx.parameter.accumulate(ctx.lookup.row_gradient(incoming))
+                gradient = ctx.lookup.row_gradient(incoming)
+                lacks_rows = not ctx.training and ctx.lookup.lacks_rows()
+                ctx.parameter.accumulate(gradient, ctx.seen_at, lacks_rows)
         if not backward_retains_graph():
             del ctx.lookup
         witness_grad = torch.zeros((), device="cpu") if for_witness else None
-        return None, weights_grad, witness_grad, None, None
+        return None, weights_grad, witness_grad, None, None, None

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from manyhot.nn.replication import note_training
 from manyhot.nn.supervision import note_unheld, supervise_steps
 from manyhot.nn.table import EmbeddingTable
 from manyhot.table.backend import RowGradient
@@ -46,6 +47,9 @@ class TableParameter(nn.Parameter):
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"
     # The gradients of the lookups so far. While `grad` shows their sum, it is the only one.
     _parts: list[RowGradient]
+    # The earliest step at which a lookup behind `_parts` marked its IDs as seen.
+    _seen_at: int
+    _lacks_rows: bool
     _shown: Tensor | None
     _writes_when_shown: int
 
@@ -53,7 +57,7 @@ class TableParameter(nn.Parameter):
         self = make_leaf(cls, _stand_in(table), requires_grad)
         self.table = table
         self.optimizers = weakref.WeakSet()
-        self._hold([])
+        self._clear()
         return self
 
     def __init__(self, table: EmbeddingTable, requires_grad: bool = True) -> None:
@@ -100,15 +104,20 @@ class TableParameter(nn.Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if value is None:
-            self._hold([])
+            self._clear()
         elif value is not (present := self.grad):
             if present is None or present.shape != value.shape:
                 raise ValueError("a table's grad can be set to None, or to a tensor of its shape")
             present.copy_(value.detach())
 
-    def accumulate(self, gradient: RowGradient) -> None:
-        """Add the gradient of one lookup."""
+    def accumulate(self, gradient: RowGradient, seen_at: int, lacks_rows: bool) -> None:
+        """Add the gradient of one lookup, which marked its IDs as seen at the step `seen_at`.
+
+        `lacks_rows` says that the lookup could admit nothing, and met IDs without a row.
+        """
         self._drop_if_zeroed()
+        self._seen_at = min(self._seen_at, seen_at) if self._parts else seen_at
+        self._lacks_rows |= lacks_rows
         self._hold([*self._parts, gradient])
         # Merging whenever the parts have doubled bounds both the time and the memory.
         rows = sum(part.ids.numel() for part in self._parts)
@@ -116,6 +125,17 @@ class TableParameter(nn.Parameter):
             self._merged()
         if not self.optimizers:
             note_unheld(self)
+
+    def check_gradient(self) -> None:
+        """Raise if a step would pass over IDs that are meant to be trained."""
+        if self._lacks_rows:
+            self._drop_if_zeroed()
+        if self._lacks_rows:
+            raise RuntimeError(
+                f"the gradient of {self.table!r} comes from a lookup in eval() of IDs that have no "
+                "row, and only a lookup in training mode makes rows. Call train() on the table's "
+                "layer, or freeze it with requires_grad_(False)"
+            )
 
     def take_step(
         self,
@@ -129,9 +149,10 @@ class TableParameter(nn.Parameter):
         with store.lock:
             self._drop_if_zeroed()
             gradient = self._merged() if self._parts else None
-            store.update(optimizer, gradient, update, states, settings)
+            store.update(optimizer, gradient, self._seen_at, update, states, settings)
             if self.requires_grad:
-                store.end_step()
+                store.end_step(optimizer)
+                note_training(store)
 
     def convert(self, dtype: torch.dtype, device: torch.device) -> None:
         """Change the type and the device of the table's rows, state and gradient."""
@@ -158,6 +179,11 @@ class TableParameter(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> "TableParameter":
         return TableParameter(copy.deepcopy(self.table, memo), self.requires_grad)
 
+    def _clear(self) -> None:
+        self._hold([])
+        self._seen_at = 0
+        self._lacks_rows = False
+
     def _hold(self, parts: list[RowGradient]) -> None:
         self._parts = parts
         self._shown = None
@@ -173,7 +199,7 @@ class TableParameter(nn.Parameter):
         if self._shown is not None and times_written(self._shown) != self._writes_when_shown:
             values = self._parts[0].values
             if not values[:_ROWS_GLANCED_AT].any() and not values.any():
-                self._hold([])
+                self._clear()
 
 
 def split_parameters(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
@@ -211,5 +237,6 @@ def _refuse(operation: str) -> NoReturn:
         "To initialise rows, pass init_std or call layer.table.set. To train or decay them, use an "
         "optimizer of mh.optim. To average weights or add a penalty, take only the dense "
         "parameters from mh.split_parameters(model), and read rows with layer.table.get. "
-        "In place of DistributedDataParallel, call mh.distributed.shard(model)."
+        "In place of DistributedDataParallel, call mh.distributed.shard(model); beside FSDP2, "
+        "give it the tables as ignored_params. To trace or export a model, take mh.freeze(model)."
     )

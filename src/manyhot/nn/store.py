@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.kernels.cpu.index import MAX_COUNT, READ
+from manyhot.nn.clock import StepClock
 from manyhot.nn.replay import LookupLog
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, BaggedIds, Lookup, RowGradient
@@ -20,7 +21,13 @@ from manyhot.table.devices import backend_for
 from manyhot.table.state import OptimizerColumns, State
 
 # The numbers that are saved beside the rows.
-HEADER = ("num_fields", "seed", "step", "lookups")
+HEADER = ("num_fields", "seed", "step", "lookups", "counting")
+
+
+def completed(header: Mapping[str, int]) -> dict[str, int]:
+    """A saved header, with what format version 1 lacks."""
+    return {"counting": 1, **header}
+
 
 # While this is set, `state_dict` and `load_state_dict` pass over tables.
 TABLES_LEFT_OUT = contextvars.ContextVar("tables_left_out", default=False)
@@ -58,6 +65,7 @@ class TableStore:
         self.writes = 0
         self._columns = OptimizerColumns()
         self._log = LookupLog()
+        self._clock = StepClock()
 
     @property
     def core(self) -> BaseTable:
@@ -85,9 +93,9 @@ class TableStore:
     # A training step
 
     def look_up(self, bagged: BaggedIds, action: int, *, for_backward: bool) -> Lookup:
-        lookup = self.backend.start_lookup(bagged, self.padding_id)
-        self._log.find_rows(lookup, bagged.ids, self.backend.core, action, for_backward)
-        return lookup
+        if action != READ:
+            self._clock.note_lookup()
+        return self._find_rows(bagged, action, for_backward)
 
     def add_up(self, gradients: list[RowGradient]) -> RowGradient:
         """The sum of some lookups' gradients, in the table's present row numbers."""
@@ -111,20 +119,29 @@ class TableStore:
         self,
         owner: object,
         gradient: RowGradient | None,
+        seen_at: int,
         update: Update,
         states: Mapping[str, State],
         settings: Mapping[str, float],
     ) -> None:
-        """Apply the owner's rule to the rows that have a gradient."""
+        """Apply the owner's rule to the rows that have a gradient.
+
+        Their IDs are marked as seen at the step `seen_at` or later.
+        """
         core = self.backend.core
         self._columns.before_step(core, owner)
         if gradient is not None:
             columns = {"weight": "weight", **self._columns.claim(core, owner, states)}
             self.backend.update(update, gradient, columns, settings)
             self.writes += 1
+            # A row that changes must not look idle, to eviction or to `changes`.
+            if seen_at < core.step - self._clock.is_late(owner):
+                self.backend.refresh(gradient.fields, gradient.ids)
 
-    def end_step(self) -> None:
-        self.backend.core.end_step(self.ranks)
+    def end_step(self, owner: object) -> None:
+        if not self._clock.is_late(owner):
+            self.backend.core.end_step(self.ranks)
+        self._clock.note_step(owner)
         self._log.clear()
 
     # Optimizers' state
@@ -169,6 +186,7 @@ class TableStore:
             "seed": self.core.seed,
             "step": self.core.step,
             "lookups": self.core.lookups,
+            "counting": int(self.counting),
         }
 
     def blank(self, header: Mapping[str, int]) -> Table:
@@ -189,13 +207,21 @@ class TableStore:
         blank.lookups = header["lookups"]
         return blank
 
-    def load(self, contents: Table, *, with_state: bool) -> None:
-        """Replace all rows. Unless they come `with_state`, they get any that was loaded first."""
-        if with_state:
+    def load(
+        self, contents: Table, header: Mapping[str, int], owners: Collection[object] = ()
+    ) -> None:
+        """Replace all rows. `contents` has the state of these `owners`.
+
+        Any other optimizer's is what it loaded just before, or else what each ID has now.
+        """
+        self._columns.carry_over(self.core, contents, owners)
+        if owners:
             self._columns.forget_early()
         else:
             self._columns.move_to(contents)
         self._adopt(contents, self.backend.device)
+        self.counting = bool(header["counting"])
+        self._clock = StepClock()
 
     def move(self, device: torch.device) -> None:
         """Take the rows, counters and optimizers' state to another device."""
@@ -205,6 +231,11 @@ class TableStore:
         self.core.change_columns(self.core.widths, {}, NUMPY_TYPES[dtype])
         # Lookups and gradients of the old type are as stale as those of rows that have moved.
         self.core.removals += 1
+
+    def _find_rows(self, bagged: BaggedIds, action: int, for_backward: bool) -> Lookup:
+        lookup = self.backend.start_lookup(bagged, self.padding_id)
+        self._log.find_rows(lookup, bagged.ids, self.backend.core, action, for_backward)
+        return lookup
 
     def _adopt(self, contents: Table, device: torch.device) -> None:
         removals = self.core.removals + 1

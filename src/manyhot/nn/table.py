@@ -10,22 +10,29 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.nn.inputs import any_ids, whole_number
-from manyhot.nn.store import HEADER, TableStore
+from manyhot.nn.store import HEADER, TableStore, completed
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import Entry
 from manyhot.table.snapshot import SNAPSHOT_NAMES, restore_snapshot, take_snapshot
-from manyhot.torch_internals import outside_graphs
+from manyhot.torch_internals import outside_graphs, times_written
 
-STATE_KEYS = (*SNAPSHOT_NAMES, *HEADER)
+STATE_KEYS = (*SNAPSHOT_NAMES, *HEADER, "canary")
+# A state dict of format version 1 lacks these.
+NEWER_KEYS = ("given", "counting", "canary")
+# No float holds this number, so it shows whether a state dict's integers went through arithmetic.
+_CANARY = 2**62 + 1
+_NO_AVERAGING = (
+    "Its IDs cannot be averaged: average only the dense parameters, from mh.split_parameters(model)"
+)
 
 
 class EmbeddingTable:
     """The rows of a `DynamicEmbedding` or `DynamicEmbeddingBag`.
 
     Methods take IDs as a tensor, an array or a list, of any shape, and give tensors on the table's
-    device. Set `counting` to False to stop lookups from counting and admitting, as in a second
-    pass over the same data.
+    device. Set `counting` to False to stop lookups from counting, as in a second pass over the
+    same data.
 
     Once sharded, all ranks call a method that takes IDs together, each with any IDs it likes.
     `len`, `ids`, `nbytes`, `waiting` and the counts of removed rows are this rank's share.
@@ -42,6 +49,8 @@ class EmbeddingTable:
         self.fields = fields
         # For the layers, optimizers and checkpoints of this package.
         self.store = TableStore(contents, device, fields or 1, padding_id)
+        # That of the last `state_dict`, which shows if the copy was taken for the table itself.
+        self._canary: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.store.core)
@@ -109,6 +118,7 @@ class EmbeddingTable:
     @outside_graphs
     def contains(self, ids: Any, field: int = 0) -> Tensor:
         """Whether each ID has a row."""
+        self.check_usable()
         fields, flat, shape = self._keys(ids, field)
         with self.store.lock:
             return (self.store.find(fields, flat) >= 0).view(shape)
@@ -116,6 +126,7 @@ class EmbeddingTable:
     @outside_graphs
     def get(self, ids: Any, field: int = 0) -> Tensor:
         """A copy of each ID's row, or zeros where it has none. Nothing is counted."""
+        self.check_usable()
         fields, flat, shape = self._keys(ids, field)
         with self.store.lock:
             return self.store.read(fields, flat).view(*shape, self.dim)
@@ -124,7 +135,8 @@ class EmbeddingTable:
     def set(self, ids: Any, rows: Any, field: int = 0) -> None:
         """Give IDs these rows, whatever the entry rule. Of a repeated ID, the last row stays.
 
-        Counts and optimizer state are kept. The padding ID is passed over.
+        Counts and optimizer state are kept, and `evict(min_count=...)` spares these rows from now
+        on. The padding ID is passed over.
         """
         fields, flat, shape = self._keys(ids, field)
         values = torch.as_tensor(rows, dtype=self.dtype).detach()
@@ -155,7 +167,7 @@ class EmbeddingTable:
         """Forget cold IDs, waiting ones too, in all fields. Returns how many rows went.
 
         An ID goes if no training lookup held it in the last `idle_steps` optimizer steps or since,
-        or if it has occurred fewer than `min_count` times.
+        or if it has been counted, but fewer than `min_count` times, and its row is not from `set`.
         """
         if idle_steps is None and min_count is None:
             raise ValueError("give idle_steps, min_count or both")
@@ -168,24 +180,59 @@ class EmbeddingTable:
             self.store.core.evict(idle_steps, min_count)
             return before - len(self)
 
+    def check_usable(self) -> None:
+        """Raise if reading rows now would give a wrong result in silence."""
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+            raise RuntimeError(
+                "a growing table cannot be traced or exported, since the example's rows would "
+                "become constants; export mh.freeze(model) instead"
+            )
+        self._check_canary()
+
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the weights, counts and ages. Optimizers save their own state."""
+        self._check_canary()
+        state = self._copy_state()
+        with torch.inference_mode(False):
+            self._canary = state["canary"] = torch.tensor(_CANARY, device="cpu")
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Replace all rows, or raise ValueError and change nothing.
+
+        IDs that stay keep their optimizer state.
+        """
+        self.store.check_whole()
+        arrays = {name: saved_array(name, state[name]) for name in STATE_KEYS if name in state}
+        canary = arrays.get("canary", np.array(_CANARY))
+        if canary.dtype != np.int64 or canary.tolist() != _CANARY:
+            raise ValueError(f"its values have been through arithmetic. {_NO_AVERAGING}")
+        numbers = {name: arrays[name] for name in HEADER if name in arrays}
+        if any(x.shape or x.dtype != np.int64 for x in numbers.values()):
+            raise ValueError(f"each of {', '.join(HEADER)} must be one integer")
+        header = completed({name: int(x) for name, x in numbers.items()})
+        # In format version 1, only `set` made rows without a count.
+        arrays.setdefault("given", arrays["counts"] == 0)
+        contents = self.store.blank(header)
+        restore_snapshot(contents, arrays, self.store.fields)
+        with self.store.lock:
+            self.store.load(contents, header)
+        self._canary = None
+
+    def _copy_state(self) -> dict[str, Tensor]:
         self.store.check_whole()
         with self.store.lock:
             header = {name: np.array(x, np.int64) for name, x in self.store.header().items()}
             arrays = take_snapshot(self.store.core) | header
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Replace all rows, or raise ValueError and change nothing."""
-        self.store.check_whole()
-        arrays = {name: saved_array(name, state[name]) for name in STATE_KEYS}
-        if any(arrays[name].shape or arrays[name].dtype != np.int64 for name in HEADER):
-            raise ValueError(f"each of {', '.join(HEADER)} must be one integer")
-        contents = self.store.blank({name: int(arrays[name]) for name in HEADER})
-        restore_snapshot(contents, arrays, self.store.fields)
-        with self.store.lock:
-            self.store.load(contents, with_state=False)
+    def _check_canary(self) -> None:
+        if self._canary is not None and times_written(self._canary):
+            self._canary = None
+            raise RuntimeError(
+                "a table's state_dict was changed in place, but it is a copy, so the table has "
+                f"not changed; to copy rows, call load_state_dict. {_NO_AVERAGING}"
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As a tensor, the device follows `map_location`.
@@ -200,11 +247,12 @@ class EmbeddingTable:
             self.padding_id,
             marker,
         )
-        return _empty_table, settings, (for_pickle(self.state_dict()), self.counting)
+        return _empty_table, settings, (for_pickle(self._copy_state()), self.counting)
 
     def __setstate__(self, saved: tuple[Mapping[str, Any], bool]) -> None:
-        state, self.counting = saved
+        state, counting = saved
         self.load_state_dict(state)
+        self.counting = counting
 
     def _checked(self, field: int) -> int:
         number = whole_number("field", field, -(2**63))

@@ -155,6 +155,7 @@ class Adam(Optimizer):
     """
 
     rule = staticmethod(rules.adam)
+    newer_settings = frozenset({"decoupled_weight_decay"})
 
     def __init__(
         self,
@@ -166,12 +167,14 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
             "amsgrad": amsgrad,
+            "decoupled_weight_decay": decoupled_weight_decay,
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
@@ -188,7 +191,48 @@ class Adam(Optimizer):
 
     def settings(self, group: Group) -> dict[str, Any]:
         beta1, beta2 = group["betas"]
-        return _without_zeros(group, "weight_decay") | {"beta1": beta1, "beta2": beta2}
+        settings = _without_zeros(group, "weight_decay") | {"beta1": beta1, "beta2": beta2}
+        if group.get("decoupled_weight_decay"):
+            settings["decoupled_decay"] = settings.pop("weight_decay")
+        return settings
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `torch.optim.AdamW`.
+
+        w ← w·(1 - lr·weight_decay), and then Adam's step
+
+    A row decays only in the steps that give it a gradient.
+
+    >>> layer = mh.nn.DynamicEmbedding.from_pretrained(torch.ones(1, 2))
+    >>> optimizer = mh.optim.AdamW(layer.parameters(), lr=0.1, weight_decay=0.5)
+    >>> layer(torch.tensor(0))[0].backward()
+    >>> optimizer.step()
+    >>> layer.table.get(0)
+    tensor([0.8500, 0.9500])
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+        )
 
 
 class FTRL(Optimizer):

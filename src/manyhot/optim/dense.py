@@ -9,6 +9,7 @@ from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.kernels.devices import has_kernels, uses_triton
+from manyhot.nn.dtensor import is_dtensor, local_part, spread_like
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.pooling import MAX_LANES
 from manyhot.table.cpu.update import Update
@@ -37,8 +38,10 @@ def fit_state(parameter: Tensor, held: dict[str, Tensor], states: Mapping[str, S
             del held[name]
         for name, state in states.items():
             if name not in held:
-                shape, dtype = state_shape(parameter, state), state_dtype(parameter)
-                held[name] = parameter.new_full(shape, state.initial, dtype=dtype)
+                shape = state_shape(parameter, state)
+                dtype = state_dtype(parameter)
+                whole = torch.full(shape, state.initial, dtype=dtype, device=parameter.device)
+                held[name] = spread_like(whole, parameter)
 
 
 def copy_state(
@@ -50,7 +53,8 @@ def copy_state(
     if found != shapes:
         raise ValueError(f"a parameter's saved state has the shapes {found}, not {shapes}")
     dtype = state_dtype(parameter)
-    return {name: value.to(parameter.device, dtype, copy=True) for name, value in saved.items()}
+    copies = {name: value.to(parameter.device, dtype, copy=True) for name, value in saved.items()}
+    return {name: spread_like(value, parameter) for name, value in copies.items()}
 
 
 def update_dense(
@@ -67,6 +71,23 @@ def update_dense(
     for name, state in states.items():
         if held[name].shape != state_shape(parameter, state):
             raise ValueError(f"the state {name} no longer has the shape of its parameter")
+    if not is_dtensor(parameter):
+        _update_local(parameter, grad, held, update, settings)
+        return
+    # FSDP2 cuts along the first axis, which for a vector runs through its one row.
+    if update.reduces and parameter.dim() < 2:
+        raise TypeError("this optimizer needs whole rows, but FSDP2 cuts a vector up; use another")
+    parts = {name: local_part(x) for name, x in held.items()}
+    _update_local(local_part(parameter), local_part(grad), parts, update, settings)
+
+
+def _update_local(
+    parameter: Tensor,
+    grad: Tensor,
+    held: Mapping[str, Tensor],
+    update: Update,
+    settings: Mapping[str, float],
+) -> None:
     count = _count_rows(parameter)
     width = parameter.numel() // max(count, 1)
     rows = None

@@ -13,11 +13,21 @@ from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.supervision import note_step
 from manyhot.nn.table import for_pickle, saved_array
 from manyhot.optim.dense import copy_state, fit_state, update_dense
+from manyhot.optim.torch_state import dense_state, table_state
 from manyhot.table.cpu.update import update_for
 from manyhot.table.state import State
 from manyhot.torch_internals import outside_graphs
 
 Group = dict[str, Any]
+
+# What a group may hold besides the optimizer's own settings.
+_ANY_GROUPS_KEYS = frozenset(
+    {"params", "param_names", "maximize"}
+    # Schedulers keep these there.
+    | {"initial_lr", "max_lr", "min_lr", "swa_lr", "lr_scale", "base_momentum", "max_momentum"}
+    # These choose among torch's implementations, and change no result.
+    | {"foreach", "fused", "capturable"}
+)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,6 +53,8 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Callable[..., None]]
+    # The switches that older saved groups lack. They were off then.
+    newer_settings: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults)
@@ -61,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
+            self._check_known(param_group)
             self.check(self.defaults | param_group)
         super().add_param_group(param_group)
         self._hold_tables()
@@ -71,6 +84,8 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        for parameter, _ in self.tables():
+            parameter.check_gradient()
         with torch.no_grad():
             for group in self.param_groups:
                 self._step_group(group)
@@ -96,8 +111,12 @@ class Optimizer(torch.optim.Optimizer):
                 del self.state[parameter]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As in torch, but state that does not fit raises ValueError and changes nothing."""
-        saved_groups = state_dict["param_groups"]
+        """As in torch, but state that does not fit raises ValueError and changes nothing.
+
+        It also takes the state of torch's optimizer of the same name.
+        """
+        switched_off = dict.fromkeys(self.newer_settings, False)
+        saved_groups = [switched_off | group for group in state_dict["param_groups"]]
         sizes = [len(group["params"]) for group in self.param_groups]
         if [len(group["params"]) for group in saved_groups] != sizes:
             raise ValueError("the saved optimizer has other groups of parameters")
@@ -111,14 +130,14 @@ class Optimizer(torch.optim.Optimizer):
                 held = state_dict["state"].get(key, {})
                 if type(parameter) is TableParameter:
                     store = parameter.table.store
-                    arrays = {name: saved_array(name, value) for name, value in held.items()}
                     with store.lock:
+                        arrays = table_state(parameter.table, held, states)
                         store.check_state(states, arrays)
                     table_states.append((store, states, arrays))
-                elif held:
+                elif held := dense_state(parameter, held, states):
                     dense_states[parameter] = copy_state(parameter, held, states)
         # torch would cast each state to its parameter's type, half precision included.
-        super().load_state_dict({**state_dict, "state": {}})
+        super().load_state_dict({**state_dict, "state": {}, "param_groups": saved_groups})
         self.state.update(dense_states)
         if not TABLES_LEFT_OUT.get():
             for store, states, arrays in table_states:
@@ -137,6 +156,16 @@ class Optimizer(torch.optim.Optimizer):
             if parameter in exported:
                 arrays = {name: saved_array(name, x) for name, x in exported[parameter].items()}
                 parameter.table.store.load_state(self, self.states(group), arrays)
+
+    def _check_known(self, group: Group) -> None:
+        """Raise at a setting that nothing would read. Text is taken for a label."""
+        known = {*self.defaults, *_ANY_GROUPS_KEYS}
+        for name, value in group.items():
+            if name not in known and not isinstance(value, str):
+                raise ValueError(
+                    f"{type(self).__name__} has no setting {name!r}; "
+                    f"it has {', '.join(self.defaults)}"
+                )
 
     def _hold_tables(self) -> None:
         for parameter, _ in self.tables():

@@ -71,6 +71,9 @@ class Lookup(Protocol):
     def row_gradient(self, grad: Tensor) -> RowGradient:
         """The gradient of each distinct ID that has a row."""
 
+    def lacks_rows(self) -> bool:
+        """Whether any of its IDs, the padding ID aside, had no row."""
+
 
 class LocalLookup(Lookup, Protocol):
     """A lookup within one process. Either `find_rows` or `keys_by_owner` comes first."""
@@ -121,6 +124,9 @@ class Backend(Protocol):
 
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         """Give IDs these weights, whatever the entry rule. Of a repeated ID, the last stay."""
+
+    def refresh(self, fields: Tensor, ids: Tensor) -> None:
+        """Mark these IDs, which have rows, as seen at the present step."""
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         """Forget the rows and counters of these IDs."""

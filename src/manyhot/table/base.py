@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_COUNT, NO_ROW, SLOT
+from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, REFRESH, SLOT
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 
@@ -17,6 +17,9 @@ MAX_IDS = 2**31 - 1
 KEYS = ("id", "field", "count", "step")
 # Eviction reads the whole index, so it makes room for a while.
 _PERCENT_KEPT = 90
+
+# An array or a tensor.
+Numbers = TypeVar("Numbers", bound=Any)
 
 
 class BaseTable(ABC):
@@ -73,8 +76,11 @@ class BaseTable(ABC):
         """Look IDs up and change nothing."""
 
     @abstractmethod
-    def slots(self, *, admitted: bool) -> Iterator[Array]:
-        """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size."""
+    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
+        """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size.
+
+        IDs that were last seen before the step `since` are left out.
+        """
 
     @abstractmethod
     def read(self, slots: Array, column: str) -> Array:
@@ -159,7 +165,12 @@ class BaseTable(ABC):
         """The count at which an ID may enter, and its chance at each occurrence."""
         count = self.entry.count_filter if isinstance(self.entry, CountFilterEntry) else 0
         chance = self.entry.probability if isinstance(self.entry, ProbabilityEntry) else 1.0
-        return min(count, MAX_COUNT + 1), chance
+        # An ID's first occurrence meets a count of 1 even if it goes uncounted.
+        return (0 if count == 1 else min(count, MAX_SEEN + 1)), chance
+
+    def _admits_uncounted(self, action: int) -> bool:
+        """Whether this lookup counts nothing, and yet admits, as IDs need no count to enter."""
+        return action == REFRESH and self._entry_terms() == (0, 1)
 
     def _initial_for(self, columns: Collection[str], new: Mapping[str, float]) -> dict[str, float]:
         """Of these columns, those that do not start at zero."""
@@ -179,6 +190,15 @@ def lay_out(widths: Mapping[str, int]) -> dict[str, slice]:
 def check_size(ids: int) -> None:
     if ids > MAX_IDS:
         raise MemoryError(f"a table holds at most {MAX_IDS:,} IDs")
+
+
+def is_rare(counts: Numbers, min_count: int) -> Numbers:
+    """Flags for the slots' counts that are known to lie below `min_count`.
+
+    Nothing is known of a row that was never counted, or of how often a given row's ID occurred.
+    """
+    flags: Numbers = (counts > 0) & (counts < min(min_count, MAX_SEEN + 1))
+    return flags
 
 
 def keys_of(slots: Array) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_COUNT
+from manyhot.kernels.cpu.index import GIVEN, MAX_COUNT, MAX_SEEN
 from manyhot.table.base import KEYS, BaseTable, keys_of
 from manyhot.table.cpu.table import Table
 
@@ -17,7 +17,11 @@ def _name(key: str, admitted: bool) -> str:
     return f"{key}s" if admitted else f"waiting_{key}s"
 
 
-SNAPSHOT_NAMES = ("weight", *(_name(key, admitted) for admitted in (True, False) for key in KEYS))
+SNAPSHOT_NAMES = (
+    "weight",
+    "given",
+    *(_name(key, admitted) for admitted in (True, False) for key in KEYS),
+)
 
 
 def slots_in_order(table: BaseTable, *, admitted: bool) -> Array:
@@ -38,6 +42,8 @@ def take_snapshot(table: BaseTable) -> dict[str, Array]:
             arrays[_name(key, admitted)] = values.astype(_KEY_TYPES[key], copy=False)
         if admitted:
             arrays["weight"] = table.read(slots, "weight")
+            arrays["given"] = arrays["counts"] >= GIVEN
+            arrays["counts"] &= MAX_SEEN
     return arrays
 
 
@@ -55,6 +61,10 @@ def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: int) -> 
                 raise ValueError(f"{_name(key, admitted)} must lie between 0 and {most}")
         parts.append(keys | {name: arrays[name] for name in widths})
     with_rows, waiting = parts
+    check_arrays(
+        {name: arrays[name] for name in ("ids", "given")}, {"ids": np.int64, "given": np.bool_}, {}
+    )
+    with_rows["count"] = with_rows["count"].clip(max=MAX_SEEN) + arrays["given"] * GIVEN
     table.reserve(len(with_rows["id"]), len(waiting["id"]))
     table.restore(with_rows)
     table.restore(waiting)

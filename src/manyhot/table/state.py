@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,16 +46,19 @@ class OptimizerColumns:
         if owner not in self._prefixes:
             self._prefixes[owner] = f"{next(self._numbers)}."
         own = self._prefixes[owner]
+        names = {name: own + name for name in states}
+        if table.columns.keys() == {"weight", *names.values()}:
+            return names
         others = tuple(prefix for prefix in self._prefixes.values() if prefix != own)
         widths = {
-            name: span.stop - span.start
-            for name, span in table.columns.items()
+            name: width
+            for name, width in table.widths.items()
             if name == "weight" or name.startswith(others)
         }
         widths |= {own + name: state.width(widths["weight"]) for name, state in states.items()}
         if widths.keys() != table.columns.keys():
             table.change_columns(widths, {own + name: x.initial for name, x in states.items()})
-        return {name: own + name for name in states}
+        return names
 
     def held(self, table: BaseTable, owner: object, states: Mapping[str, State]) -> dict[str, str]:
         """As `claim`, but nothing for an owner that has no state yet."""
@@ -92,7 +95,7 @@ class OptimizerColumns:
     ) -> None:
         """Raise unless `load` can take these arrays."""
         if arrays:
-            dim = table.columns["weight"].stop
+            dim = table.widths["weight"]
             widths = {name: state.width(dim) for name, state in states.items()}
             check_arrays(arrays, {"row_ids": np.int64, "row_fields": np.int32}, widths)
             if len(table):
@@ -115,8 +118,23 @@ class OptimizerColumns:
                 copies = {name: array.copy() for name, array in arrays.items()}
                 self._early[owner] = _Early(states, copies, written)
 
+    def carry_over(self, old: BaseTable, new: BaseTable, loaded: Collection[object]) -> None:
+        """Give the IDs of `new` the state that they have in `old`, but for the `loaded` owners'."""
+        prefixes = tuple(x for owner, x in self._prefixes.items() if owner not in loaded)
+        carried = {name: x for name, x in old.widths.items() if name.startswith(prefixes)}
+        if not carried:
+            return
+        new.change_columns(
+            new.widths | carried, {name: old.initial.get(name, 0) for name in carried}
+        )
+        for slots in old.slots(admitted=True):
+            rows = new.find(slots["tag"] - 1, np.ascontiguousarray(slots["id"]))
+            stays = rows >= 0
+            for name in carried:
+                new.write(rows[stays], name, old.read(slots[stays], name))
+
     def move_to(self, table: BaseTable) -> None:
-        """Newly loaded weights get the state that was loaded just before them, and no other."""
+        """Newly loaded weights get the state that was loaded just before them."""
         for owner, early in self._early.items():
             try:
                 self._write(table, owner, early.states, early.arrays)

@@ -63,7 +63,7 @@ def test_counts_saturate():
     table.admit(*keys(0, 1))
     for _ in range(3):
         table.look_up(*keys(0, 1), np.array([2**31 - 1], np.int32), action=index.COUNT)
-    assert next(table.parts())["count"].tolist() == [index.MAX_COUNT]
+    assert next(table.parts())["count"].tolist() == [index.MAX_SEEN]
 
 
 def test_growth_works_where_memory_cannot_be_remapped(monkeypatch):

@@ -17,7 +17,14 @@ NO_ROW = -1
 PADDING, UNDECIDED = -2, -3
 # What `touch` does to an ID: nothing, mark it as seen at this step, or count it as well.
 READ, REFRESH, COUNT = range(3)
-MAX_COUNT = 2**32 - 1
+# A slot's `count` is the ID's occurrences, up to MAX_SEEN, plus GIVEN if its row came from outside.
+GIVEN = 2**31
+MAX_SEEN = GIVEN - 1
+MAX_COUNT = GIVEN + MAX_SEEN
+# For eviction, a given row is worth this many occurrences on top of its own.
+GIVEN_WORTH = 100
+# A count fades to a quarter in this many idle steps, and to a ninth in twice as many.
+FADING_STEPS = 8
 # Places in the `sizes` array, which kernels keep current even if Python is interrupted.
 SLOTS_USED, ROWS_USED, HOLES = range(3)
 _AHEAD = 96
@@ -78,6 +85,22 @@ def _prefetch_run(slots: Array, homes: Array, i: int) -> None:
             prefetch(slots, start + offset)
 
 
+@inline
+def _count_after(count: int, increment: int) -> np.int64:
+    """The occurrences stop at MAX_SEEN, so that they never carry into GIVEN."""
+    return min(np.int64(count) + increment, np.int64(count) | MAX_SEEN)
+
+
+@kernel
+def mark_given(slots: Array, fields: Array, ids: Array) -> None:
+    """Note that the rows of these IDs, which must be there, came from outside."""
+    for i in range(len(ids)):
+        if i + _AHEAD < len(ids):
+            prefetch(slots, home(fields[i + _AHEAD], ids[i + _AHEAD], len(slots)))
+        place = probe(slots, home(fields[i], ids[i], len(slots)), fields[i], ids[i])
+        slots[place]["count"] |= GIVEN
+
+
 @kernel
 def find(slots: Array, fields: Array, ids: Array, rows: Array) -> None:
     """Write each ID's row, or NO_ROW."""
@@ -122,11 +145,11 @@ def touch(
             continue
         rows[i] = slot["row"]
         if action == COUNT:
-            count = np.int64(slot["count"]) + counts[i]
+            count = _count_after(slot["count"], counts[i])
             if slot["row"] == NO_ROW and count >= min_count:
                 rows[i] = UNDECIDED
                 continue
-            slot["count"] = min(count, MAX_COUNT)
+            slot["count"] = count
         if action != READ:
             slot["step"] = step
 
@@ -188,7 +211,7 @@ def admit(
                 if enters:
                     slot["row"] = sizes[ROWS_USED]
                     sizes[ROWS_USED] += 1
-            slot["count"] = min(slot["count"] + increment, MAX_COUNT)
+            slot["count"] = _count_after(slot["count"], increment)
             slot["step"] = step
             rows[i] = slot["row"]
             # Frequent IDs move to their home, where the first probe finds them.
@@ -220,7 +243,7 @@ def _count_at_home(
         slot = slots[np.uint64(start)]
         row, count = slot["row"], slot["count"]
         found = (slot["id"] == ids[i]) & (slot["tag"] == fields[i] + 1) & (row >= 0)
-        found &= wanted & (count < MAX_COUNT)
+        found &= wanted & ((count & MAX_SEEN) < MAX_SEEN)
         slot["count"] = count + found
         slot["step"] = where(found, np.uint32(step), slot["step"])
         rows[i] = where(found, np.int64(row), start)
@@ -319,29 +342,46 @@ def _is_kind(slots: Array, i: int, admitted: bool) -> bool:
 
 
 @inline
-def _warmth(slots: Array, i: int) -> np.uint64:
-    return np.uint64(slots[i]["step"]) << np.uint64(32) | np.uint64(slots[i]["count"])
+def _warmth(slots: Array, i: int, step: int) -> float:
+    """The ID's count, faded by the square of the time since it was last seen.
+
+    Any exponential would need a half-life that suits the table's turnover; a power does not.
+    """
+    count = np.int64(slots[i]["count"])
+    worth = float((count & MAX_SEEN) + (count >= GIVEN) * GIVEN_WORTH)
+    age = float(step - np.int64(slots[i]["step"]) + FADING_STEPS)
+    return max(worth, 1.0) / (age * age)
 
 
 @kernel
-def list_warmth(slots: Array, admitted: bool, out: Array) -> None:
-    """Write the last step and the count of each such ID as one number. `out` has a spare place."""
+def list_warmth(slots: Array, admitted: bool, step: int, out: Array) -> None:
+    """Write the warmth at this step of each admitted or waiting ID. `out` has a spare place."""
     size = 0
     for i in range(len(slots)):
-        out[np.uint64(size)] = _warmth(slots, i)
+        out[np.uint64(size)] = _warmth(slots, i, step)
         size += _is_kind(slots, i, admitted)
 
 
 @kernel
-def select(slots: Array, admitted: bool, max_warmth: np.uint64, out: Array) -> int:
-    """Copy the slots of admitted IDs, or of waiting ones, to `out`, which has a spare place.
+def select_cold(slots: Array, admitted: bool, step: int, max_warmth: float, out: Array) -> int:
+    """As `select`, for the IDs that are no warmer than this."""
+    size = 0
+    for i in range(len(slots)):
+        out[np.uint64(size)] = slots[i]
+        size += bool(_is_kind(slots, i, admitted) & (_warmth(slots, i, step) <= max_warmth))
+    return size
 
-    Returns their number.
+
+@kernel
+def select(slots: Array, admitted: bool, first_step: int, out: Array) -> int:
+    """Copy the slots of admitted or of waiting IDs that were seen from `first_step` on to `out`.
+
+    `out` has a spare place. Returns their number.
     """
     size = 0
     for i in range(len(slots)):
         out[np.uint64(size)] = slots[i]
-        size += bool(_is_kind(slots, i, admitted) & (_warmth(slots, i) <= max_warmth))
+        size += bool(_is_kind(slots, i, admitted) & (slots[i]["step"] >= first_step))
     return size
 
 

@@ -29,6 +29,7 @@ _BLOCK = 256
 
 _TAG, _ROW, _SEEN, _STEP = map(tl.constexpr, (TAG, ROW, SEEN, STEP))
 _NO_ROW, _PADDING, _MAX_COUNT = map(tl.constexpr, (cpu.NO_ROW, cpu.PADDING, cpu.MAX_COUNT))
+_MAX_SEEN = tl.constexpr(cpu.MAX_SEEN)
 _NEEDS_SLOT, _NEEDS_ROW = map(tl.constexpr, (NEEDS_SLOT, NEEDS_ROW))
 _READ, _COUNT = map(tl.constexpr, (cpu.READ, cpu.COUNT))
 _PER_DEVIATION = tl.constexpr(cpu.PER_DEVIATION)
@@ -209,14 +210,15 @@ def _take_slot(
 def _count_after(
     slots: tl.tensor, place: tl.tensor, repeats: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    return (tl.load(_member(slots, place, _SEEN), mask, 0).to(tl.int64) & _MAX_COUNT) + repeats
+    count = tl.load(_member(slots, place, _SEEN), mask, 0).to(tl.int64) & _MAX_COUNT
+    return tl.minimum(count + repeats, count | _MAX_SEEN)
 
 
 @inline
 def _mark_seen(
     slots: tl.tensor, place: tl.tensor, count: tl.tensor, step: tl.tensor, mask: tl.tensor
 ) -> None:
-    word = tl.where(count < _MAX_COUNT, count, _MAX_COUNT) | (tl.cast(step, tl.int64) << 32)
+    word = count | (tl.cast(step, tl.int64) << 32)
     tl.store(slots + place * 3 + 2, word, mask)
 
 

@@ -43,6 +43,10 @@ class CpuBackend:
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         rows = self.core.insert(fields.numpy(), ids.numpy())
         self.core.write(rows, "weight", weights.numpy())
+        self.core.mark_given(fields.numpy(), ids.numpy())
+
+    def refresh(self, fields: Tensor, ids: Tensor) -> None:
+        self.core.refresh(fields.numpy(), ids.numpy())
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         self.core.remove(fields.numpy(), ids.numpy())
@@ -150,6 +154,9 @@ class CpuLookup:
             from_numpy(values),
             self._core.removals,
         )
+
+    def lacks_rows(self) -> bool:
+        return bool((self._rows == NO_ROW).any())
 
     def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
         distinct = self._distinct

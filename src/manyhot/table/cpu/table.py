@@ -10,7 +10,7 @@ from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import index
 from manyhot.kernels.cpu.index import HOLES, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
 from manyhot.ranks import Ranks
-from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, lay_out, slots_of
+from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, is_rare, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.cpu.storage import RowStorage, zeros
 from manyhot.table.entry import Entry
@@ -32,7 +32,6 @@ _MAX_HOLE_SHARE = 1 / 16
 _MAX_HOLE_BYTES_PER_ID = 8
 # Finding an ID takes about as long as reading this many numbers.
 _WORK_PER_ID = 16
-_ANY_WARMTH = np.uint64(2**64 - 1)
 
 
 class Table(BaseTable):
@@ -102,10 +101,13 @@ class Table(BaseTable):
     ) -> Array:
         """One lookup of distinct IDs that occur `repeats` (int32) times each.
 
-        `action` is READ, REFRESH or COUNT. Only COUNT admits. The padding ID gives PADDING.
+        `action` is READ, REFRESH or COUNT. The padding ID gives PADDING.
         """
         rows = np.empty(len(ids), np.int64)
         min_count, chance = self._entry_terms()
+        if self._admits_uncounted(action):
+            action = index.COUNT
+            repeats = np.zeros_like(repeats)
         parallel.run(
             index.touch,
             len(ids),
@@ -124,7 +126,7 @@ class Table(BaseTable):
             return rows
         new = (rows == UNDECIDED).nonzero()[0]
         if len(new):
-            if min_count <= 1 and chance == 1 and not self.waiting:
+            if min_count == 0 and chance == 1 and not self.waiting:
                 self._make_room(len(new))
             rows[new] = self._admit(
                 fields[new], ids[new], 0, repeats[new], min_count, chance, threads
@@ -135,6 +137,29 @@ class Table(BaseTable):
     def insert(self, fields: Array, ids: Array) -> Array:
         """Give every ID a row, whatever the entry rule, without counting it."""
         return self._admit(fields, ids, 0, None, 0, 1.0)
+
+    def mark_given(self, fields: Array, ids: Array) -> None:
+        """Note that the rows of these admitted IDs came from outside."""
+        index.mark_given(self._slots, fields, ids)
+
+    def refresh(self, fields: Array, ids: Array) -> None:
+        """Mark these IDs as seen at this step."""
+        rows = np.empty(len(ids), np.int64)
+        repeats = np.zeros(len(ids), np.int32)
+        padding = index.padding_array(None)
+        index.touch(
+            0,
+            len(ids),
+            self._slots,
+            fields,
+            ids,
+            repeats,
+            rows,
+            padding,
+            index.REFRESH,
+            self.step,
+            0,
+        )
 
     def remove(self, fields: Array, ids: Array) -> None:
         """Forget the rows and counters of these IDs."""
@@ -159,7 +184,7 @@ class Table(BaseTable):
         ids = []
         for admitted in (True, False):
             for slots in self.slots(admitted=admitted):
-                dropped = (slots["step"] < first_step) | (slots["count"] < (min_count or 0))
+                dropped = (slots["step"] < first_step) | is_rare(slots["count"], min_count or 0)
                 fields.append(slots["tag"][dropped] - 1)
                 ids.append(slots["id"][dropped])
         self.remove(np.concatenate(fields), np.concatenate(ids))
@@ -183,12 +208,12 @@ class Table(BaseTable):
         self.columns = spans
         self.initial = initial
 
-    def slots(self, *, admitted: bool) -> Iterator[Array]:
+    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
         length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
         for start in range(0, len(self._slots), length):
             piece = self._slots[start : start + length]
             out = np.empty_like(piece)
-            yield out[: index.select(piece, admitted, _ANY_WARMTH, out)]
+            yield out[: index.select(piece, admitted, since, out)]
 
     def read(self, slots: Array, column: str) -> Array:
         span = self.columns[column]
@@ -239,7 +264,7 @@ class Table(BaseTable):
             raise ValueError("an ID occurs twice")
 
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
-        fields, ids = coldest(self._slots, admitted, size, number, ranks)
+        fields, ids = coldest(self._slots, admitted, self.step, size, number, ranks)
         self.remove(fields, ids)
 
     def _make_room(self, count: int) -> None:

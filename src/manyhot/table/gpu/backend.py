@@ -44,6 +44,10 @@ class GpuBackend:
             rows = self.core.insert(distinct)
             last_places = distinct.order[distinct.starts[1 : len(rows) + 1] - 1]
             self.core.pages.write(rows, 0, weights[last_places])
+            self.core.mark_given(distinct.fields[: len(rows)], distinct.ids[: len(rows)])
+
+    def refresh(self, fields: Tensor, ids: Tensor) -> None:
+        self.core.refresh(fields, ids)
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         self.core.remove(fields, ids)
@@ -145,6 +149,9 @@ class GpuLookup:
             return gradient
         # Told the size, this need not wait for the device.
         return gradient.take(torch.nonzero_static(rows >= 0, size=count - self._rowless).flatten())
+
+    def lacks_rows(self) -> bool:
+        return bool(self._rowless and (self._distinct_rows == NO_ROW).any())
 
     def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
         distinct = self._distinct = find_distinct(

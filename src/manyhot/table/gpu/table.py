@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import COUNT, SLOT
+from manyhot.kernels.cpu.index import COUNT, GIVEN, SLOT
 from manyhot.kernels.gpu import index
 from manyhot.kernels.gpu.distinct import SortedIds
 from manyhot.ranks import SINGLE_PROCESS, Ranks
@@ -79,6 +79,9 @@ class GpuTable(BaseTable):
     ) -> tuple[Tensor, int]:
         """As `Table.look_up`: each distinct ID's row, and how many have none. It waits once."""
         min_count, chance = self._entry_terms()
+        if self._admits_uncounted(action):
+            action = COUNT
+            repeats = torch.zeros_like(repeats)
         admission = index.Admission(min_count, chance, self.seed, self.lookups)
         found = self._touch(distinct, repeats, action, padding_id, admission)
         self.lookups += action == COUNT
@@ -89,6 +92,17 @@ class GpuTable(BaseTable):
         never = torch.zeros_like(distinct.ids)
         rows, _ = self._touch(distinct, never, COUNT, None, index.Admission(min_count=0))
         return rows
+
+    def mark_given(self, fields: Tensor, ids: Tensor) -> None:
+        """Note that the rows of these distinct admitted IDs came from outside."""
+        places = index.find(self._slots, fields, ids, None, places=True)
+        # As an int32, that bit is the sign.
+        member(self._slots, index.SEEN)[places] |= -GIVEN
+
+    def refresh(self, fields: Tensor, ids: Tensor) -> None:
+        """Mark these admitted IDs as seen at this step."""
+        places = index.find(self._slots, fields, ids, None, places=True)
+        member(self._slots, index.STEP).index_fill_(0, places, self.step)
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         places = index.find(self._slots, fields, ids, None, places=True)
@@ -124,9 +138,9 @@ class GpuTable(BaseTable):
     def find(self, fields: Array, ids: Array) -> Array:
         return self.rows_of(self._uploaded(fields), self._uploaded(ids)).numpy(force=True)
 
-    def slots(self, *, admitted: bool) -> Iterator[Array]:
+    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
         for piece in self._pieces(self._slots):
-            chosen = piece[of_kind(piece, admitted=admitted)]
+            chosen = piece[of_kind(piece, admitted=admitted) & ~idle_or_rare(piece, since, 0)]
             yield chosen.numpy(force=True).reshape(-1).view(SLOT)
 
     def read(self, slots: Array, column: str) -> Array:
@@ -200,11 +214,11 @@ class GpuTable(BaseTable):
 
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         if ranks is SINGLE_PROCESS:
-            self._drop_places(coldest_places(self._slots, admitted, number))
+            self._drop_places(coldest_places(self._slots, admitted, self.step, number))
             return
         # Ranks compare their IDs on their hosts.
         slots = np.concatenate(list(self.slots(admitted=admitted)))
-        fields, ids = coldest(slots, admitted, size, number, ranks)
+        fields, ids = coldest(slots, admitted, self.step, size, number, ranks)
         self.remove(self._uploaded(fields), self._uploaded(ids))
 
     def _drop_places(self, places: Tensor) -> None:
