@@ -77,6 +77,27 @@ def test_bags_match_the_reference(mode, weighted, dim, dtype, default_device):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("length", [0, 1, 3, 700, "uneven"])
+def test_a_lookup_without_gradients_gives_the_same_bits(mode, length):
+    torch.manual_seed(0)
+    bag = mh.nn.DynamicEmbeddingBag(
+        4, mode, fields=3, padding_id=PADDING, entry="count_filter_entry:2"
+    )
+    # Some IDs get a row, some only a counter, and some stay unknown.
+    bag(torch.randint(3000, (1000, 3, 3)))
+    if length == "uneven":
+        offsets = (torch.randint(4, (3 * 900 + 1,)) ** 3).cumsum(0)
+        offsets = offsets - offsets[0]
+        ids = mh.Ragged(torch.randint(3000, (int(offsets[-1]),)), offsets, (900, 3))
+    else:
+        ids = torch.randint(3000, (7 if length == 700 else 1100, 3, length))
+    expected = bag.eval()(ids)
+    for count in (1, 4):
+        with torch.no_grad(), threads(count):
+            assert_identical(bag(ids), expected)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("form", ["matrix", "offsets", "last offset"])
 def test_bags_match_torch(mode, form, default_device):
     torch.manual_seed(1)

@@ -70,7 +70,9 @@ def find_distinct(
             found, counts = distinct[first:last], repeats[first:last]
             size, position, sample, taken = 0, first, 0, 0
             while position < last:
-                filled, sample, taken = _fill(bags, ids, field, sample, taken, block)
+                filled, sample, taken = fill_block(
+                    bags, ids, field, sample, bags.samples, taken, block
+                )
                 for i in range(filled):
                     homes[i] = mix(np.uint64(block[i])) & np.uint64(len(slots) - 1)
                 out = inverse[position : position + filled]
@@ -80,12 +82,20 @@ def find_distinct(
 
 
 @inline
-def _fill(
-    bags: Bags, ids: Array, field: int, sample: int, taken: int, block: Array
+def fill_block(
+    bags: Bags, ids: Array, field: int, sample: int, end: int, taken: int, block: Array
 ) -> tuple[int, int, int]:
-    """Copy a field's next IDs to `block`, going on after the first `taken` of this sample's."""
+    """Copy a field's next IDs to `block`, going on after the first `taken` of this sample's.
+
+    It stops before the sample `end`. Returns how many it copied, and the next `sample` and `taken`.
+    """
+    if bags.length == 1:
+        filled = min(len(block), end - sample)
+        for i in range(filled):
+            block[i] = ids[np.uint64((sample + i) * bags.fields + field)]
+        return filled, sample + filled, 0
     filled = 0
-    while sample < bags.samples and filled < len(block):
+    while sample < end and filled < len(block):
         bag = field * bags.samples + sample
         length = position_of(bags, bag + 1) - position_of(bags, bag)
         ahead = source_of(bags, field, min(sample + _BAGS_AHEAD, bags.samples - 1))

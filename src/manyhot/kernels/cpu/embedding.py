@@ -1,6 +1,7 @@
 """Read rows into bags, and merge the bags' gradients into one row per ID.
 
-`inverse` leads from a position to a distinct ID, and has AHEAD spare zeros at its end. A kernel
+`inverse` leads from a position to a distinct ID, and has AHEAD spare zeros at its end. `rows`
+leads on to the ID's row; where it is None, `inverse` holds the rows themselves. A kernel
 handles `lanes` columns, from `column` on, as one vector. A `mode` is a number from `modes`.
 """
 
@@ -9,40 +10,58 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.access import prefetch_span
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import instruction, lane_sum, load, prefetch, splat, store, where
+from manyhot.kernels.compiler.simd import lane_sum, load, splat, store, where
 from manyhot.kernels.cpu import modes
 from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
 
 AHEAD = 64
-_BAGS_AHEAD = 8
-_LINE_BITS = 512
+_BAGS_AHEAD = 24
 # The kinds of kernel: a row for each ID; a scaled sum; a weighted one; one ID's value per column.
 EACH, SUM, WEIGHTED, CHOOSE = range(4)
 
 
-@instruction
-def _per_line(_: Any, array: Any) -> Any:
-    """The elements in a cache line, as a constant, so that a loop by it unrolls."""
-    count = _LINE_BITS // array.dtype.bitwidth
-    return types.intp(array), lambda context, *_: context.get_constant(types.intp, count)
-
-
 @inline
-def fetch(array: Array, start: int, count: int) -> None:
-    """Prefetch `count` neighbouring elements."""
-    for i in range(0, count, _per_line(array)):
-        prefetch(array, start + i)
-
-
-@inline
-def _of_id(per_id: Array, inverse: Array, position: int) -> Any:
+def _of_id(per_id: Array | None, inverse: Array, position: int) -> Any:
     """What `per_id` holds for the ID at this position. Unsigned indices spare a test of sign."""
-    return per_id[np.uint32(inverse[np.uint64(position)])]
+    number = inverse[np.uint64(position)]
+    if per_id is None:
+        return np.int64(number)
+    return per_id[np.uint32(number)]
+
+
+@functools.cache
+def copy_rows(lanes: int, real: type) -> Callable[..., None]:
+    """A kernel over samples, for bags of one ID. It writes `out` in order, which is quicker."""
+
+    def copy_rows_of_samples(
+        start: int,
+        stop: int,
+        bags: Bags,
+        inverse: Array,
+        rows: Array | None,
+        matrix: Array,
+        column: int,
+        out: Array,
+    ) -> None:
+        stride = matrix.shape[1]
+        width = out.shape[1]
+        zero = splat(real(0), lanes)
+        ahead = -(-AHEAD // bags.fields)
+        for sample in range(start, stop):
+            for field in range(bags.fields):
+                position = field * bags.samples + sample
+                coming = _of_id(rows, inverse, position + ahead)
+                prefetch_span(matrix, coming * stride + column, lanes)
+                row = _of_id(rows, inverse, position)
+                value = load(matrix, row * stride + column, lanes) if row >= 0 else zero
+                store(out, (sample * bags.fields + field) * width + column, value)
+
+    return kernel(copy_rows_of_samples)
 
 
 @functools.cache
@@ -54,7 +73,7 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
         stop: int,
         bags: Bags,
         inverse: Array,
-        rows: Array,
+        rows: Array | None,
         matrix: Array,
         column: int,
         weights: Array,
@@ -71,12 +90,14 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
             first = position_of(bags, bag)
             source = source_of(bags, field, sample)
             target = (sample * bags.fields + field) * width + column
-            fetch(out, target + _BAGS_AHEAD * bags.fields * width, lanes)
+            prefetch_span(out, target + _BAGS_AHEAD * bags.fields * width, lanes)
             total = zero
             winner = splat(np.int32(-1), lanes)
             has_winner = False
             for i in range(position_of(bags, bag + 1) - first):
-                fetch(matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes)
+                prefetch_span(
+                    matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
+                )
                 row = _of_id(rows, inverse, first + i)
                 value = load(matrix, row * stride + column, lanes) if row >= 0 else zero
                 if kind == EACH:
@@ -140,13 +161,13 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                 first = position_of(bags, bag)
                 source = source_of(bags, field, sample)
                 origin = (sample * bags.fields + field) * width + column
-                fetch(grad, origin + _BAGS_AHEAD * bags.fields * width, lanes)
+                prefetch_span(grad, origin + _BAGS_AHEAD * bags.fields * width, lanes)
                 shared = zero if kind == EACH else load(grad, origin, lanes)
                 if len(scales):
                     shared = shared * scales[bag]
                 for i in range(position_of(bags, bag + 1) - first):
                     ahead = _of_id(places, inverse, first + i + AHEAD)
-                    fetch(merged, ahead * width + column, lanes)
+                    prefetch_span(merged, ahead * width + column, lanes)
                     place = _of_id(places, inverse, first + i)
                     if place < 0:
                         continue
@@ -177,7 +198,7 @@ def add_dots(lanes: int) -> Callable[..., None]:
         stop: int,
         bags: Bags,
         inverse: Array,
-        rows: Array,
+        rows: Array | None,
         matrix: Array,
         column: int,
         grad: Array,
@@ -190,7 +211,9 @@ def add_dots(lanes: int) -> Callable[..., None]:
             source = source_of(bags, field, sample)
             shared = load(grad, (sample * bags.fields + field) * grad.shape[1] + column, lanes)
             for i in range(position_of(bags, bag + 1) - first):
-                fetch(matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes)
+                prefetch_span(
+                    matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
+                )
                 row = _of_id(rows, inverse, first + i)
                 if row >= 0:
                     value = load(matrix, row * stride + column, lanes)
@@ -205,7 +228,7 @@ def scale_bags(
     stop: int,
     bags: Bags,
     inverse: Array,
-    rows: Array,
+    rows: Array | None,
     weights: Array,
     mode: int,
     scales: Array,
@@ -229,7 +252,7 @@ def through_scales(
     stop: int,
     bags: Bags,
     inverse: Array,
-    rows: Array,
+    rows: Array | None,
     weights: Array,
     mode: int,
     scales: Array,

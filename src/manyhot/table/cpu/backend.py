@@ -8,9 +8,10 @@ from torch import Tensor, from_numpy
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu import routing
-from manyhot.kernels.cpu.index import NO_ROW, padding_array
+from manyhot.kernels.cpu.distinct import Bags
+from manyhot.kernels.cpu.index import NO_ROW, READ, padding_array
 from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
-from manyhot.table.cpu.bags import DistinctIds, even_bags, find_distinct, uneven_bags
+from manyhot.table.cpu.bags import DistinctIds, Positions, even_bags, find_distinct, uneven_bags
 from manyhot.table.cpu.pooling import CpuPooling
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
@@ -57,7 +58,7 @@ class CpuBackend:
             bags = even_bags(bagged.samples, bagged.fields, bagged.length)
         else:
             bags = uneven_bags(bagged.offsets.numpy(), bagged.fields, len(ids))
-        return CpuLookup(self.core, find_distinct(ids, bags, torch.get_num_threads()), padding_id)
+        return CpuLookup(self.core, ids, bags, padding_id)
 
     def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
         # Each rank is a sample, with a bag for each field.
@@ -65,10 +66,11 @@ class CpuBackend:
         senders = np.arange(len(received)).repeat(received)
         lengths = np.bincount(senders * fields + asked["field"], minlength=len(received) * fields)
         bags = uneven_bags(np.append(0, lengths.cumsum()), fields, len(asked))
-        distinct = find_distinct(np.ascontiguousarray(asked["id"]), bags, torch.get_num_threads())
+        lookup = CpuLookup(self.core, np.ascontiguousarray(asked["id"]), bags, None)
+        distinct = lookup.list_distinct()
         distinct.repeats.fill(0)
         routing.add_repeats(bags, distinct.inverse, asked, distinct.repeats)
-        return CpuLookup(self.core, distinct, None)
+        return lookup
 
     def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
         # This is the backward of a lookup whose IDs are row numbers.
@@ -105,9 +107,14 @@ class CpuBackend:
 class CpuLookup:
     """A `LocalLookup`. `_rows` has the place of each distinct ID in `_matrix`."""
 
-    def __init__(self, core: Table, distinct: DistinctIds, padding_id: int | None) -> None:
+    _distinct: DistinctIds
+    _rows: Array
+
+    def __init__(self, core: Table, ids: Array, bags: Bags, padding_id: int | None) -> None:
         self._core = core
-        self._distinct = distinct
+        self._ids = ids
+        self._bags = bags
+        self._positions: Positions | None = None
         self._padding_id = padding_id
         self._copies: Array | None = None
 
@@ -116,7 +123,19 @@ class CpuLookup:
         # The table's rows move as it grows, so they are asked for at each use.
         return self._core.rows if self._copies is None else self._copies
 
+    def list_distinct(self) -> DistinctIds:
+        self._distinct = find_distinct(self._ids, self._bags, torch.get_num_threads())
+        self._positions = self._distinct
+        return self._distinct
+
     def find_rows(self, action: int, *, for_backward: bool) -> None:
+        if self._positions is None and action == READ and not for_backward:
+            threads = torch.get_num_threads()
+            rows = self._core.find_each(self._ids, self._bags, self._padding_id, threads)
+            self._positions = Positions(self._bags, len(self._ids), rows)
+            return
+        if self._positions is None:
+            self.list_distinct()
         self._rows = self._core.look_up(
             self._distinct.fields,
             self._distinct.ids,
@@ -131,9 +150,10 @@ class CpuLookup:
 
     def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         matrix = self._matrix
+        assert self._positions is not None
         self._pooling = CpuPooling(
-            self._distinct,
-            self._rows,
+            self._positions,
+            self._rows if isinstance(self._positions, DistinctIds) else None,
             mode,
             None if weights is None else weights.numpy(),
             shape[-1],
@@ -159,7 +179,7 @@ class CpuLookup:
         return bool((self._rows == NO_ROW).any())
 
     def keys_by_owner(self, ranks: int) -> tuple[Tensor, Array]:
-        distinct = self._distinct
+        distinct = self.list_distinct()
         self._rows = np.empty(len(distinct.ids), np.int64)
         keys = np.empty(len(distinct.ids), routing.KEY)
         ends = np.zeros(ranks, np.int64)

@@ -32,19 +32,25 @@ def uneven_bags(offsets: Array, fields: int, size: int) -> Bags:
 
 
 @dataclass
-class DistinctIds:
+class Positions:
+    """A batch of `size` IDs, with a number in `inverse` for each position, and AHEAD zeros."""
+
+    bags: Bags
+    size: int
+    inverse: Array
+
+
+@dataclass
+class DistinctIds(Positions):
     """Each distinct (field, ID) once, field by field, and how often it occurs.
 
     A field's IDs start at its entry in `starts`. `inverse` says which is at each position.
     """
 
-    bags: Bags
-    size: int
     fields: Array
     ids: Array
     repeats: Array
     starts: Array
-    inverse: Array
 
 
 def find_distinct(ids: Array, bags: Bags, threads: int) -> DistinctIds:
@@ -96,4 +102,4 @@ def find_distinct(ids: Array, bags: Bags, threads: int) -> DistinctIds:
         packed_ids,
         repeats,
     )
-    return DistinctIds(bags, size, fields, packed_ids, repeats, starts, inverse)
+    return DistinctIds(bags, size, inverse, fields, packed_ids, repeats, starts)

@@ -9,7 +9,7 @@ from manyhot.bags import CHOOSING_MODES
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import embedding, modes
 from manyhot.kernels.cpu.embedding import CHOOSE, EACH, SUM, WEIGHTED
-from manyhot.table.cpu.bags import DistinctIds
+from manyhot.table.cpu.bags import DistinctIds, Positions
 from manyhot.table.cpu.storage import aligned
 
 # A wider vector no longer fits in the registers.
@@ -21,28 +21,29 @@ _WORK_PER_ID = 16
 class CpuPooling:
     """Pools a matrix. `rows` has the row number of each distinct ID, or a negative number.
 
+    Without `rows`, the positions hold those numbers themselves, and there is no gradient for rows.
     A `mode` of None gives one row per ID. `weights` are in the order of the input, of type `dtype`.
     """
 
     def __init__(
         self,
-        distinct: DistinctIds,
-        rows: Array,
+        positions: Positions,
+        rows: Array | None,
         mode: str | None,
         weights: Array | None,
         width: int,
         dtype: np.dtype,
         threads: int,
     ) -> None:
-        self._distinct = distinct
-        self.rows = rows
+        self._positions = positions
+        self._rows = rows
         self._mode = mode
         self._width = width
         self._dtype = dtype
         self._mode_number = modes.NUMBERS[mode or "sum"]
         self._real: type = dtype.type
-        self._threads = parallel.threads_for(distinct.size * (width + _WORK_PER_ID), threads)
-        self._count = distinct.bags.samples * distinct.bags.fields
+        self._threads = parallel.threads_for(positions.size * (width + _WORK_PER_ID), threads)
+        self._count = positions.bags.samples * positions.bags.fields
         self._kind = EACH if mode is None else CHOOSE if mode in CHOOSING_MODES else SUM
         self._weights = self._scales = np.empty(0, dtype)
         if weights is not None:
@@ -53,10 +54,22 @@ class CpuPooling:
             self._scales = np.empty(self._count, dtype)
             self._over_bags(embedding.scale_bags, self._weights, self._mode_number, self._scales)
 
+    @property
+    def rows(self) -> Array:
+        assert self._rows is not None, "only a lookup of distinct IDs has a backward"
+        return self._rows
+
     def pool(self, matrix: Array) -> Array:
         """Read the first columns of the table's `matrix`."""
-        count = self._distinct.size if self._kind == EACH else self._count
+        count = self._positions.size if self._kind == EACH else self._count
         out = aligned(count, self._width, self._dtype)
+        bags = self._positions.bags
+        if bags.length == 1 and self._mode in (None, "sum") and self._kind != WEIGHTED:
+            source = bags, self._positions.inverse, self._rows, matrix
+            for column, lanes in self._column_blocks():
+                body = embedding.copy_rows(lanes, self._real)
+                parallel.run(body, bags.samples, self._threads, *source, column, out)
+            return out
         terms = self._weights, self._scales, self._mode_number, self._winners
         for column, lanes in self._column_blocks():
             body = embedding.pool(self._kind, lanes, self._real)
@@ -65,9 +78,10 @@ class CpuPooling:
 
     def merge(self, grad: Array) -> tuple[Array | slice, Array]:
         """Which distinct IDs have a row, and the gradient of each of those rows."""
+        assert isinstance(self._positions, DistinctIds)
         has_row = self.rows >= 0
         chosen: Array | slice = slice(None)
-        starts = self._distinct.starts
+        starts = self._positions.starts
         if has_row.all():
             places = np.arange(len(has_row), dtype=np.int32)
         else:
@@ -83,11 +97,12 @@ class CpuPooling:
         """The gradient of each row of a pooled matrix that had this `length`."""
         merged = aligned(length, self._width, self._dtype)
         merged.fill(0)
-        self._merge(grad, self.rows.astype(np.int32), np.zeros_like(self._distinct.starts), merged)
+        no_starts = np.zeros(self._positions.bags.fields + 1, np.int64)
+        self._merge(grad, self.rows.astype(np.int32), no_starts, merged)
         return merged
 
     def weight_gradient(self, matrix: Array, grad: Array) -> Array:
-        dots = np.zeros(self._distinct.size, self._dtype)
+        dots = np.zeros(self._positions.size, self._dtype)
         for column, lanes in self._column_blocks():
             self._over_bags(embedding.add_dots(lanes), matrix, column, grad, dots)
         if self._mode != "sum":
@@ -97,14 +112,14 @@ class CpuPooling:
         return dots
 
     def _merge(self, grad: Array, places: Array, starts: Array, merged: Array) -> None:
-        distinct = self._distinct
+        positions = self._positions
         for column, lanes in self._column_blocks():
             parallel.run(
                 embedding.merge(self._kind, lanes, self._real),
-                distinct.bags.fields,
+                positions.bags.fields,
                 self._threads,
-                distinct.bags,
-                distinct.inverse,
+                positions.bags,
+                positions.inverse,
                 places,
                 starts,
                 grad,
@@ -121,5 +136,5 @@ class CpuPooling:
 
     def _over_bags(self, body: Callable[..., None], *arguments: object) -> None:
         if self._count:
-            common = self._distinct.bags, self._distinct.inverse, self.rows
+            common = self._positions.bags, self._positions.inverse, self._rows
             parallel.run(body, self._count, self._threads, *common, *arguments)

@@ -7,7 +7,9 @@ from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
-from manyhot.kernels.cpu import index
+from manyhot.kernels.cpu import index, reading
+from manyhot.kernels.cpu.distinct import Bags
+from manyhot.kernels.cpu.embedding import AHEAD
 from manyhot.kernels.cpu.index import HOLES, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
 from manyhot.ranks import Ranks
 from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, is_rare, lay_out, slots_of
@@ -121,6 +123,7 @@ class Table(BaseTable):
             action,
             self.step,
             min_count,
+            np.empty(len(ids), np.int32),
         )
         if action != index.COUNT:
             return rows
@@ -132,6 +135,17 @@ class Table(BaseTable):
                 fields[new], ids[new], 0, repeats[new], min_count, chance, threads
             )
         self.lookups += 1
+        return rows
+
+    def find_each(self, ids: Array, bags: Bags, padding_id: int | None, threads: int) -> Array:
+        """The row (int32) at each position of a batch, and AHEAD spare zeros. Changes nothing."""
+        size = len(ids)
+        rows = np.empty(size + AHEAD, np.int32)
+        rows[size:] = 0
+        workers = parallel.threads_for(size * _WORK_PER_ID, threads)
+        scratch = np.empty((workers, reading.SCRATCH_ROWS, index.LOCATED_AT_ONCE), np.int64)
+        arguments = bags, ids, self._slots, index.padding_array(padding_id), scratch, rows
+        parallel.run(reading.find_each, workers, workers, *arguments)
         return rows
 
     def insert(self, fields: Array, ids: Array) -> Array:
@@ -159,6 +173,7 @@ class Table(BaseTable):
             index.REFRESH,
             self.step,
             0,
+            np.empty(len(ids), np.int32),
         )
 
     def remove(self, fields: Array, ids: Array) -> None:
