@@ -12,6 +12,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.checkpoint import checkpoint
 
 from manyhot import torch_internals as internals
@@ -71,6 +75,7 @@ def test_a_leaf_is_made_and_refilled_without_calling_its_class():
     CALLS.clear()
     spy = internals.make_leaf(Spy, torch.zeros(2), True)
     internals.replace_data(spy, torch.ones(3, dtype=torch.float64))
+    assert internals.requires_grad(spy)
     assert type(spy) is Spy and not CALLS
     assert spy.is_leaf and spy.requires_grad and spy.tolist() == [1, 1, 1]
 
@@ -172,7 +177,38 @@ def test_the_compiler_passes_over_what_is_outside_graphs():
     is_compiling = internals.outside_graphs(lambda: torch.compiler.is_compiling())
     compiled = torch.compile(lambda x: x + is_compiling(), backend="eager")
     assert compiled(torch.zeros(())) == 0
+    # Nor does it trace what is called from there.
+    inner = internals.outside_graphs(lambda x: (lambda y: y + torch.compiler.is_compiling())(x))
+    assert torch.compile(lambda x: inner(x * 2) * 2, backend="eager")(torch.zeros(())) == 0
     assert isinstance(internals.graph_break_error("why"), torch._dynamo.exc.TorchDynamoException)
+
+
+def test_a_step_runs_its_hooks_as_torch_does():
+    calls = []
+
+    class Plain(torch.optim.Optimizer):
+        def step(self, number):
+            calls.append(number)
+
+    class Ours(Plain):
+        step = internals.with_step_hooks(Plain.step)
+
+    def double(optimizer, args, kwargs):
+        return (args[0], 2 * args[1]), kwargs
+
+    with (
+        register_optimizer_step_pre_hook(lambda _, args, __: calls.append(f"before {args[1]}")),
+        register_optimizer_step_post_hook(lambda *_: calls.append("last")),
+    ):
+        for kind in (Plain, Ours):
+            optimizer = kind([leaf()], {})
+            optimizer.register_step_pre_hook(double)
+            optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+            optimizer.step(1)
+    assert calls == ["before 1", 2, "after", "last"] * 2
+    with torch.profiler.profile() as profile:
+        optimizer.step(1)
+    assert [event.name for event in profile.events()] == ["Optimizer.step#Ours.step"]
 
 
 def test_facts_for_the_compiler_are_checked():

@@ -3,20 +3,25 @@
 No other module names one. Each has a test of what it does, so a change in PyTorch fails there.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_frames: Any = torch._C._dynamo.eval_frame
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 
 # Tensors
@@ -43,6 +48,12 @@ def replace_data(tensor: Tensor, values: Tensor) -> None:
         torch._C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
 
 
+def requires_grad(tensor: Tensor) -> bool:
+    """`tensor.requires_grad`, without the slow way round a subclass's `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.requires_grad
+
+
 def times_written(tensor: Tensor) -> int:
     """A count that rises at each change in place. Nothing else tells of one."""
     return int(tensor._version)
@@ -65,7 +76,7 @@ def operators_are_watched() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         # A compiled function may run parts as they stand, and still trace what those call.
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+        or _frames.get_eval_frame_callback() is not None
         or torch._C._autograd._profiler_enabled()
     )
 
@@ -141,8 +152,26 @@ def backward_retains_graph() -> bool:
 
 # The compiler
 
-# A decorator. Unlike `torch.compiler.disable`, it imports the compiler only at the first call.
-outside_graphs = _disable_dynamo
+
+def outside_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """As `torch.compiler.disable`, but it neither imports nor calls a compiler that is not at work.
+
+    That import takes seconds, and each call several microseconds.
+    """
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        if _frames.get_eval_frame_callback() is None:
+            return function(*args, **kwargs)
+        return disabled(*args, **kwargs)
+
+    # The compiler must neither trace into `call`, nor compile it as a function of its own.
+    call._torchdynamo_disable = True  # type: ignore[attr-defined]
+    skip_this_frame = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT
+    strategy = _frames._FrameExecStrategy(*skip_this_frame)
+    _frames.set_code_exec_strategy(call.__code__, strategy)  # type: ignore[attr-defined]
+    return call
 
 
 def graph_break_error(message: str) -> Exception:
@@ -163,6 +192,35 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside the wrapper of `torch.compile`, which changes every parameter's name."""
     return getattr(module, "_orig_mod", module)
+
+
+# Optimizers
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's own wrapper of `step`, less its label while no profiler runs.
+
+    That label takes a tenth of the time of a table's small step.
+    """
+    labelled = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if operators_are_watched():
+            return labelled(*args, **kwargs)
+        optimizer = args[0]
+        for hooks in (_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks):
+            for hook in hooks.values():
+                args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+        result = step(*args, **kwargs)
+        for hooks in (optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks):
+            for hook in hooks.values():
+                hook(optimizer, args, kwargs)
+        return result
+
+    # This keeps torch from wrapping it again.
+    call.hooked = True  # type: ignore[attr-defined]
+    return call
 
 
 # Modules

@@ -36,7 +36,7 @@ def integers(name: str, tensor: Any, device: torch.device) -> Tensor:
     _check_tensor(name, tensor, device)
     if tensor.dtype not in _INTEGERS:
         raise TypeError(f"{name} must be integers, not {tensor.dtype}")
-    return as_int64(tensor).view(-1)
+    return as_int64(tensor).ravel()
 
 
 def any_ids(ids: Any, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:

@@ -15,6 +15,7 @@ from manyhot.torch_internals import (
     backward_retains_graph,
     is_in_backward,
     outside_graphs,
+    requires_grad,
     will_be_recomputed,
 )
 
@@ -35,7 +36,7 @@ def look_up(
     table = parameter.table
     table.check_usable()
     store = table.store
-    trainable = parameter.requires_grad
+    trainable = requires_grad(parameter)
     records = torch.is_grad_enabled()
     action = READ
     if training and trainable and not is_in_backward() and (records or will_be_recomputed()):
@@ -91,8 +92,10 @@ class _LookupNode(torch.autograd.Function):
 
     @staticmethod
     @outside_graphs
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # This guard against a second derivative is slow, and needed only with `create_graph`.
+        if torch.is_grad_enabled():
+            return once_differentiable(_LookupNode.backward)(ctx, grad)
         # This raises if the weights were changed in place, or on a second backward.
         _ = ctx.saved_tensors
         for_rows, for_weights, for_witness = ctx.needs_input_grad[:3]
@@ -108,7 +111,7 @@ class _LookupNode(torch.autograd.Function):
                     "the table's rows changed between a lookup and its backward, but the "
                     "gradient of per_sample_weights needs them; step only after backward"
                 )
-            incoming = grad.contiguous().view(-1, store.dim)
+            incoming = grad.contiguous()
             weights_grad = ctx.lookup.weight_gradient(incoming) if for_weights else None
             # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
             if for_rows and backward_reaches(ctx.next_functions[0][0]):

@@ -21,6 +21,7 @@ from manyhot.torch_internals import (
     make_leaf,
     outside_graphs,
     replace_data,
+    requires_grad,
     times_written,
 )
 
@@ -119,10 +120,11 @@ class TableParameter(nn.Parameter):
         self._seen_at = min(self._seen_at, seen_at) if self._parts else seen_at
         self._lacks_rows |= lacks_rows
         self._hold([*self._parts, gradient])
-        # Merging whenever the parts have doubled bounds both the time and the memory.
-        rows = sum(part.ids.numel() for part in self._parts)
-        if rows > 2 * self._parts[0].ids.numel() + _MIN_ROWS_MERGED:
-            self._merged()
+        if len(self._parts) > 1:
+            # Merging whenever the parts have doubled bounds both the time and the memory.
+            rows = sum(part.ids.numel() for part in self._parts)
+            if rows > 2 * self._parts[0].ids.numel() + _MIN_ROWS_MERGED:
+                self._merged()
         if not self.optimizers:
             note_unheld(self)
 
@@ -150,7 +152,7 @@ class TableParameter(nn.Parameter):
             self._drop_if_zeroed()
             gradient = self._merged() if self._parts else None
             store.update(optimizer, gradient, self._seen_at, update, states, settings)
-            if self.requires_grad:
+            if requires_grad(self):
                 store.end_step(optimizer)
                 note_training(store)
 

@@ -42,7 +42,7 @@ def supervise_steps(table_type: type[Any]) -> None:
             return
         for group in optimizer.param_groups:
             for held in group["params"]:
-                if type(held) is table_type and held.requires_grad:
+                if type(held) is table_type:
                     _check_holder(optimizer, held)
         if _unheld and _missed(optimizer):
             # A model that the program has dropped may linger in a cycle.
@@ -68,7 +68,7 @@ def note_step(optimizer: Optimizer) -> None:
 
 
 def _check_holder(optimizer: Optimizer, parameter: Any) -> None:
-    if optimizer not in parameter.optimizers:
+    if optimizer not in parameter.optimizers and parameter.requires_grad:
         kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
         raise RuntimeError(f"{kind} cannot train a growing table. {_REMEDY}")
 

@@ -95,7 +95,9 @@ def restored(result: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor
 
 
 def as_int64(x: Tensor) -> Tensor:
-    return (x.view(torch.int64) if x.dtype == torch.uint64 else x.long()).contiguous()
+    if x.dtype != torch.int64:
+        x = x.view(torch.int64) if x.dtype == torch.uint64 else x.long()
+    return x.contiguous()
 
 
 def as_matrix(x: Tensor) -> Tensor:

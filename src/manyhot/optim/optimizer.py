@@ -16,10 +16,11 @@ from manyhot.optim.dense import copy_state, fit_state, update_dense
 from manyhot.optim.torch_state import dense_state, table_state
 from manyhot.table.cpu.update import update_for
 from manyhot.table.state import State
-from manyhot.torch_internals import outside_graphs
+from manyhot.torch_internals import outside_graphs, with_step_hooks
 
 Group = dict[str, Any]
 
+_NUMBER_TYPES = (float, int, Tensor, Real)
 # What a group may hold besides the optimizer's own settings.
 _ANY_GROUPS_KEYS = frozenset(
     {"params", "param_names", "maximize"}
@@ -79,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
         self._hold_tables()
 
     @outside_graphs
+    @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -86,10 +88,20 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         for parameter, _ in self.tables():
             parameter.check_gradient()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             for group in self.param_groups:
                 self._step_group(group)
         return loss
+
+    @outside_graphs
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch, which would first add up each table's gradient to see if there is one."""
+        if not set_to_none:
+            super().zero_grad(set_to_none=False)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def tables(self) -> Iterator[tuple[TableParameter, Group]]:
         """The tables that this optimizer holds, each with its group."""
@@ -186,7 +198,7 @@ class Optimizer(torch.optim.Optimizer):
         settings = {
             name: float(value)
             for name, value in self.settings(group).items()
-            if isinstance(value, float | int | Real | Tensor)
+            if value is not None and isinstance(value, _NUMBER_TYPES)
         }
         per_row = frozenset(name for name, state in states.items() if state.per_row)
         maximize = bool(group.get("maximize"))

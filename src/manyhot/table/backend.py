@@ -60,7 +60,7 @@ class RowGradient:
 
 
 class Lookup(Protocol):
-    """A batch of IDs whose rows are found. A `grad` is a matrix, with a row for each result."""
+    """A batch of IDs whose rows are found. A `grad` is contiguous, with the shape of the result."""
 
     def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         """A new tensor with a row for each bag, or without a `mode` for each ID."""

@@ -16,6 +16,8 @@ from manyhot.kernels.cpu.hashing import mix
 
 _BAGS_AHEAD = 8
 BLOCK = 1024
+_SMALL_TABLE = 4096
+_SPARSENESS = 8
 
 
 class Bags(NamedTuple):
@@ -133,8 +135,9 @@ def _insert(
 
 @inline
 def slots_for(count: int) -> int:
+    """A power of two. A small table is kept sparser, since that costs no cache misses."""
     slots = 16
-    while slots * 2 < count * 3:
+    while slots * 2 < count * 3 or slots < min(count * _SPARSENESS, _SMALL_TABLE):
         slots *= 2
     return slots
 

@@ -163,10 +163,10 @@ class CpuLookup:
         return from_numpy(self._pooling.pool(matrix).reshape(shape))
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
-        return from_numpy(self._pooling.weight_gradient(self._matrix, grad.numpy(force=True)))
+        return from_numpy(self._pooling.weight_gradient(self._matrix, self._as_matrix(grad)))
 
     def row_gradient(self, grad: Tensor) -> RowGradient:
-        chosen, values = self._pooling.merge(grad.numpy(force=True))
+        chosen, values = self._pooling.merge(self._as_matrix(grad))
         return RowGradient(
             from_numpy(self._distinct.fields[chosen]),
             from_numpy(self._distinct.ids[chosen]),
@@ -194,4 +194,8 @@ class CpuLookup:
         self._copies = copies.numpy()
 
     def copies_gradient(self, grad: Tensor) -> Tensor:
-        return from_numpy(self._pooling.matrix_gradient(grad.numpy(force=True), len(self._matrix)))
+        return from_numpy(self._pooling.matrix_gradient(self._as_matrix(grad), len(self._matrix)))
+
+    @staticmethod
+    def _as_matrix(grad: Tensor) -> Array:
+        return grad.numpy(force=True).reshape(-1, grad.shape[-1])

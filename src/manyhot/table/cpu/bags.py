@@ -85,7 +85,7 @@ def find_distinct(ids: Array, bags: Bags, threads: int) -> DistinctIds:
         inverse,
     )
 
-    total = starts.cumsum(out=starts)[-1]
+    total = int(np.add.accumulate(starts, out=starts)[-1])
     fields = np.empty(total, np.int32)
     packed_ids = np.empty(total, np.int64)
     repeats = np.empty(total, np.int32)

@@ -82,7 +82,7 @@ class CpuPooling:
         has_row = self.rows >= 0
         chosen: Array | slice = slice(None)
         starts = self._positions.starts
-        if has_row.all():
+        if np.count_nonzero(has_row) == len(has_row):
             places = np.arange(len(has_row), dtype=np.int32)
         else:
             chosen = has_row.nonzero()[0]

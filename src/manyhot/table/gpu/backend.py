@@ -133,7 +133,7 @@ class GpuLookup:
         return self._pooling.pool(self._source(), shape)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
-        return self._pooling.weight_gradient(self._source(), grad)
+        return self._pooling.weight_gradient(self._source(), grad.view(-1, grad.shape[-1]))
 
     def row_gradient(self, grad: Tensor) -> RowGradient:
         rows = self._distinct_rows
@@ -142,7 +142,7 @@ class GpuLookup:
             self._distinct.fields[:count],
             self._distinct.ids[:count],
             rows,
-            self._pooling.merge(grad, self._distinct, count),
+            self._pooling.merge(grad.view(-1, grad.shape[-1]), self._distinct, count),
             self._core.removals,
         )
         if not self._rowless:
