@@ -8,11 +8,16 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import prefetch, where
+from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit, prefetch
 from manyhot.kernels.cpu.index import NO_ROW, home
 
-_GROUP = 128
-_ALWAYS_READ = 3
+# How far ahead memory is asked for. Most IDs are in the cache, so it takes this many to keep
+# enough of the others on their way.
+_AHEAD = 256
+# The first keys of a bucket are compared at once, as one vector. Every third lane starts a key.
+_LANES = 16
+_FIRST_LANES = 0b001_001_001_001_001
+_KEYS_IN_VECTOR = 5
 
 
 @kernel
@@ -38,32 +43,49 @@ def _holds(keys: Array, row: int, field: int, id_: int) -> bool:
 
 
 @inline
-def _find_group(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
-    """In three rounds, so that the cache misses of each overlap."""
-    for i in range(len(ids)):
-        rows[i] = home(fields[i], ids[i], len(starts) - 1)
-        prefetch(starts, rows[i])
-    for i in range(len(ids)):
-        prefetch(keys, 3 * np.int64(starts[rows[i]]))
-        prefetch(keys, 3 * (np.int64(starts[rows[i]]) + _ALWAYS_READ) - 1)
-    for i in range(len(ids)):
-        first, last = starts[rows[i]], min(starts[rows[i] + 1], len(keys))
-        # Buckets are short and of random length. Reading past their end spares a wrong branch.
-        found = np.int64(NO_ROW)
-        for step in range(_ALWAYS_READ):
-            row = min(first + step, len(keys) - 1)
-            found = where(_holds(keys, row, fields[i], ids[i]), np.int64(row), found)
-        for row in range(first + _ALWAYS_READ, last):
-            found = where(_holds(keys, row, fields[i], ids[i]), np.int64(row), found)
-        rows[i] = found
+def _search_bucket(starts: Array, keys: Array, field: int, id_: int) -> int:
+    bucket = home(field, id_, len(starts) - 1)
+    for row in range(starts[bucket], min(starts[bucket + 1], len(keys))):
+        if _holds(keys, row, field, id_):
+            return row
+    return NO_ROW
+
+
+@inline
+def _prefetch_keys(keys: Array, row: int) -> None:
+    prefetch(keys, 3 * row)
+    prefetch(keys, 3 * row + _LANES - 1)
 
 
 @kernel
 def find_keys(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array) -> None:
-    rows[:] = NO_ROW
-    for at in range(0, len(ids) if len(keys) else 0, _GROUP):
-        stop = at + _GROUP
-        _find_group(starts, keys, fields[at:stop], ids[at:stop], rows[at:stop])
+    """Write each ID's row. On the way `rows` holds its bucket, and then that bucket's start."""
+    size = len(ids)
+    if len(keys) <= _KEYS_IN_VECTOR:
+        for i in range(size):
+            rows[i] = _search_bucket(starts, keys, fields[i], ids[i])
+        return
+    for i in range(size):
+        rows[i] = home(fields[i], ids[i], len(starts) - 1)
+
+    for i in range(min(size, _AHEAD)):
+        prefetch(starts, rows[i])
+    for i in range(size):
+        prefetch(starts, rows[np.uint64(min(i + _AHEAD, size - 1))])
+        rows[i] = starts[np.uint64(rows[i])]
+
+    for i in range(min(size, _AHEAD)):
+        _prefetch_keys(keys, rows[i])
+    for i in range(size):
+        _prefetch_keys(keys, rows[np.uint64(min(i + _AHEAD, size - 1))])
+        # Buckets are short and of random length. Reading past their end spares a wrong branch.
+        first = min(rows[i], len(keys) - _KEYS_IN_VECTOR - 1)
+        alike = bitmask(load(keys, 3 * first, _LANES) == np.int32(ids[i])) & np.uint64(_FIRST_LANES)
+        lane = lowest_bit(alike | np.uint64(1 << 3 * _KEYS_IN_VECTOR))
+        row = int(first + np.uint8(lane) // np.uint8(3))
+        if not _holds(keys, row, fields[i], ids[i]):
+            row = _search_bucket(starts, keys, fields[i], ids[i])
+        rows[i] = row
 
 
 @kernel
@@ -77,7 +99,7 @@ def score_keys(
     scale: float,
     outputs: Array,
 ) -> None:
-    """Write `bias` plus `scale` times each example's weighted sum. `rows` is working space.
+    """Write `bias` plus `scale` times each example's weighted sum. `rows` gets each ID's row.
 
     Half-precision weights come as their bits, and `halves` has the value of each.
     """
@@ -85,13 +107,13 @@ def score_keys(
     fields, ids, values = features
     size = offsets[len(outputs)]
     find_keys(starts, keys, fields[:size], ids[:size], rows[:size])
-    for i in range(min(size, _GROUP)):
+    for i in range(min(size, _AHEAD)):
         prefetch(weights, rows[i])
     for example in range(len(outputs)):
         total = 0.0
-        for i in range(offsets[example], offsets[example + 1]):
-            prefetch(weights, rows[min(i + _GROUP, size - 1)])
+        for i in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
+            prefetch(weights, rows[min(i + np.uint64(_AHEAD), np.uint64(size - 1))])
             if rows[i] >= 0:
-                stored = weights[rows[i], 0]
+                stored = weights[np.uint64(rows[i]), 0]
                 total += (stored if halves is None else halves[stored]) * np.float64(values[i])
         outputs[example] = bias + scale * total

@@ -4,7 +4,6 @@ Each class repeats the forward pass of one in `networks`, and tests hold the two
 return, scoring starts without the seconds that torch takes to load, and a row costs microseconds.
 """
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -17,6 +16,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.examples import sum_into_bags
 from manyhot.kernels.cpu.fun_hash import fun_hash
 from manyhot.models.deep.history import attention_fields
+from manyhot.models.deep.scoring_layers import Layer, Perceptron, numbered
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.settings import DEFAULT_DIM, Settings
 
@@ -58,7 +58,7 @@ class DeepScorer(ABC):
         names = dense.keys() - {"scale", "offset"}
         self._dense = {name: np.asarray(dense[name], np.float32) for name in names}
         self._tables = tables
-        self._head = _Perceptron(self._dense, "head")
+        self._head = Perceptron(self._dense, "head")
 
     @classmethod
     def shape_for(cls, schema: Schema, settings: Settings, sample: Batch) -> dict[str, Any]:
@@ -117,7 +117,9 @@ class FMScorer(DeepScorer):
     def _add_interactions(self, raw: Array, vectors: Array) -> Array:
         whole = np.einsum("bfd->bd", vectors)
         own = np.einsum("bfd,bfd->bf", vectors, vectors)
-        pairs = np.einsum("bd,bd->b", whole, whole) - own @ self._dense["apart"]
+        pairs = np.einsum("bd,bd->b", whole, whole) - np.einsum(
+            "bf,f->b", own, self._dense["apart"]
+        )
         raw += pairs * (2 / max(self._fields, 2))
         return raw
 
@@ -130,13 +132,19 @@ class DeepFMScorer(FMScorer):
 
 
 class DCNScorer(DeepScorer):
+    def __init__(
+        self, shape: Shape, dense: Mapping[str, Array], tables: Mapping[str, RowFinder]
+    ) -> None:
+        super().__init__(shape, dense, tables)
+        self._crosses = [
+            (Layer(down), Layer(dense[f"crosses.{n}.up.weight"], dense[f"crosses.{n}.up.bias"]))
+            for n, down in enumerate(numbered(dense, "crosses.{}.down.weight"))
+        ]
+
     def _add_interactions(self, raw: Array, vectors: Array) -> Array:
         first = x = self._flat(vectors)
-        for depth in itertools.count():
-            if (down := self._dense.get(f"crosses.{depth}.down.weight")) is None:
-                break
-            up = self._dense[f"crosses.{depth}.up.weight"]
-            x = x + first * (x @ down.T @ up.T + self._dense[f"crosses.{depth}.up.bias"])
+        for down, up in self._crosses:
+            x = x + first * up(down(x))
         raw += self._head(x)
         return raw
 
@@ -146,7 +154,7 @@ class DINScorer(DeepFMScorer):
         self, shape: Shape, dense: Mapping[str, Array], tables: Mapping[str, RowFinder]
     ) -> None:
         super().__init__(shape, dense, tables)
-        self._attention = _Perceptron(self._dense, "attention.score")
+        self._attention = Perceptron(self._dense, "attention.score")
 
     @classmethod
     def shape_for(cls, schema: Schema, settings: Settings, sample: Batch) -> dict[str, Any]:
@@ -187,19 +195,3 @@ class DINScorer(DeepFMScorer):
         interest = np.add.reduceat(keys * shares, starts) / np.add.reduceat(shares, starts)
         vectors[owners[starts], self._shape["history"]] += interest
         return vectors
-
-
-class _Perceptron:
-    """The layers that a state dict has under `name`, if any."""
-
-    def __init__(self, dense: Mapping[str, Array], name: str) -> None:
-        prefixes = (f"{name}.layers.{depth}." for depth in itertools.count())
-        present = itertools.takewhile(lambda prefix: prefix + "bias" in dense, prefixes)
-        self._layers = [(dense[x + "weight"].T.copy(), dense[x + "bias"]) for x in present]
-
-    def __call__(self, x: Array) -> Array:
-        *hidden, (last_weight, last_bias) = self._layers
-        for weight, bias in hidden:
-            x = np.maximum(x @ weight + bias, 0)
-        out: Array = (x @ last_weight + last_bias)[:, 0]
-        return out
