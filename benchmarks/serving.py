@@ -25,18 +25,29 @@ DEEP_ROWS = 200_000
 PEER = "vowpalwabbit"
 
 
-def prepare(folder: Path, rows: int) -> None:
-    """Train the models that an earlier run did not leave."""
-    logs, small = write_logs(folder, rows), write_logs(folder, DEEP_ROWS)
-    deep = ["--model", "deepfm", "--epochs", "1"]
+def prepare_linear(folder: Path, rows: int) -> None:
+    logs = write_logs(folder, rows)
     peer = ["--ftrl", "-b", "24", "--loss_function", "logistic", "--quiet"]
     commands = {
         "linear": [*MANYHOT, "train", logs["tsv"], "--label", "label", "--out"],
         "linear-export": [*MANYHOT, "export", folder / "linear", "--out"],
-        "deepfm": [*MANYHOT, "train", small["tsv"], "--label", "label", *deep, "--out"],
-        "deepfm-export": [*MANYHOT, "export", folder / "deepfm", "--out"],
         "serving.vw": [*VOWPAL_WABBIT, "-d", logs["vw"], *peer, "-f"],
     }
+    make_missing(folder, commands)
+
+
+def prepare_deep(folder: Path) -> None:
+    log = write_logs(folder, DEEP_ROWS)["tsv"]
+    deep = ["--model", "deepfm", "--epochs", "1"]
+    commands = {
+        "deepfm": [*MANYHOT, "train", log, "--label", "label", *deep, "--out"],
+        "deepfm-export": [*MANYHOT, "export", folder / "deepfm", "--out"],
+    }
+    make_missing(folder, commands)
+
+
+def make_missing(folder: Path, commands: Mapping[str, list[Any]]) -> None:
+    """Run the commands whose results an earlier run did not leave."""
     for name, command in commands.items():
         if not (folder / name).exists():
             run([*command, folder / name])
@@ -74,7 +85,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=5_000_000)
     options = parser.parse_args()
     folder = options.folder
-    prepare(folder, options.rows)
+    prepare_linear(folder, options.rows)
+    prepare_deep(folder)
     print(describe_machine())
 
     load = mh.Classifier.load
@@ -82,7 +94,7 @@ def main() -> None:
     linear = load(folder / "linear-export")
     opened = time.perf_counter() - started
     size = sum(path.stat().st_size for path in (folder / "linear-export").iterdir())
-    ids = len(linear._predictor.table)
+    ids = len(linear._predictor.model.known_ids)
     print(f"export: {ids:,} IDs, {size / ids:.1f} bytes each, opened in {opened:.3f} s")
     table = next(chunks(2 * REQUESTS, seed=1)).drop_columns("label")
     whole = load(folder / "linear").predict_proba(table)

@@ -1,11 +1,14 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from logs import as_json, click_rows, predictions, printed, refusal, write
+from logs import as_json, click_rows, command, predictions, printed, refusal, write
 from sklearn import metrics
 
 from manyhot.evaluation import groups
+from manyhot.evaluation.ranking import Ranking
 from manyhot.models.losses.logistic import Logistic
 
 
@@ -62,7 +65,7 @@ def test_large_slices_take_bounded_memory_and_stay_right(monkeypatch):
     assert found.result().metrics["auc"] == pytest.approx(
         metrics.roc_auc_score(labels, logits), 1e-5
     )
-    assert len(found._pieces[0][0]) <= groups._EXACT_LOGITS
+    assert len(found._sums.merged()[0]) <= groups._EXACT_LOGITS
 
 
 def test_against_gives_the_paired_interval(tmp_path, model, log, next_log):
@@ -74,6 +77,67 @@ def test_against_gives_the_paired_interval(tmp_path, model, log, next_log):
     interval = scipy.stats.ttest_rel(ours, theirs).confidence_interval()
     assert found["interval"] == pytest.approx([*interval], abs=1e-4)
     assert "This model is better" in printed("eval", model, next_log, "--against", tmp_path)
+
+
+def test_the_interval_respects_the_groups(tmp_path, model, log, next_log):
+    as_json("train", log, "--label", "click", "--ignore", "user", "--out", tmp_path / "other")
+    against = "--against", tmp_path / "other"
+    rows = [row | {"visit": n} for n, row in enumerate(click_rows(40, seed=1))]
+    once = as_json("eval", model, write(tmp_path / "once", rows), *against)["against"]
+    copies = write(tmp_path / "copies", rows * 50)
+    grouped = as_json("eval", model, copies, *against, "--group", "visit")["against"]
+    assert grouped["interval"] == pytest.approx(once["interval"])
+    by_row = as_json("eval", model, copies, *against)["against"]
+    assert np.ptp(by_row["interval"]) < np.ptp(once["interval"]) / 7
+
+
+def test_only_a_clearly_worse_model_fails(tmp_path, model, log, next_log):
+    poor, check = tmp_path / "poor", "--fail-if-worse"
+    as_json("train", log, "--label", "click", "--ignore", "user", "--out", poor)
+    status, out, error = command("eval", poor, next_log, "--against", model, check, "--json")
+    assert status == 3
+    assert '"clearly_worse": true' in out
+    assert "clearly worse" in error
+    printed("eval", model, next_log, "--against", poor, check)
+    printed("eval", model, next_log, "--against", model, check)
+    assert "--against" in refusal("eval", model, next_log, check)
+    one_site = write(tmp_path / "one", [row | {"site": "news"} for row in click_rows(50)])
+    options = "--against", model, "--group", "site", check
+    assert "single" in refusal("eval", poor, one_site, *options)
+
+
+@pytest.mark.parametrize(("label", "loss"), [("click", "logistic"), ("visits", "squared")])
+@pytest.mark.parametrize("at", [1, 5, 1000])
+def test_ndcg_agrees_with_scikit_learn(tmp_path, log, next_log, label, loss, at):
+    # With few columns, many rows of a group are tied.
+    options = "--label", label, "--loss", loss, "--ignore", "price", "--out", tmp_path
+    as_json("train", log, *options)
+    rows = pd.read_csv(next_log).assign(p=predictions(tmp_path, next_log))
+    users = [x for _, x in rows.groupby("user") if x[label].any()]
+    ndcg = np.mean([metrics.ndcg_score([x[label]], [x.p], k=at) for x in users])
+    ranked = "eval", tmp_path, next_log, "--group", "user", "--at", at
+    assert_agrees(as_json(*ranked), {"ndcg": ndcg, "ranked_groups": len(users)})
+    assert f"NDCG at {at}" in printed(*ranked)
+
+
+@pytest.mark.parametrize("at", [1, 3, 6])
+def test_mrr_is_the_mean_over_all_orders_of_ties(at):
+    random = np.random.default_rng(at)
+    outputs, labels = random.integers(3, size=(30, 5)), random.random((30, 5)) < 0.3
+
+    def reciprocal_rank(outputs, labels):
+        orders = [sorted(x, key=lambda n: -outputs[n]) for x in itertools.permutations(range(5))]
+        ranks = labels[orders].argmax(1) + 1
+        return np.mean((ranks <= at) / ranks)
+
+    ranking = Ranking(at)
+    ranking.add(np.arange(150) // 5, outputs.ravel() * 1.0, labels.ravel() * 1.0, np.ones(150))
+    wanted = [reciprocal_rank(x, y) for x, y in zip(outputs, labels, strict=True) if y.any()]
+    assert ranking.summary()["mrr"] == pytest.approx(np.mean(wanted))
+
+
+def test_at_needs_groups(model, log):
+    assert "--group" in refusal("eval", model, log, "--at", 3)
 
 
 def test_against_refuses_a_model_of_the_other_class(tmp_path, model, log):

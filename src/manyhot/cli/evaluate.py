@@ -1,18 +1,21 @@
 """manyhot eval"""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from manyhot.cli.options import Files, Json, Model, with_flags
 from manyhot.cli.printing import print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
-from manyhot.wording import metric_text
+from manyhot.errors import InputError
+from manyhot.wording import metric_text, printable
 
 _SLICES_SHOWN = 50
+_WORSE = 3  # the exit status
 
 
 @with_flags
@@ -22,12 +25,20 @@ def evaluate(
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Add the AUC within groups, such as users.")
     ] = None,
+    at: Annotated[
+        int | None,
+        Option(metavar="K", min=1, help="Add NDCG and MRR over the K best rows of each group."),
+    ] = None,
     by: Annotated[
         str | None, Option(metavar="COLUMN", help="Add metrics for each value of a column.")
     ] = None,
     against: Annotated[
         Path | None, Option(metavar="DIR", help="Compare with another model on the same rows.")
     ] = None,
+    fail_if_worse: Annotated[
+        bool,
+        Option("--fail-if-worse", help="Exit with status 3 if clearly worse than --against."),
+    ] = False,
     *,
     reading: InputOptions,
     machine: ThreadOptions,
@@ -36,18 +47,33 @@ def evaluate(
     """Measure a model on labelled rows."""
     from manyhot.data.log import Log
     from manyhot.evaluation import evaluate as evaluation
-    from manyhot.models.losses import LOSSES
 
+    if fail_if_worse and against is None:
+        raise InputError("--fail-if-worse needs a model to compare with; pass --against DIR")
     log = Log(files, reading, machine.threads)
     with progress_bar() as on_progress:
-        result = evaluation.evaluate(model, log, on_progress, group=group, by=by, against=against)
+        result = evaluation.evaluate(
+            model, log, on_progress, group=group, at=at, by=by, against=against
+        )
+    if fail_if_worse and result["against"]["interval"] is None:
+        raise InputError("--fail-if-worse cannot judge by a single row or group")
     if json:
         print_json(result)
-        return
+    else:
+        _print_result(result, at, by)
+    if fail_if_worse and result["against"]["clearly_worse"]:
+        print(printable(f"manyhot: {model} is clearly worse than {against}"), file=sys.stderr)
+        raise Exit(_WORSE)
+
+
+def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> None:
+    from manyhot.models.losses import LOSSES
+
     skipped = result["skipped_rows"]
     rows = f"{result['rows']:,}" + (f", {skipped:,} with weight 0 or no label" if skipped else "")
     loss = LOSSES[result["loss"]]
     titles = {**loss.metric_titles, "group_auc": "Group AUC"}
+    titles |= {"ndcg": f"NDCG at {at}", "mrr": f"MRR at {at}"}
     metrics = [(title, metric_text(result[n])) for n, title in titles.items() if n in result]
     print_table([("Rows", rows), *metrics])
     unseen = [(name, share) for name, share in (result["unseen"] or {}).items() if share]
@@ -57,7 +83,7 @@ def evaluate(
         print_table(shares, ("Column", "Unseen IDs"), numbers_from=1)
     if by is not None:
         _print_slices(by, result["slices"], titles)
-    if against is not None:
+    if "against" in result:
         _print_comparison(result, result["against"], titles, loss.title)
 
 

@@ -11,13 +11,20 @@ from manyhot.cli.options import Files, Model, with_flags
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
 
+_STANDARD_OUTPUT = Path("-")
+
 
 @with_flags
 def predict(
     model: Model,
     files: Files,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Where to write.", show_default="standard output")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Where to write. Its name gives the format, such as .parquet or .csv.gz.",
+            show_default="CSV on standard output",
+        ),
     ] = None,
     keep: Annotated[
         list[str] | None,
@@ -27,17 +34,24 @@ def predict(
     reading: InputOptions,
     machine: ThreadOptions,
 ) -> None:
-    """Write each row's prediction as CSV, in the order of the input."""
+    """Write each row's prediction, in the order of the input."""
     from manyhot.data.log import Log
+    from manyhot.models.scoring import ScoringModel
     from manyhot.serving import prediction
     from manyhot.serving.output import replacing
 
     log = Log(files, reading, machine.threads)
-    to_file = out is not None and str(out) != "-"
+    results = prediction.Results(ScoringModel.load(model), keep or ())
+    out = out or _STANDARD_OUTPUT
+    standard_output = contextlib.nullcontext(sys.stdout.buffer)
     with (
-        replacing(out, log, model)
-        if out and to_file
-        else contextlib.nullcontext(sys.stdout.buffer) as file,
+        standard_output if out == _STANDARD_OUTPUT else replacing(out, log, model) as file,
         progress_bar(hidden=file.isatty()) as on_progress,
     ):
-        prediction.predict(model, log, file, keep or (), on_progress)
+        changed = prediction.predict(results, log, file, out.name, on_progress)
+    if changed:
+        print(
+            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
+            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
+            file=sys.stderr,
+        )

@@ -1,39 +1,97 @@
 """Compare two models on the same rows."""
 
 import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.cells import Cells
+from manyhot.data.log import Log
+from manyhot.errors import InputError
+from manyhot.evaluation.groups import GroupSums
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import Metrics
+from manyhot.models.scoring import ScoringModel
 
-_NORMAL_95 = 1.959964
+_UPPER_END = 0.975  # of a 95% interval
 
 
 class Comparison:
-    """The mean difference in loss, with an interval that takes rows as independent."""
+    """The mean difference in loss from another model, with an interval.
 
-    def __init__(self, loss: Loss) -> None:
+    The interval takes groups as independent, or rows where it is given no groups. The other model
+    reads the log for itself, since it may take other columns.
+    """
+
+    def __init__(self, directory: Path, log: Log, loss: Loss) -> None:
+        self._name = directory
+        self._other = ScoringModel.load(directory)
+        if self._other.loss is not loss:
+            raise InputError(f"--against {directory} has another loss, so they cannot be compared")
         self._loss = loss
-        self._other = Metrics(loss)
-        self._sums = np.zeros(5)
+        self._pieces = self._scored(log)
+        self._outputs: list[Array] = []
+        self._labels: list[Array] = []
+        self._metrics = Metrics(loss)
+        self._groups = GroupSums(2)
+        self._moments = np.zeros(5)
 
-    def add(self, outputs: Array, other_outputs: Array, labels: Array, weights: Array) -> None:
-        self._other.add(other_outputs, labels, weights)
-        ours, theirs = (self._loss.value(x, labels) for x in (outputs, other_outputs))
-        weighted = weights * (ours - theirs)
-        terms = weights, weighted, weighted**2, weighted * weights, weights**2
-        self._sums += [term.sum() for term in terms]
+    def add(self, ids: Array | None, outputs: Array, labels: Array, weights: Array) -> None:
+        theirs = self._next_outputs(labels)
+        self._metrics.add(theirs, labels, weights)
+        weighted = weights * (self._loss.value(outputs, labels) - self._loss.value(theirs, labels))
+        if ids is None:
+            self._moments += _moments(weights, weighted)
+        else:
+            self._groups.add(ids, np.zeros(len(ids)), np.column_stack([weights, weighted]))
 
     def summary(self) -> dict[str, Any]:
         """The other model's metrics. `difference` is below 0 where this model is better."""
-        weight, total, squares, products, square_weights = self._sums
+        moments = self._moments + _moments(*self._groups.merged()[2].T)
+        weight, total, squares, products, square_weights = moments.tolist()
         mean = total / weight
         interval = None
-        if (effective_rows := weight**2 / square_weights) > 1:
+        # Units of unequal weight tell less than as many equal ones.
+        if (units := weight**2 / square_weights) > 1 + 1e-9:
+            from scipy.special import stdtrit  # Only a comparison pays for loading it.
+
             spread = max(squares - 2 * mean * products + mean**2 * square_weights, 0)
-            error = math.sqrt(spread * effective_rows / (effective_rows - 1)) / weight
-            interval = [float(mean - _NORMAL_95 * error), float(mean + _NORMAL_95 * error)]
-        return self._other.headline() | {"difference": float(mean), "interval": interval}
+            error = math.sqrt(spread * units / (units - 1)) / weight
+            reach = float(stdtrit(max(units - 1, 1), _UPPER_END)) * error
+            interval = [mean - reach, mean + reach]
+        is_worse = interval is not None and interval[0] > 0
+        found = {"difference": mean, "interval": interval, "clearly_worse": is_worse}
+        return self._metrics.headline() | found
+
+    def _scored(self, log: Log) -> Iterator[tuple[Array, Array]]:
+        def score(_: Cells, batch: Batch) -> tuple[Array, Array]:
+            return self._other.scorer.outputs(batch), batch.labels
+
+        return log.map(self._other.schema, self._other.label_reader(), (), score)
+
+    def _next_outputs(self, labels: Array) -> Array:
+        """The other model's, for the next rows. Its batches end at other rows than ours."""
+        rows = len(labels)
+        while sum(map(len, self._labels)) < rows and (piece := next(self._pieces, None)):
+            self._outputs.append(piece[0])
+            self._labels.append(piece[1])
+        outputs, self._outputs[:] = _split_off(self._outputs, rows)
+        their_labels, self._labels[:] = _split_off(self._labels, rows)
+        if not np.array_equal(their_labels, labels):
+            raise InputError(f"--against {self._name} predicts another label or another class")
+        return outputs
+
+
+def _split_off(pieces: list[Array], rows: int) -> tuple[Array, list[Array]]:
+    whole = np.concatenate(pieces)
+    return whole[:rows], [whole[rows:]]
+
+
+def _moments(weights: Array, weighted: Array) -> Array:
+    """Sums over independent units, from each one's weight and its weighted difference."""
+    terms = weights, weighted, weighted**2, weighted * weights, weights**2
+    return np.array([term.sum() for term in terms])

@@ -30,20 +30,20 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
     is_additive = saved_kind(model.state.kind).is_additive
     metrics = Metrics(loss)
     sample = Sample(1 if is_additive else len(field_names))
-    unseen = None if model.known_ids is None else UnseenShares(schema, model.known_ids)
+    unseen = UnseenShares(schema)
     strongest = _Strongest(schema, scorer) if isinstance(scorer, LinearScorer) else None
     for cells, batch in log.read(schema, model.label_reader()):
-        metrics.add(scorer.outputs(batch), batch.labels, batch.weights)
+        outputs, rows = model.outputs_and_rows(batch)
+        metrics.add(outputs, batch.labels, batch.weights)
         sample.add(batch)
-        if unseen:
-            unseen.add(batch)
+        unseen.add(unseen.count(batch, rows))
         if strongest:
             strongest.add(cells, batch)
         on_progress(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
     if sample.batch is None:
         raise InputError(f"{log.name} has no rows with a label and a weight above 0")
 
-    columns, shares = [], unseen.summary() if unseen else {}
+    columns, shares = [], unseen.summary()
     importance = Importance(sample.batch, scorer.outputs, loss, additive=is_additive)
     for field, name in enumerate(field_names):
         on_progress(Progress("Weighing columns", len(sample.batch), field / len(field_names)))

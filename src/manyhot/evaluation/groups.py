@@ -26,14 +26,42 @@ class PerGroup:
     metrics: dict[str, Array]
 
 
+class GroupSums:
+    """`width` sums for each distinct pair of group and logit."""
+
+    def __init__(self, width: int) -> None:
+        self._pieces = [(np.empty(0, np.int64), np.empty(0), np.empty((0, width)))]
+        self._pending = 0
+
+    def add(self, ids: Array, logits: Array, terms: Array) -> None:
+        self._pieces.append((ids, logits, terms))
+        self._pending += len(ids)
+        if self._pending > max(_PENDING_ROWS, len(self._pieces[0][0])):
+            self.merged()
+
+    def merged(self) -> tuple[Array, Array, Array]:
+        """The IDs, logits and sums, in order of ID and then of logit."""
+        if not self._pending:
+            return self._pieces[0]
+        ids, logits, sums = map(np.concatenate, zip(*self._pieces, strict=True))
+        self._pieces.clear()
+        order = np.lexsort((logits, ids))
+        ids, logits, sums = ids[order], logits[order], sums[order]
+        sizes = np.diff(run_starts(ids), append=len(ids))
+        crowded = np.repeat(sizes > _EXACT_LOGITS, sizes)
+        logits[crowded] = np.round(logits[crowded] * _STEPS_PER_LOGIT) / _STEPS_PER_LOGIT
+        starts = np.union1d(run_starts(ids), run_starts(logits))
+        self._pieces = [(ids[starts], logits[starts], np.add.reduceat(sums, starts))]
+        self._pending = 0
+        return self._pieces[0]
+
+
 class GroupMetrics:
-    """Keeps sums for each distinct pair of group and logit."""
+    """A loss's metrics for each group."""
 
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
-        no_sums = np.empty((0, _TERMS + 1 + len(loss.terms)))
-        self._pieces = [(np.empty(0, np.int64), np.empty(0), no_sums)]
-        self._pending = 0
+        self._sums = GroupSums(_TERMS + 1 + len(loss.terms))
 
     def add(self, ids: Array, outputs: Array, labels: Array, weights: Array) -> None:
         # Only an AUC needs the outputs kept apart.
@@ -42,14 +70,11 @@ class GroupMetrics:
             logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
         terms = weighted_terms(self._loss, outputs, labels, weights)
         sums = np.column_stack([np.ones(len(ids)), weights * labels, *terms])
-        self._pieces.append((ids, logits, sums))
-        self._pending += len(ids)
-        if self._pending > max(_PENDING_ROWS, len(self._pieces[0][0])):
-            self._merge()
+        self._sums.add(ids, logits, sums)
 
     def result(self) -> PerGroup:
-        ids, _, sums = self._merge()
-        starts = _run_starts(ids)
+        ids, _, sums = self._sums.merged()
+        starts = run_starts(ids)
         totals = np.add.reduceat(sums, starts).T
         found = metrics_from_sums(self._loss, totals[_TERMS:])
         if self._loss.has_classes:
@@ -57,19 +82,6 @@ class GroupMetrics:
             found["auc"] = auc(sums[:, _TERMS] - positives, positives, starts)
         metrics = {name: found[name] for name in self._loss.metric_titles}
         return PerGroup(ids[starts], totals[_ROWS].astype(np.int64), totals[_TERMS], metrics)
-
-    def _merge(self) -> tuple[Array, Array, Array]:
-        ids, logits, sums = map(np.concatenate, zip(*self._pieces, strict=True))
-        self._pieces.clear()
-        order = np.lexsort((logits, ids))
-        ids, logits, sums = ids[order], logits[order], sums[order]
-        sizes = np.diff(_run_starts(ids), append=len(ids))
-        crowded = np.repeat(sizes > _EXACT_LOGITS, sizes)
-        logits[crowded] = np.round(logits[crowded] * _STEPS_PER_LOGIT) / _STEPS_PER_LOGIT
-        starts = np.union1d(_run_starts(ids), _run_starts(logits))
-        self._pieces = [(ids[starts], logits[starts], np.add.reduceat(sums, starts))]
-        self._pending = 0
-        return self._pieces[0]
 
 
 def mean_auc(groups: PerGroup) -> tuple[float | None, int]:
@@ -80,5 +92,5 @@ def mean_auc(groups: PerGroup) -> tuple[float | None, int]:
     return float(np.average(groups.metrics["auc"][both], 0, groups.weights[both])), int(both.sum())
 
 
-def _run_starts(values: Array) -> Array:
+def run_starts(values: Array) -> Array:
     return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))

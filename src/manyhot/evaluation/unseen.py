@@ -5,28 +5,49 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
-from manyhot.table.serving import ServingTable
+from manyhot.kernels.compiler.jit import kernel
+from manyhot.models.metrics import defined
 
 
 class UnseenShares:
-    """A cell of one value counts by its first feature, which is the exact ID if it has one."""
+    """Each field's share of IDs that have no row, weighted by example.
 
-    def __init__(self, schema: Schema, table: ServingTable) -> None:
-        self._table = table
+    A cell of one value counts by its first feature, which is the exact ID if it has one.
+    """
+
+    def __init__(self, schema: Schema) -> None:
         self._names = schema.field_names
-        self._many = np.array([c.holds_many for c in schema.columns] + [True] * len(schema.crosses))
-        self._unseen, self._all = np.zeros((2, len(self._names)))
+        crosses = [True] * len(schema.crosses)
+        self._holds_many = np.array([column.holds_many for column in schema.columns] + crosses)
+        self._counts = np.zeros((len(self._names), 2))
 
-    def add(self, batch: Batch) -> None:
-        examples = batch.examples
-        first = np.diff(examples * len(self._names) + batch.fields, prepend=-1) != 0
-        counted = first | self._many[batch.fields]
-        fields, weights = batch.fields[counted], batch.weights[examples[counted]]
-        unseen = self._table.find(fields, batch.ids[counted]) < 0
-        self._all += np.bincount(fields, weights, len(self._names))
-        self._unseen += np.bincount(fields[unseen], weights[unseen], len(self._names))
+    def count(self, batch: Batch, rows: Array | None) -> Array:
+        """The weight of each field's seen and unseen IDs, for `add`. Any thread may call it.
+
+        `rows` are those of `ScoringModel.outputs_and_rows`.
+        """
+        counts = np.zeros_like(self._counts)
+        if rows is not None:
+            _count(batch.offsets, batch.fields, rows, batch.weights, self._holds_many, counts)
+        return counts
+
+    def add(self, counts: Array) -> None:
+        self._counts += counts
 
     def summary(self) -> dict[str, float | None]:
-        shares: Array = self._unseen / np.where(self._all > 0, self._all, np.nan)
-        pairs = zip(self._names, shares.tolist(), strict=True)
-        return {name: None if np.isnan(share) else share for name, share in pairs}
+        with np.errstate(invalid="ignore"):
+            shares = self._counts[:, 1] / self._counts.sum(1)
+        return dict(zip(self._names, map(defined, shares), strict=True))
+
+
+@kernel
+def _count(
+    offsets: Array, fields: Array, rows: Array, weights: Array, holds_many: Array, counts: Array
+) -> None:
+    for example in range(len(weights)):
+        before = -1
+        for i in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
+            field = np.uint64(fields[i])
+            is_counted = (fields[i] != before) | holds_many[field]
+            counts[field, np.uint64(rows[i] < 0)] += weights[example] * is_counted
+            before = fields[i]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.losses.logistic import MAX_LOGIT, probabilities
 from manyhot.models.losses.loss import Loss
 
@@ -23,11 +24,11 @@ class Metrics:
 
     def add(self, outputs: Array, labels: Array, weights: Array) -> None:
         self.rows += len(labels)
-        self._sums += weighted_terms(self._loss, outputs, labels, weights).sum(1)
+        self._sums[0] += weights.sum()
+        for place, term in enumerate(self._loss.row_terms(outputs, labels), 1):
+            self._sums[place] += (weights * term).sum()
         if self._loss.has_classes:
-            logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
-            bins = ((logits + MAX_LOGIT) * _BINS_PER_LOGIT).astype(np.int64)
-            np.add.at(self._histogram, 2 * bins + labels.astype(np.int64), weights)
+            _count_in_bins(outputs, labels, weights, self._histogram)
 
     @property
     def loss(self) -> float | None:
@@ -39,7 +40,9 @@ class Metrics:
         """Every metric of the loss. One that the rows leave undefined is None."""
         found = metrics_from_sums(self._loss, self._sums[:, None])
         if self._loss.has_classes:
-            found["auc"] = auc(self._histogram[0::2], self._histogram[1::2], np.zeros(1, int))
+            _, negatives, positives = self.distribution()
+            first = np.zeros(1, int)
+            found["auc"] = auc(negatives, positives, first) if len(negatives) else first * np.nan
         return {name: defined(found[name][0]) for name in self._loss.metric_titles}
 
     def headline(self) -> dict[str, float | None]:
@@ -49,7 +52,7 @@ class Metrics:
     def distribution(self) -> tuple[Array, Array, Array]:
         """The probabilities that occur, rising, and the weight of each label at them."""
         weights = self._histogram.reshape(-1, 2)
-        bins = np.flatnonzero(weights.any(1))
+        bins = np.flatnonzero(weights[:, 0] + weights[:, 1])
         logits = (bins + 0.5) / _BINS_PER_LOGIT - MAX_LOGIT
         return probabilities(logits), weights[bins, 0], weights[bins, 1]
 
@@ -60,6 +63,16 @@ class Metrics:
         self.rows = int(saved["rows"])
         self._sums[:] = saved["sums"]
         self._histogram[:] = saved["histogram"]
+
+
+@kernel
+def _count_in_bins(logits: Array, labels: Array, weights: Array, histogram: Array) -> None:
+    """Each bin is the weight of its negatives, and then that of its positives."""
+    for row in range(len(logits)):
+        above_least = logits[row] + MAX_LOGIT
+        place = int(min(above_least, 2 * MAX_LOGIT) * _BINS_PER_LOGIT) if above_least > 0 else 0
+        histogram[2 * place] += weights[row] * (1 - labels[row])
+        histogram[2 * place + 1] += weights[row] * labels[row]
 
 
 def weighted_terms(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:

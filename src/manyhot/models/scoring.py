@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from manyhot.arrays import Array
+from manyhot.data.batch import Batch
 from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Scorer
+from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.losses import LOSSES
 from manyhot.models.losses.loss import Loss
 from manyhot.models.saved import DENSE, WEIGHTS, ModelState, PackedModel, SavedModel, open_model
@@ -54,6 +58,17 @@ class ScoringModel:
 
     def label_reader(self) -> LabelReader:
         return self.loss.label_reader(self.schema.classes)
+
+    def outputs_and_rows(self, batch: Batch) -> tuple[Array, Array | None]:
+        """The outputs, and each feature's row among the `known_ids`, with -1 if it has none."""
+        if self.known_ids is None:
+            return self.scorer.outputs(batch), None
+        if not isinstance(self.scorer, LinearScorer):
+            return self.scorer.outputs(batch), self.known_ids.find(batch.fields, batch.ids)
+        # Finding the rows is nearly all of its work, so it is not done twice.
+        rows = np.empty(len(batch.ids), np.int64)
+        features = batch.fields, batch.ids, batch.values
+        return self.scorer.score(len(batch), batch.offsets, features, rows), rows
 
     def as_export(self, dtype: str) -> PackedModel:
         """`dtype` is that of the tables."""

@@ -3,6 +3,8 @@
 import contextlib
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -10,6 +12,8 @@ from typing import IO
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 @contextlib.contextmanager
@@ -27,15 +31,36 @@ def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
     ):
         raise InputError(f"{path} is part of the model; name another file")
     draft = target.with_name(f".manyhot-{secrets.token_hex(8)}")
-    try:
-        draft.touch(exist_ok=False)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    try:
+    with _deleted_at_the_end(draft):
+        try:
+            draft.touch(exist_ok=False)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
         if target.exists():
             shutil.copymode(target, draft)
         with draft.open("wb") as file:
             yield file
         draft.replace(target)
-    finally:
+
+
+@contextlib.contextmanager
+def _deleted_at_the_end(draft: Path) -> Iterator[None]:
+    """Also where a signal ends the process, which runs no `finally`."""
+
+    def delete_and_die(number: int, _: object) -> None:
         draft.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    fatal = []
+    if threading.current_thread() is threading.main_thread():
+        fatal = [x for x in _ENDING_SIGNALS if signal.getsignal(x) == signal.SIG_DFL]
+    try:
+        for number in fatal:
+            signal.signal(number, delete_and_die)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

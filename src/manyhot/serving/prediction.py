@@ -1,37 +1,64 @@
 """Write a saved model's predictions for a log."""
 
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
+from manyhot.data.batch import Batch
+from manyhot.data.cells import Cells
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.scoring import ScoringModel
 from manyhot.progress import OnProgress, Progress, ignore_progress
-from manyhot.serving.csv_output import PredictionWriter
+from manyhot.serving.writers import open_writer
+from manyhot.serving.writers.arrays import cell_array, number_array
+
+
+class Results:
+    """The columns that `predict` writes: those in `keep`, and then the prediction."""
+
+    def __init__(self, model: ScoringModel, keep: Sequence[str] = ()) -> None:
+        self.model = model
+        self.keep = keep
+        # A probability has no more digits than its weights. A number may have a large offset.
+        self._precision = np.float32 if model.loss.has_classes else np.float64
+        columns = [(name, pa.string()) for name in keep]
+        columns.append((model.loss.heading, pa.from_numpy_dtype(self._precision)))
+        self.columns = pa.schema(columns)
+        for name, count in Counter(self.columns.names).items():
+            if count > 1:
+                raise InputError(f"--keep {name} would give the output two columns of that name")
+
+    def of(self, cells: Cells, batch: Batch) -> list[pa.Array]:
+        """An array for each of the `columns`."""
+        arrays = [cell_array(cells, name) for name in self.keep]
+        predictions = self.model.loss.link(self.model.scorer.outputs(batch))
+        arrays.append(number_array(predictions.astype(self._precision)))
+        return arrays
 
 
 def predict(
-    directory: Path,
+    results: Results,
     log: Log,
-    out: IO[bytes],
-    keep: Sequence[str] = (),
+    file: IO[bytes],
+    name: str,
     on_progress: OnProgress = ignore_progress,
-) -> None:
-    """Write CSV, one row for each row of the log: the columns in `keep`, then the prediction."""
-    model = ScoringModel.load(directory)
-    heading = model.loss.heading
-    if heading in keep:
-        raise InputError(f"--keep {heading} would give the output two columns of that name")
-    writer = PredictionWriter(out, keep, heading)
-    # A probability has no more digits than its weights. A number may have a large offset.
-    precision = np.float32 if model.loss.has_classes else np.float64
-    rows = 0
-    for cells, batch in log.read(model.schema, keep=keep):
-        predictions = model.loss.link(model.scorer.outputs(batch))
-        writer.write(cells, predictions.astype(precision))
-        rows += len(cells)
-        on_progress(Progress("Predicting", rows, log.share_read(cells)))
-    writer.finish()
+) -> int:
+    """Write a row for each row of the log, in the format that `name` says.
+
+    Returns the number of cells that the format could not hold as they are.
+    """
+    with open_writer(file, name, results.columns) as writer:
+
+        def encode(cells: Cells, batch: Batch) -> tuple[Any, int, float | None]:
+            return writer.encode(results.of(cells, batch)), len(cells), log.share_read(cells)
+
+        done = 0
+        for block, rows, share in log.map(results.model.schema, None, results.keep, encode):
+            writer.write(block)
+            done += rows
+            on_progress(Progress("Predicting", done, share))
+    return writer.changed_cells

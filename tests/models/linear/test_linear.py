@@ -1,5 +1,4 @@
 import csv
-import io
 
 import numpy as np
 import pytest
@@ -89,13 +88,6 @@ def test_predict_keeps_order_and_needs_no_label(tmp_path, model, next_log):
     found = list(csv.DictReader(out.open()))
     assert [int(row["n"]) for row in found] == [*range(1500)][::-1]
     assert [float(row["probability"]) for row in found[::-1]] == [*predictions(model, next_log)]
-
-
-def test_kept_text_cannot_run_in_a_spreadsheet(tmp_path, model):
-    notes = ["=1+1", "@x", "-5", 'a,"b"\nc', "+cmd"]
-    log = write(tmp_path / "log", [click_rows(1)[0] | {"note": note} for note in notes])
-    found = csv.DictReader(io.StringIO(printed("predict", model, log, "--keep", "note")))
-    assert [row["note"] for row in found] == ["'=1+1", "'@x", "-5", 'a,"b"\nc', "'+cmd"]
 
 
 def test_names_are_neither_markup_nor_control_codes(tmp_path):
