@@ -38,7 +38,8 @@ class ShardedStore(TableStore):
         # Lookups and gradients from before must see that their rows have gone.
         share.removals = whole.core.removals + 1
         super().__init__(share, whole.backend.device, whole.fields, whole.padding_id)
-        self.counting = whole.counting
+        self.counting = bool(header["counting"])
+        self._watch_removals(header["last_removal"])
         self.ranks = ranks
         self._name = name
         self._replicas = replicas
@@ -56,6 +57,28 @@ class ShardedStore(TableStore):
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         route, order = self._route("a removal", fields, ids)
         super().remove(route.there(fields[order]), route.there(ids[order]))
+
+    def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
+        """Every rank answers all queries from its own rows, and the asking rank merges those."""
+        size = self.ranks.size
+        route = Route(self.ranks, f"a search in {self._name}", np.full(size, len(queries)))
+        wishes, rows = zip(
+            *self.ranks.gather("a search", [k, self.core.size(field, admitted=True)]), strict=True
+        )
+        width = min(max(wishes), max(rows))
+        scores, ids = super().top_k(route.there(queries.repeat(size, 1)), max(wishes), field)
+        padding = 0, width - scores.shape[1]
+        answers = []
+        for answer in (scores, ids):
+            by_rank = route.back(torch.nn.functional.pad(answer, padding)).view(
+                size, len(queries), width
+            )
+            answers.append(
+                torch.cat([x[:, :held] for x, held in zip(by_rank, rows, strict=True)], 1)
+            )
+        scores, ids = answers
+        best, places = scores.topk(min(k, scores.shape[1]))
+        return best, ids.gather(1, places)
 
     def _find_rows(self, bagged: BaggedIds, action: int, for_backward: bool) -> Lookup:
         asking = self.backend.start_lookup(bagged, self.padding_id)

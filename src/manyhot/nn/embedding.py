@@ -1,12 +1,14 @@
 """Embedding layers that take raw 64-bit IDs and grow."""
 
 import math
+import os
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from manyhot.bags import check_mode
@@ -26,6 +28,7 @@ from manyhot.ragged import Ragged
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.table.folder import StorageFolder
 from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
 
 _MAX_FIELDS = 2**24
@@ -46,6 +49,7 @@ class _TableLayer(OpaqueWeightModule):
         seed: int | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        storage: str | os.PathLike[str] | StorageFolder | None = None,
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
@@ -69,6 +73,7 @@ class _TableLayer(OpaqueWeightModule):
             max_rows=None if max_rows is None else whole_number("max_rows", max_rows, 1),
             seed=signed_bits("seed", seed),
             init_std=float(init_std),
+            folder=storage_folder(storage),
         )
         # This fills in torch's default device, and the number of a GPU.
         device = torch.empty(0, device=device).device
@@ -161,6 +166,7 @@ class DynamicEmbedding(_TableLayer):
         seed: decides, with field and ID, a new row; by default drawn from torch's generator.
         dtype: float32 or float64.
         device: the CPU or a CUDA device.
+        storage: a folder on disk to keep the rows in, for a table that exceeds memory.
 
     >>> layer = mh.nn.DynamicEmbedding(8, entry=mh.CountFilterEntry(2))
     >>> layer(torch.tensor([2**60, -5, 2**60])).shape
@@ -228,6 +234,14 @@ class DynamicEmbeddingBag(_TableLayer):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def storage_folder(storage: str | os.PathLike[str] | StorageFolder | None) -> StorageFolder | None:
+    if storage is None or isinstance(storage, StorageFolder):
+        return storage
+    # A model is often built before its process group is started.
+    variable = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0
+    return StorageFolder(storage, dist.get_rank() if dist.is_initialized() else int(variable))
 
 
 def _check_dtype(dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Collection, Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,18 +16,28 @@ from manyhot.nn.replay import LookupLog
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, BaggedIds, Lookup, RowGradient
 from manyhot.table.base import BaseTable
+from manyhot.table.chain import DeltaChain
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
+from manyhot.table.deltas import (
+    DELTA_ARRAYS,
+    DELTA_NUMBERS,
+    RemovalLog,
+    apply_delta,
+    own_share,
+    take_delta,
+)
 from manyhot.table.devices import backend_for
+from manyhot.table.snapshot import integers_of, restore_snapshot
 from manyhot.table.state import OptimizerColumns, State
 
 # The numbers that are saved beside the rows.
-HEADER = ("num_fields", "seed", "step", "lookups", "counting")
+HEADER = ("num_fields", "seed", "step", "lookups", "counting", "last_removal")
 
 
 def completed(header: Mapping[str, int]) -> dict[str, int]:
     """A saved header, with what format version 1 lacks."""
-    return {"counting": 1, **header}
+    return {"counting": 1, "last_removal": header["step"], **header}
 
 
 # While this is set, `state_dict` and `load_state_dict` pass over tables.
@@ -58,6 +69,7 @@ class TableStore:
         self.backend = backend_for(device, contents)
         self.dim = contents.widths["weight"]
         self.fields = fields
+        self.field_numbers = np.arange(fields, dtype=np.int32)
         self.padding_id = padding_id
         self.counting = True
         self.lock = threading.RLock()
@@ -66,6 +78,8 @@ class TableStore:
         self._columns = OptimizerColumns()
         self._log = LookupLog()
         self._clock = StepClock()
+        self._chain = DeltaChain()
+        self._watch_removals(last_step=-1)
 
     @property
     def core(self) -> BaseTable:
@@ -74,6 +88,15 @@ class TableStore:
     @property
     def dtype(self) -> torch.dtype:
         return TORCH_TYPES[self.backend.core.dtype]
+
+    @property
+    def real(self) -> torch.dtype:
+        """The type of the arithmetic, of gradients and of optimizers' state."""
+        return TORCH_TYPES[self.backend.core.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.core.nbytes + self._removals.nbytes
 
     # Rows by ID
 
@@ -89,6 +112,35 @@ class TableStore:
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         self.backend.remove(fields, ids)
+
+    def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
+        return self.backend.top_k(queries, k, field)
+
+    # Deltas, of one field or with None of all
+
+    def changes(self, since: int, field: int | None) -> dict[str, Array]:
+        numbers = self.header() | {"serial": next(self._chain.serials)}
+        arrays = take_delta(self.core, self._removals, since, field, self.ranks)
+        return arrays | {name: np.array(x, np.int64) for name, x in numbers.items()}
+
+    def apply(self, delta: Mapping[str, Array], field: int | None) -> None:
+        if lacking := {*DELTA_ARRAYS, *DELTA_NUMBERS, *HEADER} - delta.keys():
+            raise ValueError(f"this is no delta: it lacks {', '.join(sorted(lacking))}")
+        core = self.core
+        numbers = integers_of(delta, (*DELTA_NUMBERS, *HEADER))
+        self._chain.check(core, numbers, field)
+        delta = own_share(delta, self.ranks)
+        incoming = self.blank(numbers)
+        fields = self.field_numbers if field is None else np.array([field])
+        restore_snapshot(incoming, delta, fields)
+        apply_delta(core, delta, incoming, field, self.ranks)
+        self._chain.note_applied(core, numbers, field)
+        core.seed = incoming.seed
+        core.step = incoming.step
+        core.lookups = incoming.lookups
+        self.counting = bool(numbers["counting"])
+        self.writes += 1
+        self._watch_removals(numbers["last_removal"])
 
     # A training step
 
@@ -142,6 +194,7 @@ class TableStore:
         if not self._clock.is_late(owner):
             self.backend.core.end_step(self.ranks)
         self._clock.note_step(owner)
+        self._chain.note_training()
         self._log.clear()
 
     # Optimizers' state
@@ -187,6 +240,7 @@ class TableStore:
             "step": self.core.step,
             "lookups": self.core.lookups,
             "counting": int(self.counting),
+            "last_removal": max(self.ranks.gather("a save", self._removals.last_step)),
         }
 
     def blank(self, header: Mapping[str, int]) -> Table:
@@ -202,6 +256,7 @@ class TableStore:
             max_rows=self.core.max_rows,
             seed=header["seed"],
             init_std=self.core.init_std,
+            folder=self.core.folder,
         )
         blank.step = header["step"]
         blank.lookups = header["lookups"]
@@ -222,6 +277,8 @@ class TableStore:
         self._adopt(contents, self.backend.device)
         self.counting = bool(header["counting"])
         self._clock = StepClock()
+        self._chain = DeltaChain()
+        self._watch_removals(header["last_removal"])
 
     def move(self, device: torch.device) -> None:
         """Take the rows, counters and optimizers' state to another device."""
@@ -237,10 +294,16 @@ class TableStore:
         self._log.find_rows(lookup, bagged.ids, self.backend.core, action, for_backward)
         return lookup
 
+    def _watch_removals(self, last_step: int) -> None:
+        """Start a log of removals, the last of which before it came at this step."""
+        self._removals = RemovalLog(last_step)
+        self.core.on_removal = self._removals.add
+
     def _adopt(self, contents: Table, device: torch.device) -> None:
-        removals = self.core.removals + 1
+        old = self.core
         self.backend = backend_for(device, contents)
-        self.core.removals = removals
+        self.core.removals = old.removals + 1
+        self.core.on_removal = old.on_removal
         self._log.clear()
 
     def _followed(self, gradient: RowGradient) -> RowGradient:

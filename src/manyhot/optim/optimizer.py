@@ -11,7 +11,8 @@ from torch.optim.optimizer import ParamsT
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.supervision import note_step
-from manyhot.nn.table import for_pickle, saved_array
+from manyhot.nn.table import for_pickle
+from manyhot.nn.view import saved_array
 from manyhot.optim.dense import copy_state, fit_state, update_dense
 from manyhot.optim.torch_state import dense_state, table_state
 from manyhot.table.cpu.update import update_for

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.nn.table import EmbeddingTable, saved_array
+from manyhot.nn.table import EmbeddingTable
+from manyhot.nn.view import saved_array
 from manyhot.optim.dense import state_shape
 from manyhot.table.state import State
 

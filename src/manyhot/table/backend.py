@@ -116,6 +116,9 @@ class Backend(Protocol):
     def ids(self, field: int) -> Tensor:
         """The field's IDs that have a row, in rising order."""
 
+    def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
+        """Each query's greatest dot products with the field's rows, falling, and their IDs."""
+
     def find(self, fields: Tensor, ids: Tensor) -> Tensor:
         """Each ID's row number, or NO_ROW."""
 

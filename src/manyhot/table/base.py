@@ -1,16 +1,17 @@
 """What a table has on any device: settings, columns, a clock, and its contents as host arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, REFRESH, SLOT
+from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, REFRESH, SLOT, sum_hashes
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
+from manyhot.table.folder import StorageFolder
 
 MAX_IDS = 2**31 - 1
 # What a table knows of an ID besides its row. A *part* has these arrays, and one for each column.
@@ -31,6 +32,8 @@ class BaseTable(ABC):
     columns named in `initial`. Row numbers hold until `removals` changes.
     """
 
+    folder: StorageFolder | None = None
+
     def __init__(
         self,
         columns: Mapping[str, int],
@@ -48,6 +51,8 @@ class BaseTable(ABC):
         self.lookups = 0
         self.removals = 0
         self.columns = lay_out(columns)
+        # It is called with copies of the slots of any IDs that have been forgotten, and the table.
+        self.on_removal: Callable[[Array, BaseTable], None] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -76,10 +81,14 @@ class BaseTable(ABC):
         """Look IDs up and change nothing."""
 
     @abstractmethod
-    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
+    def remove(self, fields: Array, ids: Array) -> None:
+        """Forget the rows and counters of these IDs."""
+
+    @abstractmethod
+    def slots(self, *, admitted: bool, since: int = 0, field: int | None = None) -> Iterator[Array]:
         """Copies of the slots of admitted or of waiting IDs, in pieces of bounded size.
 
-        IDs that were last seen before the step `since` are left out.
+        IDs that were last seen before the step `since` are left out, as are other fields'.
         """
 
     @abstractmethod
@@ -100,7 +109,9 @@ class BaseTable(ABC):
         """Lay the rows out anew. A column keeps its values by name, or starts at `initial`."""
 
     @abstractmethod
-    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+    def evict(
+        self, idle_steps: int | None, min_count: int | None, field: int | None = None
+    ) -> None:
         """Forget IDs unseen in the last `idle_steps` steps, and those counted too seldom."""
 
     @abstractmethod
@@ -122,6 +133,17 @@ class BaseTable(ABC):
     @property
     def widths(self) -> dict[str, int]:
         return {name: span.stop - span.start for name, span in self.columns.items()}
+
+    def checksum(self, field: int | None) -> int:
+        """A sum of hashes of the admitted IDs, modulo 2**64."""
+        pieces = self.slots(admitted=True, field=field)
+        return sum(int(sum_hashes(slots, -1)) for slots in pieces) % 2**64
+
+    def size(self, field: int | None, *, admitted: bool) -> int:
+        """The number of admitted or of waiting IDs. For a single field, this reads the index."""
+        if field is None:
+            return len(self) if admitted else self.waiting
+        return sum(map(len, self.slots(admitted=admitted, field=field)))
 
     def end_step(self, ranks: Ranks = SINGLE_PROCESS) -> None:
         """Enforce `max_rows` and move the clock by which IDs age."""

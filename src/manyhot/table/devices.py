@@ -12,6 +12,8 @@ def backend_for(device: torch.device, contents: Table) -> Backend:
     """A back end on this device, which takes `contents` over or copies them."""
     if not uses_triton(device):
         return CpuBackend(contents)
+    if contents.folder:
+        raise ValueError(f"a table with storage= stays on the CPU, and cannot go to {device}")
     # This imports Triton, which a machine without a GPU need not have.
     from manyhot.table.gpu.backend import GpuBackend
 

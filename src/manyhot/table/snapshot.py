@@ -1,6 +1,6 @@
 """A table's weights, counts and ages as the arrays of a `state_dict`, in the order of the IDs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -24,9 +24,11 @@ SNAPSHOT_NAMES = (
 )
 
 
-def slots_in_order(table: BaseTable, *, admitted: bool) -> Array:
-    """Copies of the slots, by field and then ID."""
-    slots = np.concatenate(list(table.slots(admitted=admitted)))
+def slots_in_order(
+    table: BaseTable, *, admitted: bool, since: int = 0, field: int | None = None
+) -> Array:
+    """Copies of these `slots` of the table, by field and then ID."""
+    slots = np.concatenate(list(table.slots(admitted=admitted, since=since, field=field)))
     order = np.argsort(slots["id"])
     tags = slots["tag"][order]
     # NumPy sorts narrow integers in linear time.
@@ -34,10 +36,11 @@ def slots_in_order(table: BaseTable, *, admitted: bool) -> Array:
     return slots.take(order[np.argsort(narrow, kind="stable")])
 
 
-def take_snapshot(table: BaseTable) -> dict[str, Array]:
+def take_snapshot(table: BaseTable, since: int = 0, field: int | None = None) -> dict[str, Array]:
+    """The IDs that were last seen at the step `since` or later, in one field or in all."""
     arrays = {}
     for admitted in (True, False):
-        slots = slots_in_order(table, admitted=admitted)
+        slots = slots_in_order(table, admitted=admitted, since=since, field=field)
         for key, values in keys_of(slots).items():
             arrays[_name(key, admitted)] = values.astype(_KEY_TYPES[key], copy=False)
         if admitted:
@@ -47,9 +50,9 @@ def take_snapshot(table: BaseTable) -> dict[str, Array]:
     return arrays
 
 
-def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: int) -> None:
-    """Fill an empty table with a snapshot, or raise ValueError."""
-    limits = {"field": fields - 1, "count": MAX_COUNT, "step": table.step}
+def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: Array) -> None:
+    """Fill an empty table that has these `fields` with a snapshot, or raise ValueError."""
+    limits = {"count": MAX_COUNT, "step": table.step}
     parts = []
     for admitted in (True, False):
         vectors = {_name(key, admitted): dtype for key, dtype in _KEY_TYPES.items()}
@@ -59,6 +62,8 @@ def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: int) -> 
         for key, most in limits.items():
             if len(keys[key]) and not 0 <= keys[key].min() <= keys[key].max() <= most:
                 raise ValueError(f"{_name(key, admitted)} must lie between 0 and {most}")
+        if not np.isin(keys["field"], fields).all():
+            raise ValueError(f"{_name('field', admitted)} names a field that the table lacks")
         parts.append(keys | {name: arrays[name] for name in widths})
     with_rows, waiting = parts
     check_arrays(
@@ -68,6 +73,13 @@ def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: int) -> 
     table.reserve(len(with_rows["id"]), len(waiting["id"]))
     table.restore(with_rows)
     table.restore(waiting)
+
+
+def integers_of(arrays: Mapping[str, Array], names: Collection[str]) -> dict[str, int]:
+    """The single numbers that stand beside a snapshot."""
+    if any(arrays[name].shape or arrays[name].dtype != np.int64 for name in names):
+        raise ValueError(f"each of {', '.join(names)} must be one integer")
+    return {name: int(arrays[name]) for name in names}
 
 
 def check_arrays(

@@ -298,15 +298,21 @@ def place_all(source: Array, slots: Array) -> int:
 
 
 @kernel
-def remove(slots: Array, sizes: Array, fields: Array, ids: Array) -> None:
-    """Forget IDs, admitted or waiting. Their rows stay behind as holes."""
+def remove(slots: Array, sizes: Array, fields: Array, ids: Array, gone: Array) -> int:
+    """Forget IDs, admitted or waiting. Their rows stay behind as holes.
+
+    Copies their slots to `gone`, and returns how many those are.
+    """
     capacity = len(slots)
+    count = 0
     for i in range(len(ids)):
         if i + _AHEAD < len(ids):
             prefetch(slots, home(fields[i + _AHEAD], ids[i + _AHEAD], capacity))
         gap = int(np.int64(probe(slots, home(fields[i], ids[i], capacity), fields[i], ids[i])))
         if slots[gap]["tag"] == 0:
             continue
+        gone[count] = slots[gap]
+        count += 1
         sizes[SLOTS_USED] -= 1
         sizes[HOLES] += slots[gap]["row"] != NO_ROW
         # Later slots of the run move back, so that no probe stops early at the gap.
@@ -323,6 +329,7 @@ def remove(slots: Array, sizes: Array, fields: Array, ids: Array) -> None:
             gap = place if moves else gap
         slot = slots[gap]
         slot["id"] = slot["tag"] = slot["row"] = slot["count"] = slot["step"] = 0
+    return count
 
 
 @kernel
@@ -396,16 +403,28 @@ def select_cold(slots: Array, admitted: bool, step: int, max_warmth: float, out:
 
 
 @kernel
-def select(slots: Array, admitted: bool, first_step: int, out: Array) -> int:
+def select(slots: Array, admitted: bool, first_step: int, field: int, out: Array) -> int:
     """Copy the slots of admitted or of waiting IDs that were seen from `first_step` on to `out`.
 
-    `out` has a spare place. Returns their number.
+    A negative `field` stands for all. `out` has a spare place. Returns their number.
     """
     size = 0
     for i in range(len(slots)):
         out[np.uint64(size)] = slots[i]
-        size += bool(_is_kind(slots, i, admitted) & (slots[i]["step"] >= first_step))
+        in_field = (field < 0) | (slots[i]["tag"] == field + 1)
+        size += bool(_is_kind(slots, i, admitted) & in_field & (slots[i]["step"] >= first_step))
     return size
+
+
+@kernel
+def sum_hashes(slots: Array, field: int) -> np.uint64:
+    """A checksum of the admitted IDs, in any order. A negative `field` stands for all."""
+    total = np.uint64(0)
+    for i in range(len(slots)):
+        in_field = (field < 0) | (slots[i]["tag"] == field + 1)
+        bits = combine(np.uint64(slots[i]["id"]) * GOLDEN, slots[i]["tag"])
+        total += bits * np.uint64(_is_kind(slots, i, True) & in_field)
+    return total
 
 
 @kernel

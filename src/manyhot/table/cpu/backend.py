@@ -13,6 +13,7 @@ from manyhot.kernels.cpu.index import NO_ROW, READ, padding_array
 from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
 from manyhot.table.cpu.bags import DistinctIds, Positions, even_bags, find_distinct, uneven_bags
 from manyhot.table.cpu.pooling import CpuPooling
+from manyhot.table.cpu.search import Members, members_of, top_k
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
 
@@ -24,13 +25,21 @@ class CpuBackend:
 
     def __init__(self, core: Table) -> None:
         self.core = core
+        self._searched: tuple[tuple[int, ...], Members] | None = None
 
     def on_host(self) -> Table:
         return self.core
 
     def ids(self, field: int) -> Tensor:
-        pieces = [x["id"][x["tag"] == field + 1] for x in self.core.slots(admitted=True)]
+        pieces = [slots["id"] for slots in self.core.slots(admitted=True, field=field)]
         return from_numpy(np.sort(np.concatenate(pieces)))
+
+    def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
+        # Listing the rows takes as long as scoring them for one query, so the list is kept.
+        version = field, self.core.removals, self.core.next_row
+        if self._searched is None or self._searched[0] != version:
+            self._searched = version, members_of(self.core, field)
+        return top_k(self.core, self._searched[1], queries, k)
 
     def find(self, fields: Tensor, ids: Tensor) -> Tensor:
         return from_numpy(self.core.find(fields.numpy(), ids.numpy()))
@@ -98,6 +107,7 @@ class CpuBackend:
         columns: Mapping[str, str],
         settings: Mapping[str, float],
     ) -> None:
+        self._searched = None
         core = self.core
         places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
         rows = gradient.rows.numpy()

@@ -3,17 +3,22 @@
 import contextlib
 import ctypes
 import mmap
+import os
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
+from manyhot.table.folder import StorageFolder
 
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_PADDING = 16
 _BYTES_PER_DRAIN = 16 << 20
+# Linux's flag for a private map that may exceed memory. Python names it only from 3.13 on.
+_MAP_NORESERVE = 0x4000
 
 
 class RowStorage:
@@ -25,7 +30,7 @@ class RowStorage:
         # Rows start on cache lines unless the padding would cost more than it saves.
         padding = -size % (_CACHE_LINE if size >= _CACHE_LINE else 1 << (size - 1).bit_length())
         self.row_bytes = size + (padding if padding <= _MAX_PADDING else 0)
-        self._memory = _map(self._bytes_for(capacity))
+        self._memory = self._new_memory(self._bytes_for(capacity))
         self.array = self._view()
 
     def resize(self, capacity: int) -> None:
@@ -33,13 +38,7 @@ class RowStorage:
         size = self._bytes_for(capacity)
         del self.array
         try:
-            self._memory.resize(size)
-            _prefer_huge_pages(self._memory)
-        except (BufferError, SystemError):
-            # A view is still alive, or the system cannot remap (macOS).
-            self._move(size)
-        except OSError as error:
-            raise MemoryError(f"no memory for a table of {size:,} bytes") from error
+            self._resize_memory(size)
         finally:
             self.array = self._view()
 
@@ -50,6 +49,19 @@ class RowStorage:
         for start in range(0, count, step):
             yield slice(start, min(start + step, count))
             self._memory.madvise(mmap.MADV_DONTNEED, start * self.row_bytes, step * self.row_bytes)
+
+    def _new_memory(self, size: int) -> mmap.mmap:
+        return _map(size)
+
+    def _resize_memory(self, size: int) -> None:
+        try:
+            self._memory.resize(size)
+            _prefer_huge_pages(self._memory)
+        except (BufferError, SystemError):
+            # A view is still alive, or the system cannot remap (macOS).
+            self._move(size)
+        except OSError as error:
+            raise MemoryError(f"no memory for a table of {size:,} bytes") from error
 
     def _move(self, size: int) -> None:
         old = self._memory
@@ -69,6 +81,57 @@ class RowStorage:
         stride = self.row_bytes // self.dtype.itemsize
         count = len(self._memory) // self.row_bytes * stride
         return np.frombuffer(self._memory, self.dtype, count).reshape(-1, stride)
+
+
+class FileStorage(RowStorage):
+    """Rows in a mapped file, of which the system keeps in memory what it has room for."""
+
+    def __init__(self, width: int, dtype: DTypeLike, capacity: int, folder: StorageFolder) -> None:
+        self._folder = folder
+        self._file = folder.new_file()
+        self._is_forked = False
+        weakref.finalize(self, self._file.close)
+        super().__init__(width, dtype, capacity)
+        _file_storages.add(self)
+
+    def detach_from_parent(self) -> None:
+        """Keep a forked process's writes to itself, as they would be with rows in memory."""
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        self._memory = mmap.mmap(self._file.fileno(), len(self._memory), flags)
+        self._is_forked = True
+        self.array = self._view()
+
+    def _new_memory(self, size: int) -> mmap.mmap:
+        self._folder.make_room(self._file, size)
+        memory = mmap.mmap(self._file.fileno(), size)
+        # Reading ahead of a scattered row would only push others out.
+        memory.madvise(mmap.MADV_RANDOM)
+        return memory
+
+    def _resize_memory(self, size: int) -> None:
+        if self._is_forked:
+            self._move(size)
+            return
+        self._memory = self._new_memory(size)
+        self._file.truncate(size)
+
+
+def storage_for(
+    width: int, dtype: DTypeLike, capacity: int, folder: StorageFolder | None
+) -> RowStorage:
+    if folder is None:
+        return RowStorage(width, dtype, capacity)
+    return FileStorage(width, dtype, capacity, folder)
+
+
+def _detach_all() -> None:
+    for storage in _file_storages:
+        storage.detach_from_parent()
+    _file_storages.clear()
+
+
+_file_storages: weakref.WeakSet[FileStorage] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_detach_all)
 
 
 def zeros(length: int, dtype: DTypeLike) -> Array:

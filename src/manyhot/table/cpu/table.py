@@ -7,15 +7,16 @@ from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
-from manyhot.kernels.cpu import index, reading
+from manyhot.kernels.cpu import index, reading, search
 from manyhot.kernels.cpu.distinct import Bags
 from manyhot.kernels.cpu.embedding import AHEAD
 from manyhot.kernels.cpu.index import HOLES, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
 from manyhot.ranks import Ranks
 from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, is_rare, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
-from manyhot.table.cpu.storage import RowStorage, zeros
+from manyhot.table.cpu.storage import storage_for, zeros
 from manyhot.table.entry import Entry
+from manyhot.table.folder import StorageFolder
 
 # Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
 _MAX_LOAD = 0.8
@@ -37,7 +38,7 @@ _WORK_PER_ID = 16
 
 
 class Table(BaseTable):
-    """A table in the host's memory. Row numbers index `rows`."""
+    """A table in the host's memory, or with its rows in a `folder`. Row numbers index `rows`."""
 
     def __init__(
         self,
@@ -48,9 +49,11 @@ class Table(BaseTable):
         max_rows: int | None = None,
         seed: int = 0,
         init_std: float = 0.0,
+        folder: StorageFolder | None = None,
     ) -> None:
         super().__init__(columns, entry, max_rows, seed, init_std)
-        self._storage = RowStorage(sum(columns.values()), dtype)
+        self.folder = folder
+        self._storage = storage_for(sum(columns.values()), dtype, 0, folder)
         self._slots = zeros(_MIN_SLOTS, SLOT)
         self._sizes = np.zeros(3, np.int64)
 
@@ -110,6 +113,8 @@ class Table(BaseTable):
         if self._admits_uncounted(action):
             action = index.COUNT
             repeats = np.zeros_like(repeats)
+        if action == index.COUNT:
+            self._claim_disk(len(ids))
         parallel.run(
             index.touch,
             len(ids),
@@ -150,6 +155,7 @@ class Table(BaseTable):
 
     def insert(self, fields: Array, ids: Array) -> Array:
         """Give every ID a row, whatever the entry rule, without counting it."""
+        self._claim_disk(len(ids))
         return self._admit(fields, ids, 0, None, 0, 1.0)
 
     def mark_given(self, fields: Array, ids: Array) -> None:
@@ -177,10 +183,13 @@ class Table(BaseTable):
         )
 
     def remove(self, fields: Array, ids: Array) -> None:
-        """Forget the rows and counters of these IDs."""
         before = len(self)
-        index.remove(self._slots, self._sizes, fields, ids)
+        gone = zeros(len(ids), SLOT)
+        gone = gone[: index.remove(self._slots, self._sizes, fields, ids, gone)]
         self.removals += len(self) != before
+        if self.on_removal and len(gone):
+            self.on_removal(gone, self)
+        del gone
         holes = int(self._sizes[HOLES])
         share = holes / max(self.next_row, 1)
         if share > _MAX_HOLE_SHARE or share * self._storage.row_bytes > _MAX_HOLE_BYTES_PER_ID:
@@ -193,12 +202,14 @@ class Table(BaseTable):
         if len(self._slots) > max(_MIN_SLOTS, used / _MIN_LOAD):
             self._resize_index(int(used / _FITTED_LOAD))
 
-    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+    def evict(
+        self, idle_steps: int | None, min_count: int | None, field: int | None = None
+    ) -> None:
         first_step = 0 if idle_steps is None else self.step - idle_steps
         fields = []
         ids = []
         for admitted in (True, False):
-            for slots in self.slots(admitted=admitted):
+            for slots in self.slots(admitted=admitted, field=field):
                 dropped = (slots["step"] < first_step) | is_rare(slots["count"], min_count or 0)
                 fields.append(slots["tag"][dropped] - 1)
                 ids.append(slots["id"][dropped])
@@ -212,7 +223,9 @@ class Table(BaseTable):
     ) -> None:
         spans = lay_out(columns)
         initial = self._initial_for(columns, initial)
-        storage = RowStorage(sum(columns.values()), dtype or self.rows.dtype, self.next_row)
+        storage = storage_for(
+            sum(columns.values()), dtype or self.rows.dtype, self.next_row, self.folder
+        )
         for piece in self._storage.drain(self.next_row):
             for name, span in spans.items():
                 if name in self.columns:
@@ -223,12 +236,19 @@ class Table(BaseTable):
         self.columns = spans
         self.initial = initial
 
-    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
+    def slots(self, *, admitted: bool, since: int = 0, field: int | None = None) -> Iterator[Array]:
         length = max(min(_SLOTS_PER_PIECE, _BYTES_PER_PIECE // self._storage.row_bytes), 1)
         for start in range(0, len(self._slots), length):
             piece = self._slots[start : start + length]
             out = np.empty_like(piece)
-            yield out[: index.select(piece, admitted, since, out)]
+            yield out[: index.select(piece, admitted, since, _or_all(field), out)]
+
+    def list_members(self, field: int, ids: Array, flags: Array) -> None:
+        """Write the ID of each of the field's rows, and True, at the row's number."""
+        search.list_members(self._slots, field, ids, flags)
+
+    def checksum(self, field: int | None) -> int:
+        return int(index.sum_hashes(self._slots, _or_all(field)))
 
     def read(self, slots: Array, column: str) -> Array:
         span = self.columns[column]
@@ -285,11 +305,19 @@ class Table(BaseTable):
     def _make_room(self, count: int) -> None:
         """Grow in one go for new IDs that are all sure to get a row."""
         needed = min(int(self._sizes[SLOTS_USED]) + count, MAX_IDS)
+        self._make_room_for_rows(count)
+        if needed > len(self._slots) * _MAX_LOAD:
+            self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
+
+    def _make_room_for_rows(self, count: int) -> None:
         rows = min(self.next_row + count, MAX_IDS)
         if rows > len(self.rows):
             self._storage.resize(max(rows, int(len(self.rows) * _ROW_GROWTH)))
-        if needed > len(self._slots) * _MAX_LOAD:
-            self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
+
+    def _claim_disk(self, count: int) -> None:
+        """Meet a full disk before anything is counted, in case all these IDs get a row."""
+        if self.folder:
+            self._make_room_for_rows(count)
 
     def _admit(
         self,
@@ -360,3 +388,8 @@ class Table(BaseTable):
         slots = zeros(max(capacity, _MIN_SLOTS), SLOT)
         index.place_all(self._slots, slots)
         self._slots = slots
+
+
+def _or_all(field: int | None) -> int:
+    """A field as kernels take it."""
+    return -1 if field is None else field

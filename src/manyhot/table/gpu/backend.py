@@ -15,6 +15,7 @@ from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
 from manyhot.table.gpu.bags import GpuBags, even_bags, single_ids, uneven_bags
 from manyhot.table.gpu.pooling import GpuPooling
+from manyhot.table.gpu.search import top_k
 from manyhot.table.gpu.table import GpuTable
 from manyhot.table.gpu.update import update_rows
 
@@ -30,13 +31,17 @@ class GpuBackend:
         return Table({"weight": 1}).fill_from(self.core)
 
     def ids(self, field: int) -> Tensor:
-        return self.core.ids_of(field)
+        ids, _ = self.core.members(field)
+        return ids
+
+    def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
+        return top_k(self.core, queries, k, field)
 
     def find(self, fields: Tensor, ids: Tensor) -> Tensor:
         return self.core.rows_of(fields, ids)
 
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
-        return self.core.pages.read(self.find(fields, ids), self.core.columns["weight"])
+        return self.core.weights(self.find(fields, ids))
 
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         if len(ids):
@@ -50,7 +55,7 @@ class GpuBackend:
         self.core.refresh(fields, ids)
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
-        self.core.remove(fields, ids)
+        self.core.remove_tensors(fields, ids)
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
         if bagged.offsets is None:

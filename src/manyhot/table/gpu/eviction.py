@@ -18,6 +18,12 @@ def of_kind(slots: Tensor, *, admitted: bool) -> Tensor:
     return (member(slots, TAG) != 0) & (rows >= 0 if admitted else rows < 0)
 
 
+def in_field(slots: Tensor, field: int | None) -> Tensor:
+    """Flags for the slots of this field, or of any."""
+    tags = member(slots, TAG)
+    return tags != 0 if field is None else tags == field + 1
+
+
 def idle_or_rare(slots: Tensor, first_step: int, min_count: int) -> Tensor:
     """Flags for the slots last seen before `first_step`, or fewer than `min_count` times."""
     is_idle = _unsigned(slots, STEP) < max(first_step, 0)

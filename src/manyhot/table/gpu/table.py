@@ -15,7 +15,7 @@ from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES
 from manyhot.table.base import BaseTable, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
-from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, member, of_kind
+from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, in_field, member, of_kind
 from manyhot.table.gpu.storage import Pages
 
 # A block of threads searches until its longest run ends, so runs must be shorter than on the CPU.
@@ -70,9 +70,15 @@ class GpuTable(BaseTable):
         """Look IDs up, change nothing and wait for nothing."""
         return index.find(self._slots, fields, ids, padding_id)
 
-    def ids_of(self, field: int) -> Tensor:
-        in_field = member(self._slots, index.TAG) == field + 1
-        return self._slots[:, 0][in_field & of_kind(self._slots, admitted=True)].sort().values
+    def weights(self, rows: Tensor) -> Tensor:
+        """A copy of these rows' weights, with zeros for a negative row."""
+        return self.pages.read(rows, self.columns["weight"])
+
+    def members(self, field: int) -> tuple[Tensor, Tensor]:
+        """The field's IDs that have a row, in rising order, and their rows."""
+        slots = self._slots[in_field(self._slots, field) & of_kind(self._slots, admitted=True)]
+        ids, order = slots[:, 0].sort()
+        return ids, member(slots, index.ROW)[order].long()
 
     def look_up(
         self, distinct: SortedIds, repeats: Tensor, action: int, padding_id: int | None
@@ -104,13 +110,20 @@ class GpuTable(BaseTable):
         places = index.find(self._slots, fields, ids, None, places=True)
         member(self._slots, index.STEP).index_fill_(0, places, self.step)
 
-    def remove(self, fields: Tensor, ids: Tensor) -> None:
+    def remove(self, fields: Array, ids: Array) -> None:
+        self.remove_tensors(self._uploaded(fields), self._uploaded(ids))
+
+    def remove_tensors(self, fields: Tensor, ids: Tensor) -> None:
         places = index.find(self._slots, fields, ids, None, places=True)
         self._drop_places(places[places >= 0])
 
-    def evict(self, idle_steps: int | None, min_count: int | None) -> None:
+    def evict(
+        self, idle_steps: int | None, min_count: int | None, field: int | None = None
+    ) -> None:
         first_step = 0 if idle_steps is None else self.step - idle_steps
-        self._drop(idle_or_rare(self._slots, first_step, min_count or 0))
+        self._drop(
+            idle_or_rare(self._slots, first_step, min_count or 0) & in_field(self._slots, field)
+        )
 
     def change_columns(
         self,
@@ -138,10 +151,10 @@ class GpuTable(BaseTable):
     def find(self, fields: Array, ids: Array) -> Array:
         return self.rows_of(self._uploaded(fields), self._uploaded(ids)).numpy(force=True)
 
-    def slots(self, *, admitted: bool, since: int = 0) -> Iterator[Array]:
+    def slots(self, *, admitted: bool, since: int = 0, field: int | None = None) -> Iterator[Array]:
         for piece in self._pieces(self._slots):
-            chosen = piece[of_kind(piece, admitted=admitted) & ~idle_or_rare(piece, since, 0)]
-            yield chosen.numpy(force=True).reshape(-1).view(SLOT)
+            chosen = of_kind(piece, admitted=admitted) & in_field(piece, field)
+            yield _downloaded(piece[chosen & ~idle_or_rare(piece, since, 0)])
 
     def read(self, slots: Array, column: str) -> Array:
         values = np.empty((len(slots), self.widths[column]), self.dtype)
@@ -219,7 +232,7 @@ class GpuTable(BaseTable):
         # Ranks compare their IDs on their hosts.
         slots = np.concatenate(list(self.slots(admitted=admitted)))
         fields, ids = coldest(slots, admitted, self.step, size, number, ranks)
-        self.remove(self._uploaded(fields), self._uploaded(ids))
+        self.remove(fields, ids)
 
     def _drop_places(self, places: Tensor) -> None:
         if len(places):
@@ -228,9 +241,11 @@ class GpuTable(BaseTable):
 
     def _drop(self, dropped: Tensor) -> None:
         """Forget the IDs of the flagged slots."""
-        kept = self._slots[~dropped & (member(self._slots, index.TAG) != 0)]
+        used = member(self._slots, index.TAG) != 0
+        kept = self._slots[~dropped & used]
         if len(kept) == self._slots_used:
             return
+        gone = self._slots[dropped & used]
         slots = _empty_index(len(kept), self.device)
         size = self._fill_holes(member(kept, index.ROW))
         index.place_all(kept, slots)
@@ -239,6 +254,8 @@ class GpuTable(BaseTable):
         self._slots_used = len(kept)
         self._rows_used = size
         self.pages.trim(size)
+        if self.on_removal:
+            self.on_removal(_downloaded(gone), self)
 
     def _fill_holes(self, rows: Tensor) -> int:
         """Move the last of these rows into the gaps, renumber them in place, and count them."""
@@ -262,6 +279,10 @@ class GpuTable(BaseTable):
 
     def _uploaded(self, array: Array) -> Tensor:
         return torch.tensor(np.ascontiguousarray(array), device=self.device)
+
+
+def _downloaded(slots: Tensor) -> Array:
+    return slots.numpy(force=True).reshape(-1).view(SLOT)
 
 
 def _empty_index(ids: int, device: torch.device) -> Tensor:

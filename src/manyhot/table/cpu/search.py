@@ -1,0 +1,56 @@
+"""The rows of a table in the host's memory that have the greatest dot products with some queries.
+
+Rows are scored a block at a time, so that the scores stay in the cache and never add up to much.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.kernels.compiler import parallel
+from manyhot.kernels.cpu import search
+from manyhot.table.cpu.storage import zeros
+from manyhot.table.cpu.table import Table
+
+# The most numbers in a block of rows, and in its scores.
+_NUMBERS_PER_BLOCK = 1 << 19
+_FEWEST_ROWS = 256
+
+
+class Members(NamedTuple):
+    """The numbers of a field's rows, rising, and the ID of every row of the table that is one."""
+
+    rows: Array
+    ids_by_row: Array
+
+
+def members_of(table: Table, field: int) -> Members:
+    ids_by_row = zeros(table.next_row, np.int64)
+    is_member = zeros(table.next_row, np.bool_)
+    table.list_members(field, ids_by_row, is_member)
+    return Members(np.arange(table.next_row, dtype=np.int32)[is_member], ids_by_row)
+
+
+def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    count, width = queries.shape
+    shape = count, min(k, len(members.rows))
+    best = np.full(shape, -np.inf, table.dtype)
+    best_rows = np.full(shape, -1, np.int32)
+    length = max(_NUMBERS_PER_BLOCK // max(count, width), _FEWEST_ROWS)
+    weights = torch.from_numpy(table.rows)[:, :width]
+    room = queries.new_empty(count * length)
+    for start in range(0, len(members.rows) if count else 0, length):
+        rows = members.rows[start : start + length]
+        if rows[-1] - rows[0] == len(rows) - 1:
+            block = weights[rows[0] : rows[-1] + 1]
+        else:
+            block = weights.index_select(0, torch.from_numpy(rows))
+        scores = room[: count * len(rows)].view(count, -1)
+        torch.mm(queries, block.T, out=scores)
+        threads = parallel.threads_for(scores.numel(), torch.get_num_threads())
+        parallel.run(search.keep_best, count, threads, scores.numpy(), rows, best, best_rows)
+    scores, order = torch.from_numpy(best).sort(descending=True, stable=True)
+    return scores, torch.from_numpy(members.ids_by_row[best_rows]).gather(1, order)
