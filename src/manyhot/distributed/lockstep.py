@@ -34,13 +34,18 @@ def in_lockstep(batches: Iterable[Item], *, empty: Item | None = None) -> Iterat
         if not going_on.any():
             return
         if is_first and empty is None:
-            emptied = [None if batch is _ENDED else map_leaves(_emptied, batch)]
+            empty = None if batch is _ENDED else map_leaves(_emptied, batch)
             if not going_on.all():
                 # A rank with no batch at all cannot know what one looks like.
-                dist.broadcast_object_list(emptied, int(going_on.argmax()))
-            (empty,) = emptied
+                theirs = ranks.broadcast_object(empty, int(going_on.argmax()))
+                empty = map_leaves(_on_own_device, theirs)
         is_first = False
         yield empty if batch is _ENDED else batch  # type: ignore[misc]
+
+
+def _on_own_device(value: Any) -> Any:
+    """What lay on another rank's GPU moves to this rank's."""
+    return value.to(value.device.type) if isinstance(value, Tensor | Ragged) else value
 
 
 def _emptied(value: Any) -> Any:

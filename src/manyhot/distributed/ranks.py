@@ -106,6 +106,16 @@ class GlooRanks(Ranks):
         dist.all_reduce(torch.from_numpy(values), group=self._group)
         return values
 
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Give every rank's tensor the values of rank 0's. NCCL takes no tensor on the CPU."""
+        dist.broadcast(tensor, 0, self._group if tensor.is_cpu else None)
+
+    def broadcast_object(self, value: Any, source: int) -> Any:
+        """The value of the rank `source`, which is pickled."""
+        held = [value]
+        dist.broadcast_object_list(held, source, self._group)
+        return held[0]
+
     def nth_least(self, values: Array, n: int) -> int:
         """Narrow the range that holds it, by asking how many values lie below some guesses."""
         values.sort()

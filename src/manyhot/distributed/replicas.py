@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from manyhot.distributed.ranks import all_ranks
 from manyhot.nn.parameter import TableParameter, split_parameters
 from manyhot.torch_internals import hide_from_ddp
 
@@ -30,7 +30,7 @@ class Replicas:
         if not self._trained:
             # DDP refuses such a model.
             for tensor in (*dense, *model.buffers()):
-                dist.broadcast(tensor.detach(), 0)
+                all_ranks().broadcast(tensor.detach())
             return
         inner = _Inner(model, model.forward)
         hide_tables_from_ddp(inner)

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from manyhot.distributed.ranks import all_ranks
@@ -43,6 +44,10 @@ def shard(model: Model, *, dense: bool = True, **ddp_options: Any) -> Model:
         model.no_sync = replicas.no_sync  # type: ignore[assignment]
     else:
         hide_tables_from_ddp(model)
+    if any(table.device.type != "cpu" for table in tables.values()):
+        # Autograd would run each device's backward on a thread of its own. Their exchanges would
+        # then come in another order on each rank.
+        torch.autograd.set_multithreading_enabled(False)
     for name, table in tables.items():
         with table.store.lock:
             table.store = ShardedStore(table.store, ranks, name, replicas)
