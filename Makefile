@@ -15,6 +15,7 @@ test: $(VENV)/.dev
 
 # These two install nothing: $(PYTHON) brings its own CUDA build of torch.
 test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --backend cuda --numprocesses $(GPU_WORKERS) tests/kernels/gpu/test_each_kernel.py
 	PYTHONPATH=src $(PYTHON) -m pytest --backend cuda --numprocesses $(GPU_WORKERS) $(GPU_TESTS)
 
 bench-gpu:
