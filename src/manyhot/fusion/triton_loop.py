@@ -1,6 +1,7 @@
 """Print a planned loop around a traced rule as one Triton kernel, and run it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from manyhot.kernels.gpu.jit import bits_of, blocks, run
 # A square tile lets a transposed argument use whole sectors of memory too.
 _TILE = 1024
 _STRIDED_COLUMNS = 32
+# The widest load takes 16 bytes, which is this many numbers of a half type.
+_VECTOR = 8
 
 _FORMS = {
     "add": "{0} + {1}",
@@ -65,9 +68,10 @@ from manyhot.kernels.gpu.jit import kernel
 @kernel({varying})
 def loop(
     {arguments},
-    real: tl.constexpr, height: tl.constexpr, columns: tl.constexpr,
+    real: tl.constexpr, height: tl.constexpr, columns: tl.constexpr, multiple: tl.constexpr,
     tiled: tl.constexpr, singles: tl.constexpr, vectors: tl.constexpr,
 ):
+{hints}
     program = tl.program_id(0).to(tl.int64)
     if tiled:
         across = (tl.cast(width, tl.int64) + columns - 1) // columns
@@ -97,11 +101,12 @@ def run_loop(
     arguments = *memory, *map(bits_of, numbers), rows, width, *plan.geometry()
     columns = _columns(plan.loop, width)
     height = _TILE // columns
+    multiple = math.gcd(_VECTOR, width, *_dense_steps(plan))
     body = _kernel(plan.program, plan.loop)
 
     def launch(*, tiled: bool, singles: bool = True, vectors: bool = True) -> None:
         programs = blocks(rows, height) * (blocks(width, columns) if tiled else 1)
-        constants = getattr(tl, dtype), height, columns, tiled, singles, vectors
+        constants = getattr(tl, dtype), height, columns, multiple, tiled, singles, vectors
         # Without fused multiply-adds, results round as on the CPU.
         run(body, programs, *arguments, *constants, enable_fp_fusion=False)
 
@@ -113,6 +118,15 @@ def run_loop(
         # Many programs share a long row, so its single numbers change after all have read them.
         launch(tiled=True, singles=False)
         launch(tiled=False, vectors=False)
+
+
+def _dense_steps(plan: Plan) -> list[int]:
+    """The strides between the rows of the operands that vectors can load."""
+    steps = []
+    for operand, (*outer, _, row_step) in zip(plan.loop.operands, plan.strides, strict=True):
+        if operand.layout == "dense":
+            steps += [*outer, row_step]
+    return steps
 
 
 def _columns(loop: Loop, width: int) -> int:
@@ -141,8 +155,17 @@ class _Printer(LoopPrinter):
         return _MODULE.format(
             varying=", ".join(map(repr, ["rows", *numbers])),
             arguments=", ".join(arguments),
+            hints="\n".join(indent(self._hints())),
             body="\n".join(indent(body)),
         )
+
+    def _hints(self) -> list[str]:
+        """Lines that change no value, but show the compiler that rows hold whole vectors."""
+        names = ["width"]
+        for i, operand in enumerate(self.loop.operands):
+            if operand.layout == "dense":
+                names += [*(f"step{i}_{axis}" for axis in range(self.last)), f"row_step{i}"]
+        return [f"{name} = {name} // multiple * multiple" for name in names]
 
     def _row_starts(self) -> list[str]:
         lines = self.outer_indices()

@@ -16,6 +16,8 @@ from manyhot.nn import parameter
 
 aten = torch.ops.aten
 waits = []
+# The addresses of the memory that was marked as in use by a stream.
+recorded = []
 
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "set_"}
@@ -32,6 +34,7 @@ def make():
 
     _setup_privateuseone_for_python_backend("mock")
     torch.mock.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+    torch.mock.current_stream = lambda _=None: torch.Stream("cpu")
     _library.fallback(_run, "PrivateUse1")
     for operator in (aten.index_put_.default, aten.index_add_.default):
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
@@ -95,6 +98,9 @@ def _run(operator, *args, **kwargs):
             waits.append(f"copy to {target.device.type}")
         _on_host(target).copy_(_on_host(source))
         return target
+    if name == "record_stream":
+        recorded.append(args[0].data_ptr())
+        return None
     if name == "resize_":
         return args[0] if list(args[0].shape) == args[1] else _resize(*args[:2])
 

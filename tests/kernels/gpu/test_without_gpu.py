@@ -57,6 +57,21 @@ def test_every_kernel_compiles_for_sm_90(mock_run, tmp_path):
             assert re.search(rf"@{name}\(|gpu\.{module.stem}\.{name}_", compiled), name
 
 
+@needs_triton
+def test_rows_whose_stride_is_no_multiple_of_16_are_loaded_as_vectors(tmp_path):
+    script = HERE / "record_steps.py"
+    done = python(script, tmp_path / "launches", MANYHOT_BACKEND="triton")
+    assert done.returncode == 0, done.stderr
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    python(HERE / "sm90.py", tmp_path / "launches", **settings)
+    programs = [path.read_text() for path in tmp_path.glob("*/*.ptx")]
+    assert len(programs) == 6
+    for program in programs:
+        assert "ld.global.v4.b32" in program and "st.global.v4.b32" in program
+        # Only a row's one accumulator is stored alone.
+        assert program.count("st.global.b32") <= 1
+
+
 def test_the_cpu_trains_without_triton():
     source = """
         sys.modules["triton"] = None

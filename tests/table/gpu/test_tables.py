@@ -328,3 +328,28 @@ def test_training_repeats_bit_for_bit(device, backend, request):
         return contents(bag, optimizer)
 
     assert_identical(run(), run())
+
+
+@pytest.mark.backends("mock")
+def test_memory_that_is_dropped_outlasts_the_work_queued_on_it(device):
+    from kernels.gpu.mock_device import recorded
+
+    def addresses():
+        return {x.data_ptr() for x in (core._slots, core.pages._page_places, *core.pages._pages)}
+
+    layer = mh.nn.DynamicEmbedding(4, device=device)
+    core, optimizer = layer.table.store.core, mh.optim.Adagrad(layer.parameters())
+    ids = torch.arange(900).to(device)
+    grow, add_state = lambda: layer(ids).sum().backward(), optimizer.step
+    for change in (grow, add_state, lambda: layer.table.remove(ids[9:])):
+        before = addresses()
+        recorded.clear()
+        change()
+        assert set() < before - addresses() <= set(recorded)
+
+
+@pytest.mark.backends("mock")
+def test_rocm_is_refused(device, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(ValueError, match="ROCm"):
+        mh.nn.DynamicEmbedding(4, device=device)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from manyhot.kernels.gpu.jit import blocks, inline, kernel, own_items, run
+from manyhot.kernels.gpu.jit import blocks, constant, inline, kernel, own_items, run
 from manyhot.kernels.gpu.pooling import Pooled, Source, fetch, share
 from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows
 
@@ -24,7 +24,7 @@ def gather(source: Source, out: Tensor) -> None:
 
 def scatter(values: Tensor, target: Source) -> None:
     """The places must be distinct, and none negative."""
-    map_entries(_put, (values, values.shape[1], *target), None, values, keep=False)
+    map_entries(_put, (values, constant(values.shape[1]), *target), None, values, keep=False)
 
 
 def merge(
@@ -37,7 +37,7 @@ def merge(
     out: Tensor,
 ) -> None:
     """Sum each ID's shares. `bags` has each entry's row of `grad`, by default its own."""
-    arguments = order, bags, grad, grad.shape[1], weights, *pooled
+    arguments = order, bags, grad, constant(grad.shape[1]), weights, *pooled
     reduce_rows(_occurrence, arguments, starts, len(order), out)
 
 

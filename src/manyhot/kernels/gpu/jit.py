@@ -31,6 +31,15 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def constant(number: int) -> Any:
+    """A width or a stride, to be compiled in.
+
+    Of any other integer Triton knows only whether 16 divides it, and if not it loads one number
+    at a time.
+    """
+    return tl.constexpr(number)
+
+
 def bits_of(number: float) -> int:
     """What `elementary.from_bits` turns back into this float64."""
     return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from manyhot.kernels.cpu import index
-from manyhot.kernels.gpu.jit import inline
+from manyhot.kernels.gpu.jit import constant, inline
 from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows, sum_columns
 
 _PADDING = tl.constexpr(index.PADDING)
@@ -23,7 +23,7 @@ class Source(NamedTuple):
     """
 
     memory: Tensor
-    stride: int
+    stride: tl.constexpr
     places: Tensor | None
 
 
@@ -42,7 +42,7 @@ def pool(
     pad_value: float,
     out: Tensor,
 ) -> None:
-    source, width = Source(values, values.shape[1], None), values.shape[1]
+    source, width = Source(values, constant(values.shape[1]), None), values.shape[1]
     pooled = prepare(source, weights, offsets, len(values), width, mode)
     pool_rows(source, weights, offsets, len(values), pooled, out)
     if pad_value:
@@ -58,9 +58,9 @@ def pool_backward(
     grad_values: Tensor,
     grad_weights: Tensor,
 ) -> None:
-    source, width = Source(values, values.shape[1], None), values.shape[1]
+    source, width = Source(values, constant(values.shape[1]), None), values.shape[1]
     pooled = prepare(source, weights, offsets, len(values), width, mode)
-    map_entries(share, (grad, width, weights, *pooled), offsets, grad_values)
+    map_entries(share, (grad, constant(width), weights, *pooled), offsets, grad_values)
     if weights is not None:
         weight_gradient(source, weights, offsets, mode, pooled.scales, grad, grad_weights)
 
@@ -83,7 +83,9 @@ def prepare(
     if mode == "max":
         largest = source.memory.new_empty(rows, width)
         reduce_rows(_comparable, (*source,), offsets, entries, largest, lowest=-math.inf)
-        reduce_rows(_rank_largest, (*source, largest, width), offsets, entries, ranks, lowest=-1)
+        reduce_rows(
+            _rank_largest, (*source, largest, constant(width)), offsets, entries, ranks, lowest=-1
+        )
     else:
         rank = _rank_first if mode == "first" else _rank_last
         reduce_rows(rank, (source.places,), offsets, entries, ranks, lowest=-1)
@@ -102,7 +104,7 @@ def pool_rows(
     if pooled.winners is None:
         reduce_rows(_weighted, (*source, weights), offsets, entries, out, scales=pooled.scales)
     else:
-        map_entries(_winning, (*source, pooled.winners, out.shape[1]), None, out)
+        map_entries(_winning, (*source, pooled.winners, constant(out.shape[1])), None, out)
 
 
 def weight_gradient(
@@ -115,7 +117,7 @@ def weight_gradient(
     out: Tensor,
 ) -> None:
     width, dots = grad.shape[1], out[:, None]
-    sum_columns(_dot, (*source, grad, width), offsets, width, 1.0, dots)
+    sum_columns(_dot, (*source, grad, constant(width)), offsets, width, 1.0, dots)
     if scales is not None:
         # The weights also set their row's scale.
         results = out.new_empty(len(scales), 1)

@@ -107,7 +107,7 @@ def _row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _own_block(width: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+def _own_block(width: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
     """This program's number along the rows, and its columns."""
     across = (width + columns - 1) // columns
     program = tl.program_id(0)
@@ -122,7 +122,7 @@ def _map(
     out: tl.tensor,
     rows: tl.tensor,
     entries: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     keep: tl.constexpr,
     height: tl.constexpr,
     columns: tl.constexpr,
@@ -172,7 +172,7 @@ def _reduce(
     out: tl.tensor,
     partials: tl.tensor,
     owners: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     piece: tl.constexpr,
     lowest: tl.constexpr,
     rows: tl.tensor,
@@ -235,7 +235,7 @@ def _join(
     out: tl.tensor,
     partials: tl.tensor,
     owners: tl.tensor,
-    width: tl.tensor,
+    width: tl.constexpr,
     piece: tl.constexpr,
     lowest: tl.constexpr,
     steps: tl.constexpr,

@@ -9,6 +9,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import NO_ROW, PADDING, READ
 from manyhot.kernels.gpu import embedding, routing
 from manyhot.kernels.gpu.distinct import find_distinct
+from manyhot.kernels.gpu.jit import constant
 from manyhot.kernels.gpu.pooling import Pooled, Source
 from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
 from manyhot.table.cpu.table import Table
@@ -90,7 +91,7 @@ class GpuBackend:
     ) -> None:
         memory, unit, places = self.core.pages.source(gradient.rows)
         spans = {name: self.core.columns[column] for name, column in columns.items()}
-        arrays = {name: (memory[span.start :], unit) for name, span in spans.items()}
+        arrays = {name: (memory[span.start :], unit.value) for name, span in spans.items()}
         update_rows(update, arrays, places, gradient.values, settings)
 
 
@@ -193,4 +194,4 @@ class GpuLookup:
     def _source(self) -> Source:
         if self._copies is None:
             return self._core.pages.source(self._rows)
-        return Source(self._copies, self._copies.shape[1], self._rows)
+        return Source(self._copies, constant(self._copies.shape[1]), self._rows)

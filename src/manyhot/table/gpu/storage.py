@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from manyhot.kernels.gpu import embedding
-from manyhot.kernels.gpu.jit import blocks
+from manyhot.kernels.gpu.jit import blocks, constant
 from manyhot.kernels.gpu.pooling import Source
+from manyhot.table.gpu.streams import retire
 
 _PAGE_BYTES = 32 << 20
 _FEWEST_ROWS = 64
 # Every allocation starts on a multiple of this many bytes.
 _ALIGNMENT = 64
-_MAX_PADDING_SHARE = 1 / 8
+# A row is padded to whole cache lines, or else to whole vectors, if that adds at most this share.
+_PADDING_SHARES = {_ALIGNMENT: 1 / 8, 16: 1 / 4}
 
 
 class Pages:
@@ -23,15 +25,17 @@ class Pages:
     """
 
     def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        if torch.version.hip and device.type != "cpu":
+            # Triton takes offsets from a small tensor for 32 bits there, and places reach further.
+            raise ValueError("a growing table does not run on ROCm; keep it on the CPU")
         self.dtype = dtype
         self.device = device
-        line = _ALIGNMENT // dtype.itemsize
-        padding = -width % line
-        self._stride = width + (padding if padding <= width * _MAX_PADDING_SHARE else 0)
-        self._unit = math.gcd(self._stride, line)
+        self._stride = _padded(width, dtype.itemsize)
+        self._unit = math.gcd(self._stride, _ALIGNMENT // dtype.itemsize)
         self.row_bytes = self._stride * dtype.itemsize
         self._page_bits = max(_PAGE_BYTES // self.row_bytes, 1).bit_length() - 1
         self._page_rows = 1 << self._page_bits
+        self._pages: list[Tensor] = []
         self._adopt([self._new_page(min(_FEWEST_ROWS, self._page_rows))])
 
     @property
@@ -57,11 +61,15 @@ class Pages:
         if kept < len(self._pages):
             self._adopt(self._pages[:kept])
 
+    def retire(self) -> None:
+        """Call this before dropping the pages."""
+        retire(*self._pages, self._page_places)
+
     def source(self, rows: Tensor, column: int = 0) -> Source:
         """These rows, from `column` on. It holds until the room next changes."""
         row_units = self._stride // self._unit
         places = embedding.locate(rows, self._page_places, self._page_bits, row_units)
-        return Source(self._lowest[column:], self._unit, places)
+        return Source(self._lowest[column:], constant(self._unit), places)
 
     def read(self, rows: Tensor, span: slice) -> Tensor:
         """A copy of these columns, in the shape of `rows`, with zeros for a negative row."""
@@ -79,9 +87,20 @@ class Pages:
             return torch.empty(rows, self._stride, dtype=self.dtype, device=self.device)
 
     def _adopt(self, pages: list[Tensor]) -> None:
+        if self._pages:
+            # Only the first page is ever replaced, and only the last are dropped.
+            retire(self._page_places, self._pages[0], *self._pages[len(pages) :])
         lowest = min(pages, key=Tensor.data_ptr)
         unit_bytes = self._unit * self.dtype.itemsize
         places = [(page.data_ptr() - lowest.data_ptr()) // unit_bytes for page in pages]
-        self._page_places = torch.tensor(places, device=self.device)
+        self._page_places: Tensor = torch.tensor(places, device=self.device)
         self._pages = pages
         self._lowest = lowest.view(-1)
+
+
+def _padded(width: int, itemsize: int) -> int:
+    for size, share in _PADDING_SHARES.items():
+        padding = -width % (size // itemsize)
+        if padding <= width * share:
+            return width + padding
+    return width

@@ -17,6 +17,7 @@ from manyhot.table.base import BaseTable, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, in_field, member, of_kind
 from manyhot.table.gpu.storage import Pages
+from manyhot.table.gpu.streams import retire
 
 # A block of threads searches until its longest run ends, so runs must be shorter than on the CPU.
 _MAX_LOAD = 0.6
@@ -143,6 +144,8 @@ class GpuTable(BaseTable):
             for name in spans.keys() & self.columns.keys():
                 values[:, spans[name]] = self.pages.read(rows, self.columns[name])
             pages.write(rows, 0, values)
+        self.pages.retire()
+        retire(self._template)
         self.pages = pages
         self.columns = spans
         self.initial = initial
@@ -175,6 +178,7 @@ class GpuTable(BaseTable):
         if rows + waiting > len(self._slots) * _MAX_LOAD:
             slots = _empty_index(rows + waiting, self.device)
             index.place_all(self._slots, slots)
+            retire(self._slots)
             self._slots = slots
         self.pages.reserve(rows)
 
@@ -249,6 +253,7 @@ class GpuTable(BaseTable):
         slots = _empty_index(len(kept), self.device)
         size = self._fill_holes(member(kept, index.ROW))
         index.place_all(kept, slots)
+        retire(self._slots)
         self.removals += size != len(self)
         self._slots = slots
         self._slots_used = len(kept)
