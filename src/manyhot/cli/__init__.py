@@ -5,10 +5,11 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+from manyhot.cli.command import Command
 from manyhot.cli.demo import demo
 from manyhot.cli.evaluate import evaluate
 from manyhot.cli.export import export
@@ -18,13 +19,39 @@ from manyhot.cli.train import train
 from manyhot.errors import CheckpointError, InputError
 from manyhot.wording import printable
 
-app = typer.Typer(help="Learn from features too many to list.", add_completion=False)
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(inspect)
 app.command()(export)
 app.command()(demo)
+for _registered in app.registered_commands:
+    _registered.cls = Command
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"manyhot {version('manyhot')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Learn from features too many to list."""
 
 
 def run(arguments: Sequence[str]) -> int:

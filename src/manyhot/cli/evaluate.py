@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from manyhot.cli.options import Files, Json, Model, with_flags
-from manyhot.cli.printing import print_json, print_table
+from manyhot.cli.printing import print_bad_rows, print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
@@ -55,6 +55,8 @@ def evaluate(
         result = evaluation.evaluate(
             model, log, on_progress, group=group, at=at, by=by, against=against
         )
+    print_bad_rows(log)
+    result["bad_rows"] = log.bad_rows.count
     if fail_if_worse and result["against"]["interval"] is None:
         raise InputError("--fail-if-worse cannot judge by a single row or group")
     if json:

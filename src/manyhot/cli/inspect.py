@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from manyhot.cli.options import Json, Model, with_flags
-from manyhot.cli.printing import print_json, print_table
+from manyhot.cli.printing import print_bad_rows, print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
@@ -40,6 +40,7 @@ def inspect(
 
         with progress_bar() as on_progress:
             found["data"] = examine(model, log, on_progress)
+        print_bad_rows(log)
     if html is not None:
         from manyhot.evaluation.report import report_page
         from manyhot.serving.output import replacing

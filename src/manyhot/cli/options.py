@@ -15,7 +15,7 @@ from manyhot.options import Option, declared_options
 Files = Annotated[
     list[str],
     typer.Argument(
-        metavar="FILE...", help="Logs or folders of them, plain or compressed; - is standard input."
+        metavar="FILE...", help="Logs or folders of them, by path or by URL; - is standard input."
     ),
 ]
 Model = Annotated[Path, typer.Argument(metavar="DIR", help="A folder written by manyhot train.")]

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from manyhot.cli.options import Files, Model, with_flags
+from manyhot.cli.printing import print_bad_rows
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
 
@@ -49,6 +50,7 @@ def predict(
         progress_bar(hidden=file.isatty()) as on_progress,
     ):
         changed = prediction.predict(results, log, file, out.name, on_progress)
+    print_bad_rows(log)
     if changed:
         print(
             f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "

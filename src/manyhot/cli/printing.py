@@ -1,16 +1,32 @@
 """Text for the terminal. Users' text never passes as markup or as control codes."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from manyhot.wording import printable
+
+if TYPE_CHECKING:
+    from manyhot.data.log import Log
 
 _MAX_PADDED = 48
 
 
 def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def print_bad_rows(log: "Log") -> None:
+    """Say what `--max-bad-rows` has skipped, on standard error so that results stay whole."""
+    if bad := log.bad_rows.count:
+        print(
+            f"Skipped {bad:,} bad row{'s' * (bad > 1)} of {printable(log.name)}:", file=sys.stderr
+        )
+        for message in log.bad_rows.first:
+            print(f"  {printable(message)}", file=sys.stderr)
+        if bad > len(log.bad_rows.first):
+            print("  and more", file=sys.stderr)
 
 
 def print_table(

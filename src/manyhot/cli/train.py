@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from manyhot.cli.options import Files, Json, with_flags
-from manyhot.cli.printing import print_json
+from manyhot.cli.printing import print_bad_rows, print_json
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_summary
 from manyhot.data.options import InputOptions
@@ -44,8 +44,10 @@ def train(
         summary = fit.fit_and_save(job, out, saving)
     if ranks.rank > 0:
         return
+    for read in job.logs:
+        print_bad_rows(read)
     if json:
-        print_json(summary)
+        print_json(summary | {"bad_rows": log.bad_rows.count})
     elif summary.get("already_finished"):
         print(f"Nothing to resume: {printable(str(out))} holds the finished model")
     else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
 from manyhot.data.kernels.values import COMMA_UNKNOWN, MAX_NUMBER_LENGTH, read_column, read_ids
 from manyhot.data.kernels.words import LIST_MARK, PADDING
 from manyhot.errors import InputError
@@ -45,6 +46,18 @@ class Cells:
 
     def slice(self, start: int, stop: int | None = None) -> "Cells":
         return replace(self, spans=self.spans[start:stop], records=self.records[start:stop])
+
+    def with_constants(self, constants: Mapping[str, str]) -> "Cells":
+        """These cells, and more columns that each hold one text."""
+        more = cells_of([*constants.values()], [*constants], self.source)
+        rows, width, _ = self.spans.shape
+        size = int(self.spans.max(initial=0))
+        text = recycled((size + len(more.text),), np.uint8)
+        np.concatenate([self.text[:size], more.text], out=text)
+        spans = recycled((rows, width + len(constants), 2), np.int32)
+        spans[:, :width], spans[:, width:] = self.spans, more.spans + size
+        columns = self.columns | {name: width + place for name, place in more.columns.items()}
+        return replace(self, text=text, spans=spans, columns=columns)
 
     def cell(self, row: int, column: str) -> str:
         start, end = self.spans[row, self.columns[column]]

@@ -15,12 +15,14 @@ from manyhot.data.features.encoder import Encoder
 from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.data.formats.chunks import Chunk, Reading
+from manyhot.data.formats.folders import find_sources
 from manyhot.data.formats.reader import check_format, read_chunks
-from manyhot.data.formats.source import STANDARD_INPUT, find_sources
+from manyhot.data.formats.source import STANDARD_INPUT
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.options import check_ranges
+from manyhot.ranks import Ranks
 
 Result = TypeVar("Result")
 # Each holds about 10 MB, and more of them would only wait for the file and for Python.
@@ -32,7 +34,6 @@ class Log:
 
     Attributes:
         unread_columns: those that the files of the latest `read` have besides the model's.
-        bad_rows: those that it has skipped.
     """
 
     def __init__(
@@ -47,12 +48,26 @@ class Log:
         check_format(self.options.format)
         if list(paths).count(STANDARD_INPUT) > 1:
             raise InputError("standard input can be read only once, but - is named twice")
-        self.sources = [source for path in paths for source in find_sources(path)]
+        self.sources = find_sources(paths)
         others = f" (and {len(self.sources) - 1} more)" if len(self.sources) > 1 else ""
         self.name = self.sources[0].name + others if self.sources else "the input"
         self.is_stream = any(source.is_stream for source in self.sources)
         self.unread_columns: dict[str, None] = {}
-        self.bad_rows = BadRows()
+        self._readings = [BadRows()]
+
+    @property
+    def bad_rows(self) -> BadRows:
+        """What was skipped by the reading that went furthest, of this log or of a copy."""
+        return max(self._readings, key=lambda found: found.count)
+
+    def add_up_bad_rows(self, ranks: Ranks) -> None:
+        """Once each rank has read its share, count what all have skipped against the limit."""
+        if ranks.size == 1 or not self.options.max_bad_rows:
+            return
+        own = self._readings[-1]
+        self._readings.append(total := BadRows(own.allowed))
+        for count, first in ranks.gather("the bad rows", [own.count, own.first]):
+            total.add(count, first)
 
     def read(
         self, schema: Schema, labels: LabelReader | None = None, keep: Sequence[str] = ()
@@ -77,7 +92,7 @@ class Log:
         """
         selection = schema.selection(labelled=labels is not None, others=[*schema.names, *keep])
         self.unread_columns = selection.unread
-        self.bad_rows = BadRows(self.options.max_bad_rows)
+        self._readings.append(bad_rows := BadRows(self.options.max_bad_rows))
         encoder = Encoder(schema, labels)
 
         def expand(chunk: Chunk) -> Iterator[Result | BadRow]:
@@ -85,7 +100,7 @@ class Log:
                 for pair in [piece] if isinstance(piece, BadRow) else encoder.encode_rows(piece):
                     yield pair if isinstance(pair, BadRow) else work(*pair)
 
-        return self.bad_rows.without(self._expanded(self.chunks(selection), expand))
+        return bad_rows.without(self._expanded(self.chunks(selection), expand))
 
     def blocks(self, selection: Selection) -> Iterator[Cells]:
         """The cells alone, on the caller's thread."""

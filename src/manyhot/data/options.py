@@ -83,12 +83,15 @@ class ThreadOptions:
 
 def _by_column(example: str, texts: list[str]) -> dict[str, str]:
     """Each text is cut at its last colon but for a final one, which may be a separator."""
-    values = {}
+    values: dict[str, str] = {}
     for text in texts:
         column, colon, _ = text[:-1].rpartition(":")
         if not colon:
             raise InputError(f"cannot read {text!r}; write it like {example}")
-        values[column] = text[len(column) + 1 :]
+        value = text[len(column) + 1 :]
+        if values.setdefault(column, value) != value:
+            flag = example.split()[0]
+            raise InputError(f"{flag} gives {column!r} both {values[column]!r} and {value!r}")
     return values
 
 

@@ -4,7 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from manyhot.data.cells import excerpt
@@ -40,6 +40,7 @@ class Selection:
 
     Attributes:
         chosen: the only columns that the first header may add, if there are any.
+        constants: the wanted columns that the latest file has from its folders, with their text.
     """
 
     def __init__(
@@ -60,7 +61,14 @@ class Selection:
         self.ignored = list(ignored)
         self.layout = layout
         self.chosen: Sequence[str] = ()
+        self.constants: Mapping[str, str] = {}
+        self._folder_columns: Mapping[str, str] = {}
+        self._offered: Sequence[str] = ()
         self.unread: dict[str, None] = {}
+
+    def enter_folders(self, columns: Mapping[str, str], offered: Sequence[str]) -> None:
+        """Name the columns that the next file has from its folders, unless it has them itself."""
+        self._folder_columns, self._offered = columns, offered
 
     def assume(self, label: str, weight: str | None = None) -> None:
         """Take a format's own label and weight, where the user named none."""
@@ -73,16 +81,20 @@ class Selection:
     def locate(
         self, found: Layout, source: str, not_features: Collection[str] = ()
     ) -> dict[str, int]:
+        """The places of the columns to read. Those that the folders give go to `constants`."""
         if (width := len(found.names)) > MAX_COLUMNS:
             raise InputError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
         if self.label is None:
             raise InputError("name the column to predict with --label")
-        header = [name.strip() for name in found.names]
+        own = [name.strip() for name in found.names]
+        known = {*map(folded, own)} if self._folder_columns else set()
+        header = own + [name for name in self._folder_columns if folded(name) not in known]
+        shown = [(at, x) for at, x in enumerate(header) if at < width or x in self._offered]
         places = find_columns(self.names, header, source)
         if self.layout is None:
-            self.layout = replace(found, names=tuple(header))
+            self.layout = replace(found, names=tuple(own))
             taken = {*places.values(), *find_columns(self.ignored, header, source).values()}
-            others = [name for place, name in enumerate(header) if place not in taken]
+            others = [name for place, name in shown if place not in taken]
             others = [n for n in others if n not in not_features and not _UNNAMED.fullmatch(n)]
             if self.chosen:
                 chosen = find_columns(self.chosen, header, source).values()
@@ -90,8 +102,11 @@ class Selection:
             places |= find_columns(others, header, source)
             self.names = sorted(places, key=places.__getitem__)
         read = set(places.values())
-        self.unread |= {name: None for place, name in enumerate(header) if place not in read}
-        return places
+        self.unread |= {name: None for place, name in shown if place not in read}
+        outside = {name: header[place] for name, place in places.items() if place >= width}
+        self.constants = {name: self._folder_columns[key] for name, key in outside.items()}
+        # A reader needs some column to count its rows by.
+        return {name: at for name, at in places.items() if at < width} or {own[0]: 0}
 
     def names_by_position(self, width: int, source: str) -> tuple[str, ...]:
         """For a file with no header. It may lack the label and the weight."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from manyhot.checkpoint.manifest import read_manifest
+from manyhot.data.formats.source import Source
 from manyhot.options import declared_options
 from manyhot.training.job import Job
 
@@ -18,8 +19,8 @@ _BLOCK_BYTES = 1 << 20
 
 def describe_command(job: Job, *, with_content: bool) -> dict[str, Any]:
     """The job's options and input, as JSON. Only options that were given are listed."""
-    files = [Path(x.path) for log in job.logs if not log.is_stream for x in log.sources]
-    stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    files = [x for log in job.logs if not log.is_stream for x in log.sources]
+    stamps = [(file.size, file.modified) for file in files]
     options = _given(job.options) | _given(job.log.options)
     options["goes_on"] = job.options.start_from is not None
     options["files"] = len(job.log.sources)
@@ -81,9 +82,9 @@ def _version_1_options(job: Job) -> str:
     )
 
 
-def _size_and_checksum(path: Path) -> tuple[int, int]:
+def _size_and_checksum(source: Source) -> tuple[int, int]:
     checksum = 0
-    with path.open("rb") as file:
+    with source.open_bytes() as file:
         while block := file.read(_BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
         return file.tell(), checksum

@@ -96,7 +96,7 @@ def test_later_files_may_order_their_columns_otherwise(tmp_path, clean):
 
 
 def test_a_folder_is_its_parts_in_natural_order(tmp_path, clean):
-    (folder := tmp_path / "day" / "hour=1").mkdir(parents=True)
+    (folder := tmp_path / "day" / "hour-1").mkdir(parents=True)
     for number in range(12):
         write(folder / f"part-{number}.csv", ROWS[25 * number : 25 * number + 25])
     for name, content in (("_SUCCESS", "done"), (".part-0.crc", "x"), ("part-99.csv", "")):

@@ -1,11 +1,13 @@
 """What every reader is given, and what it yields."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from manyhot.data.cells import BadRow, Cells
 from manyhot.data.options import InputOptions
 from manyhot.data.selection import Selection
+
+_MOST_OVER_FAIR = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,3 +36,8 @@ class Chunk:
 
     split: Callable[[], Iterable[Cells | BadRow]]
     is_dealt: bool = False
+
+
+def is_fair(loads: Sequence[int]) -> bool:
+    """Whether no rank would have much more to read than its share."""
+    return max(loads) * len(loads) <= _MOST_OVER_FAIR * sum(loads)

@@ -34,7 +34,7 @@ def read_delimited(file: Text, reading: Reading) -> Iterator[Chunk]:
     for records in file.records(
         start=header.end, first=first, quoted_after=quoted_after, room=_ROOM
     ):
-        yield Chunk(partial(splitter.split, records))
+        yield Chunk(partial(splitter.split, records), file.is_dealt)
 
 
 class _Splitter:

@@ -1,18 +1,20 @@
 """Read Parquet."""
 
-import contextlib
+import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 from manyhot.data.cells import Cells
-from manyhot.data.formats.chunks import Chunk, Reading
-from manyhot.data.formats.streams import seekable
+from manyhot.data.formats.arrow_files import naming_damage, random_access
+from manyhot.data.formats.chunks import Chunk, Reading, is_fair
+from manyhot.data.formats.source import Content
 from manyhot.data.selection import Layout
-from manyhot.errors import InputError
 
 # Decoding is about half of the work, so one thread at it keeps up with a few others.
 _LEAST_THREADS_TO_DECODE_BY_COLUMN = 4
+# A smaller file is soon read, and dealing its rows keeps their order exactly.
+_LEAST_ROWS_PER_RANK = 10_000
 
 
 def is_parquet(magic: bytes) -> bool:
@@ -20,17 +22,19 @@ def is_parquet(magic: bytes) -> bool:
     return magic.startswith(b"PAR1") and magic[4:5] < b" " and magic[4:5] not in b"\t\r\n"
 
 
-def read_parquet(content: IO[bytes], source: str, reading: Reading) -> Iterator[Chunk]:
+def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
     # Arrow is slow to import, and text does without it.
     import pyarrow.parquet as pq
 
     from manyhot.data.formats.arrow import rows_per_block
 
-    # Parquet keeps its index at the end.
-    with seekable(content) as whole, _naming_damage(source):
-        # Without these two settings the reader holds the whole file, or a whole row group.
+    source = content.source.name
+    with naming_damage(source), random_access(content) as whole:
+        # Without these two settings the reader holds the whole file, or a whole row group. A
+        # remote file is worth that, since it is then fetched in a few requests side by side.
+        buffering = {} if content.source.is_remote else {"buffer_size": 1 << 16}
         file = pq.ParquetFile(
-            whole, pre_buffer=False, buffer_size=1 << 16, page_checksum_verification=True
+            whole, pre_buffer=content.source.is_remote, page_checksum_verification=True, **buffering
         )
         header, types = file.schema_arrow.names, file.schema_arrow.types
         places = reading.selection.locate(Layout("table", tuple(header)), source)
@@ -38,12 +42,33 @@ def read_parquet(content: IO[bytes], source: str, reading: Reading) -> Iterator[
         size = rows_per_block([types[place] for place in places.values()])
         # Some writers leave the footer's own count of rows at 0.
         counts = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-        rows, done = sum(counts), 0
+        ranks = reading.ranks
+        is_dealt = ranks > 1 and _can_deal(counts, ranks)
+        groups = range(reading.rank, len(counts), ranks) if is_dealt else range(len(counts))
+        before = [0, *itertools.accumulate(counts)]
         by_column = reading.threads >= _LEAST_THREADS_TO_DECODE_BY_COLUMN
-        for block in file.iter_batches(size, columns=[*{*stored.values()}], use_threads=by_column):
-            share = (done + len(block)) / rows
-            yield Chunk(partial(_split, block, stored, source, done + 1, share))
-            done += len(block)
+        for run in _runs(groups, counts, size):
+            done = before[run[0]]
+            for block in file.iter_batches(size, run, [*{*stored.values()}], by_column):
+                share = (done + len(block)) / before[-1]
+                yield Chunk(partial(_split, block, stored, source, done + 1, share), is_dealt)
+                done += len(block)
+
+
+def _can_deal(counts: list[int], ranks: int) -> bool:
+    loads = [sum(counts[rank::ranks]) for rank in range(ranks)]
+    return min(loads) >= _LEAST_ROWS_PER_RANK and is_fair(loads)
+
+
+def _runs(groups: range, counts: list[int], least_rows: int) -> Iterator[list[int]]:
+    """Row groups to read at once: one each, unless they are small and follow one another."""
+    run, rows = [], 0
+    for group in groups:
+        run.append(group)
+        rows += counts[group]
+        if rows >= least_rows or groups.step > 1 or group == groups[-1]:
+            yield run
+            run, rows = [], 0
 
 
 def _split(
@@ -51,16 +76,6 @@ def _split(
 ) -> list[Cells]:
     from manyhot.data.formats.arrow import arrow_cells
 
-    with _naming_damage(source):
+    with naming_damage(source):
         columns = {name: block[stored[name]] for name in stored}
         return [arrow_cells(columns, source, first_record=first_record, share_read=share)]
-
-
-@contextlib.contextmanager
-def _naming_damage(source: str) -> Iterator[None]:
-    import pyarrow as pa
-
-    try:
-        yield
-    except pa.ArrowException as error:
-        raise InputError(f"{source} is truncated or damaged: {error}") from None

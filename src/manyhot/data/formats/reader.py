@@ -1,16 +1,16 @@
 """The table of input formats, and the reading of several inputs as one run of rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO
+from typing import NamedTuple
 
 from manyhot.data.cells import BadRow, Cells
 from manyhot.data.formats import parquet
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.delimited import read_delimited
 from manyhot.data.formats.header import find_header, first_lines
-from manyhot.data.formats.source import Source
+from manyhot.data.formats.source import Content, Source
 from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW
 from manyhot.data.formats.text import Text, open_text
 from manyhot.errors import InputError
@@ -21,7 +21,7 @@ class BinaryFormat:
     """A format that its first bytes give away."""
 
     starts_with: Callable[[bytes], bool]
-    read: Callable[[IO[bytes], str, Reading], Iterator[Chunk]]
+    read: Callable[[Content, Reading], Iterator[Chunk]]
 
 
 @dataclass(frozen=True)
@@ -50,34 +50,46 @@ def check_format(name: str | None) -> None:
 
 def read_chunks(sources: Sequence[Source], reading: Reading) -> Iterator[Chunk]:
     """The chunks of all the sources. Their cells' `share_read` is of all of them together."""
-    reading.selection.chosen = reading.options.column_names
+    selection = reading.selection
+    selection.chosen = reading.options.column_names
     total = max(sum(source.size for source in sources), 1)
     done = 0
     for source in sources:
-        span = done / total, source.size / total
-        with source.open() as (magic, content):
-            for chunk in _read_one(magic, content, source.name, reading):
-                split = partial(_in_log, chunk, span, source.share_read, reading)
-                yield replace(chunk, split=split)
+        selection.enter_folders(source.folder_columns, source.offered_columns)
+        with source.open() as content:
+            for chunk in _read_one(content, reading):
+                place = _Place(done / total, source.size / total, source.share_read)
+                finish = partial(_in_log, chunk, place, selection.constants, reading.options.dates)
+                yield replace(chunk, split=finish)
         done += source.size
 
 
+class _Place(NamedTuple):
+    """Shares of the log: before a chunk's source, and in it. `within` is of the source's bytes."""
+
+    before: float
+    source: float
+    within: float
+
+
 def _in_log(
-    chunk: Chunk, span: tuple[float, float], bytes_share: float, reading: Reading
+    chunk: Chunk, place: _Place, constants: Mapping[str, str], date_order: str | None
 ) -> Iterator[Cells | BadRow]:
-    """`span` is the share of the log before the chunk's source, and the source's own."""
+    """The chunk's cells, with what its reader does not know."""
     for piece in chunk.split():
         if isinstance(piece, Cells):
-            share = span[0] + span[1] * (piece.share_read or bytes_share)
-            piece = replace(piece, share_read=share, date_order=reading.options.dates)
+            share = place.before + place.source * (piece.share_read or place.within)
+            piece = replace(piece, share_read=share, date_order=date_order)
+            if constants:
+                piece = piece.with_constants(constants)
         yield piece
 
 
-def _read_one(magic: bytes, content: IO[bytes], source: str, reading: Reading) -> Iterator[Chunk]:
+def _read_one(content: Content, reading: Reading) -> Iterator[Chunk]:
     for binary in BINARY_FORMATS:
-        if binary.starts_with(magic):
-            return binary.read(content, source, reading)
-    text = open_text(content, source, reading.options.encoding)
+        if binary.starts_with(content.magic):
+            return binary.read(content, reading)
+    text = open_text(content, reading)
     name = reading.options.format or _text_format(text.head, reading)
     return TEXT_FORMATS[name].read(text, reading)
 

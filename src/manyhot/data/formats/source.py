@@ -3,91 +3,110 @@
 import bz2
 import contextlib
 import copy
-import gzip
 import io
 import lzma
 import os
-import re
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+
+from isal import igzip, isal_zlib
 
 from manyhot.data.formats.streams import Joined, Playback, Recording
 from manyhot.errors import InputError
 
 STANDARD_INPUT = "-"
 _MAGIC_LENGTH = 10
+_DAMAGE = (
+    OSError,
+    EOFError,
+    zlib.error,
+    isal_zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+)
+
+
+@dataclass(frozen=True)
+class Content:
+    """An open source, unpacked.
+
+    Attributes:
+        magic: its first bytes, which `stream` gives too.
+        is_plain: whether it is a file that needed no unpacking, so that `stream` can seek.
+    """
+
+    source: "Source"
+    magic: bytes
+    stream: IO[bytes]
+    is_plain: bool
 
 
 class Source:
-    """One input, named by its path or by `-`."""
+    """One input.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
-        self.name = "standard input" if self.path == STANDARD_INPUT else self.path
-        try:
-            status = os.fstat(0) if self.path == STANDARD_INPUT else os.stat(self.path)  # noqa: PTH116
-        except OSError as error:
-            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
-        # A stream can be read only once, and its size is unknown.
-        self.is_stream = self.path == STANDARD_INPUT or not stat.S_ISREG(status.st_mode)
-        self.size = 0 if self.is_stream else status.st_size
-        self._status = status
+    Attributes:
+        modified: when it was last changed, in nanoseconds.
+        is_stream: whether it can be read only once. Its size is then unknown.
+        folder_columns: the values that the names of its folders give to all its rows.
+        offered_columns: those of them that a new model learns from.
+    """
+
+    is_remote = False
+
+    def __init__(self, name: str, size: int, modified: int, *, is_stream: bool = False) -> None:
+        self.name = name
+        self.size = size
+        self.modified = modified
+        self.is_stream = is_stream
+        self.folder_columns: Mapping[str, str] = {}
+        self.offered_columns: Sequence[str] = ()
         self._file: IO[bytes] | None = None
-        self._recording: Recording | None = None
-        self._keeps_recording = False
+
+    def open_bytes(self) -> IO[bytes]:
+        """Its bytes as they are stored."""
+        raise NotImplementedError
+
+    def open_for_arrow(self) -> Any:
+        """The same, as a file that Arrow reads with no help from Python."""
+        raise NotImplementedError
 
     def is_file(self, path: Path) -> bool:
-        return os.path.samestat(self._status, path.stat())
+        return False
 
     def repeatable(self) -> "Source":
         """A reader of the same bytes that leaves them there for others."""
-        if self.is_stream and self._recording is None:
-            self._recording = Recording(self._open_file())
-        other = copy.copy(self)
-        other._keeps_recording = True
-        return other
+        return copy.copy(self)
 
     @property
     def share_read(self) -> float:
         return self._file.tell() / self.size if self._file and self.size else 0.0
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[tuple[bytes, IO[bytes]]]:
-        """The first bytes of the content, and all of it. A fault in reading names the file."""
+    def open(self) -> Iterator[Content]:
+        """A fault in reading the content names the file."""
         try:
             with contextlib.ExitStack() as stack:
-                self._file = stack.enter_context(self._open_raw())
-                magic, content = _peek(self._file, rewind=not self.is_stream)
-                if (unpacked := self._unpack(magic, content)) is not None:
-                    magic, content = _peek(stack.enter_context(unpacked), rewind=False)
-                yield magic, content
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+                self._file = stack.enter_context(self.open_bytes())
+                magic, stream = _peek(self._file, rewind=not self.is_stream)
+                if (unpacked := self._unpack(magic, stream)) is not None:
+                    magic, stream = _peek(stack.enter_context(unpacked), rewind=False)
+                yield Content(self, magic, stream, unpacked is None and not self.is_stream)
+        except _DAMAGE as error:
             if reason := getattr(error, "strerror", None):
                 raise InputError(f"cannot read {self.name}: {reason}") from None
-            raise InputError(f"{self.name} is truncated or damaged: {error}") from None
+            damage = "could not be read, or is" if self.is_remote else "is truncated or"
+            raise InputError(f"{self.name} {damage} damaged: {error}") from None
         finally:
             self._file = None
 
-    def _open_raw(self) -> IO[bytes]:
-        if self._recording is None:
-            return io.BufferedReader(self._open_file())
-        return io.BufferedReader(Playback(self._recording, keep=self._keeps_recording))
-
-    def _open_file(self) -> io.FileIO:
-        if self.path == STANDARD_INPUT:
-            return io.FileIO(0, closefd=False)
-        try:
-            return io.FileIO(self.path)
-        except OSError as error:
-            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
-
     def _unpack(self, magic: bytes, content: IO[bytes]) -> Any:
         if magic.startswith(b"\x1f\x8b"):
-            return gzip.open(content)
+            return igzip.open(content)
         if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
             return bz2.open(content)
         if magic.startswith(b"\xfd7zXZ\x00"):
@@ -117,27 +136,50 @@ class Source:
             raise InputError(f"cannot read {self.name}: {error}") from None
 
 
-def find_sources(path: str | os.PathLike[str]) -> list[Source]:
-    """A folder stands for the files in and below it, with part-2 before part-10.
+class LocalFile(Source):
+    """A file, a pipe or a device, named by its path or by `-`."""
 
-    Hadoop's rule leaves out markers and checksums: names that start with a dot or an underscore.
-    """
-    if os.fspath(path) == STANDARD_INPUT or not os.path.isdir(path):  # noqa: PTH112
-        return [Source(path)]
-    if not (parts := [source for source in map(Source, _parts(Path(path))) if source.size]):
-        raise InputError(f"the folder {path} holds no files with rows")
-    return parts
+    def __init__(self, path: str) -> None:
+        name = "standard input" if path == STANDARD_INPUT else path
+        try:
+            status = os.fstat(0) if path == STANDARD_INPUT else os.stat(path)  # noqa: PTH116
+        except OSError as error:
+            raise InputError(f"cannot read {name}: {error.strerror}") from None
+        is_stream = path == STANDARD_INPUT or not stat.S_ISREG(status.st_mode)
+        size = 0 if is_stream else status.st_size
+        super().__init__(name, size, status.st_mtime_ns, is_stream=is_stream)
+        self._path = path
+        self._status = status
+        self._recording: Recording | None = None
+        self._keeps_recording = False
 
+    def open_bytes(self) -> IO[bytes]:
+        if self._recording is None:
+            return io.BufferedReader(self._open_file())
+        return io.BufferedReader(Playback(self._recording, keep=self._keeps_recording))
 
-def _parts(folder: Path) -> Iterator[Path]:
-    def natural(path: Path) -> list[str]:
-        return [piece.zfill(20) for piece in re.split(r"(\d+)", path.name)]
+    def open_for_arrow(self) -> Any:
+        import pyarrow
 
-    paths = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
-    if any(path.suffix == ".safetensors" for path in paths):
-        return  # A model saved among its own logs.
-    for path in sorted(paths, key=natural):
-        yield from _parts(path) if path.is_dir() else [path]
+        return pyarrow.OSFile(os.fsencode(self._path))
+
+    def is_file(self, path: Path) -> bool:
+        return os.path.samestat(self._status, path.stat())
+
+    def repeatable(self) -> Source:
+        if self.is_stream and self._recording is None:
+            self._recording = Recording(self._open_file())
+        other = copy.copy(self)
+        other._keeps_recording = True
+        return other
+
+    def _open_file(self) -> io.FileIO:
+        if self._path == STANDARD_INPUT:
+            return io.FileIO(0, closefd=False)
+        try:
+            return io.FileIO(self._path)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}") from None
 
 
 def _peek(content: IO[bytes], *, rewind: bool) -> tuple[bytes, Any]:

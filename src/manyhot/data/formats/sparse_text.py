@@ -66,7 +66,7 @@ class SparseFormat:
     def read(self, file: Text, reading: Reading) -> Iterator[Chunk]:
         splitter = _Splitter(file, reading.selection, self)
         for records in file.records(room=_ROOM):
-            yield Chunk(partial(splitter.split, records))
+            yield Chunk(partial(splitter.split, records), file.is_dealt)
 
 
 VW = SparseFormat(

@@ -1,26 +1,12 @@
 """Streams of bytes: join them, and read one from its start more than once."""
 
-import contextlib
 import io
 import os
-import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
-
-
-@contextlib.contextmanager
-def seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
-    """The stream, or a copy of it in a nameless file."""
-    if stream.seekable():
-        yield stream
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(stream, copy)
-        copy.seek(0)
-        yield copy
+from collections.abc import Iterable
+from typing import Any
 
 
 def read_fully(stream: Any, buffer: memoryview) -> int:
@@ -47,6 +33,19 @@ class Joined(io.RawIOBase):
             return size
         self._block = io.BytesIO(next(self._blocks, b""))
         return self._block.readinto(buffer) or int(self._rest.readinto(buffer))
+
+
+class Limited(io.RawIOBase):
+    """The next `length` bytes of a stream."""
+
+    def __init__(self, stream: Any, length: int) -> None:
+        self._stream = stream
+        self._left = length
+
+    def readinto(self, buffer: Any) -> int:
+        size = int(self._stream.readinto(buffer[: self._left]))
+        self._left -= size
+        return size
 
 
 class Recording:

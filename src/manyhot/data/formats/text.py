@@ -12,13 +12,18 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, excerpt
-from manyhot.data.formats.streams import Joined, read_fully
+from manyhot.data.formats.byte_ranges import next_record
+from manyhot.data.formats.chunks import Reading
+from manyhot.data.formats.source import Content
+from manyhot.data.formats.streams import Joined, Limited, read_fully
 from manyhot.data.kernels.records import NO_QUOTING, scan_records
 from manyhot.data.kernels.words import PADDING
 from manyhot.errors import InputError
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 16 << 20
+# With fewer, one rank could get far more of a file than another.
+_LEAST_BLOCKS_PER_RANK = 2
 _QUOTED_BYTES = 1000
 _LF = ord("\n")
 
@@ -53,11 +58,22 @@ class Records:
 
 @dataclass(frozen=True)
 class Text:
-    """An open text file, as UTF-8. Its `head` holds a whole line, or all there is."""
+    """An open text file, as UTF-8. Its `head` holds a whole line, or all there is.
+
+    Attributes:
+        blocks: if it is dealt to ranks, the places of this rank's blocks in the file.
+        mark: the length of a byte-order mark, which the head lacks.
+    """
 
     head: bytes
     rest: IO[bytes]
     source: str
+    blocks: range | None = None
+    mark: int = 0
+
+    @property
+    def is_dealt(self) -> bool:
+        return self.blocks is not None
 
     def records(
         self, *, start: int = 0, first: int = 1, quoted_after: int = NO_QUOTING, room: int = 2
@@ -65,12 +81,35 @@ class Text:
         """The records from byte `start` on, in buffers of `room` times their size.
 
         A quote at a line's start, or after the byte `quoted_after`, may enclose line ends.
+        Where it is dealt, records are numbered as if the other ranks' were not there.
         """
-        content = Joined([self.head[start:]], self.rest)
+        if self.blocks is None:
+            content = Joined([self.head[start:]], self.rest)
+            yield from self._cut(content, BLOCK_BYTES, first, quoted_after, room)
+            return
+        for offset in self.blocks:
+            begin = self._next_record(offset, start, quoted_after)
+            end = self._next_record(offset + BLOCK_BYTES, start, quoted_after)
+            self.rest.seek(begin)
+            length = max(end - begin, 0)
+            for records in self._cut(
+                Limited(self.rest, length), length + 1, first, quoted_after, room
+            ):
+                first += records.count
+                yield records
+
+    def _next_record(self, offset: int, start: int, quoted_after: int) -> int:
+        if offset <= self.mark + start:
+            return self.mark + start
+        return next_record(self.rest, offset, quoted_after, MAX_RECORD_BYTES)
+
+    def _cut(
+        self, content: io.RawIOBase, block: int, first: int, quoted_after: int, room: int
+    ) -> Iterator[Records]:
         pending = b""
         while True:
             # The scan starts over with each block, so a long record doubles it.
-            wanted = min(max(BLOCK_BYTES, 2 * len(pending)), MAX_RECORD_BYTES + BLOCK_BYTES)
+            wanted = min(max(block, 2 * len(pending)), MAX_RECORD_BYTES + block)
             text = recycled((room * (wanted + PADDING),), np.uint8)
             text[: len(pending)] = np.frombuffer(pending, np.uint8)
             size = len(pending) + read_fully(content, text[len(pending) : wanted].data)
@@ -94,11 +133,15 @@ class Text:
                 return
 
 
-def open_text(content: IO[bytes], source: str, encoding: str) -> Text:
-    rest: Any = content
-    if codecs.lookup(encoding).name != "utf-8":
-        rest = io.BufferedReader(Joined(_recoded(content, source, encoding)))
-    head = rest.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+def open_text(content: Content, reading: Reading) -> Text:
+    source, encoding = content.source.name, reading.options.encoding
+    is_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    rest: Any = content.stream
+    if not is_utf8:
+        rest = io.BufferedReader(Joined(_recoded(rest, source, encoding)))
+    head = rest.read(BLOCK_BYTES)
+    mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    head = head[mark:]
     while b"\n" not in head and b"\r" not in head and (more := rest.read(BLOCK_BYTES)):
         head += more
         if len(head) > MAX_RECORD_BYTES:
@@ -110,6 +153,10 @@ def open_text(content: IO[bytes], source: str, encoding: str) -> Text:
             # The head ends within a character.
             head += (more := rest.read(1))
             decoder.decode(more, final=not more)
+    size, stride = content.source.size, reading.ranks * BLOCK_BYTES
+    is_large = size >= _LEAST_BLOCKS_PER_RANK * stride
+    if reading.ranks > 1 and is_large and is_utf8 and content.is_plain:
+        return Text(head, rest, source, range(reading.rank * BLOCK_BYTES, size, stride), mark)
     return Text(head, rest, source)
 
 

@@ -136,4 +136,5 @@ def _read(
 
     cache = RowCache(seed)
     job.ranks.run_on_all("reading", lambda: cache.fill(announced()), InputError)
+    rows.log.add_up_bad_rows(job.ranks)
     return cache, rows.counts(job.ranks)

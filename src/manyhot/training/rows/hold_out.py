@@ -21,6 +21,8 @@ SHARE = 0.2
 MAX_ROWS = 50_000
 # Each use of the seed has a number, so that its random numbers are its own.
 _HOLDING_OUT = 2
+# As a share of the log, it orders the rows of a block and never two blocks.
+_ONE_RECORD = 2.0**-50
 
 
 class HoldOut:
@@ -49,10 +51,11 @@ class HoldOut:
         """The priorities of the rows `kept`, which are the next to be trained on."""
         if self._kind == "random":
             priorities = self._random.random(len(kept))
+        elif self._column is None and self._ranks.size > 1:
+            # No rank knows how many rows the others have had, but each knows its place in the log.
+            priorities = cells.share_read + cells.records[kept] * _ONE_RECORD
         elif self._column is None:
-            # Ranks that keep the order take the rows in turn.
-            own = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
-            priorities = own * self._ranks.size + self._ranks.rank
+            priorities = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
         else:
             priorities = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
         self._rows += len(kept)

@@ -4,7 +4,7 @@ In that order a rank has the features of its own rows only, but the labels and w
 every rank counts, judges and stops alike, with no further talk.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,39 +12,72 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import ELSEWHERE, Batch
 from manyhot.data.cells import BadRow, Cells
-from manyhot.data.formats.chunks import Chunk
-from manyhot.data.log import Log
+from manyhot.data.features.labels import LabelReader
+from manyhot.data.features.schema import Schema
+from manyhot.data.formats.chunks import Chunk, Reading, is_fair
+from manyhot.data.formats.reader import read_chunks
+from manyhot.data.log import Log, Result
 from manyhot.data.rows import RowStream
 from manyhot.data.selection import Selection
+from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 
 _ROWS_PER_RANK = 4096
-_MOST_OVER_FAIR = 1.5
 _NO_ROWS = Batch(np.zeros(1, "i8"), *(np.empty(0, kind) for kind in ("i4", "i8", "f4", "f8", "f8")))
 
 
 class RankShare(Log):
-    """One rank's rows: whole files where those divide evenly enough, or else every n-th row."""
+    """One rank's rows.
+
+    Whole files are dealt where their order is free and they divide evenly enough. Otherwise the
+    ranks take turns: at the blocks of a large file, which each reads alone, or else at rows.
+    """
 
     def __init__(self, log: Log, ranks: Ranks, *, keep_order: bool) -> None:
         vars(self).update(vars(log))
+        self._whole = log
         self._rank, self._stride = ranks.rank, ranks.size
+        self._has_dealt_chunks = False
         loads, own = [0] * ranks.size, []
         for place in sorted(range(len(log.sources)), key=lambda i: -log.sources[i].size):
             rank = loads.index(min(loads))
             loads[rank] += log.sources[place].size
             own += [place] * (rank == ranks.rank)
-        if not keep_order and max(loads) * ranks.size <= _MOST_OVER_FAIR * sum(loads):
+        if not keep_order and is_fair(loads):
             self.sources = [log.sources[place] for place in sorted(own)]
             self._rank, self._stride = 0, 1
 
+    def map(
+        self,
+        schema: Schema,
+        labels: LabelReader | None,
+        keep: Sequence[str],
+        work: Callable[[Cells, Batch], Result],
+    ) -> Iterator[Result]:
+        try:
+            yield from super().map(schema, labels, keep, work)
+        except InputError:
+            if self._has_dealt_chunks:
+                # Only a reading from the start knows the number of the faulty record.
+                for _ in self._whole.read(schema, labels, keep):
+                    pass
+            raise
+
     def chunks(self, selection: Selection) -> Iterator[Chunk]:
+        reading = Reading(selection, self.options, self.threads, self._rank, self._stride)
+        if self.options.max_bad_rows:
+            # Skipped records are shown with their numbers.
+            reading = replace(reading, rank=0, ranks=1)
         passed = 0
-        for chunk in super().chunks(selection):
+        for chunk in read_chunks(self.sources, reading):
+            self._has_dealt_chunks |= chunk.is_dealt
+            if chunk.is_dealt or self._stride == 1:
+                yield chunk
+                continue
             pieces: list[Cells | BadRow] = []
             for cells in chunk.split():
                 if isinstance(cells, BadRow):
-                    pieces.append(cells)
+                    pieces += [cells] if self._rank == 0 else []
                     continue
                 own = slice((self._rank - passed) % self._stride, None, self._stride)
                 passed += len(cells)
