@@ -1,7 +1,7 @@
 """Classifier and Regressor, with scikit-learn's conventions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import read_manifest
+from manyhot.data.batch import Batch
 from manyhot.data.features.labels import distinct_labels
 from manyhot.data.features.schema import Classes
 from manyhot.data.frames import Frame
@@ -23,7 +24,8 @@ from manyhot.models.model import Model
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 from manyhot.options import in_keywords
-from manyhot.serving.predictor import Predictor
+from manyhot.serving.predictor import Predictor, best_first
+from manyhot.serving.requests import Row
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
@@ -61,6 +63,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         estimator._loaded_from = path.absolute(), identity
         estimator.n_features_in_ = len(model.schema.columns)
         return estimator
+
+    def top_k(self, X: Any, k: int, *, context: Row | None = None) -> tuple[Array, Array]:
+        """The `k` highest predictions, best first, and the places of their rows in `X`."""
+        outputs = self._outputs(X, context)
+        indices = best_first(outputs, k)
+        return self._predictor.model.loss.link(outputs[indices]), indices
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")
@@ -145,14 +153,24 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         if not self.__sklearn_is_fitted__():
             raise NotFittedError(f"this {type(self).__name__} has no model yet; call fit or load")
 
-    def _outputs(self, X: Any) -> Array:
+    def _outputs(self, X: Any, context: Row | None = None) -> Array:
         if not hasattr(self, "_predictor"):
             self._check_fitted()
         predictor = self._predictor
-        if type(X) is list and (not X or type(X[0]) is dict or isinstance(X[0], Mapping)):
+        if context is not None:
+            return predictor.candidate_outputs(predictor.division(context, X), context, X)
+        if _is_request(X):
             return predictor.request_outputs(X)
-        pairs = Frame(X, self.threads).read(predictor.schema)
-        return predictor.outputs(batch for _, batch in pairs)
+        return predictor.outputs(self._batches(X))
+
+    def _batches(self, X: Any) -> Iterable[Batch]:
+        if _is_request(X):
+            return self._predictor.requests.batches(X)
+        return (batch for _, batch in Frame(X, self.threads).read(self._predictor.schema))
+
+
+def _is_request(X: Any) -> bool:
+    return type(X) is list and (not X or type(X[0]) is dict or isinstance(X[0], Mapping))
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -167,19 +185,19 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """Learn from these rows once, in order. The first call fixes how columns are read."""
         return self._fit(X, y, sample_weight, partial=True, given_classes=classes)
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Any, *, context: Row | None = None) -> Array:
         """The log odds of the positive class."""
-        return self._outputs(X)
+        return self._outputs(X, context)
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: Any, *, context: Row | None = None) -> Array:
         """A row of two probabilities for each row of `X`, which may be a list of dicts."""
-        logits = self._outputs(X)
+        logits = self._outputs(X, context)
         chances = np.empty((len(logits), 2))
         write_both_probabilities(logits, chances)
         return chances
 
-    def predict(self, X: Any) -> Array:
-        chosen = (self._outputs(X) > 0).astype(int)
+    def predict(self, X: Any, *, context: Row | None = None) -> Array:
+        chosen = (self._outputs(X, context) > 0).astype(int)
         labels: Array = self.classes_[chosen]
         return labels
 
@@ -215,6 +233,6 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         """Learn from these rows once, in order. The first call fixes how columns are read."""
         return self._fit(X, y, sample_weight, partial=True)
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: Any, *, context: Row | None = None) -> Array:
         """`X` may be a list of dicts."""
-        return self._outputs(X)
+        return self._outputs(X, context)

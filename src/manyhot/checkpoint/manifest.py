@@ -15,6 +15,16 @@ FORMAT_VERSION = 2
 OUR_FILE = re.compile(r"manyhot-[0-9a-f]{16}-(\d+-\d+\.safetensors|manifest)")
 
 
+def is_part_of_model(name: str) -> bool:
+    return name == MANIFEST or bool(OUR_FILE.fullmatch(name))
+
+
+def digest_of(manifest: dict[str, Any]) -> str:
+    """A short name for a checkpoint's content. Saving the same again gives the same."""
+    parts = {name: [x["checksum"] for x in group] for name, group in manifest["groups"].items()}
+    return _checksum({"state": manifest["state"], "parts": parts})
+
+
 def encode_manifest(content: dict[str, Any]) -> bytes:
     manifest = {"format": "manyhot", "format_version": FORMAT_VERSION, **content}
     return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1).encode()

@@ -17,7 +17,13 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, encode_manifest, read_manifest
+from manyhot.checkpoint.manifest import (
+    MANIFEST,
+    OUR_FILE,
+    digest_of,
+    encode_manifest,
+    read_manifest,
+)
 from manyhot.checkpoint.part import Part, read_part, write_durably, write_part
 from manyhot.errors import CheckpointError
 from manyhot.ranks import SINGLE_PROCESS, Ranks
@@ -58,6 +64,7 @@ class Checkpoint:
         self.directory = directory
         self.name = str(directory)
         self.version: int = manifest["format_version"]
+        self.digest = digest_of(manifest)
         self.state: dict[str, Any] = manifest["state"]
         self._groups: Entries = manifest["groups"]
 

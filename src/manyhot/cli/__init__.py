@@ -15,8 +15,10 @@ from manyhot.cli.evaluate import evaluate
 from manyhot.cli.export import export
 from manyhot.cli.inspect import inspect
 from manyhot.cli.predict import predict
+from manyhot.cli.serve import serve
 from manyhot.cli.train import train
 from manyhot.errors import CheckpointError, InputError
+from manyhot.extras import MissingExtraError
 from manyhot.wording import printable
 
 app = typer.Typer(
@@ -29,6 +31,7 @@ app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(inspect)
 app.command()(export)
+app.command()(serve)
 app.command()(demo)
 for _registered in app.registered_commands:
     _registered.cls = Command
@@ -66,7 +69,7 @@ def run(arguments: Sequence[str]) -> int:
         return 130
     except typer.TyperException as error:
         return _fail(error.format_message(), 2)
-    except (InputError, CheckpointError, OSError) as error:
+    except (InputError, CheckpointError, MissingExtraError, OSError) as error:
         return _fail(str(error), 1)
     except MemoryError:
         return _fail("out of memory; bound the model with --max-rows or --entry", 1)

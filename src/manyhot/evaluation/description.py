@@ -34,6 +34,7 @@ def describe(directory: Path) -> dict[str, Any]:
     lanes = zip(*held["lanes"], held["blend"][:-1], strict=True) if held else ()
     return {
         "model": state.kind,
+        "version": saved.digest,
         "format_version": saved.version,
         "export": state.export,
         "loss": schema.loss,

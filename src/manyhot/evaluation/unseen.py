@@ -26,13 +26,16 @@ class UnseenShares:
 
         `rows` are those of `ScoringModel.outputs_and_rows`.
         """
-        counts = np.zeros_like(self._counts)
+        counts = np.zeros(self._counts.shape)
         if rows is not None:
             _count(batch.offsets, batch.fields, rows, batch.weights, self._holds_many, counts)
         return counts
 
     def add(self, counts: Array) -> None:
         self._counts += counts
+
+    def counts(self) -> dict[str, list[float]]:
+        return dict(zip(self._names, self._counts.tolist(), strict=True))
 
     def summary(self) -> dict[str, float | None]:
         with np.errstate(invalid="ignore"):

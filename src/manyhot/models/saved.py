@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -108,11 +108,16 @@ class PackedModel:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """An open model or export. It reads as the present format, whatever its `version`."""
+    """An open model or export. It reads as the present format, whatever its `version`.
+
+    Attributes:
+        digest: of a folder's content. Users know it as the model's version.
+    """
 
     state: ModelState
     source: PartSource
     version: int = FORMAT_VERSION
+    digest: str | None = None
 
     @staticmethod
     def migrated(state: Mapping[str, Any], source: PartSource, version: int) -> "SavedModel":
@@ -173,7 +178,8 @@ def open_model(directory: Path, ranks: Ranks = SINGLE_PROCESS) -> Iterator[Saved
     with read_checkpoint(directory, ranks) as checkpoint:
         if not is_model(checkpoint.state):
             raise CheckpointError(f"{directory} holds a checkpoint, but not one from manyhot train")
-        yield SavedModel.migrated(checkpoint.state, checkpoint, checkpoint.version)
+        saved = SavedModel.migrated(checkpoint.state, checkpoint, checkpoint.version)
+        yield replace(saved, digest=checkpoint.digest)
 
 
 def is_model(state: Mapping[str, Any]) -> bool:

@@ -28,6 +28,7 @@ class ScoringModel:
     dense: Mapping[str, Array]
     tables: Mapping[str, ServingTable]
     scorer: Scorer
+    digest: str | None = None
 
     @staticmethod
     def load(directory: Path) -> "ScoringModel":
@@ -41,7 +42,12 @@ class ScoringModel:
         kind = saved_kind(saved.state.kind)
         dense = saved.dense()
         tables = saved.serving_tables(dtype, drop_zeros=drop_zeros)
-        return ScoringModel(saved.state, dense, tables, kind.scorer(saved.state, dense, tables))
+        scorer = kind.scorer(saved.state, dense, tables)
+        return ScoringModel(saved.state, dense, tables, scorer, saved.digest)
+
+    @property
+    def kind(self) -> str:
+        return self.state.kind
 
     @property
     def schema(self) -> Schema:

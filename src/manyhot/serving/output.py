@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE
+from manyhot.checkpoint.manifest import is_part_of_model
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 
@@ -26,9 +26,7 @@ def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
     target = path.resolve()
     if target.exists() and any(source.is_file(target) for source in log.sources):
         raise InputError(f"{path} is also an input; name another file")
-    if target.parent == model.resolve() and (
-        target.name == MANIFEST or OUR_FILE.fullmatch(target.name)
-    ):
+    if target.parent == model.resolve() and is_part_of_model(target.name):
         raise InputError(f"{path} is part of the model; name another file")
     draft = target.with_name(f".manyhot-{secrets.token_hex(8)}")
     with _deleted_at_the_end(draft):

@@ -1,17 +1,27 @@
 """Score batches and requests with a model."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.errors import InputError
+from manyhot.models.kinds import saved_kind
 from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
+from manyhot.serving.context import Division, empty_rows, with_context
 from manyhot.serving.requests import RequestReader, Row
+
+Score = Callable[[Batch], Array]
+
+# Each holds the working space of two readers, and a service sends few shapes of request.
+_DIVISIONS_KEPT = 16
+_MOST_KEYS_KEPT = 4096
 
 
 class Predictor:
@@ -20,16 +30,30 @@ class Predictor:
     def __init__(self, model: Model | ScoringModel) -> None:
         self.model = model
         self.schema = model.schema
-        self._scorer = model.scorer
+        self.is_additive = saved_kind(model.kind).is_additive
+        self.scorer = model.scorer
+        self._kept_division = functools.lru_cache(_DIVISIONS_KEPT)(
+            functools.partial(Division, self.schema)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self.model,)
 
+    @functools.cached_property
+    def base(self) -> Array:
+        """The output of a row without features."""
+        base: Array = self.scorer.outputs(empty_rows(1))[0]
+        return base
+
+    @functools.cached_property
+    def requests(self) -> RequestReader:
+        return RequestReader(self.schema)
+
     def outputs(self, batches: Iterable[Batch]) -> Array:
-        return np.concatenate([np.empty(0), *map(self._scorer.outputs, batches)])
+        return self.joined(map(self.scorer.outputs, batches))
 
     def request_outputs(self, rows: Sequence[Row]) -> Array:
-        reader, scorer = self._requests, self._scorer
+        reader, scorer = self.requests, self.scorer
         if not reader.read_quickly(rows):
             return self.outputs(reader.read(rows))
         work = reader.workspace
@@ -38,6 +62,37 @@ class Predictor:
             return scorer.score(len(rows), work.offsets, work.features, work.spare_rows)
         return scorer.outputs(work.batch(len(rows)))
 
-    @functools.cached_property
-    def _requests(self) -> RequestReader:
-        return RequestReader(self.schema)
+    def division(self, context: Row, rows: Sequence[Row]) -> Division:
+        kinds = {type(context), *map(type, rows)}
+        if not all(issubclass(kind, Mapping) for kind in kinds):
+            raise InputError("a context is a dict, and goes with rows that are a list of dicts")
+        keys = frozenset(context), frozenset().union(*rows)
+        if sum(map(len, keys)) > _MOST_KEYS_KEPT:
+            return Division(self.schema, *keys)
+        return self._kept_division(*keys)
+
+    def candidate_outputs(
+        self, division: Division, context: Row, rows: Sequence[Row], score: Score | None = None
+    ) -> Array:
+        """The outputs of rows that share a context. `score` may stand in for the scorer."""
+        score = score or self.scorer.outputs
+        shared, batches = division.read(context, rows)
+        if not self.is_additive:
+            return self.joined(x for own in batches for x in with_context(shared, own, score))
+        # The weight says how many rows this one stands for.
+        shared_output = score(replace(shared, weights=shared.weights * len(rows)))[0]
+        outputs: Array = self.joined(map(score, batches)) + (shared_output - self.base)
+        return outputs
+
+    def joined(self, pieces: Iterable[Array]) -> Array:
+        held = list(pieces)
+        if len(held) == 1:
+            return held[0]
+        return np.concatenate(held) if held else self.scorer.outputs(empty_rows(0))
+
+
+def best_first(outputs: Array, count: int) -> Array:
+    """The places of the `count` largest outputs. Of equal ones, the earlier comes first."""
+    if count < 1:
+        raise InputError(f"top_k must be at least 1, not {count}")
+    return np.argsort(-outputs, kind="stable")[:count]

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,10 @@ class RequestReader:
         self._schema = schema
         self._quick_rows = _QUICK_CELLS // len(schema.columns)
         self.workspace = Workspace(schema, self._quick_rows)
+
+    def batches(self, rows: Sequence[Row]) -> Iterable[Batch]:
+        """They hold only until this thread's next request."""
+        return [self.workspace.batch(len(rows))] if self.read_quickly(rows) else self.read(rows)
 
     def read_quickly(self, rows: Sequence[Row]) -> bool:
         """Fill the workspace. Returns False where that takes `read`, which also words errors."""

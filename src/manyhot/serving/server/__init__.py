@@ -1,0 +1,1 @@
+"""`manyhot serve`: a model behind HTTP."""

@@ -1,0 +1,58 @@
+"""The OpenAPI description of a server."""
+
+from typing import Any
+
+import msgspec
+
+from manyhot.models.scoring import ScoringModel
+from manyhot.serving.server.protocol import MAX_ROWS, Answer, Question
+from manyhot.wording import role_text
+
+_PAGES = {
+    "/health": "Answers once the model is ready",
+    "/model": "The model that is being served",
+    "/metrics": "Counts, latencies and unseen IDs, for Prometheus",
+}
+_REFUSALS = {
+    "400": "The body is not JSON",
+    "408": "The body came too slowly",
+    "413": "The request passes a limit on its size",
+    "422": "A key is missing, or a value cannot be used",
+    "429": "Too many large requests are waiting",
+}
+
+
+def openapi(model: ScoringModel) -> dict[str, Any]:
+    described = model.schema.describe()[: len(model.schema.columns)]
+    columns = {column["name"]: {"description": role_text(column)} for column in described}
+    row = {"$ref": "#/components/schemas/Row"}
+    question = {
+        "description": Question.__doc__,
+        "type": "object",
+        "required": ["rows"],
+        "additionalProperties": False,
+        "properties": {
+            "rows": {"type": "array", "items": row, "maxItems": MAX_ROWS},
+            "context": row,
+            "top_k": {"type": "integer", "minimum": 1},
+        },
+    }
+    answer = msgspec.json.schema(Answer)["$defs"]["Answer"]
+    error = {"type": "object", "properties": {"error": {"type": "string"}}}
+    responses = {"200": {"description": "The predictions", "content": _json(answer)}}
+    for status, meaning in _REFUSALS.items():
+        responses[status] = {"description": meaning, "content": _json(error)}
+    body = {"required": True, "content": _json(question)}
+    paths: dict[str, Any] = {"/predict": {"post": {"requestBody": body, "responses": responses}}}
+    for path, meaning in _PAGES.items():
+        paths[path] = {"get": {"responses": {"200": {"description": meaning}}}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "manyhot", "version": model.digest},
+        "paths": paths,
+        "components": {"schemas": {"Row": {"type": "object", "properties": columns}}},
+    }
+
+
+def _json(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"application/json": {"schema": schema}}

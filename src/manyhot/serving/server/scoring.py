@@ -1,0 +1,98 @@
+"""Answer a request with one model."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.evaluation.unseen import UnseenShares
+from manyhot.models.scoring import ScoringModel
+from manyhot.serving.predictor import Predictor, best_first
+from manyhot.serving.server.protocol import (
+    MAX_COPIED_BYTES,
+    MAX_FEATURES,
+    Answer,
+    Question,
+    Refusal,
+)
+
+_NONE = np.zeros(1)  # No count yet.
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much work a request may cause."""
+
+    features: int = MAX_FEATURES
+    copied_bytes: int = MAX_COPIED_BYTES
+
+
+class ServedModel:
+    """A loaded model whose kernels are warm.
+
+    Attributes:
+        unseen: of the requests that it has answered.
+    """
+
+    def __init__(self, model: ScoringModel) -> None:
+        self.model = model
+        self._predictor = Predictor(model)
+        self.unseen = UnseenShares(model.schema)
+        self._warm_up()
+
+    def answer(self, question: Question, allowance: Allowance) -> tuple[bytes, Array]:
+        """The body, and the counts for `unseen`. Any thread may call it."""
+        predictor, rows, context = self._predictor, question.rows, question.context
+        score = _Tally(self, allowance.features)
+        if not context:
+            outputs = predictor.joined(map(score, predictor.requests.batches(rows)))
+        else:
+            division = predictor.division(context, rows)
+            copied = msgspec.json.encode({key: context[key] for key in division.copied_keys})
+            if len(copied) * len(rows) > allowance.copied_bytes:
+                raise Refusal(
+                    413,
+                    "the context's values that are crossed with the rows', or that rows replace, "
+                    f"pass the limit of {allowance.copied_bytes:,} bytes over all rows",
+                )
+            outputs = predictor.candidate_outputs(division, context, rows, score)
+        indices = None
+        if question.top_k is not None:
+            best = best_first(outputs, question.top_k)
+            outputs, indices = outputs[best], best.tolist()
+        predictions = self.model.loss.link(outputs).tolist()
+        answer = Answer(predictions=predictions, indices=indices, model=str(self.model.digest))
+        return msgspec.json.encode(answer), score.unseen
+
+    def _warm_up(self) -> None:
+        """Take every way through the code, so that no request waits for a kernel."""
+        schema = self.model.schema
+        row = dict.fromkeys(schema.names)
+        self._predictor.outputs(self._predictor.requests.read([row]))
+        self.answer(Question([row]), Allowance())
+        # A kernel's variant depends on the roles of the columns that it reads.
+        for role in {column.role for column in schema.columns}:
+            context = {column.name: None for column in schema.columns if column.role == role}
+            rest = dict.fromkeys(row.keys() - context.keys())
+            self.answer(Question([rest], context, top_k=1), Allowance())
+
+
+class _Tally:
+    """Scores the batches of one request, and counts their features."""
+
+    def __init__(self, served: ServedModel, allowed: int) -> None:
+        self._served = served
+        self._allowed = allowed
+        self._features = 0
+        self.unseen: Array = _NONE
+
+    def __call__(self, batch: Batch) -> Array:
+        self._features += len(batch.ids)
+        if self._features > self._allowed:
+            raise Refusal(413, f"the request has more than the limit of {self._allowed:,} features")
+        outputs, rows = self._served.model.outputs_and_rows(batch)
+        counts = self._served.unseen.count(batch, rows)
+        self.unseen = counts if self.unseen is _NONE else self.unseen + counts
+        return outputs

@@ -1,0 +1,160 @@
+"""The processes of a server."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from manyhot.errors import InputError
+from manyhot.serving.server.app import make_app
+from manyhot.serving.server.protocol import MAX_HEAD_BYTES
+from manyhot.serving.server.published import Published
+from manyhot.serving.server.statistics import Statistics
+
+_POLL_SECONDS = 0.2
+_SHUTDOWN_SECONDS = 30
+# Longer than load balancers keep an idle connection, so that none sends on one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 2048
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+
+_log = logging.getLogger("manyhot")
+
+
+def serve(directory: Path, host: str, port: int, workers: int) -> None:
+    """Returns after SIGTERM or SIGINT, once the requests under way are answered."""
+    # A connection is accepted only when it can be answered at once.
+    published = Published(directory)
+    with _listener(host, port) as listener, tempfile.TemporaryDirectory() as folder:
+        shown = f"[{host}]" if ":" in host else host
+        address = f"http://{shown}:{listener.getsockname()[1]}"
+
+        def announce() -> None:
+            _log.info("serving %s on %s", published.current.model.digest, address)
+
+        if workers == 1:
+            _work(published, listener, Path(folder), announce)
+        else:
+            _supervise(published, listener, Path(folder), workers, announce)
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    # Connections inherit it. Without it, an answer's body waits 40 ms for its head's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _work(
+    published: Published, listener: socket.socket, folder: Path, announce: Callable[[], None]
+) -> None:
+    statistics = Statistics(published, folder)
+    config = uvicorn.Config(
+        make_app(published, statistics),
+        http=_BoundedHead,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # Uvicorn raises the signal again when it is done, which would end the process as a failure.
+    for number in _STOPS:
+        signal.signal(number, server.handle_exit)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    supervisor = multiprocessing.parent_process()
+
+    def watch() -> None:
+        while not server.should_exit:
+            time.sleep(_POLL_SECONDS)
+            published.refresh()
+            with contextlib.suppress(OSError):  # A full disk must not end the watch.
+                statistics.share()
+            if supervisor and os.getppid() != supervisor.pid:
+                server.should_exit = True
+
+    threading.Thread(target=watch, daemon=True).start()
+    announce()
+    server.run([listener])
+
+
+def _supervise(
+    published: Published,
+    listener: socket.socket,
+    folder: Path,
+    count: int,
+    announce: Callable[[], None],
+) -> None:
+    """Keep `count` workers alive. They are forked, so they start with the warm model."""
+    stopping = threading.Event()
+    for number in _STOPS:
+        signal.signal(number, lambda *_: stopping.set())
+
+    def work() -> None:
+        published.swaps = published.refusals = 0
+        logging.getLogger(Published.__module__).disabled = True  # This process says it once.
+        _work(published, listener, folder, lambda: None)
+
+    def start() -> Any:
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        # A stop waits until the worker has its own handler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+        worker.start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+        return worker
+
+    workers = [start() for _ in range(count)]
+    announce()
+    while not stopping.is_set():
+        time.sleep(_POLL_SECONDS)
+        published.refresh()  # A new worker must start with a model that is present and sound.
+        for place, worker in enumerate(workers):
+            if not worker.is_alive() and not stopping.is_set():
+                _log.warning("a worker ended with status %s; starting another", worker.exitcode)
+                workers[place] = start()
+    listener.close()
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.join()
+
+
+class _BoundedHead(HttpToolsProtocol):
+    """Uvicorn's fast parser, which by itself keeps a request's head however long it grows."""
+
+    _outside_body = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._outside_body += len(data)
+        super().data_received(data)
+        if self._outside_body > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The head is larger than the limit of {MAX_HEAD_BYTES} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._outside_body = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._outside_body = 0
+        super().on_message_complete()

@@ -1,0 +1,140 @@
+import json
+import socket
+
+import pytest
+from logs import as_json, click_rows, predictions, refusal, write
+from servers import serving
+
+from manyhot.serving.server import protocol
+
+ROW = click_rows(1)[0] | {"tags": "t1", "words": "w1"}
+SECRET = "s3cr3t"
+# Any kernel that is first called while serving is reported.
+WATCHING_KERNELS = """
+import logging, sys
+from numba.core.dispatcher import Dispatcher
+from manyhot.cli import main
+
+compile = Dispatcher.compile
+def compile_and_say(self, signature):
+    logging.getLogger("manyhot").info("kernel %s", self.__name__)
+    return compile(self, signature)
+Dispatcher.compile = compile_and_say
+main()
+"""
+
+
+def rows(count, seed):
+    return [
+        row | {"tags": f"t{n % 3}|t{n % 5}", "words": f"w{n % 7}"}
+        for n, row in enumerate(click_rows(count, seed))
+    ]
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    options = "--multi", "tags:|", "--multi", "words:|", "--cross", "tags:words"
+    log = write(folder / "log.csv", rows(2000, 0))
+    as_json("train", log, "--label", "click", *options, "--out", folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model, python=("-c", WATCHING_KERNELS)) as server:
+        yield server
+        assert server.post({"rows": [ROW]})[0] == 200
+        assert SECRET not in server.get("/metrics")
+        assert "kernel" in server.log
+        assert server.log.splitlines()[-1].startswith("manyhot: serving")
+
+
+@pytest.mark.parametrize("count", [0, 1, 30, 3000])
+def test_predictions_are_those_of_predict(tmp_path, server, model, count):
+    asked = rows(3000, 1)
+    wanted = predictions(model, write(tmp_path / "log.csv", asked))[:count]
+    status, answer = server.post({"rows": asked[:count]})
+    assert status == 200
+    assert answer == {"predictions": pytest.approx(wanted, abs=1e-7), "model": server.version()}
+
+
+def test_context_and_top_k(server):
+    context = {"user": ROW["user"], "tags": ["t1", "t2"], "site": "news"}
+    own = [{k: v for k, v in row.items() if k not in ("user", "tags")} for row in rows(20, 1)]
+    whole = server.post({"rows": [context | row for row in own]})[1]["predictions"]
+    answer = server.post({"context": context, "rows": own, "top_k": 3})[1]
+    assert answer["predictions"] == pytest.approx(sorted(whole, reverse=True)[:3])
+    assert answer["predictions"] == pytest.approx([whole[n] for n in answer["indices"]])
+
+
+def test_metrics_count_requests_and_unseen_ids(server):
+    before = server.metrics()
+    own = {name: value for name, value in ROW.items() if name != "user"}
+    server.post({"context": {"user": SECRET}, "rows": [own] * 3})
+    server.post({"rows": [ROW]})
+    server.post({"rows": [{}]})
+    added = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert added['manyhot_requests_total{status="200"}'] == 2
+    assert added['manyhot_requests_total{status="422"}'] == 1
+    assert added['manyhot_request_seconds_bucket{le="+Inf"}'] == 3
+    assert added["manyhot_rows_total"] == added['manyhot_ids_total{column="user"}'] == 4
+    assert added['manyhot_unseen_ids_total{column="user"}'] == 3
+    assert server.metrics()['manyhot_unseen_share{column="site"}'] == 0
+
+
+def test_the_other_pages(server):
+    assert json.loads(server.get("/health")) == {"status": "ok"}
+    described = json.loads(server.get("/openapi.json"))
+    assert "post" in described["paths"]["/predict"]
+    assert described["components"]["schemas"]["Row"]["properties"].keys() == ROW.keys() - {"click"}
+
+
+MANY = [f"v{n}" for n in range(700)]
+BAD = {
+    "empty": (b"", 400, "not JSON"),
+    "cut": (b'{"rows": [{"user": "' + SECRET.encode(), 400, "not JSON"),
+    "not UTF-8": (b'{"rows": [{"user": "\xff"}]}', 400, "UTF-8"),
+    "half a character": (rb'{"rows": [{"user": "\ud800"}]}', 400, "not JSON"),
+    "NaN": (b'{"rows": [{"price": NaN}]}', 400, "not JSON"),
+    "a huge number": (b'{"rows": [{"user": ' + b"9" * 5000 + b"}]}", 422, "rows[0]"),
+    "no rows": ({}, 422, "rows"),
+    "rows of text": ({"rows": [SECRET]}, 422, "rows[0]"),
+    "a misspelled key": ({"rows": [], "topk": 1}, 422, "topk"),
+    "top_k of 0": ({"rows": [], "top_k": 0}, 422, "top_k"),
+    "a missing column": ({"rows": [ROW, {"site": SECRET}]}, 422, "row 2"),
+    "a list for one value": ({"rows": [ROW | {"price": [1, 2]}]}, 422, "'price'"),
+    "nested": (b'{"rows": [{"user": ' + b"[" * 100_000, 422, "nesting"),
+    "many rows": ({"rows": [{}] * (protocol.MAX_ROWS + 1)}, 413, "10,000 rows"),
+    "many bytes": (b" " * (protocol.MAX_BODY_BYTES + 1), 413, "4,194,304 bytes"),
+    "many bytes in chunks": ([b" " * (1 << 20)] * 5, 413, "4,194,304 bytes"),
+    "many features": ({"rows": [ROW | {"tags": MANY, "words": MANY}] * 9}, 413, "features"),
+    "a long crossed context": (
+        {"context": {"tags": "x" * 99_999}, "rows": [{"words": "w"}] * 999},
+        413,
+        "context",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_a_bad_request_is_named(server, case):
+    body, wanted_status, words = BAD[case]
+    status, answer = server.post(body)
+    assert status == wanted_status
+    assert words in answer["error"]
+
+
+def test_a_head_cannot_grow_without_end(server):
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(b"POST /predict HTTP/1.1\r\nX: " + b"x" * protocol.MAX_HEAD_BYTES)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_stalled_client_holds_up_no_other(server):
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+        assert server.post({"rows": [ROW]})[0] == 200
+
+
+def test_a_port_in_use_is_named(server, model):
+    assert f"port {server.port}" in refusal("serve", model, "--port", server.port)
