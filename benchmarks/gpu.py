@@ -11,10 +11,11 @@ from torch import Tensor
 
 import manyhot as mh
 
-VOCABULARY, IDS, WIDTH, BATCHES = 10_000_000, 2**20, 128, 8
+# The work of NVIDIA's benchmark of DynamicEmb: ten tables of a million rows, and no pooling.
+TABLES, VOCABULARY, SAMPLES, WIDTH = 10, 2**20, 104_857, 128
+PUBLISHED = "1.6 to 1.9 ms"
+BATCHES = 8
 ENTRIES, NODES, NUMBERS = 4_000_000, 200_000, 2**28
-# For 1 million skewed IDs at width 128, NVIDIA publishes these for DynamicEmb on an H100.
-PUBLISHED_MS = {"SGD": 1.92, "Adam": 2.19}
 CALLS = 8
 
 Step = Callable[[], object]
@@ -39,19 +40,22 @@ class Bench:
         return torch.randn(shape, device=self.device)
 
     def skewed_ids(self) -> list[Tensor]:
-        """A power law with exponent 1.05, scattered over the vocabulary."""
+        """Batches of shape (samples, TABLES). Each table's IDs follow a power law of 1.05."""
         size = VOCABULARY // self.shrink
-        uniform = torch.rand(BATCHES, IDS // self.shrink, dtype=torch.float64, device=self.device)
+        shape = BATCHES, SAMPLES // self.shrink, TABLES
+        uniform = torch.rand(shape, dtype=torch.float64, device=self.device)
         ranks = ((1 + uniform * (size**-0.05 - 1)) ** -20).long().clamp(max=size) - 1
         return list(torch.randperm(size, device=self.device)[ranks])
 
-    def table(self, name: str, length: int) -> None:
-        """Lookup, backward and step, on IDs that the table already holds."""
-        batches = [ids.view(-1, length) for ids in self.skewed_ids()]
-        grad = self.random(len(batches[0]), WIDTH)
+    def table(self, name: str) -> None:
+        """Lookup without pooling, backward and step, on IDs that the tables already hold."""
+        batches = self.skewed_ids()
+        grad = self.random(*batches[0].shape, WIDTH)
 
-        def stepper(layer: torch.nn.Module, kind: Callable[..., torch.optim.Optimizer]) -> Step:
-            optimizer, stream = kind(layer.parameters(), lr=0.01), itertools.cycle(batches)
+        def stepper(
+            layer: torch.nn.Module, kind: Callable[..., torch.optim.Optimizer], inputs: list[Tensor]
+        ) -> Step:
+            optimizer, stream = kind(layer.parameters(), lr=0.01), itertools.cycle(inputs)
 
             def step() -> None:
                 layer(next(stream)).backward(grad)
@@ -60,16 +64,18 @@ class Bench:
 
             return step
 
-        ours = mh.nn.DynamicEmbeddingBag(WIDTH, device=self.device)
-        size, settings = VOCABULARY // self.shrink, {"sparse": True, "device": self.device}
-        theirs = torch.nn.EmbeddingBag(size, WIDTH, mode="sum", **settings)
+        ours = mh.nn.DynamicEmbedding(WIDTH, fields=TABLES, device=self.device)
+        size = VOCABULARY // self.shrink
+        theirs = torch.nn.Embedding(TABLES * size, WIDTH, sparse=True, device=self.device)
         their_kind = getattr(torch.optim, name.replace("Adam", "SparseAdam"))
-        contenders = {OURS: stepper(ours, getattr(mh.optim, name))}
-        contenders["nn.EmbeddingBag, sparse"] = stepper(theirs, their_kind)
-        title = f"Table step, {name}, {batches[0].numel():,} IDs in bags of {length}"
+        first_rows = torch.arange(TABLES, device=self.device) * size
+        contenders = {
+            OURS: stepper(ours, getattr(mh.optim, name), batches),
+            "nn.Embedding, sparse": stepper(theirs, their_kind, [x + first_rows for x in batches]),
+        }
+        title = f"A step of {name} on {batches[0].numel():,} IDs in {TABLES} tables"
         report(title, self.time(contenders))
-        if name in PUBLISHED_MS:
-            print(f"  (DynamicEmb, as NVIDIA publishes it for an H100: {PUBLISHED_MS[name]} ms)")
+        print(f"  (NVIDIA publishes {PUBLISHED} for DynamicEmb on an H100)")
 
     def pattern(self, rows: int, entries: int) -> tuple[Tensor, Tensor]:
         numbers = torch.randint(rows, (entries,), device=self.device).sort().values
@@ -120,7 +126,7 @@ class Bench:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--shrink", type=int, default=1, help="divide sizes by this power of two")
+    parser.add_argument("--shrink", type=int, default=1, help="divide sizes by this")
     bench = Bench(**vars(parser.parse_args()))
     if bench.device.type == "cuda":
         if not torch.cuda.is_available():
@@ -129,8 +135,8 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    for name, length in (("Adagrad", 1), ("Adagrad", 16), ("SGD", 1), ("Adam", 1)):
-        bench.table(name, length)
+    for name in ("SGD", "Adagrad", "Adam"):
+        bench.table(name)
     for mean_length in (16, 256, 1_000_000):
         bench.softmax(mean_length)
     for heads, depth in ((8, 8), (4, 32)):
