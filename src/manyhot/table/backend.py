@@ -81,6 +81,9 @@ class LocalLookup(Lookup, Protocol):
     def find_rows(self, action: int, *, for_backward: bool) -> None:
         """Meet the index. `action` is READ, REFRESH or COUNT, as in `Table.look_up`."""
 
+    def finish(self) -> None:
+        """Admit the new IDs now. A device that must wait for that leaves it to `pool`."""
+
     def hide_rows(self, first: int) -> None:
         """Read the rows from this number on as if their IDs had none."""
 

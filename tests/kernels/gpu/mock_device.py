@@ -35,6 +35,7 @@ def make():
     _setup_privateuseone_for_python_backend("mock")
     torch.mock.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.mock.current_stream = lambda _=None: torch.Stream("cpu")
+    torch.mock.Event = _Event
     _library.fallback(_run, "PrivateUse1")
     for operator in (aten.index_put_.default, aten.index_add_.default):
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
@@ -50,6 +51,14 @@ def make():
 
     InterpretedFunction.run = run
     return torch.device("mock:0")
+
+
+class _Event:
+    def record(self, stream):
+        pass
+
+    def synchronize(self):
+        waits.append("event")
 
 
 def _swap_data(old, new):
@@ -93,8 +102,8 @@ def _run(operator, *args, **kwargs):
     if name in _VIEWS:
         return operator.redispatch(_CPU_KEYS, *args, **kwargs)
     if name == "_copy_from":
-        source, target = args[:2]
-        if source.device != target.device and source.numel():
+        source, target, *non_blocking = args
+        if source.device != target.device and source.numel() and not any(non_blocking):
             waits.append(f"copy to {target.device.type}")
         _on_host(target).copy_(_on_host(source))
         return target

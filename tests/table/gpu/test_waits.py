@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import manyhot as mh
+from manyhot.table.backend import BaggedIds
 
 pytestmark = pytest.mark.backends("mock", "cuda")
 
@@ -16,7 +17,7 @@ def scale(x, factor):
 
 
 @pytest.fixture
-def count_waits(device):
+def count_waits(device, monkeypatch):
     def count(call):
         call()
         if device.type != "cuda":
@@ -25,14 +26,17 @@ def count_waits(device):
             waits.clear()
             call()
             return len(waits)
-        with warnings.catch_warnings(record=True) as caught:
+        # Torch's debug mode does not report waits for an event.
+        events, wait = [], torch.cuda.Event.synchronize
+        with warnings.catch_warnings(record=True) as caught, monkeypatch.context() as patch:
+            patch.setattr(torch.cuda.Event, "synchronize", lambda x: events.append(wait(x)))
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 call()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(x.message) for x in caught)
+        return len(events) + sum("called a synchronizing" in str(x.message) for x in caught)
 
     return count
 
@@ -58,6 +62,30 @@ def test_a_table_waits_once_to_train_and_once_to_check_offsets(
         optimizer.zero_grad()
 
     assert count_waits(step) == ragged + training
+
+
+@pytest.mark.backends("mock")
+def test_known_ids_are_gathered_before_the_wait(device, monkeypatch):
+    from kernels.gpu.mock_device import waits
+
+    from manyhot.kernels.gpu import embedding
+
+    gather = embedding.gather
+    monkeypatch.setattr(embedding, "gather", lambda *x: gather(*x) or waits.append("gather"))
+    layer, ids = mh.nn.DynamicEmbedding(4, device=device), torch.arange(5, device=device)
+    orders = []
+    for shift in (0, 0, 0, 1):
+        waits.clear()
+        rows = layer(ids + shift)
+        orders.append(" ".join(waits))
+    assert orders == ["event gather", "event gather", "gather event", "gather event gather"]
+    assert torch.equal(rows, layer.table.get(ids + 1))
+
+
+def test_sorting_ids_by_owner_waits_once(device, count_waits):
+    backend = mh.nn.DynamicEmbedding(4, device=device).table.store.backend
+    bagged = BaggedIds(torch.arange(12, device=device) // 2, (12,), 12, 1, length=1)
+    assert count_waits(lambda: backend.start_lookup(bagged, 0).keys_by_owner(3)) == 1
 
 
 def test_operators_wait_only_to_check_their_indices(device, count_waits):

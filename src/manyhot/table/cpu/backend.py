@@ -155,6 +155,9 @@ class CpuLookup:
             threads=torch.get_num_threads(),
         )
 
+    def finish(self) -> None:
+        """`find_rows` has done it all."""
+
     def hide_rows(self, first: int) -> None:
         self._rows[self._rows >= first] = NO_ROW
 

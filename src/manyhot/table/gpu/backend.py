@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import NO_ROW, PADDING, READ
 from manyhot.kernels.gpu import embedding, routing
 from manyhot.kernels.gpu.distinct import find_distinct
+from manyhot.kernels.gpu.grouping import narrowed
 from manyhot.kernels.gpu.jit import constant
 from manyhot.kernels.gpu.pooling import Pooled, Source
 from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
@@ -17,7 +19,7 @@ from manyhot.table.cpu.update import Update
 from manyhot.table.gpu.bags import GpuBags, even_bags, single_ids, uneven_bags
 from manyhot.table.gpu.pooling import GpuPooling
 from manyhot.table.gpu.search import top_k
-from manyhot.table.gpu.table import GpuTable
+from manyhot.table.gpu.table import GpuTable, Search
 from manyhot.table.gpu.update import update_rows
 
 
@@ -115,6 +117,7 @@ class GpuLookup:
         self._padding_id = padding_id
         self._repeats = repeats
         self._copies: Tensor | None = None
+        self._search: Search | None = None
 
     def find_rows(self, action: int, *, for_backward: bool) -> None:
         if action == READ and not for_backward:
@@ -127,16 +130,30 @@ class GpuLookup:
             repeats = distinct.starts.diff()
         else:
             repeats = torch.zeros_like(self._ids).index_add_(0, distinct.inverse, self._repeats)
-        self._use_rows(*self._core.look_up(distinct, repeats, action, self._padding_id))
+        self._search = self._core.search(distinct, repeats, action, self._padding_id)
+
+    def finish(self) -> None:
+        if self._search is not None:
+            self._use_rows(*self._core.finish(self._search))
+            self._search = None
 
     def hide_rows(self, first: int) -> None:
+        self.finish()
         shown = self._distinct_rows.masked_fill(self._distinct_rows >= first, NO_ROW)
         self._use_rows(shown, int((shown < 0).sum()))
 
     def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-        padding = None if self._padding_id is None or mode is None else self._rows == PADDING
-        self._pooling = GpuPooling(self._bags, mode, weights, padding, self._core.pages.dtype)
-        return self._pooling.pool(self._source(), shape)
+        if self._search is not None and not self._core.is_growing:
+            # Probably no ID is new. The device can then pool while the host waits to learn that.
+            self._rows = self._search.rows[self._distinct.inverse]
+            out = self._pool(mode, weights, shape)
+            self._distinct_rows, self._rowless = self._core.finish(self._search)
+            self._search = None
+            if not self._core.is_growing:
+                return out
+            self._use_rows(self._distinct_rows, self._rowless)
+        self.finish()
+        return self._pool(mode, weights, shape)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
         return self._pooling.weight_gradient(self._source(), grad.view(-1, grad.shape[-1]))
@@ -163,20 +180,20 @@ class GpuLookup:
         distinct = self._distinct = find_distinct(
             self._bags.fields, self._ids, self._bags.field_count
         )
-        count = int(distinct.in_use)
-        fields = distinct.fields[:count]
-        ids = distinct.ids[:count]
-        owners = routing.find_owners(fields, ids, ranks)
+        # Under ranks beyond the last, the padding ID and the unset places sort to the end.
+        owners = routing.find_owners(distinct.fields, distinct.ids, ranks)
         if self._padding_id is not None:
-            # Under a rank beyond the last, it sorts to the end and is cut off.
-            owners.masked_fill_(ids == self._padding_id, ranks)
-        owned = owners.bincount(minlength=ranks)[:ranks].numpy(force=True)
-        order = owners.argsort(stable=True)[: int(owned.sum())]
-        places = torch.full_like(ids, PADDING)
-        places.index_copy_(0, order, torch.arange(len(order), device=ids.device))
+            owners.masked_fill_(distinct.ids == self._padding_id, ranks)
+        numbers = torch.arange(len(owners), device=owners.device)
+        owners.masked_fill_(numbers >= distinct.in_use, ranks + 1)
+        owners, order = narrowed(owners, ranks + 2).sort(stable=True)
+        every_owner = torch.arange(ranks + 1, dtype=owners.dtype, device=owners.device)
+        *ends, count = torch.searchsorted(owners, every_owner, right=True).tolist()
+        order = order[: ends[-1]]
+        places = numbers.new_full((count,), PADDING).index_copy_(0, order, numbers[: len(order)])
         self._use_rows(places, count - len(order))
-        keys = routing.join_keys(fields, ids, distinct.starts[: count + 1].diff())
-        return keys[order], owned
+        keys = routing.join_keys(distinct.fields, distinct.ids, distinct.starts.diff())
+        return keys[order], np.diff(ends, prepend=0)
 
     def use_copies(self, copies: Tensor) -> None:
         self._copies = copies
@@ -184,6 +201,11 @@ class GpuLookup:
     def copies_gradient(self, grad: Tensor) -> Tensor:
         gradient = self.row_gradient(grad)
         return torch.empty_like(gradient.values).index_copy_(0, gradient.rows, gradient.values)
+
+    def _pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
+        padding = None if self._padding_id is None or mode is None else self._rows == PADDING
+        self._pooling = GpuPooling(self._bags, mode, weights, padding, self._core.pages.dtype)
+        return self._pooling.pool(self._source(), shape)
 
     def _use_rows(self, distinct_rows: Tensor, rowless: int) -> None:
         """Take a row for each distinct ID. `rowless` of them are negative."""

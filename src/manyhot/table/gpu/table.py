@@ -1,6 +1,7 @@
 """A growing, collision-free table whose index and rows lie on a GPU."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from manyhot.table.base import BaseTable, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, in_field, member, of_kind
 from manyhot.table.gpu.storage import Pages
-from manyhot.table.gpu.streams import retire
+from manyhot.table.gpu.streams import Readback, retire
 
 # A block of threads searches until its longest run ends, so runs must be shorter than on the CPU.
 _MAX_LOAD = 0.6
@@ -26,6 +27,19 @@ _MIN_SLOTS = 256
 # A home is found by a product of two 32-bit numbers.
 _MAX_SLOTS = 2**32 - 1
 _BYTES_PER_PIECE = 64 << 20
+
+
+class Search(NamedTuple):
+    """A lookup that has met the index, but has yet to admit its new IDs.
+
+    `rows` and `needs` are as `index.touch` gives them, and so are the `totals`.
+    """
+
+    distinct: SortedIds
+    repeats: Tensor
+    rows: Tensor
+    needs: Tensor
+    totals: Readback
 
 
 class GpuTable(BaseTable):
@@ -42,6 +56,8 @@ class GpuTable(BaseTable):
         self._slots = _empty_index(0, device)
         self._rows_used = 0
         self._slots_used = 0
+        # Whether the last search gave any ID a row.
+        self.is_growing = True
         self._template = _new_row(self.columns, self.initial, self.pages)
 
     def __len__(self) -> int:
@@ -81,10 +97,10 @@ class GpuTable(BaseTable):
         ids, order = slots[:, 0].sort()
         return ids, member(slots, index.ROW)[order].long()
 
-    def look_up(
+    def search(
         self, distinct: SortedIds, repeats: Tensor, action: int, padding_id: int | None
-    ) -> tuple[Tensor, int]:
-        """As `Table.look_up`: each distinct ID's row, and how many have none. It waits once."""
+    ) -> Search:
+        """With `finish`, as `Table.look_up`. Nothing else may change the table between the two."""
         min_count, chance = self._entry_terms()
         if self._admits_uncounted(action):
             action = COUNT
@@ -94,10 +110,34 @@ class GpuTable(BaseTable):
         self.lookups += action == COUNT
         return found
 
+    def finish(self, search: Search) -> tuple[Tensor, int]:
+        """Wait once, and admit new IDs. Returns each distinct ID's row, and how many have none."""
+        distinct, repeats, rows, needs, totals = search
+        count, new_slots, new_rows, rowless = totals.wait()
+        self.is_growing = new_rows > 0
+        rows = rows[:count]
+        if new_slots or new_rows:
+            fields = distinct.fields[:count]
+            ids = distinct.ids[:count]
+            needs = needs[:count]
+            first = len(self)
+            self.reserve(first + new_rows, self.waiting + new_slots - new_rows)
+            # Rows first, and sizes before slots: whatever fails, no ID has a row that is unset.
+            if new_rows:
+                new = torch.nonzero_static(needs >= index.NEEDS_ROW, size=new_rows).flatten()
+                self._draw_rows(fields[new], ids[new], first)
+            self._slots_used += new_slots
+            self._rows_used += new_rows
+            index.claim(self._slots, fields, ids, needs)
+            index.admit(self._slots, fields, ids, repeats, needs, self.step, first, rows)
+        return rows, rowless
+
     def insert(self, distinct: SortedIds) -> Tensor:
         """Give every ID a row, whatever the entry rule, without counting it."""
         never = torch.zeros_like(distinct.ids)
-        rows, _ = self._touch(distinct, never, COUNT, None, index.Admission(min_count=0))
+        rows, _ = self.finish(
+            self._touch(distinct, never, COUNT, None, index.Admission(min_count=0))
+        )
         return rows
 
     def mark_given(self, fields: Tensor, ids: Tensor) -> None:
@@ -202,27 +242,11 @@ class GpuTable(BaseTable):
         action: int,
         padding_id: int | None,
         admission: index.Admission,
-    ) -> tuple[Tensor, int]:
+    ) -> Search:
         rows, needs, totals = index.touch(
             self._slots, distinct, repeats, padding_id, action, self.step, admission
         )
-        count, new_slots, new_rows, rowless = totals.tolist()
-        rows = rows[:count]
-        if new_slots or new_rows:
-            fields = distinct.fields[:count]
-            ids = distinct.ids[:count]
-            needs = needs[:count]
-            first = len(self)
-            self.reserve(first + new_rows, self.waiting + new_slots - new_rows)
-            # Rows first, and sizes before slots: whatever fails, no ID has a row that is unset.
-            if new_rows:
-                new = torch.nonzero_static(needs >= index.NEEDS_ROW, size=new_rows).flatten()
-                self._draw_rows(fields[new], ids[new], first)
-            self._slots_used += new_slots
-            self._rows_used += new_rows
-            index.claim(self._slots, fields, ids, needs)
-            index.admit(self._slots, fields, ids, repeats, needs, self.step, first, rows)
-        return rows, rowless
+        return Search(distinct, repeats, rows, needs, Readback(totals))
 
     def _draw_rows(self, fields: Tensor, ids: Tensor, first: int) -> None:
         target = self.pages.source(torch.arange(first, first + len(ids), device=self.device))
