@@ -118,7 +118,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         return self
 
     def _frame(self, X: Any, y: Any, sample_weight: Any = None) -> Frame:
-        frame = Frame(X, self.threads)
+        frame = Frame(X, self.threads, type(self).__name__)
         frame.set_targets(y, sample_weight)
         return frame
 
@@ -166,7 +166,8 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     def _batches(self, X: Any) -> Iterable[Batch]:
         if _is_request(X):
             return self._predictor.requests.batches(X)
-        return (batch for _, batch in Frame(X, self.threads).read(self._predictor.schema))
+        frame = Frame(X, self.threads, type(self).__name__)
+        return (batch for _, batch in frame.read(self._predictor.schema))
 
 
 def _is_request(X: Any) -> bool:

@@ -7,8 +7,10 @@ _ROLES = {
     "id": "IDs",
     "integer": "integers: each an ID, and a size",
     "amount": "amounts: by size only",
-    "time": "times: hour and weekday",
-    "vector": "lists of amounts, each by place and size",
+    "time": "times: by clock and calendar",
+    "open": "empty so far: each cell by how it looks",
+    "text": "text: words and pairs of words",
+    "sizes": "lists of amounts, each by place and size",
     "weighted": "many IDs, each with a value",
     "cross": "cross",
 }
@@ -19,6 +21,10 @@ def printable(text: str) -> str:
 
 
 def role_text(column: Mapping[str, Any]) -> str:
+    if column["role"] == "vector":
+        return f"vectors of length {column['length']:,}"
+    if column.get("zone") not in (None, "written"):
+        return f"{_ROLES['time']}, in {column['zone']}"
     if column["role"] != "multi":
         return _ROLES[column["role"]]
     separator = column["separator"]

@@ -1,18 +1,20 @@
 """A block of rows as text, which is what every table format is read into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
-from manyhot.data.kernels.values import COMMA_UNKNOWN, MAX_NUMBER_LENGTH, read_column, read_ids
+from manyhot.data.kernels.values import COMMA_UNKNOWN, read_column, read_ids
 from manyhot.data.kernels.words import LIST_MARK, PADDING
 from manyhot.errors import InputError
 
 LIST_SEPARATOR = chr(LIST_MARK)
 _MAX_QUOTED = 200
+# A number fits in this, and so does any likely value of a list once its escapes are undone.
+_SPARE_BYTES = 1024
 
 
 class BadRow(InputError):
@@ -40,6 +42,9 @@ class Cells:
     # The columns that hold a "list" or "weighted" values. None for CSV, which cannot say.
     forms: Mapping[str, str] | None = None
     date_order: str | None = None
+    # What the columns' types say that their text does not: a time zone, and the width of floats.
+    zones: Mapping[str, str] = field(default_factory=dict)
+    float_bits: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -102,7 +107,7 @@ def cells_of(texts: Sequence[str], names: Sequence[str], source: str) -> Cells:
 
 
 def number_room() -> Array:
-    return np.zeros(MAX_NUMBER_LENGTH + PADDING, np.uint8)
+    return np.zeros(_SPARE_BYTES + PADDING, np.uint8)
 
 
 def excerpt(text: str) -> str:

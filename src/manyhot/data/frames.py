@@ -1,6 +1,6 @@
 """Read tables in memory: pandas, Polars, Arrow, NumPy, SciPy, and lists or dicts of values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,12 +16,13 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.features.labels import MAX_NUMBER, LabelReader
 from manyhot.data.features.schema import Schema
-from manyhot.data.formats.arrow import arrow_cells, rows_per_block
+from manyhot.data.formats.arrow import ArrowColumns, arrow_cells, unreadable
 from manyhot.data.formats.chunks import Chunk
 from manyhot.data.formats.sparse_text import PAIRS
+from manyhot.data.frame_columns import arrow_fields, columns_of
 from manyhot.data.log import Log, Result
 from manyhot.data.selection import Layout, Selection, find_columns, folded
-from manyhot.data.spelling import cell_text
+from manyhot.data.spelling.python import NoSpellingError
 from manyhot.errors import InputError
 
 _SPARSE_LAYOUT = Layout("libsvm", ("label", "qid", PAIRS))
@@ -31,19 +32,22 @@ _ENTRIES_PER_BLOCK = 1 << 18
 class Frame(Log):
     """A log whose labels and weights, if it has any, stand beside the table."""
 
-    def __init__(self, table: Any, threads: int | None = None) -> None:
+    def __init__(self, table: Any, threads: int | None = None, reader: str = "the model") -> None:
+        """`reader` is what messages call the one that is given the table."""
         super().__init__([], None, threads)
         self.name = "X"
+        self._reader = reader
         self.labels = np.empty(0)
         self._weights: Array | None = None
         self._matrix = None
         self.names: list[str] | None = None
         self._columns: list[Any] = []
+        self._converted: dict[str, tuple[Any, Any]] = {}
         if scipy.sparse.issparse(table):
             self._matrix = scipy.sparse.csr_array(table)
             self.rows, self.width = self._matrix.shape
             return
-        self.names, self._columns = _columns_of(table)
+        self.names, self._columns = columns_of(table)
         lengths = {len(column) for column in self._columns}
         if len(lengths) != 1:
             raise InputError("X must have columns, all of one length")
@@ -104,23 +108,65 @@ class Frame(Log):
         return self._table_chunks(selection)
 
     def _table_chunks(self, selection: Selection) -> Iterator[Chunk]:
-        names = [*(self.names or selection.names_by_position(self.width, self.name))]
-        if selection.layout is None and folded(selection.label or "") not in map(folded, names):
-            names.append(selection.label or "")
-        layout = Layout("table", tuple(names), self.names is not None)
-        columns = {
-            name: _to_arrow(self._columns[place]) if place < self.width else pa.nulls(self.rows)
-            for name, place in selection.locate(layout, self.name).items()
-        }
-        step = rows_per_block([column.type for column in columns.values()])
+        table = self._arrow_table(selection)
+        columns = ArrowColumns(table.schema, selection, self.name, header=self.names is not None)
+        step = columns.block_rows
 
         def split(start: int) -> Iterator[Cells]:
-            pieces = {name: _whole(column.slice(start, step)) for name, column in columns.items()}
             share = min(start + step, self.rows) / self.rows
-            yield arrow_cells(pieces, self.name, first_record=start + 1, share_read=share)
+            yield columns.cells(table.slice(start, step), first_record=start + 1, share_read=share)
 
         for start in range(0, self.rows, step):
             yield Chunk(partial(split, start))
+
+    def _arrow_table(self, selection: Selection) -> Any:
+        """A column that is not wanted is left empty. The others are converted only once."""
+        names = self.names or self._names_by_position(selection)
+        wanted = {folded(name) for name in selection.names}
+        ignored = {folded(name) for name in selection.ignored}
+        has_dots = any("." in name for name in selection.names)
+        empty = pa.nulls(self.rows)
+        pairs = []
+        for name, column in zip(names, self._columns, strict=True):
+            if selection.layout is None:
+                is_wanted = folded(name) not in ignored
+            else:
+                is_wanted = folded(name) in wanted or (
+                    has_dots and bool(selection.keys_below(name))
+                )
+            if not is_wanted:
+                pairs.append((pa.field(name, pa.null()), empty))
+            elif name in self._converted:
+                pairs.append(self._converted[name])
+            else:
+                pairs += self._convert(name, column, selection)
+        label = selection.label or ""
+        if label in selection.names and folded(label) not in map(folded, names):
+            pairs.append((pa.field(label, pa.null()), empty))
+        fields, arrays = zip(*pairs, strict=True)
+        return pa.Table.from_arrays(list(arrays), schema=pa.schema(fields))
+
+    def _convert(self, name: str, column: Any, selection: Selection) -> list[tuple[Any, Any]]:
+        try:
+            pairs = list(arrow_fields(name, column, selection))
+        except NoSpellingError as error:
+            raise unreadable(self.name, name, str(error)) from None
+        if pairs[0][0].name == name:
+            self._converted[name] = pairs[0]
+        return pairs
+
+    def _names_by_position(self, selection: Selection) -> list[str]:
+        """An array never holds the label, since one column too many would shift the others."""
+        if selection.layout is None:
+            return [str(place + 1) for place in range(self.width)]
+        targets = {folded(name) for name in (selection.label, selection.weight) if name}
+        names = [name for name in selection.layout.names if folded(name) not in targets]
+        if len(names) != self.width:
+            raise InputError(
+                f"X has {self.width} features, but {self._reader} is expecting {len(names)} "
+                "features as input"
+            )
+        return names
 
     def _sparse_chunks(self, selection: Selection) -> Iterator[Chunk]:
         """Rows become libsvm's `index:value` pairs, so that both give the same model."""
@@ -147,38 +193,3 @@ class Frame(Log):
             stop = max(int(np.searchsorted(ends, ends[start] + _ENTRIES_PER_BLOCK)) - 1, start + 1)
             yield Chunk(partial(split, start, stop))
             start = stop
-
-
-def _columns_of(table: Any) -> tuple[list[str] | None, list[Any]]:
-    if isinstance(table, Mapping) or hasattr(table, "iloc"):
-        if getattr(table, "ndim", 2) != 2:
-            raise InputError("X must be a table, with rows and columns")
-        pairs = [*table.items()]
-        if any(isinstance(x, str) or not hasattr(x, "__len__") for _, x in pairs):
-            raise InputError("X is a dict of single values; put one row in a list, as [row]")
-        return [str(name) for name, _ in pairs], [column for _, column in pairs]
-    if hasattr(table, "__arrow_c_stream__"):
-        table = pa.table(table)
-        return table.column_names, table.columns
-    if isinstance(table, Sequence) and len(table) and all(isinstance(x, Mapping) for x in table):
-        keys = dict.fromkeys(key for row in table for key in row)
-        return [*map(str, keys)], [[row.get(key) for row in table] for key in keys]
-    # As objects, since NumPy would make floats of large IDs beside a decimal.
-    matrix = np.asarray(table, None if hasattr(table, "dtype") else object)
-    if matrix.ndim != 2:
-        raise InputError(f"X must be a table, with rows and columns, not of shape {matrix.shape}")
-    return None, [*matrix.T]
-
-
-def _to_arrow(column: Any) -> Any:
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        return column
-    try:
-        return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        # Arrow takes no mix of types, and no integer past 64 bits.
-        return pa.array([cell_text(value).encode(errors="surrogateescape") for value in column])
-
-
-def _whole(column: Any) -> Any:
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

@@ -8,7 +8,7 @@ from functools import partial
 from manyhot.errors import InputError
 from manyhot.options import check_ranges, option
 
-FORCED_ROLES = ("id", "integer", "amount", "time", "weighted")
+FORCED_ROLES = ("id", "integer", "amount", "time", "text", "vector", "weighted")
 _SEARCHES = ("auto", "none")
 _MAX_SEPARATOR_BYTES = 7
 
@@ -110,6 +110,11 @@ class FeatureOptions:
         "Split cells into many IDs: history:'|'.",
         "COLUMN:SEP",
         parse=partial(_by_column, "--multi history:'|'"),
+    )
+    zone: str | None = _column_option(
+        "The time zone of hours and weekdays: Asia/Tokyo, +09:00, or written for each cell's own.",
+        "NAME",
+        shown_default="that of the first times",
     )
     cross: Sequence[Sequence[str] | str] | str | None = _column_option(
         "Learn each combination of these columns. auto keeps the pairs that improve validation, "

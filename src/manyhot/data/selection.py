@@ -1,5 +1,6 @@
 """Match the column names that a user or a model asks for to a file's header."""
 
+import copy
 import difflib
 import re
 import unicodedata
@@ -41,6 +42,8 @@ class Selection:
     Attributes:
         chosen: the only columns that the first header may add, if there are any.
         constants: the wanted columns that the latest file has from its folders, with their text.
+        whole: structs that are read as one column, as those in `names` and `ignored` are.
+        of_version_1: the columns whose typed values are spelled as in that format version.
     """
 
     def __init__(
@@ -61,6 +64,8 @@ class Selection:
         self.ignored = list(ignored)
         self.layout = layout
         self.chosen: Sequence[str] = ()
+        self.whole: Sequence[str] = ()
+        self.of_version_1: Collection[str] = ()
         self.constants: Mapping[str, str] = {}
         self._folder_columns: Mapping[str, str] = {}
         self._offered: Sequence[str] = ()
@@ -69,6 +74,24 @@ class Selection:
     def enter_folders(self, columns: Mapping[str, str], offered: Sequence[str]) -> None:
         """Name the columns that the next file has from its folders, unless it has them itself."""
         self._folder_columns, self._offered = columns, offered
+
+    def narrowed(self, names: Sequence[str]) -> "Selection":
+        """Some of its columns, from the same rows. It must have met a header."""
+        other = copy.copy(self)
+        other.names = list(names)
+        other.unread = {}
+        return other
+
+    def is_whole(self, name: str) -> bool:
+        known = self.layout.names if self.layout else ()
+        return folded(name) in map(folded, [*self.names, *self.ignored, *self.whole, *known])
+
+    def is_of_version_1(self, name: str) -> bool:
+        return name in self.of_version_1 or folded(name) in map(folded, self.of_version_1)
+
+    def keys_below(self, name: str) -> list[str]:
+        """The fields that are wanted of a struct: `age` of `user`, for the column `user.age`."""
+        return [own[len(name) + 1 :] for own in self.names if own.startswith(f"{name}.")]
 
     def assume(self, label: str, weight: str | None = None) -> None:
         """Take a format's own label and weight, where the user named none."""

@@ -18,7 +18,7 @@ from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
 from manyhot.errors import CheckpointError
 from manyhot.models.settings import Settings
-from manyhot.models.version_1 import from_version_1
+from manyhot.models.version_1 import column_from_version_1, from_version_1
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.serving import ServingTable
 
@@ -192,16 +192,7 @@ def unpickle_model(state: Mapping[str, Any], groups: Groups, version: int) -> Sa
 
 
 def _saved_schema(schema: Schema) -> dict[str, Any]:
-    columns = [
-        {
-            "name": column.name,
-            "role": column.role,
-            "separator": column.separator,
-            "bits": column.bits,
-            "date_order": column.date_order,
-        }
-        for column in schema.columns
-    ]
+    columns = [_saved_column(column) for column in schema.columns]
     layout = schema.layout
     return {
         "label": schema.label,
@@ -221,10 +212,7 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
 
 
 def _restored_schema(saved: Mapping[str, Any]) -> Schema:
-    columns = tuple(
-        Column(each["name"], each["role"], each["separator"], each["bits"], each["date_order"])
-        for each in saved["columns"]
-    )
+    columns = tuple(map(_restored_column, saved["columns"]))
     layout = saved["layout"]
     return Schema(
         label=saved["label"],
@@ -240,4 +228,38 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
             layout.get("separator"),
             layout.get("decimal"),
         ),
+    )
+
+
+def _saved_column(column: Column) -> dict[str, Any]:
+    return {
+        "name": column.name,
+        "role": column.role,
+        "separator": column.separator,
+        "bits": column.bits,
+        "date_order": column.date_order,
+        "zone": column.zone,
+        "large_ids": column.large_ids,
+        "centres": column.centres,
+        "scales": column.scales,
+        "with_sizes": column.with_sizes,
+        "version": column.version,
+    }
+
+
+def _restored_column(saved: Mapping[str, Any]) -> Column:
+    if "version" not in saved:
+        saved = column_from_version_1(saved)
+    return Column(
+        name=saved["name"],
+        role=saved["role"],
+        separator=saved["separator"],
+        bits=saved["bits"],
+        date_order=saved["date_order"],
+        zone=saved["zone"],
+        large_ids=saved["large_ids"],
+        centres=tuple(saved["centres"]),
+        scales=tuple(saved["scales"]),
+        with_sizes=saved["with_sizes"],
+        version=saved["version"],
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
+from manyhot.data.features.zones import AS_WRITTEN
 from manyhot.models.linear.scorer import bias_and_scale, with_folded
 
 
@@ -38,6 +39,20 @@ def state_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "export": old.get("export"),
         "finished": old.get("run"),
         "unfinished": unfinished and _unfinished(unfinished),
+    }
+
+
+def column_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It goes on being read as it was, so that every value keeps its ID."""
+    return {
+        **old,
+        "role": "sizes" if old["role"] == "vector" else old["role"],
+        "zone": AS_WRITTEN,
+        "large_ids": False,
+        "centres": [],
+        "scales": [],
+        "with_sizes": False,
+        "version": 1,
     }
 
 

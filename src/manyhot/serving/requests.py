@@ -9,15 +9,16 @@ import numpy as np
 
 from manyhot.data.batch import Batch
 from manyhot.data.cells import cells_of, excerpt, number_room
-from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder, feature_plan
+from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder
+from manyhot.data.features.plan import feature_plan
 from manyhot.data.features.schema import Schema
-from manyhot.data.features.times import ORDERS
 from manyhot.data.kernels.python_rows import KNOWN_OBJECTS
 from manyhot.data.kernels.requests import request_features
 from manyhot.data.kernels.times import MAX_PARTS
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import find_columns
-from manyhot.data.spelling import COLLECTIONS, cell_text, float_text
+from manyhot.data.spelling.python import NoSpellingError, cell_text, nested_value
+from manyhot.data.spelling.requests import speller
 from manyhot.errors import InputError
 
 Row = Mapping[Any, Any]
@@ -38,15 +39,14 @@ class Workspace(threading.local):
         text, spans = np.zeros(_QUICK_BYTES + PADDING, "u1"), np.empty((rows, width, 2), "i4")
         short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)
         times = time_work = None
-        if count := sum(column.role == "time" for column in schema.columns):
-            orders = np.array([ORDERS[column.date_order] for column in schema.columns])
+        if count := sum(column.holds_times for column in schema.columns):
             times = np.empty((rows, count))
-            time_work = orders, np.zeros((MAX_PARTS, 3), "i8"), np.empty(rows), np.empty(rows, "i1")
+            time_work = np.zeros((MAX_PARTS, 3), "i8"), np.empty(rows), np.empty(rows, "i1")
         work = text, spans, number_room(), short, np.zeros(1, np.int64)
         # Interned keys are found by their address, if the request's are literals.
         self._objects: list[Any] = [*KNOWN_OBJECTS]
         for column in schema.columns:
-            self._objects += sys.intern(column.name), cell_text if column.holds_many else _one_value
+            self._objects += sys.intern(column.name), speller(column)
         model = *feature_plan(schema), np.array([*map(id, self._objects)])
         self.arguments: tuple[Any, ...] = (
             *(model, work, times, time_work, np.empty((0, 0))),
@@ -64,6 +64,7 @@ class RequestReader:
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
+        self._spellers = [*map(speller, schema.columns)]
         self._quick_rows = _QUICK_CELLS // len(schema.columns)
         self.workspace = Workspace(schema, self._quick_rows)
 
@@ -82,28 +83,34 @@ class RequestReader:
         step = max(_CELLS_PER_BLOCK // len(names), 1)
         for start in range(0, len(rows), step):
             numbered = enumerate(rows[start : start + step], start + 1)
-            texts = [cell_text(value) for n, row in numbered for value in self._values(row, n)]
+            texts = [text for number, row in numbered for text in self._texts(row, number)]
             cells = cells_of(texts, names, _SOURCE)
             cells.records[:] += start
             yield from encoder.encode(cells)
 
-    def _values(self, row: Row, number: int) -> Sequence[Any]:
+    def _texts(self, row: Row, number: int) -> list[str]:
+        source = f"row {number} of {_SOURCE}"
         if not isinstance(row, Mapping):
-            raise InputError(f"row {number} of {_SOURCE} is a {type(row).__name__}, not a dict")
-        names, keys, values = self._schema.names, [*map(str, row)], [*row.values()]
+            raise InputError(f"{source} is a {type(row).__name__}, not a dict")
+        names = self._schema.names
+        given = {str(key): value for key, value in row.items()}
+        for name in names:
+            if "." in name and name not in given and _has_parent(given, name):
+                given[name] = nested_value(given, name)
+        keys, values = [*given], [*given.values()]
         # A line of sparse text has only some of the columns, and so may a request for its model.
         present = {*keys} & {*names} if self._schema.layout.format != "table" else ()
-        source = f"row {number} of {_SOURCE}"
         places = find_columns([*present] or names, keys, source)
-        picked = [values[places[name]] if name in places else None for name in names]
-        for column, value in zip(self._schema.columns, picked, strict=True):
-            if isinstance(value, COLLECTIONS) and not column.holds_many:
-                name = excerpt(column.name)
-                raise InputError(f"{source}: {name} holds many values, but the model reads one")
-        return picked
+        texts = []
+        for name, spell in zip(names, self._spellers, strict=True):
+            try:
+                texts.append(spell(values[places[name]]) if name in places else "")
+            except NoSpellingError as error:
+                raise InputError(f"{source}: {excerpt(name)} holds {error}") from None
+        return texts
 
 
-def _one_value(value: Any) -> str | None:
-    if type(value) is float:
-        return float_text(value)
-    return None if isinstance(value, COLLECTIONS) else cell_text(value)
+def _has_parent(row: Mapping[str, Any], name: str) -> bool:
+    """Whether the row has the dict, or the None, in which a name such as `user.age` would be."""
+    parents = (value for key, value in row.items() if name.startswith(f"{key}."))
+    return any(isinstance(value, Mapping) or cell_text(value) == "" for value in parents)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from manyhot.data.batch import Batch
 from manyhot.data.features.declared import check_agrees
 from manyhot.data.features.schema import Schema
-from manyhot.data.inference import infer_schema
+from manyhot.data.inference.columns import infer_schema
 from manyhot.errors import InputError
 from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
 from manyhot.models.learner import Setup

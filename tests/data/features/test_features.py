@@ -92,11 +92,11 @@ def test_parquet_integers_equal_their_text(tmp_path, kind):
     )
 
 
-def test_a_list_of_decimals_is_read_by_place(tmp_path):
-    table = pa.table({"y": [1, 0, 1], "x": [[0.5, 8.5], [8.5, 0.5], [0.5, 0.1]]})
+def test_lists_of_decimals_of_any_length_are_read_by_place(tmp_path):
+    table = pa.table({"y": [1, 0, 1], "x": [[0.5, 8.5], [8.5, 0.5, 2.5], [0.5]]})
     pq.write_table(table, tmp_path / "lists")
     schema, batch = read(tmp_path / "lists", label="y")
-    assert schema.columns[0].role == "vector"
+    assert schema.columns[0].role == "sizes"
     assert [len({*features(batch, 0)} & {*features(batch, row)}) for row in (1, 2)] == [0, 2]
 
 

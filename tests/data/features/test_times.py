@@ -1,14 +1,18 @@
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from logs import assert_same_examples, features, read, write
+from sklearn.metrics import roc_auc_score
 
+import manyhot as mh
 from manyhot.data.cells import cells_of
+from manyhot.data.features.schema import Column
 from manyhot.data.features.times import TimeColumn
 from manyhot.errors import InputError
 
@@ -64,11 +68,12 @@ def test_parquet_timestamps(tmp_path, iso):
     assert_same_examples(iso, read(tmp_path / "log", label="y")[1])
 
 
-def test_the_hour_and_the_weekday_are_features(tmp_path):
+def test_the_clock_and_the_calendar_are_features(tmp_path):
     cells = ["2024-03-04 09:10", "2024-03-11 09:50", "2024-03-05 09:10", "2024-03-04 20:00"]
+    cells += ["2024-02-29 20:00", "2025-03-01 20:00"]
     batch = read_times(tmp_path / "log", cells)[1]
-    shared = [len({*features(batch, 0)} & {*features(batch, row)}) for row in (1, 2, 3)]
-    assert shared == [3, 1, 1]
+    shared = [len({*features(batch, 0)} & {*features(batch, row)}) for row in range(1, 6)]
+    assert shared == [5, 3, 3, 1, 1]
 
 
 def test_a_clock_alone_gives_its_hour(tmp_path):
@@ -93,7 +98,10 @@ def test_versions_and_addresses_are_not_times(tmp_path, cells):
 @given(st.datetimes(datetime(1000, 1, 1)))
 def test_seconds_agree_with_the_standard_library(moment):
     moment = moment.replace(microsecond=0, tzinfo=UTC)
-    assert TimeColumn("t").seconds(cells_of([moment.isoformat()], ["t"], "")) == moment.timestamp()
+    assert (
+        TimeColumn(Column("t", "time")).seconds(cells_of([moment.isoformat()], ["t"], ""))
+        == moment.timestamp()
+    )
 
 
 @given(
@@ -101,8 +109,75 @@ def test_seconds_agree_with_the_standard_library(moment):
 )
 def test_fuzz_gives_a_time_or_none(pieces):
     try:
-        seconds = TimeColumn("t", "dmy").seconds(cells_of(["".join(pieces)], ["t"], ""))[0]
+        seconds = TimeColumn(Column("t", "time", date_order="dmy", zone="UTC")).seconds(
+            cells_of(["".join(pieces)], ["t"], "")
+        )[0]
     except InputError as error:
         assert "--dates" in str(error)
     else:
         assert np.isnan(seconds) or abs(seconds) < 3e11
+
+
+def forms_of(instants, folder):
+    """The same instants, as a table for each way to write them."""
+    tokyo, york = (instants.tz_convert(zone) for zone in ("Asia/Tokyo", "America/New_York"))
+    unix = instants.as_unit("s").asi8
+    columns = {
+        "Tokyo": tokyo,
+        "New York": york,
+        "+09:00": [x.isoformat() for x in tokyo],
+        "-0500 and -0400": york.strftime("%d/%b/%Y:%H:%M:%S %z"),
+        "year last": york.strftime("%a %b %d %H:%M:%S %z %Y"),
+        "Z": instants.strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "GMT": instants.strftime("%a, %d %b %Y %H:%M:%S GMT"),
+        "seconds": unix,
+        "float nanoseconds": unix * 1e9,
+    }
+    forms = {name: pd.DataFrame({"time": column}) for name, column in columns.items()}
+    pq.write_table(pa.table(forms["Tokyo"]), folder / "plain", store_schema=False)
+    return forms | {"Parquet without Arrow's zone": pq.read_table(folder / "plain")}
+
+
+INSTANTS = pd.date_range("2024-03-01", periods=600, freq="1h", tz="UTC")
+
+
+def test_an_instant_has_one_score_however_it_is_written(tmp_path):
+    forms, labels = forms_of(INSTANTS, tmp_path), INSTANTS.hour < 9
+    for trained_on in forms.values():
+        model = mh.Classifier().fit(trained_on, labels)
+        wanted = model.decision_function(trained_on)
+        assert roc_auc_score(labels, wanted) > 0.95
+        for name, table in forms.items():
+            rows = pa.table(table).to_pylist()
+            assert model.decision_function(table) == pytest.approx(wanted), name
+            assert model.decision_function(rows) == pytest.approx(wanted, abs=1e-6), name
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Australia/Lord_Howe", "+05:45"])
+def test_a_time_with_no_zone_is_on_the_models_clock(tmp_path, zone):
+    instants = pd.date_range("2024-01-01", periods=3000, freq="3h", tz="UTC")
+    local = instants.tz_convert(zone).tz_localize(None)
+    mh.Classifier(zone=zone).fit({"time": instants.as_unit("s").asi8}, local.hour < 9).save(
+        tmp_path
+    )
+    model = mh.Classifier.load(tmp_path)
+    assert model.decision_function({"time": local}) == pytest.approx(
+        model.decision_function({"time": instants})
+    )
+
+
+def test_an_offset_is_refused_where_training_named_no_zone():
+    table = {"time": INSTANTS.tz_localize(None)}
+    model = mh.Classifier().fit(table, INSTANTS.hour < 9)
+    request = [{"time": "2024-03-05T13:00:00+09:00"}]
+    with pytest.raises(ValueError, match=r"name no zone.*zone"):
+        model.predict(request)
+    with pytest.raises(ValueError, match="no time zone"):
+        mh.Classifier(zone="Mars/Olympus").fit(table, INSTANTS.hour < 9)
+
+
+def test_each_day_has_the_month_and_year_of_the_calendar(tmp_path):
+    days = pd.date_range("1967-01-01", "2001-01-01", freq="1D")
+    ids = read_times(tmp_path / "log", days.strftime("%Y-%m-%d"))[1].ids.reshape(-1, 5)
+    for place, wanted in ((3, days.month), (4, days.year)):
+        assert (pd.factorize(ids[:, place])[0] == pd.factorize(wanted)[0]).all()

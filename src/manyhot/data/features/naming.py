@@ -2,13 +2,16 @@
 
 import calendar
 import re
+from dataclasses import replace
 
 import numpy as np
 
 from manyhot.data.batch import Batch
-from manyhot.data.cells import LIST_SEPARATOR, Cells, cells_of
+from manyhot.data.cells import Cells, cells_of
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn
+from manyhot.data.kernels.free_text import ALONE, BREAK, SILENT, letter_table
+from manyhot.data.kernels.lists import find_items, place_ids
 from manyhot.data.kernels.values import DECIMAL, INTEGER
 
 _EMPTY = "(empty)"
@@ -35,22 +38,60 @@ def _name(column: Column, cells: Cells, place: int, id_: int) -> str:
     """`place` is the feature's number among those of its cell."""
     text = cells.cell(0, column.name).strip(" ")
     if column.role == "multi":
-        pieces = re.split(f"[{re.escape(column.separator or '')}{LIST_SEPARATOR}]", text)
-        values = [piece.strip(" ") for piece in pieces if piece.strip(" ")]
-        return values[place] if values else _EMPTY
+        values = _list_values(column, cells)
+        if not values:
+            return _EMPTY
+        found = np.flatnonzero(cells_of(values, [""], "").ids("") == id_)
+        return values[found[0]] if len(found) else f"one of {text[:40]}"
+    if column.role == "text":
+        return _words_name(text, place)
     if column.role == "weighted":
         names = [token.partition(":")[0] for token in re.split(r"[\s|]+", text)]
         found = np.flatnonzero(cells_of(names, [""], "").ids("") == id_)
         return names[found[0]] if len(found) else f"a range or pair among {text[:40]}"
     if column.role == "vector":
-        return f"a range among {cells.shown(0, column.name)[:40]}"
-    if column.role == "time":
-        seconds = TimeColumn(column.name, column.date_order or "mdy").seconds(cells)[0]
+        places = np.flatnonzero(place_ids(len(column.centres)) == id_)
+        if len(places):
+            return f"number {places[0] + 1}"
+    if column.role in ("vector", "sizes"):
+        return f"a range among {cells.shown(0, column.name)[:40]}" if text else _EMPTY
+    if column.holds_times:
+        known_order = replace(column, date_order=column.date_order or "mdy")
+        seconds = TimeColumn(known_order).seconds(cells)[0]
         if not np.isnan(seconds):
             day, hour = calendar.day_name[int(seconds // 86_400 + 3) % 7], int(seconds // 3600 % 24)
             return _CLOCK_PARTS[place].format(day=day, hour=f"{hour:02}:00", text=text)
-    if column.role in ("integer", "amount"):
+    if column.role in ("integer", "amount", "open"):
         kind = cells.numbers(column.name)[0][0]
         if place or kind == DECIMAL or (kind == INTEGER and column.role == "amount"):
             return f"about {text}"
     return text or _EMPTY
+
+
+def _list_values(column: Column, cells: Cells) -> list[str]:
+    place = cells.columns[column.name]
+    start, end = cells.spans[0, place]
+    items = np.empty((end - start + 1, 2), np.int32)
+    count = np.zeros(1, np.int64)
+    find_items(cells.text, cells.spans, place, column.mark, items, count)
+    values = (
+        str(cells.text[left:right].data, "utf-8", "replace") for left, right in items[: count[0]]
+    )
+    return [value for value in values if value]
+
+
+def _words_name(text: str, place: int) -> str:
+    """The features of a text are the whole, the first word, and each later word and its pair."""
+    if place == 0:
+        return text or _EMPTY
+    table = letter_table()
+    spaced = []
+    for char in text:
+        letter = table[ord(char)] if ord(char) < len(table) else ALONE
+        if letter != SILENT:
+            spaced.append(" " if letter == BREAK else f" {char} " if letter & ALONE else char)
+    words = "".join(spaced).lower().split()
+    last, is_pair = divmod(place, 2)
+    if last >= len(words):
+        return text
+    return f"{words[last - 1]} {words[last]}" if is_pair and last else words[last]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from manyhot.data.cells import LIST_SEPARATOR
 from manyhot.data.selection import Layout, Selection
 
 Class: TypeAlias = str | int | float | bool | None
@@ -13,15 +14,50 @@ Classes: TypeAlias = tuple[Class, Class]
 
 @dataclass(frozen=True)
 class Column:
+    """How one column's cells become features.
+
+    Attributes:
+        separator: what parts the values of a list. LIST_SEPARATOR is for lists that came typed
+            or in brackets.
+        bits: sizes fall in 2**bits ranges per doubling. For times, 1 adds month and year.
+        zone: that of the clock by which times are read, or None if its times named none.
+        large_ids: whether it holds IDs that float32 would round.
+        centres: what is taken from each number of a vector.
+        scales: what each is then divided by.
+        with_sizes: whether a vector's numbers also count by their ranges.
+        version: the format version that first read the column. Its IDs stay those of then.
+    """
+
     name: str
     role: str
     separator: str | None = None
-    bits: int = 0  # Sizes fall in 2**bits ranges per doubling. For times, 1 adds month and year.
+    bits: int = 0
     date_order: str | None = None
+    zone: str | None = None
+    large_ids: bool = False
+    centres: tuple[float, ...] = ()
+    scales: tuple[float, ...] = ()
+    with_sizes: bool = False
+    version: int = 2
 
     @property
     def holds_many(self) -> bool:
-        return self.role in ("multi", "vector", "weighted")
+        return self.role in ("multi", "sizes", "vector", "text", "weighted")
+
+    @property
+    def may_hold_many(self) -> bool:
+        return self.holds_many or self.role == "open"
+
+    @property
+    def holds_times(self) -> bool:
+        return self.role in ("time", "open")
+
+    @property
+    def mark(self) -> int:
+        """The byte that parts a list's values in text. It is a bar unless training met another."""
+        if self.separator in (None, LIST_SEPARATOR) and self.version > 1:
+            return ord("|")
+        return ord(self.separator or LIST_SEPARATOR)
 
 
 @dataclass(frozen=True)
@@ -49,9 +85,15 @@ class Schema:
         crosses = [Column(":".join(members), "cross") for members in self.crosses]
         return [
             {"name": c.name, "role": c.role, "separator": c.separator}
+            | ({"zone": c.zone} if c.role == "time" else {})
+            | ({"length": len(c.centres)} if c.role == "vector" else {})
             for c in (*self.columns, *crosses)
         ]
 
     def selection(self, *, labelled: bool, others: Sequence[str] = ()) -> Selection:
         """The columns to read from a log for this model."""
-        return Selection(self.label, self.weight, others, labelled=labelled, layout=self.layout)
+        selection = Selection(
+            self.label, self.weight, others, labelled=labelled, layout=self.layout
+        )
+        selection.of_version_1 = {column.name for column in self.columns if column.version == 1}
+        return selection

@@ -1,30 +1,39 @@
 """Columns of timestamps: tell them from others, and settle what their spelling leaves open."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells
+from manyhot.data.features.schema import Column
+from manyhot.data.features.zones import AS_WRITTEN, offset_name, zone_table
 from manyhot.data.kernels import times as text_times
-from manyhot.data.kernels.times import ANY_ORDER, DAY_FIRST, MONTH_FIRST, NEEDS_ORDER, WITH_HOUR
+from manyhot.data.kernels.times import (
+    ANY_ORDER,
+    DAY_FIRST,
+    MONTH_FIRST,
+    NEEDS_ORDER,
+    NO_DIGITS,
+    WITH_HOUR,
+)
 
-ORDERS = {None: ANY_ORDER, "dmy": DAY_FIRST, "mdy": MONTH_FIRST, "ymdh": WITH_HOUR}
+_ORDERS = {None: ANY_ORDER, "dmy": DAY_FIRST, "mdy": MONTH_FIRST, "ymdh": WITH_HOUR}
 _SPELLED = re.compile(
     r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T,].*)?"
     r"|([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- /][a-z]{3,9}|[a-z]{3,9}\.? +\d\d?(st|nd|rd|th)?)"
     r"[-,/. ]+\d\d.*",
     re.IGNORECASE,
 )
-_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\d?:\d\d.*")
+_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+e\+1[58]|\d\d?:\d\d.*")
 # Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
     r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"
 )
 _PROBED_ROWS = 50
+_DAY = 86_400
 
 
 class TimeColumn:
@@ -34,16 +43,17 @@ class TimeColumn:
     and failing that `--dates`, then the order of the rows that the model was trained on.
     """
 
-    def __init__(self, name: str, trained_order: str | None = None) -> None:
-        self._name = name
-        self._trained_order = trained_order
+    def __init__(self, column: Column) -> None:
+        self._column = column
+        self._name = column.name
+        self._trained_order = column.date_order
         self._orders: dict[str, str | None] = {}
         self.order: str | None = None
 
     def seconds(self, cells: Cells) -> Array:
-        """Since 1970, or NaN for a cell that is no time."""
+        """Since 1970 on the clock of the column's zone, or NaN for a cell that is no time."""
         order = cells.date_order or self._orders.get(cells.source)
-        seconds, shows = _read(cells, self._name, order or self._trained_order)
+        seconds, shows = self._read(cells, order or self._trained_order)
         if not shows.any():
             self.order = order
             return seconds
@@ -53,47 +63,86 @@ class TimeColumn:
             wait_for_earlier()
             own = shown if len(settling) else self._trained_order
             order = self._orders[cells.source] = self._orders.get(cells.source) or own
-            seconds, shows = _read(cells, self._name, order)
+            seconds, shows = self._read(cells, order)
         self.order = order
         if order not in ("dmy", "mdy"):
             problem = "where the day or the month could be first; pass --dates dmy or --dates mdy"
             raise cells.fault(int((shows == NEEDS_ORDER).argmax()), self._name, problem)
-        if len(against := settling[shows[settling] != ORDERS[order]]):
+        if len(against := settling[shows[settling] != _ORDERS[order]]):
             problem = f"but the dates were taken as {order}; spell all alike, and see --dates"
             raise cells.fault(int(against[0]), self._name, problem)
         return seconds
 
+    def _read(self, cells: Cells, order: str | None) -> tuple[Array, Array]:
+        column = self._column
+        code = _ORDERS[order] if order else order_code(column)
+        seconds, shows, with_offset = _read(cells, self._name, code, zone_table(column.zone))
+        if column.zone is None and with_offset >= 0:
+            problem = (
+                "but the times that the model began with name no zone; leave the offset out, "
+                "or name theirs in training with --zone"
+            )
+            raise cells.fault(with_offset, self._name, problem)
+        return seconds, shows
 
-def holds_times(name: str, sample: Sequence[Cells]) -> bool:
-    first = sample[0]
+
+def order_code(column: Column) -> int:
+    """How the kernel is to read what a cell of this column leaves open."""
+    if column.role == "open" and not is_named_for_time(column.name):
+        return NO_DIGITS
+    return _ORDERS[column.date_order]
+
+
+def is_named_for_time(name: str) -> bool:
+    return _TIME_NAME.search(name) is not None
+
+
+def holds_times(name: str, sample: Cells) -> bool:
     # This spares most logs the compiling of the kernel.
-    probed = {first.cell(row, name).strip() for row in range(min(len(first), _PROBED_ROWS))} - {""}
-    patterns = [_SPELLED, _DIGITS] if _TIME_NAME.search(name) else [_SPELLED]
+    probed = {sample.cell(row, name).strip() for row in range(min(len(sample), _PROBED_ROWS))}
+    patterns = [_SPELLED, _DIGITS] if is_named_for_time(name) else [_SPELLED]
     if not any(pattern.fullmatch(text) for text in probed for pattern in patterns):
         return False
     return _misses(name, sample, digits_order(name, sample)) <= 0.05
 
 
-def digits_order(name: str, sample: Sequence[Cells]) -> str | None:
+def digits_order(name: str, sample: Cells) -> str | None:
     """`ymdh` if the cells are digits that end in an hour."""
     with_hour, without = (_misses(name, sample, order) for order in ("ymdh", None))
-    ten_digits = any(len(sample[0].cell(row, name).strip()) == 10 for row in range(len(sample[0])))
-    first, second = (_read(sample[0], name, order)[0] for order in ("ymdh", None))
+    ten_digits = any(len(sample.cell(row, name).strip()) == 10 for row in range(len(sample)))
+    first, second = (_as_written(sample, name, order) for order in ("ymdh", None))
     also_unix = ten_digits and not with_hour and not np.array_equal(first, second, equal_nan=True)
     return "ymdh" if with_hour < without or also_unix else None
 
 
-def _misses(name: str, sample: Sequence[Cells], order: str | None) -> float:
-    """The share of the filled cells that are no time, leaving out a word for a missing one."""
-    ids = np.concatenate([cells.numbers(name)[2] for cells in sample])
-    missed = np.isnan(np.concatenate([_read(cells, name, order)[0] for cells in sample]))
-    fillers = len(np.unique(ids[missed]))
+def written_zone(name: str, sample: Cells, order: str | None) -> str | None:
+    """The zone of the column's type, or else the offset that most of its cells name."""
+    if name in sample.zones:
+        return sample.zones[name]
+    in_utc, further_east = (
+        _read(sample, name, _ORDERS[order], zone_table(zone))[0] for zone in ("UTC", "+01:00")
+    )
+    offsets = (_as_written(sample, name, order) - in_utc)[further_east > in_utc]
+    if not len(offsets):
+        return None
+    found, counts = np.unique(offsets, return_counts=True)
+    return offset_name(found[counts.argmax()]) if np.abs(found).max() < _DAY else None
+
+
+def _misses(name: str, sample: Cells, order: str | None) -> float:
+    """The share of the cells that are no time, leaving out a word or two for a missing one."""
+    missed = np.isnan(_as_written(sample, name, order))
+    fillers = len(np.unique(sample.ids(name)[missed]))
     return 1.0 if missed.all() else 0.0 if fillers <= 2 else float(missed.mean())
 
 
-def _read(cells: Cells, name: str, order: str | None) -> tuple[Array, Array]:
+def _as_written(cells: Cells, name: str, order: str | None) -> Array:
+    return _read(cells, name, _ORDERS[order], zone_table(AS_WRITTEN))[0]
+
+
+def _read(cells: Cells, name: str, order: int, zone: Array) -> tuple[Array, Array, int]:
     seconds, shows = np.empty(len(cells)), np.empty(len(cells), np.int8)
     parts = np.zeros((text_times.MAX_PARTS, 3), np.int64)
     place = cells.columns[name]
-    text_times.read_times(cells.text, cells.spans, place, ORDERS[order], parts, seconds, shows)
-    return seconds, shows
+    row = text_times.read_times(cells.text, cells.spans, place, order, zone, parts, seconds, shows)
+    return seconds, shows, row

@@ -9,7 +9,6 @@ from manyhot.data.cells import Cells
 from manyhot.data.formats.arrow_files import naming_damage, random_access
 from manyhot.data.formats.chunks import Chunk, Reading, is_fair
 from manyhot.data.formats.source import Content
-from manyhot.data.selection import Layout
 
 # Decoding is about half of the work, so one thread at it keeps up with a few others.
 _LEAST_THREADS_TO_DECODE_BY_COLUMN = 4
@@ -26,7 +25,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
     # Arrow is slow to import, and text does without it.
     import pyarrow.parquet as pq
 
-    from manyhot.data.formats.arrow import rows_per_block
+    from manyhot.data.formats.arrow import ArrowColumns
 
     source = content.source.name
     with naming_damage(source), random_access(content) as whole:
@@ -36,10 +35,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
         file = pq.ParquetFile(
             whole, pre_buffer=content.source.is_remote, page_checksum_verification=True, **buffering
         )
-        header, types = file.schema_arrow.names, file.schema_arrow.types
-        places = reading.selection.locate(Layout("table", tuple(header)), source)
-        stored = {name: header[place] for name, place in places.items()}
-        size = rows_per_block([types[place] for place in places.values()])
+        columns = ArrowColumns(file.schema_arrow, reading.selection, source)
         # Some writers leave the footer's own count of rows at 0.
         counts = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
         ranks = reading.ranks
@@ -47,11 +43,11 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
         groups = range(reading.rank, len(counts), ranks) if is_dealt else range(len(counts))
         before = [0, *itertools.accumulate(counts)]
         by_column = reading.threads >= _LEAST_THREADS_TO_DECODE_BY_COLUMN
-        for run in _runs(groups, counts, size):
+        for run in _runs(groups, counts, columns.block_rows):
             done = before[run[0]]
-            for block in file.iter_batches(size, run, [*{*stored.values()}], by_column):
+            for block in file.iter_batches(columns.block_rows, run, columns.stored, by_column):
                 share = (done + len(block)) / before[-1]
-                yield Chunk(partial(_split, block, stored, source, done + 1, share), is_dealt)
+                yield Chunk(partial(_split, block, columns, source, done + 1, share), is_dealt)
                 done += len(block)
 
 
@@ -71,11 +67,6 @@ def _runs(groups: range, counts: list[int], least_rows: int) -> Iterator[list[in
             run, rows = [], 0
 
 
-def _split(
-    block: Any, stored: dict[str, str], source: str, first_record: int, share: float
-) -> list[Cells]:
-    from manyhot.data.formats.arrow import arrow_cells
-
+def _split(block: Any, columns: Any, source: str, first_record: int, share: float) -> list[Cells]:
     with naming_damage(source):
-        columns = {name: block[stored[name]] for name in stored}
-        return [arrow_cells(columns, source, first_record=first_record, share_read=share)]
+        return [columns.cells(block, first_record=first_record, share_read=share)]

@@ -6,116 +6,132 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.free_text import put_words
+from manyhot.data.kernels.items import PLAIN, open_list, plain_item
+from manyhot.data.kernels.lists import (
+    AMBIGUOUS_NUMBER,
+    NO_ROOM,
+    ROUNDED_ID,
+    put_ids,
+    put_sizes,
+    put_vector,
+)
 from manyhot.data.kernels.tokens import Out, put, put_tokens
 from manyhot.data.kernels.values import (
     AMBIGUOUS,
     DECIMAL,
+    EMPTY_ID,
     INTEGER,
     TEXT,
     bucket_id,
+    interval_id,
+    is_missing,
     is_plain_word,
-    parse_number,
+    is_rounded_id,
+    may_be_interval,
     read_number,
     short_count,
     text_id,
     word_id,
 )
-from manyhot.data.kernels.words import (
-    LIST_MARK,
-    byte_at,
-    cell_at,
-    first_bytes,
-    load_word,
-    trimmed,
-)
+from manyhot.data.kernels.words import ZERO, cell_at, first_bytes, load_word
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu.hashing import combine
 
 MAX_ROW_FEATURES = 1 << 20
-AS_ID, AS_INTEGER, AS_AMOUNT, AS_MULTI, AS_VECTOR, AS_WEIGHTED, AS_TIME = range(7)
-# The last three are working space: the form of cell that is quick to read in this column, and
-# the features that crosses take from the present row.
-_PLAN_NAMES = "column", "role", "separator", "bits", "time", "needs", "first", "size"
-PLAN = np.dtype([(name, "i8") for name in _PLAN_NAMES])
-NO_FAULT = -1
+AS_ID, AS_INTEGER, AS_AMOUNT, AS_TIME, AS_OPEN = range(5)
+AS_MULTI, AS_SIZES, AS_VECTOR, AS_TEXT, AS_WEIGHTED = range(5, 10)
+# A step of the plan has what `Column` says. `current` is 0 for a column of format version 1, and
+# `time` is the column's place among those of times.
+_SETTINGS = "column", "role", "current", "separator", "bits", "with_sizes"
+_TIME_SETTINGS = "time", "order", "has_zone"
+# The column's rows in `tables`, which hold its zone or its vectors' standards.
+_TABLE = "table_start", "table_end"
+# The form of cell that is quick to read here, and the features that crosses take from this row.
+_WORKING_SPACE = "needs", "first", "size"
+PLAN = np.dtype([(name, "i8") for name in (*_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE)])
+NO_FAULT = 0
 
 MAX_PER_CELL = 5
 _DAY, _DAYS_IN_YEAR = 86_400, 365.2425
+_DAYS_IN_400_YEARS = 146_097
+# From 1 March of the year 0.
+_DAYS_TO_1970 = 719_468
 _FORM, _ID, _RANGE = range(3)
 _OTHER, _WORD, _COUNT_OR_EMPTY, _COUNT, _NEVER = range(5)
 
 
 @inline
-def _value_end(text: Array, position: int, end: int, separator: int) -> int:
-    while position < end:
-        if byte_at(text, position) == separator or byte_at(text, position) == LIST_MARK:
-            break
-        position += 1
-    return position
+def _months_since_1970(days: int) -> int:
+    """Years that start in March put the leap day last, and their months follow a pattern."""
+    era, day = divmod(days + _DAYS_TO_1970, _DAYS_IN_400_YEARS)
+    year = (day - day // 1460 + day // 36_524 - day // 146_096) // 365
+    day -= 365 * year + year // 4 - year // 100
+    return 12 * (400 * era + year - 1970) + (5 * day + 2) // 153 + 2
 
 
 @inline
-def _put_values(
+def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
+    """The hour of the week, which crosses take, the hour of the day, weekday, month and year."""
+    hours, days = int(seconds // 3600), int(seconds // _DAY)
+    at = put(out, at, field, combine(np.uint64(1), hours % 168), 1.0)
+    at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
+    at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
+    if step["role"] == AS_OPEN or step["bits"]:
+        months = _months_since_1970(days) if step["current"] else int(days * 12 // _DAYS_IN_YEAR)
+        at = put(out, at, field, combine(np.uint64(4), months % 12), 1.0)
+        at = put(out, at, field, combine(np.uint64(5), months // 12), 1.0)
+    return at
+
+
+@inline
+def _put_id(out: Out, at: int, field: int, step: Any, text: Array, start: int, end: int) -> int:
+    id_ = text_id(text, start, end)
+    if step["current"]:
+        if is_rounded_id(text, start, end):
+            return ROUNDED_ID
+        if may_be_interval(text, start, end):
+            id_ = interval_id(text, start, end)
+        elif step["role"] == AS_TIME and is_missing(id_):
+            id_ = EMPTY_ID
+    return put(out, at, field, id_, 1.0)
+
+
+@inline
+def _holds_many(text: Array, start: int, end: int, step: Any) -> bool:
+    if step["role"] != AS_OPEN:
+        return bool(step["role"] > AS_OPEN)
+    if open_list(text, start, end, step["separator"], step["current"])[0] != PLAIN:
+        return True
+    return plain_item(text, start, end, step["separator"])[2] <= end
+
+
+@kernel
+def _put_many(
     out: Out,
     at: int,
     room: int,
     field: int,
+    step: Any,
     text: Array,
     start: int,
     end: int,
-    separator: int,
+    tables: Array,
+    letters: Array,
+    style: int,
+    spare: Array,
 ) -> int:
-    first = at
-    while start < end:
-        stop = _value_end(text, start, end, separator)
-        left, right = trimmed(text, start, stop)
-        if at > room:
-            return -1
-        if left < right:
-            at = put(out, at, field, text_id(text, left, right), 1.0)
-        start = stop + 1
-    if at == first:
-        at = put(out, at, field, word_id(np.uint64(0), 0), 1.0)
-    for place in range(first, at):
-        out[2][place] = 1 / (at - first)
-    return at
-
-
-@inline
-def _put_vector(
-    out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, bits: int
-) -> int:
-    """Each place in the list is an amount of its own."""
-    first, place = at, np.uint64(0)
-    while start < end:
-        stop = _value_end(text, start, end, LIST_MARK)
-        if at > room:
-            return -1
-        kind, amount = parse_number(text, start, stop, False)
-        if kind == TEXT:
-            at = put(out, at, field, combine(place, text_id(text, start, stop)), 1.0)
-        else:
-            at = put(out, at, field, combine(place, bucket_id(amount, bits + 2)), 1.0)
-            at = put(out, at, field, combine(place, bucket_id(amount, 0)), 1.0)
-        start, place = stop + 1, place + np.uint64(1)
-    # A long vector must not drown the other columns.
-    for feature in range(first, at):
-        out[2][feature] = min(1.0, 4 / math.sqrt(at - first))
-    return at
-
-
-@inline
-def _put_time(out: Out, at: int, field: int, seconds: float, with_year: bool) -> int:
-    """The hour of the week, which crosses take, the hour of the day, and the weekday."""
-    hours, days = np.int64(seconds // 3600), np.int64(seconds // _DAY)
-    at = put(out, at, field, combine(np.uint64(1), hours % 168), 1.0)
-    at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
-    at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
-    if with_year:
-        months = np.int64(days * 12 // _DAYS_IN_YEAR)
-        at = put(out, at, field, combine(np.uint64(4), months % 12), 1.0)
-        at = put(out, at, field, combine(np.uint64(5), months // 12), 1.0)
-    return at
+    role = step["role"]
+    if role == AS_TEXT:
+        return put_words(out, at, room, field, text, start, end, letters)
+    if role in (AS_MULTI, AS_OPEN):
+        return put_ids(out, at, room, field, step, text, start, end, spare)
+    if role == AS_VECTOR:
+        standards = tables[step["table_start"] : step["table_end"]]
+        at = put_vector(out, at, room, field, step, text, start, end, standards, style, spare)
+        if at < 0 or not step["with_sizes"]:
+            return at
+    return put_sizes(out, at, room, field, step, text, start, end)
 
 
 @inline
@@ -141,8 +157,24 @@ def _put_cross(out: Out, at: int, field: int, plan: Array, members: Array) -> in
 
 @inline
 def _put_number(
-    out: Out, at: int, field: int, step: Any, kind: int, amount: float, id_: np.uint64
+    out: Out,
+    at: int,
+    field: int,
+    step: Any,
+    text: Array,
+    start: int,
+    end: int,
+    style: int,
+    spare: Array,
 ) -> int:
+    is_current = step["current"] > 0
+    kind, amount, id_ = read_number(text, start, end, style, spare, is_current)
+    if kind == AMBIGUOUS:
+        return AMBIGUOUS_NUMBER
+    if is_current and kind == TEXT and is_missing(id_):
+        id_ = EMPTY_ID
+    if is_current and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
+        return ROUNDED_ID
     if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
         # Crosses take a cell's first feature.
         at = put(out, at, field, bucket_id(amount, step["bits"] + 1), 1.0)
@@ -199,32 +231,35 @@ def write_features(
     times: Array,
     plan: Array,
     crosses: Array,
+    tables: Array,
+    letters: Array | None,
     style: int,
     spare: Array,
     short: Array,
     offsets: Array,
     out: Out,
-) -> tuple[int, int]:
+) -> tuple[int, int, int]:
     """Fill `out`, which is fields, IDs and values, with as many whole rows as fit.
 
     Field f comes from `plan[f]`, and the fields after those from the rows of `crosses`, which
     are padded with -1. `times` has the seconds of each row's columns of times, or NaN.
-    `short` is working space, 3 by the cells of some rows. Returns the rows written,
-    and the field of an ambiguous number in the next row or NO_FAULT.
+    `letters` is None if no cell can hold many values, which spares compiling that code.
+    `short` is working space, 3 by the cells of some rows. Returns the rows written, and what
+    stopped the next one: its field, and NO_FAULT or a code from `lists`.
     """
     for step in plan:
         is_count = step["role"] == AS_INTEGER and step["bits"] == 0
         step["needs"] = _WORD if step["role"] == AS_ID else _COUNT_OR_EMPTY if is_count else _NEVER
         step["size"] = 1
     width, room = spans.shape[1], len(out[1]) - MAX_PER_CELL * len(plan)
-    at = offsets[0] = first_cell = cells_read = 0
+    at = offsets[0] = first_cell = cells_read = ZERO
     for row in range(len(spans)):
         if at > room:
-            return row, NO_FAULT
+            return row, 0, NO_ROOM
         if first_cell == cells_read:
             first_cell, cells_read = 0, min(short.shape[1], (len(spans) - row) * width)
             _read_short_cells(text, spans[row:], cells_read, short)
-        field = 0
+        field = ZERO
         while True:
             at, field = _put_short_cells(out, at, field, plan, short, first_cell)
             if field == len(plan):
@@ -233,31 +268,30 @@ def write_features(
             start, end = cell_at(text, spans, row, step["column"])
             step["first"] = at
             role = step["role"]
-            if role == AS_ID or (role == AS_TIME and math.isnan(times[row, step["time"]])):
-                at = put(out, at, field, text_id(text, start, end), 1.0)
-            elif role == AS_TIME:
-                at = _put_time(out, at, field, times[row, step["time"]], step["bits"] > 0)
-            elif role >= AS_MULTI:
-                if role == AS_MULTI:
-                    at = _put_values(out, at, room, field, text, start, end, step["separator"])
-                elif role == AS_VECTOR:
-                    at = _put_vector(out, at, room, field, text, start, end, step["bits"])
-                else:
+            if role in (AS_TIME, AS_OPEN) and not math.isnan(times[row, step["time"]]):
+                at = _put_time(out, at, field, step, times[row, step["time"]])
+            elif role in (AS_ID, AS_TIME):
+                at = _put_id(out, at, field, step, text, start, end)
+            elif letters is None or not _holds_many(text, start, end, step):
+                at = _put_number(out, at, field, step, text, start, end, style, spare)
+            else:
+                if role == AS_WEIGHTED:
                     start = spans[row, step["column"], 0]  # A leading space tells from a scale.
                     at = put_tokens(out, at, room, field, text, start, end)
-                if not 0 <= at <= room:
-                    return row, NO_FAULT
-                step["size"] = at - step["first"]
-            else:
-                kind, amount, id_ = read_number(text, start, end, style, spare)
-                if kind == AMBIGUOUS:
-                    return row, field
-                at = _put_number(out, at, field, step, kind, amount, id_)
+                else:
+                    at = _put_many(
+                        out, at, room, field, step, text, start, end, tables, letters, style, spare
+                    )
+                at = NO_ROOM if at > room else at
+                if role != AS_OPEN:
+                    step["size"] = at - step["first"]
+            if at < 0:
+                return row, field, at
             field += 1
         for cross in range(len(crosses)):
             at = _put_cross(out, at, len(plan) + cross, plan, crosses[cross])
             if at < 0:
-                return row, NO_FAULT
+                return row, 0, NO_ROOM
         offsets[row + 1] = at
         first_cell += width
-    return len(spans), NO_FAULT
+    return len(spans), 0, NO_FAULT

@@ -8,7 +8,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.kernels.values import TEXT, parse_number, text_id
-from manyhot.data.kernels.words import LIST_MARK, byte_at
+from manyhot.data.kernels.words import LIST_MARK, NO, byte_at
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
 
@@ -58,7 +58,7 @@ def _is_number(text: Array, start: int, end: int) -> bool:
     letters = byte_at(text, first) << 16 | byte_at(text, first + 1) << 8 | byte_at(text, first + 2)
     if end - first == 3 and (letters | 0x202020 == 0x6E616E or letters | 0x202020 == 0x696E66):
         return True
-    return start < end and parse_number(text, start, end, False)[0] != TEXT
+    return start < end and parse_number(text, start, end, NO)[0] != TEXT
 
 
 @inline

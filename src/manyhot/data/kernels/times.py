@@ -1,19 +1,26 @@
-"""Read dates and times in their common spellings, as the clock showed them where written."""
+"""Read dates and times in their common spellings, as the clocks of one zone show them.
+
+A zone is a table of the Unix times at which its offset from UTC changes, each with the new offset.
+"""
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.kernels.words import byte_at, cell_at
+from manyhot.data.kernels.values import is_rounded_id, parse_number
+from manyhot.data.kernels.words import NO, byte_at, cell_at, word_at
 from manyhot.kernels.compiler.jit import inline, kernel
 
 # What the text alone may leave open: 01/02/2024, and whether 2014102100 ends in an hour.
-ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR = range(4)
+# Under NO_DIGITS, a cell of digits or of a clock alone is no time.
+ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR, NO_DIGITS = range(5)
 NEEDS_ORDER = 3
 MAX_PARTS = 12
 _MAX_LENGTH = 64
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
 _ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
 _VALUE, _DIGITS, _MARK = range(3)
+_UTC_WORDS = tuple(int.from_bytes(word, "little") for word in (b"Z", b"UT", b"UTC", b"GMT"))
+_NO_TIME = np.nan, np.nan, ANY_ORDER
 # Spreadsheets count days.
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
 
@@ -33,7 +40,7 @@ def _seconds(year: int, month: int, day: int, hour: int, minute: int, second: in
 
 
 @inline
-def _from_digits(value: int, digits: int, order: int) -> float:
+def _from_digits(value: int, digits: int, order: int) -> tuple[float, float]:
     """Unix time in seconds or their thousandths, or YYYYMMDD and its longer forms."""
     if order == WITH_HOUR and digits == 8:
         value, digits = value + 2_000_000_000, 10
@@ -41,30 +48,62 @@ def _from_digits(value: int, digits: int, order: int) -> float:
         value *= 10 ** (14 - digits)
         date, clock = value // 10**6, value % 10**6
         year, month, day = date // 10**4, date // 100 % 100, date % 100
-        return _seconds(year, month, day, clock // 10**4, clock // 100 % 100, clock % 100)
+        return _seconds(year, month, day, clock // 10**4, clock // 100 % 100, clock % 100), np.nan
     if digits == 9 or (digits >= 10 and digits % 3 == 1 and value > 0):
-        return float(value // 10 ** max(digits - 10, 0))
-    return np.nan
+        return float(value // 10 ** max(digits - 10, 0)), 0.0
+    return np.nan, np.nan
 
 
 @inline
-def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int, int]:
-    """List each number with the mark before it. Returns their count, a named month, and AM or PM.
+def _from_float(text: Array, start: int, end: int) -> float:
+    """Unix time in microseconds or nanoseconds that has passed through a float."""
+    amount = parse_number(text, start, end, NO)[1]
+    per_millisecond = 1e6 if amount >= 1e18 else 1e3
+    milliseconds = np.floor(amount / per_millisecond + 0.5)
+    return milliseconds // 1000 if 1e12 <= milliseconds < 1e13 else np.nan
 
-    Zone offsets follow the clock and are left out, like other words.
+
+@inline
+def _digits_at(text: Array, position: int, end: int) -> tuple[int, int]:
+    value = 0
+    while position < end and 0 <= byte_at(text, position) - _ZERO <= 9:
+        value = value * 10 + byte_at(text, position) - _ZERO
+        position += 1
+    return value, position
+
+
+@inline
+def _offset_at(text: Array, start: int, end: int) -> tuple[int, int]:
+    """The seconds in 09:30, 0930 or 9, and where that ends."""
+    hours, position = _digits_at(text, start, end)
+    minutes = 0
+    if position - start > 2:
+        hours, minutes = hours // 100, hours % 100
+    elif position < end and byte_at(text, position) == _COLON:
+        minutes, position = _digits_at(text, position + 1, end)
+    return (hours * 60 + minutes) * 60, position
+
+
+@inline
+def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int, int, float]:
+    """List each number with the mark before it, and pass over unknown words.
+
+    Returns their count, a named month, AM or PM, and the offset from UTC or NaN.
     """
     count = month = half = mark = 0
+    offset = np.nan
     clock = False
     while position < end and count < MAX_PARTS:
         start, byte = position, byte_at(text, position)
         if 0 <= byte - _ZERO <= 9:
-            value = 0
-            while position < end and 0 <= byte_at(text, position) - _ZERO <= 9:
-                value = value * 10 + byte_at(text, position) - _ZERO
-                position += 1
             clock |= mark == _COLON
             if clock and mark in (_DASH, _PLUS):
-                break
+                size, position = _offset_at(text, position, end)
+                offset = float(size if mark == _PLUS else -size)
+                # Only a year can follow, as in Tue Mar 05 13:45:00 +0000 2024.
+                end = end if end - position == len(" 2024") else position
+                continue
+            value, position = _digits_at(text, position, end)
             parts[count, _VALUE], parts[count, _DIGITS] = value, position - start
             parts[count, _MARK] = mark
             count, mark = count + 1, 0
@@ -74,48 +113,61 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
             first, second = byte | 32, byte_at(text, start + 1) | 32
             if position - start == 2 and second == _M and first in (_A, _P):
                 half = first
+            if clock and np.int64(word_at(text, start, position - start)) in _UTC_WORDS:
+                offset = 0.0
             for number in range(12 * (position - start >= 3)):
                 same = (first == _MONTHS[3 * number]) & (second == _MONTHS[3 * number + 1])
                 if same and byte_at(text, start + 2) | 32 == _MONTHS[3 * number + 2]:
                     month = number + 1
         else:
             mark, position = byte, position + 1
-    return count, month, half
+    return count, month, half, offset
 
 
 @inline
-def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> tuple[float, int]:
-    """Seconds since 1970 or NaN, and the order that the cell shows or needs."""
-    count, month, half = _split(text, start, min(end, start + _MAX_LENGTH), parts)
+def _read_time(
+    text: Array, start: int, end: int, order: int, parts: Array
+) -> tuple[float, float, int]:
+    """Seconds since 1970 on the cell's own clock, its offset, and the order that it shows or needs.
+
+    The first is NaN for no time, and the second for a time that names no zone.
+    """
+    count, month, half, offset = _split(text, start, min(end, start + _MAX_LENGTH), parts)
     if count == 0 or end - start > _MAX_LENGTH:
-        return np.nan, ANY_ORDER
+        return _NO_TIME
+    if order != NO_DIGITS and is_rounded_id(text, start, end):
+        return _from_float(text, start, end), 0.0, ANY_ORDER
     a, b, c = parts[0, _VALUE], parts[1, _VALUE], parts[2, _VALUE]
     digits = parts[0, _DIGITS]
     fraction = count == 2 and parts[1, _MARK] == _POINT
     if digits + (1 + parts[1, _DIGITS] if fraction else 0) == end - start and digits <= 19:
+        if order == NO_DIGITS:
+            return _NO_TIME
         if digits == 5 and _SERIAL_1970 <= a <= _SERIAL_2100:
             part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
-            return np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5), ANY_ORDER
-        return _from_digits(a, digits, order), ANY_ORDER
+            seconds = np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5)
+            return seconds, np.nan, ANY_ORDER
+        seconds, offset = _from_digits(a, digits, order)
+        return seconds, offset, ANY_ORDER
 
     shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
-    if mark == _COLON and count >= 2 and digits <= 2 and not month:
+    if mark == _COLON and count >= 2 and digits <= 2 and not month and order != NO_DIGITS:
         year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
     elif count < clock:
-        return np.nan, ANY_ORDER
+        return _NO_TIME
     elif month:
         year, day, year_digits = (a, b, digits) if digits == 4 else (b, a, parts[1, _DIGITS])
         # As in Mon Jan 5 13:45:00 2024.
         if count >= 5 and parts[2, _MARK] == _COLON and year_digits <= 2:
             year, year_digits, clock = parts[4, _VALUE], parts[4, _DIGITS], 1
     elif mark != parts[2, _MARK] or mark not in (_DASH, _SLASH, _POINT):
-        return np.nan, ANY_ORDER
+        return _NO_TIME
     elif digits == 4:
         year, month, day, year_digits = a, b, c, digits
     else:
         year, year_digits = c, parts[2, _DIGITS]
         if year_digits == 2 and mark != _SLASH and count < 5:
-            return np.nan, ANY_ORDER  # Versions and codes look so too.
+            return _NO_TIME  # Versions and codes look so too.
         if a > 12 or (mark == _POINT and b <= 12 and order != MONTH_FIRST):
             shows = DAY_FIRST
         elif a != b:
@@ -133,18 +185,45 @@ def _read_time(text: Array, start: int, end: int, order: int, parts: Array) -> t
             if count > clock + 2 and parts[clock + 2, _MARK] == _COLON:
                 second = parts[clock + 2, _VALUE]
         elif count > clock + 1 or parts[clock, _DIGITS] > 2:
-            return np.nan, ANY_ORDER
+            return _NO_TIME
     if half:
         hour = hour % 12 + 12 * (half == _P)
     seconds = _seconds(year, month, day, hour, minute, second)
-    return seconds, ANY_ORDER if np.isnan(seconds) else shows
+    return _NO_TIME if np.isnan(seconds) else (seconds, offset, shows)
+
+
+@inline
+def _offset_in(zone: Array, unix_time: float) -> float:
+    low, high = 0, len(zone)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if zone[middle, 0] <= unix_time else (low, middle)
+    return float(zone[low, 1])
 
 
 @kernel
 def read_times(
-    text: Array, spans: Array, column: int, order: int, parts: Array, seconds: Array, shows: Array
-) -> None:
-    """`_read_time` for one column of every row. `parts` is working space, MAX_PARTS by 3."""
+    text: Array,
+    spans: Array,
+    column: int,
+    order: int,
+    zone: Array,
+    parts: Array,
+    seconds: Array,
+    shows: Array,
+) -> int:
+    """One column's times on the clocks of `zone`, or as they are written if that is empty.
+
+    Returns the first row with an offset other than 0, or -1. `parts` is working space,
+    MAX_PARTS by 3.
+    """
+    first_offset = -1
     for row in range(len(spans)):
         start, end = cell_at(text, spans, row, column)
-        seconds[row], shows[row] = _read_time(text, start, end, order, parts)
+        time, offset, shows[row] = _read_time(text, start, end, order, parts)
+        if len(zone) and not np.isnan(offset):
+            time += _offset_in(zone, time - offset) - offset
+            if offset and first_offset < 0:
+                first_offset = row
+        seconds[row] = time
+    return first_offset

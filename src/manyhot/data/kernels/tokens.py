@@ -6,7 +6,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.kernels.values import TEXT, bucket_id, parse_number, text_id
-from manyhot.data.kernels.words import byte_at
+from manyhot.data.kernels.words import NO, byte_at
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
 from manyhot.kernels.cpu.hashing import combine
@@ -74,7 +74,7 @@ def put_tokens(out: Out, at: int, room: int, field: int, text: Array, start: int
             if colon >= 0:
                 if colon == start and not heading:
                     id_, nameless = combine(id_, nameless), nameless + 1
-                kind, value = parse_number(text, colon + 1, stop, False)
+                kind, value = parse_number(text, colon + 1, stop, NO)
                 if kind == TEXT:
                     id_, value = combine(id_, text_id(text, colon + 1, stop)), 1.0
             if heading:

@@ -6,10 +6,19 @@ Saved models depend on `text_id` and `bucket_id`, so they never change.
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.kernels.words import byte_at, cell_at, float_bits, holds_byte, word_at
+from manyhot.data.kernels.words import (
+    NO,
+    YES,
+    ZERO,
+    byte_at,
+    cell_at,
+    float_bits,
+    holds_byte,
+    word_at,
+)
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import bitmask, load
-from manyhot.kernels.cpu.hashing import GOLDEN, mix
+from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
 
 EMPTY, TEXT, INTEGER, DECIMAL, AMBIGUOUS = range(5)
 # How to read a comma or a point in a number. The first two never take a point for grouping.
@@ -17,6 +26,11 @@ COMMA_UNKNOWN, COMMA_IS_DECIMAL, POINT_GROUPS, COMMA_GROUPS = range(4)
 MAX_NUMBER_LENGTH = 64
 
 _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
+_COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
+_DAYS = np.uint64(int.from_bytes(b" day", "little"))
+_SECONDS_IN_DAY = 86_400
+# The ways in which tools write a missing value.
+_MISSING_WORDS = b"NA N/A n/a NaN nan NAN NaT null Null NULL None <NA> #N/A \\N".split()
 _NO_BREAK, _NARROW, _EURO, _POUND = (
     np.uint64(int.from_bytes(sign.encode(), "little")) for sign in "\xa0\u202f€£"
 )
@@ -36,6 +50,52 @@ def word_id(word: np.uint64, length: int) -> np.uint64:
 
 with np.errstate(over="ignore"):
     TRUE_ID, FALSE_ID = word_id(_TRUE, 4).view(np.int64), word_id(_FALSE, 5).view(np.int64)
+    EMPTY_ID = word_id(np.uint64(0), 0)
+    MISSING_IDS = np.array(
+        [word_id(np.uint64(int.from_bytes(x, "little")), len(x)) for x in (b"", *_MISSING_WORDS)]
+    )
+
+
+@inline
+def is_missing(id_: np.uint64) -> bool:
+    found = False
+    for place in range(len(MISSING_IDS)):
+        found |= MISSING_IDS[place] == id_
+    return found
+
+
+@inline
+def is_rounded_id(text: Array, start: int, end: int) -> bool:
+    """Whether a cell is like 1.2345e+18, as a float of 16 to 20 digits is written."""
+    if end - start < len("1.2e+18") or byte_at(text, end - 3) != _PLUS:
+        return False
+    has_exponent = byte_at(text, end - 4) | 32 == _E and byte_at(text, end - 2) == _ONE
+    point = start + 1 + (byte_at(text, start) == _MINUS)
+    has_point = byte_at(text, point) == _POINT or byte_at(text, point) == _COMMA
+    return has_exponent and has_point and _FIVE <= byte_at(text, end - 1) <= _ZERO + 9
+
+
+@inline
+def may_be_interval(text: Array, start: int, end: int) -> bool:
+    first = byte_at(text, start)
+    return ((first == _ROUND) | (first == _SQUARE)) & (end - start > len("(0, )"))
+
+
+@kernel
+def interval_id(text: Array, start: int, end: int) -> np.uint64:
+    """pandas writes (0, 10] as (0.0, 10.0] beside a missing value, so each end is hashed alone."""
+    comma = start
+    while comma < end - 2 and not (
+        byte_at(text, comma) == _COMMA and byte_at(text, comma + 1) == _SPACE
+    ):
+        comma += 1
+    last = byte_at(text, end - 1)
+    if comma == end - 2 or (last != _END_ROUND and last != _END_SQUARE):
+        return text_id(text, start, end)
+    id_ = np.uint64(256 * byte_at(text, start) + last)
+    for left, right in ((start + 1, comma), (comma + 2, end - 1)):
+        id_ = combine(id_, text_id(text, left, right))
+    return id_
 
 
 @inline
@@ -223,17 +283,51 @@ def write_integer(value: int, out: Array, start: int) -> int:
 
 
 @kernel
+def _duration_seconds(text: Array, start: int, end: int) -> float:
+    """As pandas and Python write it: `-1 days +23:59:57.5`, `2 days` or `0:00:05`. Else NaN."""
+    seconds = 0.0
+    stop = _skip_digits(text, start + (byte_at(text, start) == _MINUS), end)
+    if word_at(text, stop, min(end - stop, 4)) == _DAYS:
+        kind, days = parse_number(text, start, stop, NO)
+        seconds = days * _SECONDS_IN_DAY if kind == INTEGER else np.nan
+        start = stop + 4
+        for mark in (_S, _COMMA, _SPACE, _PLUS):
+            start += start < end and byte_at(text, start) == mark
+        if start == end:
+            return seconds
+    hours_end = _skip_digits(text, start, end)
+    has_colons = byte_at(text, hours_end) == _COLON and byte_at(text, hours_end + 3) == _COLON
+    if not has_colons or hours_end + len(":00:00") > end:
+        return np.nan
+    parts = (start, hours_end, 3600), (hours_end + 1, hours_end + 3, 60), (hours_end + 4, end, 1)
+    for left, right, unit in parts:
+        kind, amount = parse_number(text, left, right, NO)
+        seconds += amount * unit if kind != TEXT else np.nan
+    return seconds
+
+
+@kernel
 def read_number(
-    text: Array, start: int, end: int, style: int, spare: Array
+    text: Array, start: int, end: int, style: int, spare: Array, knows_durations: bool
 ) -> tuple[int, float, np.uint64]:
-    """A trimmed cell's kind, its amount, and its ID. `spare` is room for one padded number."""
+    """A trimmed cell's kind, its amount, and its ID. `spare` is room for one padded number.
+
+    A duration is its number of seconds.
+    """
     length = _respell(text, start, end, style, spare) if 0 < end - start <= MAX_NUMBER_LENGTH else 0
     if length > 0:
-        kind, amount = parse_number(spare, 0, length, True)
+        kind, amount = parse_number(spare, ZERO, length, YES)
         if kind == DECIMAL and 1 <= abs(amount) < 1e15 and amount == np.floor(amount):
             kind, length = INTEGER, write_integer(int(amount), spare, 0)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
+    if knows_durations and end - start >= len("1 day"):
+        seconds = _duration_seconds(text, start, end)
+        if abs(seconds) < 1e15:
+            length = write_integer(int(seconds), spare, 0)
+            if seconds == np.floor(seconds):
+                return INTEGER, seconds, text_id(spare, 0, length)
+            return DECIMAL, seconds, text_id(text, start, end)
     return (
         (AMBIGUOUS if length < 0 else TEXT if end > start else EMPTY),
         0.0,
@@ -260,7 +354,8 @@ def read_column(
         if is_count and end > start:
             kinds[row], amounts[row], ids[row] = INTEGER, count, word_id(word, end - start)
         else:
-            kinds[row], amounts[row], ids[row] = read_number(text, start, end, style, spare)
+            found = read_number(text, start, end, style, spare, YES)
+            kinds[row], amounts[row], ids[row] = found
 
 
 @kernel

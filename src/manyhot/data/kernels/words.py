@@ -1,6 +1,6 @@
 """Read text eight bytes at a time. Text buffers end in PADDING spare bytes to allow it."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -15,6 +15,8 @@ PADDING = 128
 LIST_MARK = 0x1F
 # Times this, a number stands in both halves of a word, which may hold a span's start and end.
 BOTH_HALVES = np.uint64(1 << 32 | 1)
+# Numba compiles a kernel once more for each literal that it is called with, but not for these.
+YES, NO, ZERO = cast(bool, np.True_), cast(bool, np.False_), cast(int, np.int64(0))
 _SPACE = 32
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _ALL_BITS = np.uint64(2**64 - 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells, excerpt
-from manyhot.data.features.schema import Schema
+from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.kernels.examples import cross_ids
 from manyhot.data.kernels.values import DECIMAL, INTEGER
@@ -38,7 +38,8 @@ class HoldOut:
         read_as = {folded(column.name): column for column in schema.columns}
         known = read_as.get(folded(self._column or ""))
         self._holds_times = known is not None and known.role == "time"
-        self._times = TimeColumn(self._column or "", known.date_order if known else None)
+        order = known.date_order if known else None
+        self._times = TimeColumn(Column(self._column or "", "time", date_order=order, zone="UTC"))
         self._rows = 0
         self._highest = np.empty(0)
 

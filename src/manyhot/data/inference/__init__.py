@@ -1,0 +1,1 @@
+"""Choose how a new model reads each column, from the column's first real values."""

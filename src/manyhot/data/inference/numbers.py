@@ -1,0 +1,86 @@
+"""Tell words, whole numbers and amounts apart."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.cells import Cells
+from manyhot.data.features.checks import EXACT_IN_FLOAT32, ROUNDED_ID
+from manyhot.data.kernels.values import AMBIGUOUS, DECIMAL, INTEGER, TEXT
+
+# A column of numbers may hold this many different words, such as "refused" and "other".
+_STRAY_WORDS = 3
+_RANGES_WANTED = 6
+_MAX_BITS = 12
+_LONG_IDS = 1e15, 2.0**64
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """The different values of a sample, so that neither a common one nor a stray one decides.
+
+    Attributes:
+        rows: where each is first, in the order of the rows.
+        counts: how often each occurs.
+    """
+
+    rows: Array
+    counts: Array
+    kinds: Array
+    amounts: Array
+
+    @staticmethod
+    def of(sample: Cells, name: str) -> "Distinct":
+        kinds, amounts, ids = sample.numbers(name)
+        _, rows, counts = np.unique(ids, return_index=True, return_counts=True)
+        order = np.argsort(rows)
+        rows = rows[order]
+        return Distinct(rows, counts[order], kinds[rows], amounts[rows])
+
+    @property
+    def numbers(self) -> Array:
+        numbers: Array = self.amounts[(self.kinds == INTEGER) | (self.kinds == DECIMAL)]
+        return numbers
+
+    @property
+    def role(self) -> str:
+        counts = np.bincount(self.kinds, minlength=AMBIGUOUS + 1)
+        words, numbers = counts[TEXT], counts[[INTEGER, DECIMAL, AMBIGUOUS]].sum()
+        if words > max(min(numbers, _STRAY_WORDS), numbers / 10):
+            return "id"
+        return "amount" if counts[DECIMAL] > numbers / 10 else "integer"
+
+    @property
+    def _large(self) -> Array:
+        large: Array = (self.kinds == INTEGER) & (np.abs(self.amounts) > EXACT_IN_FLOAT32)
+        return large
+
+    @property
+    def has_large_ids(self) -> bool:
+        """Whether many are whole numbers that float32 would round."""
+        return bool(self._large.sum() > len(self.rows) / 10)
+
+    def refuse_rounded_ids(self, sample: Cells, name: str) -> None:
+        """Amounts that all have the size of 64-bit IDs are IDs that have passed through floats."""
+        decimals = self.kinds == DECIMAL
+        sizes = np.abs(self.amounts[decimals])
+        if self.role == "amount" and ((_LONG_IDS[0] <= sizes) & (sizes <= _LONG_IDS[1])).all():
+            raise sample.fault(self.rows[decimals.argmax()], name, ROUNDED_ID)
+        # Large counts seldom repeat, and lose nothing that matters.
+        if sample.float_bits.get(name) == 32 and self.role == "integer" and self.has_large_ids:
+            repeated = self._large & (self.counts > 1)
+            if self.counts[repeated].sum() > self.counts[self._large].sum() / 10:
+                raise sample.fault(self.rows[repeated.argmax()], name, ROUNDED_ID)
+
+
+def range_bits(amounts: Array) -> int:
+    """One range per doubling suits counts, but would put all latitudes or prices in one."""
+    margin = len(amounts) // 20
+    middle = np.sort(amounts)[margin : len(amounts) - margin]
+    patterns = np.clip(middle, -1e38, 1e38).astype(np.float32).view(np.uint32)
+    wanted = min(_RANGES_WANTED, len(middle) // _RANGES_WANTED)
+    enough = (
+        bits for bits in range(_MAX_BITS) if len(np.unique(patterns >> (23 - bits))) >= wanted
+    )
+    return next(enough, _MAX_BITS)

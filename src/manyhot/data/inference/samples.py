@@ -1,0 +1,147 @@
+"""Find each column's first real values, with a bounded look ahead.
+
+The bounds count rows and cells, so a file, a pipe and a frame give the same samples.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.cells import Cells, cells_of
+from manyhot.data.features.times import is_named_for_time
+from manyhot.data.kernels.values import MISSING_IDS, TEXT
+from manyhot.data.log import Log
+from manyhot.data.selection import Selection
+
+SAMPLE_ROWS = 1_000
+_ENOUGH_VALUES = 100
+_MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
+# A word that fills the first rows may be a placeholder, but is likelier a constant.
+_MAX_ROWS_OF_ONE_WORD = 100_000
+_PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
+_PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
+
+
+class Sampler:
+    """The first rows of a log, and as many more as some columns need.
+
+    Attributes:
+        blocks: the first ones. Only the last of them passes SAMPLE_ROWS.
+    """
+
+    def __init__(self, log: Log, selection: Selection) -> None:
+        self._log = log
+        self._selection = selection
+        self.blocks: list[Cells] = []
+        rows = size = 0
+        for cells in log.repeatable().blocks(selection):
+            self.blocks.append(cells)
+            rows += len(cells)
+            size += cells.text.nbytes
+            if rows >= SAMPLE_ROWS or size >= _MAX_BYTES:
+                break
+        if not self.blocks:
+            raise log.no_rows()
+        self._has_more = rows >= SAMPLE_ROWS
+        self._first_rows = list(_up_to(iter(self.blocks), SAMPLE_ROWS))
+
+    def values(self, names: Sequence[str]) -> dict[str, Cells]:
+        """Each column's real cells among the first rows, or its first ones if those are few."""
+        usual = np.concatenate([MISSING_IDS.view(np.int64), _ids(_PLACEHOLDERS)])
+        of_times = np.concatenate([usual, _ids(_PLACEHOLDERS_OF_TIMES)])
+        samples: dict[str, Cells] = {}
+        searches = []
+        for name in names:
+            fillers = of_times if is_named_for_time(name) else usual
+            real = [_real_cells(cells, name, fillers) for cells in self._first_rows]
+            sample = samples[name] = _joined(real, name)
+            if len(sample) < _ENOUGH_VALUES:
+                searches.append(_Search(name, fillers, _MAX_ROWS))
+            elif (word := _only_word(sample, name)) is not None:
+                searches.append(_Search(name, np.append(fillers, word), _MAX_ROWS_OF_ONE_WORD))
+        if self._has_more:
+            self._search(searches)
+        return samples | {x.name: _joined(x.found, x.name) for x in searches if x.found}
+
+    def spread_amounts(self, name: str) -> Array:
+        """Distinct amounts from all the rows within the bounds, for a column that is sorted."""
+        amounts = np.concatenate([cells.numbers(name)[1] for cells in self._ahead([name])])
+        return np.unique(amounts[:: max(len(amounts) // SAMPLE_ROWS, 1)])
+
+    def _search(self, searches: list["_Search"]) -> None:
+        if not searches:
+            return
+        for cells in self._ahead([search.name for search in searches]):
+            searches = [search for search in searches if search.goes_on_after(cells)]
+            if not searches:
+                break
+
+    def _ahead(self, names: Sequence[str]) -> Iterator[Cells]:
+        assert self._selection.layout is not None
+        most_rows = min(_MAX_ROWS, _MAX_CELLS // len(self._selection.layout.names))
+        blocks = self._log.repeatable().blocks(self._selection.narrowed(names))
+        size = 0
+        for cells in _up_to(blocks, max(most_rows, SAMPLE_ROWS)):
+            yield cells
+            size += int(cells.spans[-1, :, 1].max() - cells.spans[0, :, 0].min())
+            if size >= _MAX_BYTES:
+                return
+
+
+@dataclass
+class _Search:
+    """The search for one column's first values other than `fillers`."""
+
+    name: str
+    fillers: Array
+    rows_left: int
+    values_left: int = _ENOUGH_VALUES
+    found: list[Cells] = field(default_factory=list)
+
+    def goes_on_after(self, cells: Cells) -> bool:
+        real = _real_cells(cells.slice(0, self.rows_left), self.name, self.fillers)
+        if len(real):
+            # A copy, which does not keep the whole block in memory.
+            self.found.append(_copied([real.slice(0, self.values_left)], self.name))
+        self.rows_left -= len(cells)
+        self.values_left -= len(real)
+        return self.rows_left > 0 and self.values_left > 0
+
+
+def _up_to(blocks: Iterator[Cells], rows: int) -> Iterator[Cells]:
+    for cells in blocks:
+        yield cells.slice(0, rows)
+        rows -= len(cells)
+        if rows <= 0:
+            return
+
+
+def _real_cells(cells: Cells, name: str, fillers: Array) -> Cells:
+    rows = np.flatnonzero((cells.ids(name) != fillers[:, None]).all(0))
+    spans = cells.spans[rows, cells.columns[name]].reshape(-1, 1, 2)
+    return replace(cells, spans=spans, columns={name: 0}, records=cells.records[rows])
+
+
+def _only_word(sample: Cells, name: str) -> int | None:
+    ids = sample.ids(name)
+    if (ids != ids[0]).any() or sample.slice(0, 1).numbers(name)[0][0] != TEXT:
+        return None
+    return int(ids[0])
+
+
+def _joined(pieces: Sequence[Cells], name: str) -> Cells:
+    filled = [piece for piece in pieces if len(piece)] or pieces[:1]
+    return filled[0] if len(filled) == 1 else _copied(filled, name)
+
+
+def _copied(pieces: Sequence[Cells], name: str) -> Cells:
+    texts = [piece.cell(row, name) for piece in pieces for row in range(len(piece))]
+    copy = cells_of(texts, [name], "")
+    records = np.concatenate([piece.records for piece in pieces])
+    return replace(pieces[0], text=copy.text, spans=copy.spans, records=records)
+
+
+def _ids(words: Sequence[str]) -> Array:
+    return cells_of(words, [""], "").ids("")

@@ -1,0 +1,94 @@
+"""Tell lists, `name:value` tokens and free text from plain IDs, by how their cells look."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from manyhot.data.cells import LIST_SEPARATOR
+
+_SEPARATORS = "|;, "
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+_NUMBER_OR_NONE = re.compile(rf"{_NUMBER}|nan|", re.IGNORECASE)
+_NAMED_VALUE = re.compile(rf"[^\s:|]+:{_NUMBER}")
+# Braces round a GUID or a JSON object make no list, and nor does an interval.
+_BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}|\([^]]*\)", re.DOTALL)
+_CODE = re.compile(r"[\w-]*\d[\w-]*")
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|(?<!\w)[^\W\d_]\S*")
+# Fewer different cells than this are learned well enough one by one.
+_MANY_CELLS = 20
+_WORDS_IN_FREE_TEXT = 1.5
+_MAX_PIECES = 100
+
+
+def list_separator(texts: Sequence[str]) -> str | None:
+    """What parts the values of these different cells, if they are lists."""
+    if are_bracketed(texts):
+        return LIST_SEPARATOR
+    for separator in _SEPARATORS:
+        if sum(separator in text for text in texts) < len(texts) / 10:
+            continue
+        if _are_lists([_pieces(text, separator) for text in texts], separator):
+            return separator
+    return None
+
+
+def vector_separator(texts: Sequence[str]) -> str:
+    """The same, for cells that are known to be vectors."""
+    if not are_bracketed(texts):
+        for separator in _SEPARATORS:
+            if sum(separator in text for text in texts) > len(texts) / 2:
+                return separator
+    return LIST_SEPARATOR
+
+
+def are_bracketed(texts: Sequence[str]) -> bool:
+    bracketed = [text for text in texts if _BRACKETED.fullmatch(text)]
+    has_list = any(text[0] == "[" or "," in text for text in bracketed)
+    return has_list and len(bracketed) >= 0.9 * len(texts)
+
+
+def are_named_values(texts: Sequence[str]) -> bool:
+    if not any(" " in text and ":" in text for text in texts):
+        return False
+    return all(_NAMED_VALUE.fullmatch(token) for text in texts for token in _pieces(text, " "))
+
+
+def are_free_text(texts: Sequence[str], distinct: int, cells: int) -> bool:
+    """Categories of several words repeat, and free text seldom does."""
+    if distinct < max(_MANY_CELLS, cells / 10):
+        return False
+    if all(text.isascii() and " " not in text for text in texts):
+        return False
+    words = sum(len(_WORD.findall(text, 0, 10 * _MAX_PIECES)) for text in texts)
+    return words >= _WORDS_IN_FREE_TEXT * len(texts)
+
+
+def _pieces(text: str, separator: str) -> list[str]:
+    pieces = text.split(None if separator == " " else separator, _MAX_PIECES)[:_MAX_PIECES]
+    return [piece.strip() for piece in pieces]
+
+
+def _are_lists(cells: Sequence[list[str]], separator: str) -> bool:
+    """As opposed to keys of several parts, such as US|CA, and to prose and addresses."""
+    pieces = [piece for cell in cells for piece in cell]
+    length, count = Counter(map(len, cells)).most_common(1)[0]
+    if sum(bool(_NUMBER_OR_NONE.fullmatch(piece)) for piece in pieces) >= 0.99 * len(pieces):
+        return length > 2 or count < 0.9 * len(cells) or any("." in piece for piece in pieces)
+    if separator != "|":
+        if len(cells) < _MANY_CELLS:
+            return False
+        if separator == " " and sum(bool(_CODE.fullmatch(x)) for x in pieces) < 0.9 * len(pieces):
+            return False
+        if sum(" " in piece for piece in pieces) > len(pieces) / 2:
+            return False
+    return count < 0.9 * len(cells) or (length > 2 and _change_places(cells))
+
+
+def _change_places(cells: Sequence[list[str]]) -> bool:
+    """Whether the pieces that come again mostly do so in another place."""
+    places = defaultdict(list)
+    for cell in cells:
+        for place, piece in enumerate(cell):
+            places[piece].append(place)
+    repeats = [place != found[0] for found in places.values() for place in found[1:]]
+    return sum(repeats) >= len(repeats) / 3

@@ -1,0 +1,276 @@
+"""A column's role follows from its real values, however and wherever they are written."""
+
+import json
+import os
+import threading
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from logs import assert_same_examples, features, printed, read, refusal, write
+from sklearn.metrics import roc_auc_score
+
+import manyhot as mh
+from manyhot.data.inference import samples
+
+RANDOM = np.random.default_rng(0)
+TIMES = [f"2024-01-{n % 28 + 1:02} {n % 24:02}:30:00" for n in range(200)]
+PRICES = RANDOM.lognormal(3, 1, 200).round(4).tolist()
+WORDS = [
+    "red",
+    "green",
+    "blue",
+    "large",
+    "small",
+    "shoe",
+    "hat",
+    "coat",
+    "cheap",
+    "new",
+    "for",
+    "with",
+    "men",
+    "kids",
+]
+QUERIES = [" ".join(RANDOM.choice(WORDS, RANDOM.integers(1, 6))) for _ in range(200)]
+HISTORIES = [RANDOM.integers(100, 5000, RANDOM.integers(1, 9)).tolist() for _ in range(200)]
+TAGS = [["café", "it's", "New York", "🙂", 'a"b', "x"][n % 5 :][: n % 3 + 1] for n in range(200)]
+
+
+def read_column(path, cells, name="x", **options):
+    schema, batch = read(write(path, [{"y": 1, name: x} for x in cells]), label="y", **options)
+    return schema.columns[0], batch
+
+
+def role_of(table):
+    labels = np.arange(len(table)) % 2
+    return mh.Classifier().fit(table, labels).summary_["columns"][0]["role"]
+
+
+@pytest.mark.parametrize("filler", ["", "NA", "null", "?", "n.a."])
+@pytest.mark.parametrize(
+    ("cells", "role"),
+    [
+        (TIMES, "time"),
+        (PRICES, "amount"),
+        (QUERIES, "text"),
+        ([*map(str, HISTORIES)], "multi"),
+        ([str([x, x / 3, -x]) for x in PRICES], "vector"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_role_comes_from_the_first_real_values(tmp_path, filler, cells, role):
+    if role == "vector" and filler in ("?", "n.a."):
+        filler = "None"
+    assert read_column(tmp_path / "log", [filler] * 3000 + cells)[0].role == role
+
+
+def test_a_pipe_is_searched_as_a_file_is_and_loses_no_row(tmp_path):
+    rows = [{"y": 1, "pad": "p" * 100, "x": cell} for cell in [""] * 60_000 + TIMES]
+    schema, batch = read(write(tmp_path / "log", rows), label="y")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    writer = threading.Thread(target=write, args=(pipe, rows))
+    writer.start()
+    piped_schema, piped = read(pipe, label="y")
+    writer.join()
+    assert piped_schema == schema
+    assert schema.columns[1].role == "time"
+    assert_same_examples(batch, piped)
+
+
+@pytest.mark.parametrize(
+    "cells", [TIMES, [1.25, 1.5, 40.125], ["a|b", "[c, d]"], ["word", "13:45"], ["NA"]]
+)
+def test_past_the_search_each_cell_is_read_by_its_looks(tmp_path, monkeypatch, cells):
+    monkeypatch.setattr(samples, "_MAX_ROWS", 2000)
+    column, late = read_column(tmp_path / "late", [""] * 2000 + cells)
+    assert column.role == "open"
+    options = {"multi": {"x": "|"}} if cells[0] == "a|b" else {}
+    early = read_column(tmp_path / "early", cells, **options)[1]
+    assert_same_examples(early, late.slice(2000, len(late)))
+
+
+def test_the_features_do_not_depend_on_the_order(tmp_path):
+    days = pd.date_range("2020-01-01", periods=20_000, freq="2h").astype(str)
+    prices = np.sort(RANDOM.lognormal(3, 1, len(days))).round(5)
+    rows = [{"y": 1, "at": at, "price": x} for at, x in zip(days, prices, strict=True)]
+    in_order = read(write(tmp_path / "sorted", rows), label="y")[0]
+    shuffled = read(write(tmp_path / "mixed", list(RANDOM.permutation(rows))), label="y")[0]
+    assert in_order == shuffled
+
+
+def test_the_words_for_a_missing_number_are_an_empty_cell(tmp_path):
+    for real in (1.5, 7, TIMES[0]):
+        batch = read_column(tmp_path / "log", ["", "NA", "NaN", "null", "\\N", real])[1]
+        assert len({tuple(features(batch, row)) for row in range(5)}) == 1
+    countries = read_column(tmp_path / "log", ["", "NA", "DE", "FR"])[1]
+    assert features(countries, 0) != features(countries, 1)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        str,
+        json.dumps,
+        lambda values: str(tuple(values)),
+        lambda values: str(np.array(values)),
+        lambda values: str(list(np.array(values))),
+        lambda values: f"[{', '.join(map(str, values))}]",
+        lambda values: "{" + ",".join(json.dumps(x, ensure_ascii=False) for x in values) + "}",
+    ],
+)
+@pytest.mark.parametrize("lists", [HISTORIES, TAGS], ids=["numbers", "words"])
+def test_lists_in_brackets_are_found_unasked(tmp_path, spell, lists):
+    bars = ["|".join(map(str, values)) for values in lists]
+    wanted = read_column(tmp_path / "bars", bars, multi={"x": "|"})[1]
+    assert_same_examples(wanted, read_column(tmp_path / "log", [*map(spell, lists)])[1])
+
+
+@pytest.mark.parametrize("separator", ["|", ";", ",", ", ", " "])
+@pytest.mark.parametrize("prefix", ["", "i"])
+def test_lists_with_a_separator_are_found_unasked(tmp_path, separator, prefix):
+    lists = [[f"{prefix}{x}" for x in values] for values in HISTORIES]
+    wanted = read_column(tmp_path / "bars", [*map("|".join, lists)], multi={"x": "|"})[1]
+    assert_same_examples(wanted, read_column(tmp_path / "log", [*map(separator.join, lists)])[1])
+
+
+def test_the_summary_shows_a_list(tmp_path):
+    rows = [{"y": n % 2, "x": "|".join(map(str, own))} for n, own in enumerate(HISTORIES)]
+    shown = printed("train", write(tmp_path / "log", rows), "--label", "y", "--out", tmp_path / "m")
+    assert "many IDs, split at '|'" in shown
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda n: f"auth0|{n}",
+        lambda n: f"{n % 7}|{n % 11}",
+        lambda n: f"US|state{n % 9}|city{n % 31}",
+        lambda n: f"({n}, {n + 1}]",
+        lambda n: f"{{{n:08X}-AAAA}}",
+        lambda n: f"SW{n} {n % 9}AA",
+        lambda n: ["Not in universe", "Married, spouse present", "Never married"][n % 3],
+    ],
+)
+def test_keys_and_categories_stay_ids(tmp_path, spell):
+    assert read_column(tmp_path / "log", [*map(spell, range(300))])[0].role == "id"
+
+
+def test_named_values_are_found_unasked(tmp_path):
+    assert read_column(tmp_path / "log", ["a:0.5 b:2", "c:1"])[0].role == "weighted"
+
+
+def padded(values):
+    return values + [0] * (8 - len(values))
+
+
+@pytest.mark.parametrize(
+    ("lists", "role"),
+    [
+        (np.eye(6, dtype=np.float32)[RANDOM.integers(6, size=300)], "vector"),
+        (np.eye(40, dtype=np.int8)[RANDOM.integers(40, size=300)], "vector"),
+        (RANDOM.poisson(4, (300, 3)), "vector"),
+        (RANDOM.geometric(0.02, (300, 13)) - 1, "vector"),
+        (RANDOM.poisson([50, 5, 500], (300, 3)), "vector"),
+        (RANDOM.integers(-128, 128, (300, 16)), "vector"),
+        (RANDOM.integers(30, size=(300, 5)), "multi"),
+        (np.arange(60).reshape(20, 3) % 20 + [0, 100, 200], "multi"),
+        (np.sort(RANDOM.integers(1000, size=(300, 5))), "multi"),
+        (RANDOM.integers(-(2**62), 2**62, (300, 5)), "multi"),
+        (np.array([*map(padded, HISTORIES)]), "multi"),
+    ],
+)
+def test_lists_of_one_length_are_vectors_unless_they_hold_ids(tmp_path, lists, role):
+    kind = pa.list_(pa.from_numpy_dtype(lists.dtype), lists.shape[1])
+    assert role_of(pa.table({"x": pa.array(lists.tolist(), kind)})) == role
+    lines = [f"label:1 {' '.join(f'x:{value}' for value in row)}\n" for row in lists.tolist()]
+    assert read(write(tmp_path / "slots", "".join(lines)))[0].columns[0].role == role
+
+
+def test_a_vectors_numbers_are_used_as_numbers(tmp_path):
+    vectors = RANDOM.normal(5, [*range(1, 21)], (500, 20)).round(7)
+    column, batch = read_column(tmp_path / "log", [" ".join(map(str, row)) for row in vectors])
+    values = batch.values.reshape(vectors.shape)
+    assert values == pytest.approx((vectors - column.centres) / column.scales, abs=1e-4)
+    assert np.square(values).sum(1).mean() == pytest.approx(1, abs=0.05)
+
+
+def test_a_single_number_can_be_a_vector(tmp_path):
+    batch = read_column(tmp_path / "log", [1, 2, 3, 6], roles={"x": "vector"})[1]
+    assert batch.values / batch.values[2] == pytest.approx([-3, -1, 1, 7])
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [("0.5|1.5", "same length, 3"), ("1|2|3|4", "same length, 3"), ("1|x|3", "finite numbers")],
+)
+def test_a_faulty_vector_is_named(tmp_path, cell, words):
+    cells = [f"{x}|{-x}|0.5" for x in PRICES]
+    rows = [{"y": n % 2, "v": x} for n, x in enumerate([*cells[:50], cell, *cells[50:]])]
+    error = refusal("train", write(tmp_path / "log", rows), "--label", "y", "--out", tmp_path / "m")
+    assert f"record 52: column 'v' holds '{cell}'" in error
+    assert words in error
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "cure"),
+    [
+        (PRICES, {"roles": {"x": "weighted"}}, "amount"),
+        ([f"{x} {-x}" for x in PRICES], {"roles": {"x": "weighted"}}, "vector"),
+        ([f"{x};{-x}" for x in PRICES], {"multi": {"x": ";"}}, "vector"),
+    ],
+)
+def test_decimals_are_never_taken_for_names(tmp_path, cells, options, cure):
+    with pytest.raises(ValueError, match=f"role {cure}"):
+        read_column(tmp_path / "log", cells, **options)
+
+
+def test_text_is_its_words_and_their_pairs(tmp_path):
+    cells = ["Don't buy CAFÉ-crème!", "dont  buy, cafe creme", "buy dont", "東京タワー", "京タ", ""]
+    batch = read_column(tmp_path / "log", cells, roles={"x": "text"})[1]
+    ids = [{id_ for id_, _ in features(batch, row)} for row in range(len(cells))]
+    assert features(batch, 0) == features(batch, 1)
+    assert [*map(len, ids)] == [1 + 4 + 3, 8, 1 + 2 + 1, 1 + 5 + 4, 4, 1]
+    assert len(ids[0] & ids[2]) == 2
+    assert len(ids[3] & ids[4]) == 3
+
+
+def test_free_text_is_learned_unasked():
+    texts = [" ".join(RANDOM.choice(WORDS, 5)) for _ in range(3000)]
+    labels = np.array(["red shoe" in text or "hat" in text for text in texts])
+    model = mh.Classifier().fit({"query": texts[:2500]}, labels[:2500])
+    shouted = [{"query": text.upper().replace(" ", ", ")} for text in texts[2500:]]
+    assert roc_auc_score(labels[2500:], model.decision_function(shouted)) > 0.97
+
+
+IDS = RANDOM.integers(2**60, 2**62, 50)[RANDOM.integers(50, size=400)]
+LABELS = np.arange(400) % 2
+
+
+@pytest.mark.parametrize(
+    ("exact", "rounded"),
+    [
+        (IDS, IDS.astype(float)),
+        (IDS >> 34, (IDS >> 34).astype(np.float32)),
+        (IDS, [f"{x:.5E}" for x in IDS]),
+        ([[x, 7] for x in IDS], [[float(x), 7] for x in IDS]),
+    ],
+    ids=["float64", "float32", "spreadsheet", "lists"],
+)
+def test_ids_that_floats_have_rounded_are_refused(exact, rounded):
+    with pytest.raises(ValueError, match=r"'x' holds .* exact ID.*Int64"):
+        mh.Classifier().fit({"x": rounded}, LABELS)
+    model = mh.Classifier().fit({"x": exact}, LABELS)
+    for table in ({"x": rounded}, [{"x": rounded[0]}]):
+        with pytest.raises(ValueError, match=r"'x' holds .* exact ID"):
+            model.predict(table)
+
+
+def test_large_amounts_are_not_taken_for_rounded_ids():
+    assert role_of(pd.DataFrame({"x": RANDOM.lognormal(40, 10, 400)})) == "amount"
+    assert role_of(pd.DataFrame({"x": RANDOM.uniform(2e7, 1e9, 400).astype("f4")})) == "amount"
+    model = mh.Classifier(roles={"x": "amount"}).fit({"x": IDS.astype(float)}, LABELS)
+    assert model.decision_function({"x": IDS}) == pytest.approx(
+        model.decision_function({"x": IDS.astype(float)})
+    )
