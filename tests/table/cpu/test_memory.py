@@ -66,10 +66,11 @@ def test_counts_saturate():
     assert next(table.parts())["count"].tolist() == [index.MAX_SEEN]
 
 
-def test_growth_works_where_memory_cannot_be_remapped(monkeypatch):
+@pytest.mark.parametrize("error", [SystemError, AttributeError])
+def test_growth_works_where_memory_cannot_be_remapped(error, monkeypatch):
     class Fixed(mmap.mmap):
         def resize(self, size):
-            raise SystemError("mmap: resizing not available")
+            raise error("mmap: resizing not available")
 
     monkeypatch.setattr(storage.mmap, "mmap", Fixed)
     layer = mh.nn.DynamicEmbedding(4)

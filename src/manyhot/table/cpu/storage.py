@@ -57,8 +57,9 @@ class RowStorage:
         try:
             self._memory.resize(size)
             _prefer_huge_pages(self._memory)
-        except (BufferError, SystemError):
-            # A view is still alive, or the system cannot remap (macOS).
+        except (BufferError, SystemError, AttributeError):
+            # A view is still alive, or the system cannot remap (macOS). From Python 3.15 on,
+            # such a system has no `resize` at all.
             self._move(size)
         except OSError as error:
             raise MemoryError(f"no memory for a table of {size:,} bytes") from error
