@@ -11,6 +11,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.errors import InputError
 from manyhot.models.kinds import saved_kind
+from manyhot.models.learner import Scorer
 from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
@@ -31,13 +32,17 @@ class Predictor:
         self.model = model
         self.schema = model.schema
         self.is_additive = saved_kind(model.kind).is_additive
-        self.scorer = model.scorer
         self._kept_division = functools.lru_cache(_DIVISIONS_KEPT)(
             functools.partial(Division, self.schema)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self.model,)
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        """Made at first use, since a model on a GPU copies its tables to the host for it."""
+        return self.model.scorer
 
     @functools.cached_property
     def base(self) -> Array:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import manyhot as mh
+from manyhot.table.cpu.backend import CpuBackend
 
 pytestmark = pytest.mark.backends("mock", "cuda")
 
@@ -35,3 +36,17 @@ def test_the_command_trains_as_on_the_cpu(device, tmp_path):
         as_json("train", log, "--label", "click", *options)
         losses.append(as_json("eval", tmp_path / name, log)["log_loss"])
     assert losses[0] == pytest.approx(losses[1], abs=0.01)
+
+
+def test_partial_fit_leaves_the_tables_on_their_device(monkeypatch):
+    copies = []
+    on_host = CpuBackend.on_host
+    monkeypatch.setattr(CpuBackend, "on_host", lambda x: copies.append(x) or on_host(x))
+    rows = [{"user": "a"}, {"user": "b"}]
+    model = mh.Classifier(model="fm")
+    for _ in range(2):
+        model.partial_fit(rows, [0, 1])
+    assert not copies
+    model.predict(rows)
+    model.predict(rows)
+    assert len(copies) == 2
