@@ -3,12 +3,14 @@
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from manyhot.checkpoint import manifest
+from manyhot.checkpoint.locks import claimed
 from manyhot.checkpoint.part import checksum_of
 from manyhot.checkpoint.store import read_checkpoint, write_checkpoint
 from manyhot.errors import CheckpointError
@@ -150,3 +152,44 @@ def test_the_hashes_that_checkpoints_depend_on_never_change():
     assert rows.tolist() == [0, 1, 2, 3, 4, -1, -1, -1]
     assert table.rows[0].tolist() == pytest.approx([0.7411215, 1.1944861])
     assert checksum_of(PART) == "a41bb6c1a62f3aef"
+
+
+def test_a_reader_does_not_wait_for_a_save(tmp_path):
+    def parts():
+        found.append(pool.submit(read, tmp_path).result(60)[0])
+        yield PART
+
+    write(tmp_path)
+    found = []
+    with ThreadPoolExecutor(1) as pool:
+        write(tmp_path, 2, parts())
+    assert found == [1]
+
+
+def test_writers_take_turns_and_readers_always_find_a_whole_checkpoint(tmp_path):
+    def count_up():
+        for _ in range(15):
+            with claimed(tmp_path):
+                write(tmp_path, read(tmp_path)[0] + 1)
+
+    write(tmp_path, 0)
+    with ThreadPoolExecutor(3) as pool:
+        writers = [pool.submit(count_up) for _ in range(3)]
+        while not all(writer.done() for writer in writers):
+            assert len(read(tmp_path)[1]) == 1
+    assert read(tmp_path)[0] == 45
+
+
+def test_a_claim_leaves_nothing_behind(tmp_path):
+    with claimed(tmp_path / "a" / "b"):
+        assert (tmp_path / "a" / "b").is_dir()
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o440])
+def test_a_save_keeps_the_permissions(tmp_path, mode):
+    write(tmp_path)
+    for path in tmp_path.iterdir():
+        path.chmod(mode)
+    write(tmp_path, 2)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {mode}

@@ -17,6 +17,7 @@ import numpy as np
 import xxhash
 
 from manyhot.arrays import Array
+from manyhot.checkpoint.access import Access
 from manyhot.errors import CheckpointError
 
 Part = Mapping[str, Array]
@@ -27,7 +28,7 @@ _TYPES["BOOL"] = np.dtype(bool)
 _NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-def write_part(path: Path, part: Part) -> str:
+def write_part(path: Path, part: Part, access: Access) -> str:
     """Write the file and return its checksum."""
     # Widest first keeps every array aligned.
     names = sorted(part, key=lambda name: -part[name].itemsize)
@@ -39,7 +40,8 @@ def write_part(path: Path, part: Part) -> str:
         start += array.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    write_durably(path, [len(text).to_bytes(8, "little"), text, *map(_bytes_of, arrays.values())])
+    pieces = [len(text).to_bytes(8, "little"), text, *map(_bytes_of, arrays.values())]
+    write_durably(path, pieces, access)
     return checksum_of(arrays)
 
 
@@ -57,9 +59,9 @@ def read_part(path: Path, checksum: str, *, mapped: bool = False) -> dict[str, A
     return part
 
 
-def write_durably(path: Path, pieces: Iterable[Any]) -> None:
+def write_durably(path: Path, pieces: Iterable[Any], access: Access) -> None:
     try:
-        with path.open("xb") as file:
+        with access.create(path) as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())

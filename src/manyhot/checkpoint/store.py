@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from manyhot.arrays import Array
+from manyhot.checkpoint.access import Access
+from manyhot.checkpoint.locks import claimed, manifest_locked
 from manyhot.checkpoint.manifest import (
     MANIFEST,
     OUR_FILE,
@@ -90,7 +92,7 @@ def read_checkpoint(directory: Path, ranks: Ranks = SINGLE_PROCESS) -> Iterator[
         def open_it() -> list[str]:
             if not directory.is_dir():
                 raise CheckpointError(f"{directory} holds no saved model: it is not a folder")
-            stack.enter_context(_locked(directory, fcntl.LOCK_SH))
+            stack.enter_context(manifest_locked(directory, fcntl.LOCK_SH))
             opened.append(Checkpoint(directory))
             return _listed(opened[0]._groups)[:1]
 
@@ -124,11 +126,13 @@ def write_checkpoint(
     *,
     replace: bool,
     ranks: Ranks = SINGLE_PROCESS,
+    source: Path | None = None,
 ) -> None:
     """Save atomically: a failure or a kill at any moment leaves the old checkpoint or the new.
 
     All `ranks` call this, and all raise if one fails. The `state` is that of rank 0,
-    which alone locks the folder, deletes files and replaces the manifest.
+    which alone locks the folder, deletes files and replaces the manifest. The files are as
+    private as those that they replace or, in a new folder, as the checkpoint in `source`.
     """
 
     def run_on_all(stage: str, work: Callable[[], Any], *, leader_only: bool = False) -> list[Any]:
@@ -142,31 +146,42 @@ def write_checkpoint(
 
     with contextlib.ExitStack() as stack:
 
-        def begin() -> str:
-            directory.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_locked(directory, fcntl.LOCK_EX))
+        def begin() -> tuple[str, int, tuple[int, int] | None]:
+            stack.enter_context(claimed(directory))
             check_destination(directory, replace=replace)
             # What a killed save left may be all that keeps this one from fitting on the disk.
             _delete_unlisted(directory)
             stack.callback(_delete_unlisted, directory)
-            return f"manyhot-{secrets.token_hex(8)}"
+            access = Access.for_checkpoint(directory, source)
+            return f"manyhot-{secrets.token_hex(8)}", access.mode, access.owners
 
         def finish() -> None:
-            _commit(directory, prefix, state, written)
+            _commit(draft, state, written)
             stack.close()
 
-        prefix = run_on_all("start", begin, leader_only=True)[0]
+        prefix, mode, owners = run_on_all("start", begin, leader_only=True)[0]
+        draft = _Draft(directory, prefix, Access(mode, owners))
         own = {name: x for name, x in groups.items() if ranks.rank == 0 or isinstance(x, Shard)}
-        written = run_on_all("writing", lambda: _write_parts(directory, prefix, own, ranks.rank))
+        written = run_on_all("writing", lambda: _write_parts(draft, own, ranks.rank))
         run_on_all("end", finish, leader_only=True)
 
 
-def _write_parts(
-    directory: Path, prefix: str, groups: Mapping[str, Iterable[Part]], rank: int
-) -> Entries:
+@dataclass(frozen=True)
+class _Draft:
+    """The files of a save that is under way. Their names start with `prefix`."""
+
+    directory: Path
+    prefix: str
+    access: Access
+
+
+def _write_parts(draft: _Draft, groups: Mapping[str, Iterable[Part]], rank: int) -> Entries:
+    directory = draft.directory
+
     def write(number: int, group: str, part: Part) -> tuple[str, dict[str, Any]]:
-        path = directory / f"{prefix}-{rank}-{number}.safetensors"
-        return group, {"file": path.name, "shard": rank, "checksum": write_part(path, part)}
+        path = directory / f"{draft.prefix}-{rank}-{number}.safetensors"
+        checksum = write_part(path, part, draft.access)
+        return group, {"file": path.name, "shard": rank, "checksum": checksum}
 
     if not directory.is_dir():
         raise CheckpointError(f"cannot save to {directory}: it is missing here; {_SHARE}")
@@ -178,16 +193,18 @@ def _write_parts(
     return entries
 
 
-def _commit(directory: Path, prefix: str, state: Mapping[str, Any], written: list[Entries]) -> None:
+def _commit(draft: _Draft, state: Mapping[str, Any], written: list[Entries]) -> None:
+    directory = draft.directory
     groups = {name: [x for own in written for x in own.get(name, [])] for name in written[0]}
     for name in _listed(groups):
         if not (directory / name).exists():
             raise CheckpointError(f"cannot save to {directory}: rank 0 cannot see {name}; {_SHARE}")
-    draft = directory / f"{prefix}-manifest"
-    write_durably(draft, [encode_manifest({"state": dict(state), "groups": groups})])
-    with _opened(directory) as descriptor:
+    manifest = directory / f"{draft.prefix}-manifest"
+    content = encode_manifest({"state": dict(state), "groups": groups})
+    write_durably(manifest, [content], draft.access)
+    with _opened(directory) as descriptor, manifest_locked(directory, fcntl.LOCK_EX):
         os.fsync(descriptor)
-        draft.replace(directory / MANIFEST)
+        manifest.replace(directory / MANIFEST)
         os.fsync(descriptor)
 
 
@@ -214,13 +231,6 @@ def _delete_unlisted(directory: Path) -> None:
     for path in directory.iterdir():
         if OUR_FILE.fullmatch(path.name) and path.name not in listed:
             path.unlink()
-
-
-@contextlib.contextmanager
-def _locked(directory: Path, mode: int) -> Iterator[None]:
-    with _opened(directory) as descriptor:
-        fcntl.flock(descriptor, mode)
-        yield
 
 
 @contextlib.contextmanager

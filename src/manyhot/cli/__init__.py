@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -79,6 +80,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and OpenBLAS's idle threads spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.basicConfig(format="manyhot: %(message)s")
     status = run(sys.argv[1:])
     # A normal exit can abort while a reader still waits on a pipe, and spends time on teardown.
     atexit._run_exitfuncs()

@@ -22,7 +22,6 @@ def serve(
     with needing("serve"):
         from manyhot.serving.server import workers as server
 
-    logging.basicConfig(format="manyhot: %(message)s")
     logging.getLogger("manyhot").setLevel(logging.INFO)
     with progress_bar(hidden=True, always_say_compiling=True):
         server.serve(model, host, port, workers)

@@ -92,9 +92,19 @@ class PackedModel:
     state: ModelState
     groups: Groups
 
-    def write(self, directory: Path, *, overwrite: bool, ranks: Ranks = SINGLE_PROCESS) -> None:
+    def write(
+        self,
+        directory: Path,
+        *,
+        overwrite: bool,
+        ranks: Ranks = SINGLE_PROCESS,
+        source: Path | None = None,
+    ) -> None:
+        """`source` is the model that it comes from, whose privacy a new folder takes."""
         state = self.state.to_saved()
-        write_checkpoint(directory, state, self.groups, replace=overwrite, ranks=ranks)
+        write_checkpoint(
+            directory, state, self.groups, replace=overwrite, ranks=ranks, source=source
+        )
 
     def set_aside(self) -> "SavedModel":
         """A copy in a temporary file, so that keeping a model takes no more memory."""

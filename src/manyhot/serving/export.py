@@ -26,7 +26,7 @@ def export(
     if not all(np.isfinite(table.rows).all() for table in model.tables.values()):
         raise InputError(f"{directory} has weights too large for {dtype}")
     packed = model.as_export(dtype)
-    packed.write(out, overwrite=overwrite)
+    packed.write(out, overwrite=overwrite, source=directory)
     return {
         "model": model.state.kind,
         "dtype": dtype,

@@ -2,13 +2,13 @@
 
 import contextlib
 import secrets
-import shutil
 import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from manyhot.checkpoint.access import Access
 from manyhot.checkpoint.manifest import is_part_of_model
 from manyhot.data.log import Log
 from manyhot.errors import InputError
@@ -20,8 +20,8 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
     """Refuses to replace the log or the model that the result comes from."""
     if path.exists() and not path.is_file():
-        with path.open("wb") as file:  # A device or a pipe cannot be replaced.
-            yield file
+        with path.open("wb") as device:  # A device or a pipe cannot be replaced.
+            yield device
         return
     target = path.resolve()
     if target.exists() and any(source.is_file(target) for source in log.sources):
@@ -30,13 +30,12 @@ def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path} is part of the model; name another file")
     draft = target.with_name(f".manyhot-{secrets.token_hex(8)}")
     with _deleted_at_the_end(draft):
+        access = Access.replacing([target]) if target.exists() else Access()
         try:
-            draft.touch(exist_ok=False)
+            file = access.create(draft)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
-        if target.exists():
-            shutil.copymode(target, draft)
-        with draft.open("wb") as file:
+        with file:
             yield file
         draft.replace(target)
 
