@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from logs import as_json, click_rows, predictions, printed, refusal, write
 
 import manyhot as mh
-from manyhot.table.serving import ServingTable
+from manyhot.table.serving import ServingTable, as_floats
 
 KEYS = st.tuples(st.integers(0, 3), st.integers(-(2**63), 2**63 - 1) | st.integers(0, 3))
 
@@ -30,12 +30,24 @@ def test_an_export_predicts_as_its_model(tmp_path, log, next_log, kind):
     model = tmp_path / "model"
     as_json("train", log, "--label", "click", "--model", kind, "--epochs", 1, "--out", model)
     wanted = predictions(model, next_log)
-    for name, options, tolerance in (("full", (), 1e-6), ("half", ("--float16",), 2e-3)):
+    types = ("full", (), 1e-6), ("half", ("--float16",), 2e-3), ("bytes", ("--int8",), 5e-3)
+    for name, options, tolerance in types:
         printed("export", model, "--out", tmp_path / name, *options)
         assert predictions(tmp_path / name, next_log) == pytest.approx(wanted, abs=tolerance)
         served = mh.Classifier.load(tmp_path / name).predict_proba(click_rows(20, seed=1))[:, 1]
         assert served == pytest.approx(wanted[:20], abs=tolerance)
-        assert "exported in float" in printed("inspect", tmp_path / name)
+        assert "exported in " in printed("inspect", tmp_path / name)
+
+
+def test_int8_rounds_each_row_by_its_own_size():
+    rows = np.random.default_rng(0).normal(size=(5, 8)) * [[0], [1e-9], [1e-2], [1], [1e4]]
+    table = ServingTable.build(
+        [{"field": np.zeros(5, "i4"), "id": np.arange(5), "weight": rows}], 8
+    )
+    small = table.in_int8()
+    assert small.rows.nbytes == 5 * 10
+    half_step = np.abs(table.rows).max(1, keepdims=True) / 250 + 1e-7
+    assert (np.abs(as_floats(small.rows) - table.rows) <= half_step).all()
 
 
 def test_an_export_is_small_and_mapped(tmp_path):

@@ -16,6 +16,10 @@ def export(
     float16: Annotated[
         bool, Option("--float16", help="Store the tables' weights in half precision.")
     ] = False,
+    int8: Annotated[
+        bool,
+        Option("--int8", help="Store embeddings in a byte a number, and the rest as --float16."),
+    ] = False,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a model that --out holds.")
     ] = False,
@@ -24,7 +28,8 @@ def export(
     """Write a small copy of a model for serving. It cannot go on learning."""
     from manyhot.serving.export import export
 
-    summary = export(model, out, float16=float16, overwrite=overwrite)
+    dtype = "int8" if int8 else "float16" if float16 else "float32"
+    summary = export(model, out, dtype=dtype, overwrite=overwrite)
     if json:
         print_json(summary)
     else:

@@ -1,5 +1,7 @@
 """Write a serving copy of a model."""
 
+from dataclasses import replace
+from manyhot.models.deep.scorer import EMBEDDING_GROUPS
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,29 @@ from manyhot.models.scoring import ScoringModel
 
 
 def export(
-    directory: Path, out: Path, *, float16: bool = False, overwrite: bool = False
+    directory: Path, out: Path, *, dtype: str = "float32", overwrite: bool = False
 ) -> dict[str, Any]:
-    """Leaves out optimizer state, counters and rows of zeros. Returns a summary."""
+    """Leaves out optimizer state, counters and rows of zeros. Returns a summary.
+
+    With the `dtype` int8, tables that hold no embeddings are in float16: their rows are too short
+    to carry a scale.
+    """
     if out.exists() and directory.exists() and out.samefile(directory):
         raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
     check_destination(out, replace=overwrite)
-    dtype = "float16" if float16 else "float32"
+    floats = "float16" if dtype == "int8" else dtype
     with open_model(directory) as saved, np.errstate(over="ignore"):
         if saved.state.export:
             raise InputError(f"{directory} is an export already; name the model that it came from")
-        model = ScoringModel.of(saved, dtype, drop_zeros=True)
+        model = ScoringModel.of(saved, floats, drop_zeros=True)
     if not all(np.isfinite(table.rows).all() for table in model.tables.values()):
-        raise InputError(f"{directory} has weights too large for {dtype}")
+        raise InputError(f"{directory} has weights too large for {floats}")
+    embeddings = model.tables.keys() & EMBEDDING_GROUPS
+    if dtype == "int8" and embeddings:
+        small = {group: model.tables[group].in_int8() for group in embeddings}
+        model = replace(model, tables={**model.tables, **small})
+    else:
+        dtype = floats
     packed = model.as_export(dtype)
     packed.write(out, overwrite=overwrite, source=directory)
     return {

@@ -8,6 +8,10 @@ from numpy.typing import DTypeLike
 from manyhot.arrays import Array
 from manyhot.kernels.cpu import serving
 
+_MAX_INT8 = 127
+_SCALE_BYTES = 2
+_ROWS_AT_ONCE = 1 << 16
+
 
 class ServingTable:
     """It costs 16 bytes per ID beside the row. Threads may share it."""
@@ -53,8 +57,30 @@ class ServingTable:
     def arrays(self) -> dict[str, Array]:
         return {"starts": self.starts, "keys": self.keys, "weight": self.rows}
 
+    def in_int8(self) -> "ServingTable":
+        """A copy in which each row is signed bytes, followed by the float16 that multiplies them."""
+        width = self.rows.shape[1]
+        packed = np.empty((len(self), width + _SCALE_BYTES), np.int8)
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            some = slice(start, start + _ROWS_AT_ONCE)
+            rows = self.rows[some].astype(np.float32)
+            scales = (np.abs(rows).max(1, keepdims=True) / _MAX_INT8).astype(np.float16)
+            scales = np.maximum(scales, np.finfo(np.float16).smallest_subnormal)
+            packed[some, :width] = np.rint(rows / scales).clip(-_MAX_INT8, _MAX_INT8)
+            packed[some, width:] = scales.view(np.int8)
+        return ServingTable(self.arrays() | {"weight": packed})
+
     def find(self, fields: Array, ids: Array) -> Array:
         """Row numbers, with -1 for an unknown ID."""
         rows = np.empty(len(ids), np.int64)
         serving.find_keys(self.starts, self.keys, fields, ids, rows)
         return rows
+
+
+def as_floats(rows: Array) -> Array:
+    """The numbers that some rows of a table stand for. `ServingTable.in_int8` packs them."""
+    if rows.dtype != np.int8:
+        return rows
+    scales = rows[:, -_SCALE_BYTES:].view(np.float16).astype(np.float32)
+    numbers: Array = rows[:, :-_SCALE_BYTES] * scales
+    return numbers

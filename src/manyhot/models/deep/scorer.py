@@ -4,6 +4,7 @@ Each class repeats the forward pass of one in `networks`, and tests hold the two
 return, scoring starts without the seconds that torch takes to load, and a row costs microseconds.
 """
 
+from manyhot.table.serving import as_floats
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from manyhot.models.settings import DEFAULT_DIM, Settings
 
 # The saved model's group for the table of each layer.
 TABLE_GROUPS = {"wide": WEIGHTS, "embeddings": "embeddings", "items": "items"}
+EMBEDDING_GROUPS = TABLE_GROUPS["embeddings"], TABLE_GROUPS["items"]
 # Under hashed weights, this gives the same ID another key in every field.
 FIELD_SALT = 0x1E3779B97F4A7C15
 # Embeddings are small, so their plain dot products would leave attention nearly even.
@@ -104,7 +106,7 @@ class DeepScorer(ABC):
             return vectors, ones
         rows = table.find(fields, ids)
         if len(table.rows):
-            vectors[:] = table.rows.take(rows, 0, mode="clip")[:, :width]
+            vectors[:] = as_floats(table.rows.take(rows, 0, mode="clip"))[:, :width]
         return vectors, rows >= 0
 
 
