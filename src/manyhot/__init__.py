@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from manyhot.extras import needing
 from manyhot.pickled import register_pickled_modules
 
 if TYPE_CHECKING:
@@ -55,11 +56,12 @@ register_pickled_modules()
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
-        return import_module(_SUBPACKAGES[name])
-    if name not in _HOMES:
+    if name not in _HOMES and name not in _SUBPACKAGES:
         raise AttributeError(f"module 'manyhot' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    with needing("torch"):
+        if name in _SUBPACKAGES:
+            return import_module(_SUBPACKAGES[name])
+        value = globals()[name] = getattr(import_module(_HOMES[name]), name)
     return value
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from manyhot.errors import CheckpointError
+from manyhot.extras import needing
 
 if TYPE_CHECKING:
     from manyhot.arrays import Array
@@ -79,12 +80,14 @@ class Deep(Kind):
     makes_passes = True
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        from manyhot.models.deep.learner import DeepLearner
+        with needing("torch"):
+            from manyhot.models.deep.learner import DeepLearner
 
         return DeepLearner.new(self._design(), setup, sample)
 
     def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        from manyhot.models.deep.learner import DeepLearner
+        with needing("torch"):
+            from manyhot.models.deep.learner import DeepLearner
 
         return DeepLearner.load(self._design(), setup, saved)
 

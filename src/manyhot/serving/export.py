@@ -1,7 +1,6 @@
 """Write a serving copy of a model."""
 
 from dataclasses import replace
-from manyhot.models.deep.scorer import EMBEDDING_GROUPS
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from manyhot.checkpoint.store import check_destination
 from manyhot.errors import InputError
+from manyhot.models.deep.scorer import EMBEDDING_GROUPS
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 

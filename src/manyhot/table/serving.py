@@ -58,7 +58,7 @@ class ServingTable:
         return {"starts": self.starts, "keys": self.keys, "weight": self.rows}
 
     def in_int8(self) -> "ServingTable":
-        """A copy in which each row is signed bytes, followed by the float16 that multiplies them."""
+        """A copy whose rows are signed bytes, followed by the float16 that multiplies them."""
         width = self.rows.shape[1]
         packed = np.empty((len(self), width + _SCALE_BYTES), np.int8)
         for start in range(0, len(self), _ROWS_AT_ONCE):

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from manyhot.extras import needing
+
 if TYPE_CHECKING:
     from manyhot.models.deep.networks import DCN, DIN, FM, DeepFM
 
@@ -13,4 +15,5 @@ def __getattr__(name: str) -> Any:
     # The models load on first use, since the scorer beside them does without torch.
     if name not in __all__:
         raise AttributeError(f"module 'manyhot.deep' has no attribute {name!r}")
-    return getattr(import_module("manyhot.models.deep.networks"), name)
+    with needing("torch"):
+        return getattr(import_module("manyhot.models.deep.networks"), name)

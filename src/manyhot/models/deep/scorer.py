@@ -4,7 +4,6 @@ Each class repeats the forward pass of one in `networks`, and tests hold the two
 return, scoring starts without the seconds that torch takes to load, and a row costs microseconds.
 """
 
-from manyhot.table.serving import as_floats
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -20,6 +19,7 @@ from manyhot.models.deep.history import attention_fields
 from manyhot.models.deep.scoring_layers import Layer, Perceptron, numbered
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.settings import DEFAULT_DIM, Settings
+from manyhot.table.serving import as_floats
 
 # The saved model's group for the table of each layer.
 TABLE_GROUPS = {"wide": WEIGHTS, "embeddings": "embeddings", "items": "items"}
