@@ -5,6 +5,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from logs import as_json, predictions
@@ -40,7 +41,12 @@ def test_an_unfinished_run_resumes(tmp_path, saved, name):
     assert summary["total_rows"] == 500
     assert not (tmp_path / "checkpoint").exists()
     unbroken = expected[f"unfinished-{name}"]
-    assert predictions(tmp_path, log)[:24] == pytest.approx(unbroken, abs=1e-4)
+    found = predictions(tmp_path, log)[:24]
+    if folder.name == "version-1":
+        # The rest of the run is left to a different learner.
+        assert np.abs(found - unbroken).mean() < np.std(unbroken) / 2
+    else:
+        assert found == pytest.approx(unbroken, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)

@@ -72,16 +72,24 @@ def noisy_rows(count, seed):
     return [row | dict(zip("pqrs", words("n", ids), strict=True)) for row, ids in rows]
 
 
-@both_kinds
-def test_early_stopping_keeps_the_best_model(tmp_path, kind):
+def test_early_stopping_keeps_the_best_model(tmp_path):
     valid = noisy_rows(1500, seed=1)
-    options = "--model", kind, "--epochs", 30, "--valid", write(tmp_path / "valid.csv", valid)
+    options = "--model", "deepfm", "--epochs", 30, "--valid", write(tmp_path / "valid.csv", valid)
     summary = train(tmp_path, noisy_rows(3000, seed=0), *options)
     curve = [point for point in state(tmp_path / "model")["curve"] if point["valid"]]
     best = min(curve, key=lambda point: point["valid"])
     assert best["rows"] == summary["epochs"] * 3000 < curve[-1]["rows"] < 30 * 3000
     assert best["valid"] == summary["valid"]["log_loss"] < curve[-1]["valid"] - 0.005
     assert scores(tmp_path, valid)["log_loss"] == pytest.approx(best["valid"], abs=1e-6)
+
+
+def test_later_passes_do_not_make_the_linear_model_overfit(tmp_path):
+    losses = []
+    for epochs in (1, 10):
+        options = "--epochs", epochs, "--hold-out", "none", "--overwrite"
+        train(tmp_path, noisy_rows(3000, seed=0), *options)
+        losses.append(scores(tmp_path, noisy_rows(1500, seed=1))["log_loss"])
+    assert losses[1] < losses[0] + 0.002
 
 
 @both_kinds

@@ -8,13 +8,10 @@ import contextlib
 import fcntl
 import os
 import secrets
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.access import Access
@@ -29,9 +26,9 @@ from manyhot.checkpoint.manifest import (
 from manyhot.checkpoint.part import Part, read_part, write_durably, write_part
 from manyhot.errors import CheckpointError
 from manyhot.ranks import SINGLE_PROCESS, Ranks
+from manyhot.threads import map_in_order
 
 Entries = dict[str, list[dict[str, Any]]]
-Result = TypeVar("Result")
 
 _WRITERS, _READERS = 3, 2
 _SHARE = "all ranks need one shared folder"
@@ -76,11 +73,11 @@ class Checkpoint:
         entries = [entry for entry in self._groups[group] if shard in (None, entry["shard"])]
         if not all(OUR_FILE.fullmatch(entry["file"]) for entry in entries):
             raise CheckpointError(f"{self.directory / MANIFEST} is damaged: it names a stray file")
-        read = partial(read_part, mapped=mapped)
-        yield from _overlapped(
-            (partial(read, self.directory / x["file"], x["checksum"]) for x in entries),
-            _READERS,
-        )
+
+        def read(entry: dict[str, Any]) -> dict[str, Array]:
+            return read_part(self.directory / entry["file"], entry["checksum"], mapped=mapped)
+
+        yield from map_in_order(read, entries, _READERS)
 
 
 @contextlib.contextmanager
@@ -178,7 +175,8 @@ class _Draft:
 def _write_parts(draft: _Draft, groups: Mapping[str, Iterable[Part]], rank: int) -> Entries:
     directory = draft.directory
 
-    def write(number: int, group: str, part: Part) -> tuple[str, dict[str, Any]]:
+    def write(numbered: tuple[int, tuple[str, Part]]) -> tuple[str, dict[str, Any]]:
+        number, (group, part) = numbered
         path = directory / f"{draft.prefix}-{rank}-{number}.safetensors"
         checksum = write_part(path, part, draft.access)
         return group, {"file": path.name, "shard": rank, "checksum": checksum}
@@ -187,8 +185,7 @@ def _write_parts(draft: _Draft, groups: Mapping[str, Iterable[Part]], rank: int)
         raise CheckpointError(f"cannot save to {directory}: it is missing here; {_SHARE}")
     entries: Entries = {group: [] for group in groups}
     parts = ((group, part) for group in groups for part in groups[group])
-    jobs = (partial(write, number, *pair) for number, pair in enumerate(parts))
-    for group, entry in _overlapped(jobs, _WRITERS):
+    for group, entry in map_in_order(write, enumerate(parts), _WRITERS):
         entries[group].append(entry)
     return entries
 
@@ -206,18 +203,6 @@ def _commit(draft: _Draft, state: Mapping[str, Any], written: list[Entries]) -> 
         os.fsync(descriptor)
         manifest.replace(directory / MANIFEST)
         os.fsync(descriptor)
-
-
-def _overlapped(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
-    """Their results in order, with only a few jobs ahead of the caller, to bound the memory."""
-    running: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
-            running.append(pool.submit(job))
-            if len(running) > threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
 
 
 def _listed(groups: Entries) -> list[str]:

@@ -60,12 +60,14 @@ def _print_description(found: Mapping[str, Any]) -> None:
     print()
     counts = ("ids", "nonzero_weights", "waiting_ids")
     named = [(column["name"], role_text(column), column) for column in found["columns"]]
+    header = ["Column", "Read as", "IDs", "Non-zero", "Waiting", "Size"]
     rows = [
-        (name, role, *(f"{held[count]:,}" for count in counts), size_text(held["bytes"]))
+        [name, role, *(f"{held[count]:,}" for count in counts), size_text(held["bytes"])]
         for name, role, held in (*named, ("All", "", found))
     ]
-    print_table(rows, ("Column", "Read as", "IDs", "Non-zero", "Waiting", "Size"), numbers_from=2)
-    if found["lanes"]:
-        print()
-        lanes = [(f"{x['lr']:g}", f"{x['beta']:g}", f"{x['share']:.2f}") for x in found["lanes"]]
-        print_table(lanes, ("Rate", "Beta", "Share of the blend"), numbers_from=0)
+    effects = [column["effect"] for column in found["columns"]]
+    if None not in effects:
+        header.append("Effect")
+        for row, text in zip(rows, [*(f"{effect:.3g}" for effect in effects), ""], strict=True):
+            row.append(text)
+    print_table(rows, header, numbers_from=2)

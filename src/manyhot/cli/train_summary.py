@@ -26,7 +26,6 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Model", summary["model"] + (attends if settings["history"] else "")
     rows = f"{summary['rows']:,} in {summary['seconds']:.1f} s"
     rows += ", shuffled" if summary["shuffled"] else ""
-    rows += ", grouped by label: --shuffle may help" if summary["grouped_by_label"] else ""
     yield "Rows", rows
     if summary["skipped_rows"]:
         yield "Rows skipped", f"{summary['skipped_rows']:,}, with no label or weight 0"

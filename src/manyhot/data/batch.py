@@ -52,6 +52,11 @@ class Batch:
         return Batch(offsets, fields, ids, values, self.labels[chosen], self.weights[chosen])
 
     @staticmethod
+    def empty() -> "Batch":
+        rest = (np.empty(0, kind) for kind in ("i4", "i8", "f4", "f8", "f8"))
+        return Batch(np.zeros(1, np.int64), *rest)
+
+    @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
         lengths = np.concatenate([[0], *(np.diff(batch.offsets) for batch in batches)])
         names = ("fields", "ids", "values", "labels", "weights")

@@ -71,6 +71,9 @@ class Frame(Log):
                 f"sample_weight must be one number from 0 to {MAX_NUMBER} for each row"
             )
 
+    def has_weights(self, schema: Schema) -> bool:
+        return self._weights is not None
+
     def free_name(self, wanted: object) -> str:
         """A name for labels that no column of the table has."""
         if self._matrix is not None:

@@ -127,6 +127,9 @@ class Log:
         other.sources = [source.repeatable() for source in self.sources]
         return other
 
+    def has_weights(self, schema: Schema) -> bool:
+        return schema.weight is not None
+
     def share_read(self, cells: Cells) -> float | None:
         return None if self.is_stream else cells.share_read
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.evaluation.effects import column_effects
 from manyhot.models.saved import WEIGHTS, SavedModel, open_model
 
 _COUNTS = ("ids", "nonzero_weights", "waiting_ids", "bytes")
@@ -19,8 +20,7 @@ def describe(directory: Path) -> dict[str, Any]:
         size = len(schema.field_names)
         dense = saved.dense()
         counts = {name: np.zeros(size, np.int64) for name in _COUNTS}
-        has_lanes = state.kind == "linear" and not state.export
-        held = next(saved.source.parts("lanes")) if has_lanes else {}
+        effects = column_effects(saved, dense)
         for group, fields, weights, nbytes in _pieces(saved):
             if group == "items":  # din's history and item share these rows.
                 fields = np.full_like(fields, state.learner["shape"]["item"])
@@ -31,7 +31,10 @@ def describe(directory: Path) -> dict[str, Any]:
             if weights is not None:
                 nonzero = np.bincount(fields, np.count_nonzero(weights, axis=1), size)
                 counts["nonzero_weights"] += nonzero.astype(np.int64)
-    lanes = zip(*held["lanes"], held["blend"][:-1], strict=True) if held else ()
+    columns = schema.describe()
+    for field, column in enumerate(columns):
+        column |= {name: int(per_field[field]) for name, per_field in counts.items()}
+        column["effect"] = None if effects is None else float(effects[field])
     return {
         "model": state.kind,
         "version": saved.digest,
@@ -45,15 +48,8 @@ def describe(directory: Path) -> dict[str, Any]:
         **{name: int(per_field.sum()) for name, per_field in counts.items()},
         "dense_bytes": sum(array.nbytes for array in dense.values()),
         "settings": state.settings.to_saved(),
-        "lanes": [
-            {"lr": float(f"{lr:.3g}"), "beta": float(f"{beta:.3g}"), "share": float(share)}
-            for lr, beta, share in lanes
-        ],
         "curve": state.curve,
-        "columns": [
-            column | {name: int(per_field[field]) for name, per_field in counts.items()}
-            for field, column in enumerate(schema.describe())
-        ],
+        "columns": columns,
     }
 
 

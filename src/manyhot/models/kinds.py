@@ -50,14 +50,15 @@ class Linear(Kind):
     is_additive = True
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        from manyhot.models.linear.sharded import learner_for
+        from manyhot.models.linear.learner import SAMPLE_ROWS
+        from manyhot.models.linear.sharded import learner_class
 
-        return learner_for(setup)
+        return learner_class(setup).new(setup, sample(SAMPLE_ROWS))
 
     def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        from manyhot.models.linear.sharded import learner_for
+        from manyhot.models.linear.sharded import learner_class
 
-        return learner_for(setup).restore(saved)
+        return learner_class(setup).load(setup, saved)
 
     def scorer(
         self,

@@ -36,11 +36,18 @@ class Pass:
     Attributes:
         number: counts from 0. Rows of a later pass have been learned before.
         rows, rows_left: in the whole pass and from here on, where the log has been counted.
+        may_repeat: whether another pass over these rows may follow.
     """
 
     number: int = 0
     rows: int | None = None
     rows_left: int | None = None
+    may_repeat: bool = False
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether these are the first rows of a pass whose length is known."""
+        return self.rows is not None and self.rows_left == self.rows
 
     @property
     def is_first(self) -> bool:
@@ -77,6 +84,9 @@ class Learner(Protocol):
 
     def outputs(self, batch: Batch) -> Array:
         """The present outputs for validation rows. All ranks call it together."""
+
+    def shift(self, change: Array | float) -> None:
+        """Add this to every output."""
 
     def finish(self) -> None:
         """Bring the tables within their bounds, at the end of a log."""

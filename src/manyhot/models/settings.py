@@ -12,6 +12,7 @@ from manyhot.table.entry import Entry
 DEFAULT_DIM = 8
 _MAX_DIM = 256
 _MAX_L1 = 1e30
+_LEAST_RATE = 1e-9
 _BOUNDS_OF_TABLES = ("entry", "max_rows", "forget_after")
 
 _model_option = partial(option, panel="Model")
@@ -33,6 +34,9 @@ class SettingOptions:
     seed: int | None = _model_option("Seeds every random choice.", "N", shown_default="0")
     forget_after: int | None = option(
         "Drop IDs that the last N rows lack.", "N", panel="Long runs", least=0
+    )
+    sampled_at: float | None = option(
+        "The log holds only this share of the negatives.", "R", panel="Long runs", shown_default="1"
     )
     dim: int | None = _model_option(
         "The width of a deep model's embeddings.", "N", shown_default=str(DEFAULT_DIM)
@@ -63,6 +67,8 @@ class Settings(SettingOptions):
         check_ranges(SettingOptions(**self.to_saved()))
         if not 0 <= self.l1 <= _MAX_L1:
             raise InputError(f"--l1 must be a finite number of at least 0, not {self.l1}")
+        if self.sampled_at is not None:
+            check_rate("--sampled-at", self.sampled_at)
         if self.dim is not None and not 1 <= self.dim <= _MAX_DIM:
             raise InputError(f"--dim must be from 1 to {_MAX_DIM}, not {self.dim}")
         try:
@@ -102,3 +108,8 @@ class Settings(SettingOptions):
         for name in _BOUNDS_OF_TABLES:
             if getattr(self, name) not in (None, 0, "none"):
                 raise InputError(f"{flag_of(name)} bounds a table; --hashed-weights has none")
+
+
+def check_rate(flag: str, rate: float) -> None:
+    if not _LEAST_RATE <= rate <= 1:
+        raise InputError(f"{flag} must be above 0 and at most 1, not {rate}")

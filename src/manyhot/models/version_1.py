@@ -1,5 +1,6 @@
 """The migration of a model from format version 1."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
 from manyhot.data.features.zones import AS_WRITTEN
-from manyhot.models.linear.scorer import bias_and_scale, with_folded
+from manyhot.models.linear.version_1 import LinearMigration
+
+_RECORD_OVER_USUAL = 4
 
 
 def from_version_1(old: Mapping[str, Any], parts: PartSource) -> tuple[dict[str, Any], PartSource]:
@@ -20,8 +23,9 @@ def from_version_1(old: Mapping[str, Any], parts: PartSource) -> tuple[dict[str,
 def state_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
     learner = dict(old["learner"])
     settings = learner.pop("settings")
-    learner["baseline"] = learner.pop("targets")
+    learner["baseline"] = _baseline(learner.pop("targets"))
     if old["model"] == "linear":
+        learner["keeps_earlier"] = False
         tables = {"table": 1}
     else:
         dim = learner["shape"]["dim"]
@@ -56,6 +60,12 @@ def column_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _baseline(old: Mapping[str, Any]) -> dict[str, Any]:
+    """It kept no record of the farthest label, which a few times the usual distance stands for."""
+    usual_distance = math.sqrt(abs(old["sums"][1]) / (old["weight"] or 1))
+    return {**old, "record": _RECORD_OVER_USUAL * usual_distance, "shift": 0.0, "weight_unit": 0.0}
+
+
 def _unfinished(old: Mapping[str, Any]) -> dict[str, Any]:
     # Unless told otherwise, version 1 shuffled all that it cached, and held out at random.
     plan = {"shuffled": old["place"]["stage"] != "stream", "hold_out": None}
@@ -82,13 +92,13 @@ class _Parts:
             return iter([self._curve()])
         if self.state["model"] == "linear":
             (dense,) = self.old.parts("dense")
-            if group == "lanes":
-                return iter([dense])
+            migration = LinearMigration(self.state, dense)
+            if group == "common":
+                return iter([migration.common.to_saved()])
             if group == "dense":
-                output = float(dense["scale"]), float(dense["offset"])
-                return iter([bias_and_scale(dense["bias"], dense["blend"], *output)])
+                return iter([migration.dense()])
             if group == "table" and "export" not in self.state:
-                return (with_folded(part, dense["blend"]) for part in self.old.parts(group, shard))
+                return map(migration.table_part, self.old.parts(group, shard))
         return self.old.parts(group, shard, mapped=mapped)
 
     def _curve(self) -> dict[str, Array]:

@@ -75,7 +75,7 @@ def _version_1_options(job: Job) -> str:
         f"model={options.model!r}, epochs={options.epochs}, valid=None, "
         f"hold_out={options.hold_out!r}, refit={options.refit}, "
         f"auto_cross={options.searches_crosses}, negative_rate={options.negative_rate}, "
-        f"sampled_at={options.sampled_at}, device='cpu', partial=False), "
+        f"sampled_at={options.sampled_at or 1.0}, device='cpu', partial=False), "
         f"TextOptions(encoding={reading.encoding!r}, decimal={reading.decimal!r}, "
         f"format={reading.format!r}, header={reading.header}, dates={reading.dates!r}), "
         f"{options.start_from is None}, {len(job.log.sources)}]"

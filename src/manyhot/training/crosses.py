@@ -95,8 +95,9 @@ def _find_pairs(
 
     def trial(pairs: list[Pair]) -> tuple[Array, Array]:
         wider = _crossed(schema, pairs)
-        learner = LinearLearner(Setup(wider, plain))
-        learned = learner.learn([with_crosses(sample, schema, wider)], Pass())
+        crossed = with_crosses(sample, schema, wider)
+        learner = LinearLearner.new(Setup(wider, plain), crossed)
+        learned = learner.learn([crossed], Pass())
         outputs = np.concatenate([outputs for _, outputs in learned])
         checks = (outputs, sample), (learner.outputs(with_crosses(valid, schema, wider)), valid)
         tick()

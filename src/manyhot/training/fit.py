@@ -20,13 +20,13 @@ from manyhot.training.plan import Order, Plan, make_plan
 from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
-from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
+from manyhot.training.rows.latest import needed_shift
+from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows, unthinned
 from manyhot.training.start import StartingModel
 from manyhot.training.stopping import EarlyStopping, most_passes
 from manyhot.training.summary import summarise
 from manyhot.training.trainer import Trainer
 
-_PASSES_WITHOUT_VALIDATION = 5
 # Up to this share of held-out rows, learning just those on top does as well as starting anew.
 _MOST_TO_TOP_UP = 0.1
 
@@ -65,7 +65,7 @@ def fit(
         schema = without_searched_crosses(resumed.model.schema, job, start)
     else:
         schema = start.settle_columns()
-    plan = make_plan(job, start, resumed.position if resumed else None)
+    plan = make_plan(job, start, schema, resumed.position if resumed else None)
     trainer = Trainer(job.on_progress, checkpoints.saving if checkpoints else None)
     learning = _Learning(job, start, schema, trainer, resumed)
     del resumed
@@ -99,6 +99,8 @@ class _Learning:
         if plan.streams:
             return *self._stream(plan), None
         cached = cache_rows(self.job, self.start, self.schema, plan)
+        if cached.is_shuffled:
+            plan = replace(plan, order=Order.SHUFFLED)
         self._check_labels(cached.counts, plan)
         if not len(cached.everything):
             raise InputError(f"--negative-rate left no row of {self.job.log.name} to learn from")
@@ -110,7 +112,9 @@ class _Learning:
                 self.job, self.start, self.schema, *samples, len(cached.training)
             )
             cached = cached.crossed(crossed)
-        return self._search_and_refit(cached, plan), cached.counts, cached
+        state = self._search_and_refit(cached, plan)
+        self._follow_latest_rows(state, cached)
+        return state, cached.counts, cached
 
     def _stream(self, plan: Plan) -> tuple[TrainingState, RowCounts]:
         """One pass, straight from the log."""
@@ -123,7 +127,9 @@ class _Learning:
                 rows.counts(job.ranks)  # This says why there is no row.
             return first_rows(stream, count)
 
-        state = self._take_resumed() or _begin(self.start.model(self.schema, sample), STREAM, plan)
+        state = self._take_resumed() or _begin(
+            self.start.model(self.schema, sample, plan.weight_unit), STREAM, plan
+        )
         self.trainer.stream(state, stream, lambda: rows.share_read)
         state.curve.mark()
         counts = rows.counts(job.ranks)
@@ -137,7 +143,7 @@ class _Learning:
         anew = refits and cached.held_out > _MOST_TO_TOP_UP * len(everything)
 
         def fresh_model(*, again: bool) -> Model:
-            return self.start.model(training.schema, training.sample, again=again)
+            return self.start.model(training.schema, training.sample, plan.weight_unit, again=again)
 
         state = self._take_resumed() or _begin(fresh_model(again=anew), SEARCH, plan)
         position = state.position
@@ -163,12 +169,9 @@ class _Learning:
         self, state: TrainingState, cached: CachedRows, plan: Plan, *, keep_best: bool
     ) -> None:
         pass_rows = len(cached.training)
-        if self.job.options.epochs is not None:
-            passes = self.job.options.epochs
-        elif cached.valid:
+        passes = plan.passes
+        if cached.valid and self.job.options.epochs is None:
             passes = most_passes(pass_rows)
-        else:
-            passes = _PASSES_WITHOUT_VALIDATION if plan.hold_out else 1
         limit = passes * pass_rows
         stopping = None
         if cached.valid:
@@ -176,6 +179,21 @@ class _Learning:
         self.trainer.make_passes(state, cached.training, limit, stopping)
         state.curve.mark()
         state.position.best_at = state.position.best_at or state.position.done
+
+    def _follow_latest_rows(self, state: TrainingState, cached: CachedRows) -> None:
+        """Unless the order was kept throughout, or the user has said that it means nothing."""
+        options = self.job.options
+        made_passes = state.position.best_at > len(cached.training)
+        was_mixed = cached.is_shuffled or cached.held_out > 0 or made_passes
+        is_as_validated = cached.valid is not None and not options.refit
+        if not was_mixed or is_as_validated or options.shuffle or cached.latest is None:
+            return
+        learner, rate = state.model.learner, cached.latest.negative_rate
+        scored = (
+            (learner.outputs(batch), batch.labels, unthinned(batch, rate))
+            for batch in cached.latest.read()
+        )
+        learner.shift(needed_shift(state.model.loss, scored))
 
     def _check_labels(self, counts: RowCounts, plan: Plan) -> None:
         job, name = self.job, self.job.log.name
@@ -188,7 +206,7 @@ class _Learning:
                 f"every row of {name}{thinned} has the same label in {self.schema.label!r}; "
                 "a model needs rows of both"
             )
-        if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_grouped:
+        if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:
             raise _SortedByLabelError
         if plan.order is Order.KEPT and counts.is_sorted:
             raise InputError(

@@ -7,10 +7,9 @@ from pathlib import Path
 from manyhot.data.options import ColumnOptions, FeatureOptions, ThreadOptions
 from manyhot.errors import InputError
 from manyhot.models.kinds import DEFAULT_KIND, KINDS
-from manyhot.models.settings import SettingOptions
+from manyhot.models.settings import SettingOptions, check_rate
 from manyhot.options import check_ranges, option
-
-_LEAST_RATE = 1e-9
+from manyhot.table.entry import CountFilterEntry
 
 _pass_option = partial(option, panel="Passes")
 _long_option = partial(option, panel="Long runs")
@@ -34,17 +33,17 @@ class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
     hold_out: str | None = _pass_option(
         "Stop early by the loss on rows held out: random, time, time:COLUMN, group:COLUMN or none.",
         "HOW",
-        shown_default="random, for more than one pass",
+        shown_default="for several passes, time in a log in order of time, else random",
         choices=("random", "time", "none"),
         takes_others=True,
     )
     refit: bool = _pass_option("Learn the held-out rows too, in the end.", default=True)
     shuffle: bool | None = _pass_option(
-        "Shuffle the rows.", shown_default="yes; for one linear pass, if grouped by label"
+        "Shuffle the rows.", shown_default="yes; for linear, only if sorted by label"
     )
     negative_rate: float = _long_option("Learn from this share of the negatives.", "R", default=1.0)
-    sampled_at: float = _long_option(
-        "The log holds only this share of the negatives.", "R", default=1.0
+    min_count: int | None = option(
+        "Give an ID a weight at its N-th occurrence.", "N", panel="Model", least=0
     )
 
 
@@ -64,10 +63,11 @@ class TrainOptions(LearningOptions, ColumnOptions):
         self.check_columns()
         if self.hold_out is not None:
             parse_hold_out(self.hold_out)
-        rates = {"--negative-rate": self.negative_rate, "--sampled-at": self.sampled_at}
-        for flag, rate in rates.items():
-            if not _LEAST_RATE <= rate <= 1:
-                raise InputError(f"{flag} must be above 0 and at most 1, not {rate}")
+        check_rate("--negative-rate", self.negative_rate)
+        if self.min_count is not None:
+            if self.entry is not None:
+                raise InputError("--min-count is short for an --entry rule; give one of them")
+            self.entry = str(CountFilterEntry(self.min_count))
 
 
 @dataclass(frozen=True, kw_only=True)

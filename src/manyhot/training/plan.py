@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from manyhot.data.features.schema import Schema
+from manyhot.training.first_look import hold_out_by_time, unit_of_counts
 from manyhot.training.job import Job
 from manyhot.training.position import Position
 from manyhot.training.start import StartingModel
+
+_PASSES_ON_TINY_LOG = 5
+# One step cannot take in a row that stands for thousands, so such rows are learned in shares.
+_PASSES_ON_COUNTED_ROWS = 10
 
 
 class Order(Enum):
@@ -24,22 +30,37 @@ class Plan:
     Attributes:
         hold_out: how validation rows are taken from the log, if they are.
         streams: whether the rows are learned as they are read, without a cache.
+        is_by_key: whether the rows were grouped, so that their order is that of their values.
+        passes: how many there are if nothing is validated.
+        weight_unit: the weight of one row, if weights count rows and the model can use that.
     """
 
     order: Order
     hold_out: str | None
     searches_crosses: bool
     streams: bool
+    is_by_key: bool
+    passes: int
+    weight_unit: float | None
 
 
-def make_plan(job: Job, start: StartingModel, resumed: Position | None = None) -> Plan:
+def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
     """A run that is `resumed` keeps to the choices that it began with."""
     options = job.options
-    hold_out = _hold_out(job, start)
-    one_plain_pass = job.valid is None and hold_out is None and options.epochs in (None, 1)
-    order = _order(job, follows_log=one_plain_pass and not start.kind.makes_passes)
+    hold_out = _hold_out(job, start, schema)
+    weight_unit = None
+    if not start.kind.makes_passes:
+        weight_unit = unit_of_counts(job.log, schema, start.loss.label_reader(schema.classes))
+    in_shares = weight_unit is not None and not job.partial
+    passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
+    passes = options.epochs or passes
+    one_plain_pass = job.valid is None and hold_out is None and passes == 1
+
+    is_by_key = in_shares and hold_out_by_time(job.log, schema) is None
+    order = _order(job, shuffles=start.kind.makes_passes or is_by_key, streams=one_plain_pass)
     if resumed and hold_out:
-        hold_out = resumed.hold_out or hold_out
+        # Format version 1 did not save its default, which was random.
+        hold_out = resumed.hold_out or options.hold_out or "random"
     if resumed and resumed.shuffled and options.shuffle is not False:
         order = Order.SHUFFLED
     searches_crosses = options.searches_crosses
@@ -51,10 +72,13 @@ def make_plan(job: Job, start: StartingModel, resumed: Position | None = None) -
         searches_crosses=searches_crosses and not start.earlier,
         # Ranks must know how many rows each has.
         streams=one_plain_pass and order is not Order.SHUFFLED and job.ranks.size == 1,
+        is_by_key=is_by_key,
+        passes=passes,
+        weight_unit=weight_unit,
     )
 
 
-def _hold_out(job: Job, start: StartingModel) -> str | None:
+def _hold_out(job: Job, start: StartingModel, schema: Schema) -> str | None:
     """Rows are held out wherever there is something for them to decide."""
     options = job.options
     if job.valid is not None or options.hold_out == "none":
@@ -65,16 +89,19 @@ def _hold_out(job: Job, start: StartingModel) -> str | None:
         makes_passes = start.kind.makes_passes and not job.partial
     else:
         makes_passes = options.epochs > 1
-    return "random" if makes_passes or options.searches_crosses else None
+    if not makes_passes and not options.searches_crosses:
+        return None
+    return hold_out_by_time(job.log, schema) or "random"
 
 
-def _order(job: Job, *, follows_log: bool) -> Order:
+def _order(job: Job, *, shuffles: bool, streams: bool) -> Order:
     if job.options.shuffle:
         return Order.SHUFFLED
     if job.partial:
         return Order.AS_GIVEN
     if job.options.shuffle is False:
         return Order.KEPT
-    if not follows_log or job.ranks.size > 1:
+    if shuffles:
         return Order.SHUFFLED
-    return Order.KEPT if job.log.is_stream else Order.KEPT_UNLESS_SORTED
+    # Of a stream that is learned as it comes, nothing is left to shuffle.
+    return Order.KEPT if job.log.is_stream and streams else Order.KEPT_UNLESS_SORTED

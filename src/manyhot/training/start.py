@@ -38,11 +38,12 @@ class StartingModel:
         self.kind = saved_kind(self.kind_name)
         self.loss = loss_named(earlier.schema.loss if earlier else options.loss or DEFAULT_LOSS)
         self.settings = Settings.of(options, earlier.settings if earlier else None)
+        self.sampled_at = self.settings.sampled_at or 1.0
         self.rows = earlier.rows if earlier else 0
         self._check_options_suit_kind()
         if earlier:
             self._check_options_agree(earlier)
-        if not self.loss.has_classes and options.negative_rate * options.sampled_at < 1:
+        if not self.loss.has_classes and options.negative_rate * self.sampled_at < 1:
             raise InputError(
                 f"--negative-rate and --sampled-at need two classes, not --loss {self.loss.name}"
             )
@@ -65,7 +66,12 @@ class StartingModel:
         return Setup(schema, self.settings, job.options.device, job.ranks, job.log.threads)
 
     def model(
-        self, schema: Schema, sample: Callable[[int], Batch], *, again: bool = False
+        self,
+        schema: Schema,
+        sample: Callable[[int], Batch],
+        weight_unit: float | None,
+        *,
+        again: bool = False,
     ) -> Model:
         """The model before its first row. With `again`, it can be asked for once more."""
         options, setup = self._job.options, self.setup(schema)
@@ -81,7 +87,8 @@ class StartingModel:
                 model = Model.restore(saved, setup)
         else:
             model = Model(self.kind_name, self.kind.new_learner(setup, sample))
-        model.learner.baseline.negative_rate = options.negative_rate * options.sampled_at
+            model.learner.baseline.weight_unit = weight_unit or 0.0
+        model.learner.baseline.negative_rate = options.negative_rate * self.sampled_at
         return model
 
     def _earlier_state(self) -> ModelState | None:

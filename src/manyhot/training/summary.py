@@ -26,7 +26,6 @@ def summarise(
         **model.learner.sizes(),
         "ranks": job.ranks.size,
         "shuffled": position.shuffled,
-        "grouped_by_label": counts.is_grouped and not position.shuffled,
         "label": model.schema.label,
         "weight": model.schema.weight,
         "settings": model.learner.setup.settings.to_saved(),

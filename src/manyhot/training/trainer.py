@@ -35,7 +35,7 @@ class Trainer:
         self, state: TrainingState, rows: RowStream, share_read: Callable[[], float | None]
     ) -> None:
         """One pass over rows whose number is not known."""
-        self._finish_pass(state, rows, None, share_read, None)
+        self._finish_pass(state, rows, None, share_read, None, may_repeat=False)
 
     def make_passes(
         self, state: TrainingState, rows: Rows, limit: int, stopping: EarlyStopping | None = None
@@ -48,7 +48,8 @@ class Trainer:
 
         while position.done < limit and not (stopping and stopping.has_stopped):
             stream = RowStream(rows.read(position.done // len(rows)))
-            self._finish_pass(state, stream, len(rows), share_done, stopping)
+            may_repeat = limit > len(rows)
+            self._finish_pass(state, stream, len(rows), share_done, stopping, may_repeat=may_repeat)
 
     def _finish_pass(
         self,
@@ -57,6 +58,8 @@ class Trainer:
         pass_rows: int | None,
         share_done: Callable[[], float | None],
         stopping: EarlyStopping | None,
+        *,
+        may_repeat: bool,
     ) -> None:
         """Pauses fall between the steps that would be taken anyway, so they change no result."""
         position, learner = state.position, state.model.learner
@@ -69,7 +72,7 @@ class Trainer:
             title += f", pass {number + 1}"
 
         while left := (pass_rows or _NEVER) - learned:
-            where = Pass(number, pass_rows, left if pass_rows else None)
+            where = Pass(number, pass_rows, left if pass_rows else None, may_repeat)
             to_check = stopping.rows_to_check() if stopping else _NEVER
             to_save = self._saving.every - self._unsaved if self._saving else _NEVER
             count = left

@@ -19,11 +19,11 @@ from manyhot.distributed import shard
 from manyhot.errors import InputError
 from manyhot.models.ages import Ages
 from manyhot.models.deep.networks import WideAndDeep
-from manyhot.models.deep.optimizers import WideRates, optimizers_for, set_pace
+from manyhot.models.deep.optimizers import WideRates, optimizers_for, rates_for, set_pace
 from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer
 from manyhot.models.deep.sharded import run_shared
 from manyhot.models.learner import PackedLearner, Pass, Setup
-from manyhot.models.linear.learner import best_lane
+from manyhot.models.linear.learner import SAMPLE_ROWS
 from manyhot.models.losses import LOSSES
 from manyhot.models.losses.baseline import Targets
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
@@ -88,15 +88,17 @@ class DeepLearner:
     def new(design: Design, setup: Setup, sample: Callable[[int], Batch]) -> "DeepLearner":
         """The first rows settle the shape and the rates."""
         schema = setup.schema
-        first = sample(_SAMPLE_ROWS)
+        if not len(first := sample(_SAMPLE_ROWS)):
+            raise InputError("there is no row to learn from")
         shape = design.scorer.shape_for(schema, setup.settings, first)
         attended = shape.keys() & {"history", "item"}
         columns = {name: schema.names[shape[name]] for name in attended}
         settings = replace(setup.settings, dim=shape["dim"], **columns)
-        row_size = float(np.abs(first.values).sum(dtype=np.float64)) / len(first)
-        rates = WideRates(*best_lane(first, schema), row_size)
+        rates = rates_for(setup, first)
         rates = WideRates(*setup.ranks.gather("the rates", rates)[0])
-        return DeepLearner(design, replace(setup, settings=settings), shape, rates)
+        learner = DeepLearner(design, replace(setup, settings=settings), shape, rates)
+        learner.baseline.begin(first.labels[:SAMPLE_ROWS])
+        return learner
 
     @staticmethod
     def load(design: Design, setup: Setup, saved: SavedModel) -> "DeepLearner":
@@ -154,6 +156,9 @@ class DeepLearner:
         outputs: Array = raw.double().numpy(force=True) * scale + offset
         return outputs
 
+    def shift(self, change: Array | float) -> None:
+        self.baseline.shift += change
+
     def finish(self) -> None:
         """Forget idle IDs, at the end of a log."""
         idle_rows = self.setup.settings.forget_after
@@ -201,16 +206,14 @@ class DeepLearner:
 
     def _step(self, batch: Batch, targets: Targets) -> Array:
         raw = self._forward(batch)
-        terms = np.stack([targets.labels, targets.weights, targets.bases])
-        labels, weights, bases = torch.from_numpy(terms).to(self.device)
-        # The gradient of the summed loss, be it logistic or half the squared error.
-        found = (raw.detach() + bases).sigmoid() if self.loss.has_classes else raw.detach()
-        torch.autograd.backward(raw, (found - labels) * weights)
+        found: Array = raw.numpy(force=True).astype(np.float64)
+        slopes, _ = self.loss.derivatives(found + targets.bases, targets.labels)
+        gradient = torch.from_numpy((slopes * targets.weights).astype(np.float32))
+        torch.autograd.backward(raw, gradient.to(self.device))
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        result: Array = raw.numpy(force=True).astype(np.float64)
-        return result
+        return found
 
     def _forward(self, batch: Batch) -> Tensor:
         def run(rows: Batch) -> Tensor:

@@ -7,15 +7,21 @@ import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
+from manyhot.data.batch import Batch
 from manyhot.models.deep.networks import WideAndDeep
-from manyhot.models.linear.lanes import WIDEST
+from manyhot.models.learner import Pass, Setup
+from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.settings import Settings
 from manyhot.optim import FTRL, Optimizer, State
 
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
-# Of the rate that suits a linear model, which learns alone and in one pass.
+# The weights' rate, over the deviation that the linear model finds them to have.
 WIDE_SHARE = 0.7
+WIDE_BETA = 1.0
+# The steps of a row's features add up, so rates shrink for a row with more features than this.
+WIDEST = 64
 # The last share of a pass, in which the rates fall.
 COOLING = 0.7
 
@@ -42,11 +48,24 @@ class AdagradWithPrior(Optimizer):
 
 
 class WideRates(NamedTuple):
-    """FTRL's settings for a linear model of the same log, and a mean row's sum of |values|."""
+    """How large a log's weights are, and a mean row's sum of |values|."""
 
-    rate: float = 0.0
-    beta: float = 0.0
+    deviation: float = 0.0
     row_size: float = 1.0
+
+
+def rates_for(setup: Setup, sample: Batch) -> WideRates:
+    """From the priors that a linear model learns on a sample."""
+    linear = LinearLearner.new(Setup(setup.schema, Settings(l1=0.0, entry=None, seed=0)), sample)
+    for _ in linear.learn([sample], Pass()):
+        pass
+    common = linear.common
+    sizes = np.bincount(sample.fields, np.abs(sample.values), common.priors.precisions.shape[1])
+    variances = (1 / common.priors.precisions.astype(np.float64)) @ sizes / (sizes.sum() or 1)
+    # A network learns labels over their own scale.
+    scale, _ = linear.baseline.scale_and_offset()
+    deviations = np.sqrt(variances) * common.noise / np.where(scale > 0, scale, common.noise)
+    return WideRates(float(deviations.mean()), float(sizes.sum()) / len(sample))
 
 
 class Optimizers(NamedTuple):
@@ -57,13 +76,13 @@ class Optimizers(NamedTuple):
 
 def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
     """The optimizers of a loss that is summed over the batch."""
-    crowding = min(float(WIDEST) / max(rates.row_size, 1), 1)
+    crowding = min(WIDEST / max(rates.row_size, 1), 1)
     parts: dict[str, list[torch.nn.Parameter]] = {"wide": [], "embeddings": [], "network": []}
     homes = {"bias": "wide", "wide": "wide", "embeddings": "embeddings", "items": "embeddings"}
     for name, parameter in model.named_parameters():
         parts[homes.get(name.partition(".")[0], "network")].append(parameter)
     return Optimizers(
-        FTRL(parts["wide"], rates.rate * WIDE_SHARE * crowding, beta=rates.beta),
+        FTRL(parts["wide"], rates.deviation * WIDE_SHARE * crowding, beta=WIDE_BETA),
         AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE * crowding**0.5, EMBEDDING_PRIOR),
         torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
     )

@@ -1,121 +1,107 @@
-"""Logistic or least-squares regression by FTRL-proximal, with no rate to tune.
-
-The best rate differs twentyfold between logs, and shows only late in the pass. So eight lanes
-with different rates learn side by side in each row, where they cost one vector operation and
-one cache line, and a blend of them makes the prediction.
-"""
+"""A linear model whose weights are Gaussian beliefs, under a prior that each field learns."""
 
 import contextlib
-import functools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from manyhot import rules
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import Shard
 from manyhot.data.batch import Batch
-from manyhot.data.features.schema import Schema
-from manyhot.fusion.numba_printer import inline_rule
-from manyhot.fusion.trace import trace
 from manyhot.models.ages import Ages
 from manyhot.models.learner import PackedLearner, Pass, Setup
-from manyhot.models.linear.blend import PRIOR, TERMS, blend
-from manyhot.models.linear.hot_ids import HotIds, Watch
-from manyhot.models.linear.lanes import LANES, learn_kernel
-from manyhot.models.linear.scorer import LiveScorer, bias_and_scale, with_folded
+from manyhot.models.linear.beliefs import EARLIER, BeliefTable
+from manyhot.models.linear.common import Common
+from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.priors import next_stretch
+from manyhot.models.linear.scorer import LiveScorer
+from manyhot.models.linear.update import Examples, Scratch, update_kernel
 from manyhot.models.losses import LOSSES
-from manyhot.models.losses.baseline import Targets
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
-from manyhot.models.settings import Settings
-from manyhot.table.cpu.table import Table
+from manyhot.threads import map_in_order
 
-# With a small beta an ID's first step is a full one; with a large one, rare IDs stay near zero.
-RATES = np.concatenate([np.geomspace(0.02, 1, LANES // 2), np.geomspace(0.05, 2, LANES // 2)])
-BETAS = np.repeat([0.05, 2], LANES // 2)
-# Squared loss on labels of unit variance curves about four times as much as logistic loss.
-SQUARED_LANES = np.array([[0.35], [2]])
-# IDs age, and `max_rows` is enforced, once in this many examples.
-STEP_EXAMPLES = 16384
-_BATCHES_AHEAD = 3
+# A new model takes the size of a row, and the unit of its labels, from this many rows.
+SAMPLE_ROWS = 1000
+# IDs age, and `max_rows` is enforced, once in this many rows.
+STEP_ROWS = 16384
+_LEAST_STEP_ROWS = 64
+_STEPS_BEFORE_FORGETTING = 8
+# A round borrows beliefs for at most this many features, times outputs.
+_MAX_ROUND_NUMBERS = 1 << 22
+_COMMON = "common"
 
 
 class LinearLearner:
-    """The result depends on the examples and their order, never on how they are batched."""
+    """It learns in rounds: borrow the beliefs that some rows need, update them, give them back.
 
-    def __init__(self, setup: Setup) -> None:
+    Within a round each row sees all that the rows before it have taught, so the result does not
+    depend on how rows are batched.
+    """
+
+    def __init__(self, setup: Setup, common: Common) -> None:
         self.setup = setup
-        self.settings = settings = setup.settings
-        self.ranks = ranks = setup.ranks
-        self.loss = LOSSES[setup.schema.loss]
-        self.squared = squared = not self.loss.has_classes
-        self.baseline, self.ages = self.loss.baseline(), Ages()
-        columns = ["weight", "accumulator", "linear"][: 2 + (settings.l1 > 0)]
-        self.table = Table(
-            dict.fromkeys(columns, LANES),
-            entry=settings.entry_rule(),
-            max_rows=settings.max_rows,
-            seed=settings.seed,
-        )
-        self._step_examples = STEP_EXAMPLES
-        if settings.forget_after:
-            self._step_examples = min(max(settings.forget_after // 8, 64), STEP_EXAMPLES)
-        lanes = np.array([RATES, BETAS]) * (SQUARED_LANES if squared else 1)
-        self._lanes = lanes.astype(np.float32)
-        self._bias = np.zeros((3, LANES), np.float32)
-        self._blend = PRIOR.copy()
-        self._blend_system = np.zeros((TERMS, TERMS + 1))
-        # Ranks learn in batches, whose steps wander less, and no rank holds all the hot IDs.
-        self._hot = HotIds(active=ranks.size == 1)
-        self._learn = _kernel(settings.l1 > 0)
+        self.common = common
+        self.loss = loss = LOSSES[setup.schema.loss]
+        self.baseline = loss.baseline()
+        self.ages = Ages()
+        self._output_count = len(common.outputs)
+        self.beliefs = BeliefTable(self._output_count, setup.settings)
+        self.table = self.beliefs.table
+        self._update = update_kernel(loss.row_derivatives, loss.longest_step, loss.has_dispersion)
+        self._step_rows = STEP_ROWS
+        if forget_after := setup.settings.forget_after:
+            wanted = forget_after // _STEPS_BEFORE_FORGETTING
+            self._step_rows = min(max(wanted, _LEAST_STEP_ROWS), STEP_ROWS)
+
+    @classmethod
+    def new(cls, setup: Setup, sample: Batch) -> "LinearLearner":
+        schema = setup.schema
+        fields = len(schema.field_names)
+        sample = sample.slice(0, SAMPLE_ROWS)
+        common = Common.for_sample(sample, LOSSES[schema.loss], 1, fields, setup.settings.l1)
+        learner = cls(setup, common)
+        learner.baseline.begin(sample.labels)
+        return learner
+
+    @classmethod
+    def load(cls, setup: Setup, saved: SavedModel) -> "LinearLearner":
+        state = saved.state.learner
+        (common,) = saved.source.parts(_COMMON)
+        learner = cls(setup, Common.from_saved(common, setup.settings.l1))
+        learner.baseline.restore(state["baseline"])
+        learner.ages = Ages.from_saved(state["ages"])
+        table = learner.table
+        table.step = state["step"]
+        table.lookups = state["lookups"]
+        if state["keeps_earlier"]:
+            learner.beliefs.keep_earlier()
+        restore_share(saved.source, WEIGHTS, state["shards"], table, setup.ranks)
+        return learner
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        fresh, overlap = where.is_first, self.setup.threads > 1 and self.ranks.size == 1
-        table = self.table
-        running: deque[Future[tuple[Batch, Array]]] = deque()
-        with ThreadPoolExecutor(1) as pool:
-            for batch in self._hot.cut(self._cut_at_steps(batches) if fresh else batches):
-                if fresh and table.next_row + len(batch.ids) > len(table.rows):
-                    wait(running)  # Growth moves the rows.
-                    table.reserve_rows((table.next_row + len(batch.ids)) * 5 // 4)
-                rows = (table.admit if fresh else table.find)(batch.fields, batch.ids)
-                seen = self.baseline.rows if fresh else None
-                watch = self._hot.watch(batch, table)
-                work = batch, rows, self.baseline.targets(batch, first_pass=fresh), seen, watch
-                if overlap:
-                    running.append(pool.submit(self._update, *work))
-                else:
-                    yield self._update(*work)
-                if self._hot.is_time_to_choose:
-                    wait(running)
-                    self._hot.choose(table, self._bias)
-                if fresh and self.baseline.rows % self._step_examples == 0:
-                    if table.max_rows and max(len(table), table.waiting) > table.max_rows:
-                        wait(running)  # So does eviction.
-                    self._end_step()
-                if len(running) > _BATCHES_AHEAD:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+        self._enter(where)
+        for batch, keys in self._rounds(batches, where):
+            yield batch, self._learn_round(batch, keys, where)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
-        """Learning can pause after any example."""
+        """Learning can pause after any row."""
         return rows
 
     def outputs(self, batch: Batch) -> Array:
         return self.scorer().outputs(batch)
 
+    def shift(self, change: Array | float) -> None:
+        self.common.shift(change)
+
     def scorer(self) -> LiveScorer:
-        return LiveScorer(self.table, self._blend, self._dense())
+        return LiveScorer(self.beliefs, self.common)
 
     def finish(self) -> None:
-        """Bring the table within its bounds, at the end of a log."""
-        self.table.enforce_max_rows(self.ranks)
-        if idle_rows := self.settings.forget_after:
+        self.beliefs.drop_earlier()
+        self.table.enforce_max_rows(self.setup.ranks)
+        if idle_rows := self.setup.settings.forget_after:
             self._end_step()
             if (first_step := self.ages.sweep(idle_rows, self.baseline.rows)) is not None:
                 self.table.evict(self.table.step - first_step, None)
@@ -123,103 +109,118 @@ class LinearLearner:
     def sizes(self) -> dict[str, int]:
         table = self.table
         own = {"ids": len(table), "waiting_ids": table.waiting, "memory_bytes": table.nbytes}
-        return {name: self.ranks.total(size) for name, size in own.items()}
+        return {name: self.setup.ranks.total(size) for name, size in own.items()}
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[PackedLearner]:
+        common = self.common
         state = {
             "baseline": self.baseline.to_saved(),
             "ages": self.ages.to_saved(),
-            "shards": count_shards(self.table, self.ranks),
+            "shards": count_shards(self.table, self.setup.ranks),
             "step": self.table.step,
             "lookups": self.table.lookups,
+            "keeps_earlier": EARLIER in self.table.columns,
         }
-        lanes = {"lanes": self._lanes, "bias": self._bias, "blend": self._blend}
+        # In the unit of the noise, weights suit half precision whatever the labels' size.
+        scale = self._saved_scale()
+        per_scale = (common.units.output_unit / scale).astype(np.float32)
+
+        def with_weights(part: Part) -> Part:
+            if "evidence" not in part:
+                return part  # These IDs are waiting.
+            weights = common.weights(part["field"], part["evidence"], part["precision"])
+            return {**part, "weight": weights * per_scale}
+
         groups: dict[str, Iterable[Part]] = {
-            DENSE: [self._dense()],
-            "lanes": [lanes | {"blend_system": self._blend_system}],
-            "hot": self._hot.parts(),
-            WEIGHTS: Shard(with_folded(part, self._blend) for part in self.table.parts()),
+            DENSE: [common.for_scoring(scale)],
+            _COMMON: [common.to_saved()],
+            WEIGHTS: Shard(map(with_weights, self.table.parts())),
         }
-        yield PackedLearner(state, {WEIGHTS: 1}, groups)
+        yield PackedLearner(state, {WEIGHTS: self._output_count}, groups)
 
-    def restore(self, saved: SavedModel) -> "LinearLearner":
-        state, source = saved.state.learner, saved.source
-        self.baseline.restore(state["baseline"])
-        self.ages = Ages.from_saved(state["ages"])
-        (dense,) = source.parts("lanes")
-        self._lanes[:], self._bias[:] = dense["lanes"], dense["bias"]
-        self._blend[:], self._blend_system[:] = dense["blend"], dense["blend_system"]
-        self._hot.restore(source.parts("hot"))
-        self.table.step, self.table.lookups = state["step"], state["lookups"]
-        names = {name: name for name in ("id", "field", "count", "step", "accumulator", "linear")}
-        names["lanes"] = "weight"
-        restore_share(source, WEIGHTS, state["shards"], self.table, self.ranks, names)
-        return self
+    def _saved_scale(self) -> Array:
+        """A power of two, so that dividing by it rounds nothing."""
+        units = self.common.units.output_unit
+        scale: Array = units * np.exp2(np.round(np.log2(self.common.noise / units)))
+        return scale
 
-    def _dense(self) -> dict[str, Array]:
-        scale, offset = self.baseline.scale_and_offset()
-        offset += scale * (self._hot.correction(self.table, self._bias) @ self._blend[:LANES])
-        return bias_and_scale(self._bias, self._blend, scale, offset)
+    def _enter(self, where: Pass) -> None:
+        """Pass n learns at weight 1/n and discounts the others to match, so a row counts once."""
+        self.common.set_repeating(not where.is_first)
+        if not where.is_starting:
+            return
+        if not where.is_first:
+            share = where.number / (where.number + 1)
+            self.beliefs.discount(share)
+            self.common.discount(share)
+        elif where.may_repeat and self.baseline.rows:
+            self.beliefs.keep_earlier()
+            self.common.keep_earlier()
+
+    def _rounds(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Keys]]:
+        pieces = self._cut(batches, self.baseline.rows if where.is_first else 0)
+        return map_in_order(lambda batch: (batch, find_keys(batch)), pieces, self.setup.threads)
+
+    def _cut(self, batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+        """So that no round passes the end of a step, or borrows too much."""
+        most_features = _MAX_ROUND_NUMBERS // self._output_count
+        for batch in batches:
+            start = 0
+            while start < len(batch):
+                fitting = batch.offsets.searchsorted(batch.offsets[start] + most_features, "right")
+                step_end = start + self._step_rows - rows % self._step_rows
+                stop = min(max(int(fitting) - 1, start + 1), step_end)
+                yield batch if stop - start == len(batch) else batch.slice(start, stop)
+                rows += stop - start
+                start = stop
+
+    def _learn_round(self, batch: Batch, keys: Keys, where: Pass) -> Array:
+        rows_before = self.baseline.rows
+        labels, weights, bases = self._targets(batch, where)
+        loan = self.beliefs.borrow(batch, keys, counting=where.is_first)
+        features = batch.offsets, batch.fields, keys.places, loan.values
+        examples = Examples(*features, labels, weights, bases)
+        ages = self._ages(rows_before, len(batch), where)
+        scratch = self._scratch(batch)
+        outputs = np.empty((len(batch), self._output_count))
+        shared = self.common.shared
+
+        start = 0
+        while start < len(batch):
+            stop, tunes_priors, ends_in_step = len(batch), False, False
+            if where.is_first:
+                end, tunes_priors, ends_in_step = next_stretch(rows_before + start)
+                ends_in_step &= end - rows_before <= stop
+                stop = min(end - rows_before, stop)
+            self._update(
+                start, stop, examples, loan.beliefs, shared, ages, tunes_priors, scratch, outputs
+            )
+            if ends_in_step:
+                self.common.step()
+            start = stop
+
+        self.beliefs.give_back(loan)
+        if where.is_first and self.baseline.rows % self._step_rows == 0:
+            self._end_step()
+        return self.common.units.outputs(outputs)[:, 0]
+
+    def _targets(self, batch: Batch, where: Pass) -> tuple[Array, Array, Array]:
+        """The labels, weights and bases of `Examples`."""
+        labels, weights = self.baseline.tamed(batch, first_pass=where.is_first)
+        labels = self.common.units.labels(labels.reshape(len(batch), -1))
+        bases = np.full(len(batch), -np.log(self.baseline.negative_rate))
+        return labels, weights / (where.number + 1), bases
+
+    def _ages(self, rows_before: int, count: int, where: Pass) -> Array:
+        if where.is_first:
+            return np.arange(rows_before, rows_before + count)
+        # These rows are no newer than those of the pass before, so the intercept forgets none.
+        return np.full(count, np.iinfo(np.int32).max)
+
+    def _scratch(self, batch: Batch) -> Scratch:
+        return Scratch.for_rows(self._output_count, int(np.diff(batch.offsets).max(initial=0)))
 
     def _end_step(self) -> None:
-        self.table.end_step(self.ranks)
+        self.table.end_step(self.setup.ranks)
         self.ages.mark(self.baseline.rows, self.table.step)
-
-    def _cut_at_steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        step = self._step_examples
-        for batch in batches:
-            edges = [0, *range(step - self.baseline.rows % step, len(batch), step), len(batch)]
-            yield from (batch.slice(*span) for span in pairwise(edges) if len(batch))
-
-    def _update(
-        self, batch: Batch, rows: Array, scaled: Targets, seen: int | None, watch: Watch
-    ) -> tuple[Batch, Array]:
-        pieces, start, squared = [], 0, self.squared
-        for stop, share in sorted(({len(batch): 0.0} | watch.moves).items()):
-            own = rows[batch.offsets[start] : batch.offsets[stop]]
-            pieces.append(
-                self.learn_lanes(batch.slice(start, stop), own, scaled.slice(start, stop))
-            )
-            if share:
-                self._hot.move(watch, share, self.table, self._bias)
-            start = stop
-        lane_logits = np.concatenate(pieces)
-        if seen is None:
-            # Lanes that have met a label would be trusted for remembering it, so the blend stays.
-            return batch, scaled.outputs(lane_logits @ self._blend[:LANES] + self._blend[LANES])
-        logits, work = np.empty(len(batch)), np.empty((TERMS + 1, TERMS + 1))
-        examples = lane_logits, scaled.labels, scaled.weights, scaled.bases, seen, squared
-        blend(*examples, self._blend_system, self._blend, work, logits)
-        return batch, scaled.outputs(logits)
-
-    def learn_lanes(self, batch: Batch, rows: Array, scaled: Targets) -> Array:
-        """Each lane's raw logit for each example, from before its label was seen."""
-        logits = np.empty((len(batch), LANES), np.float32)
-        examples = rows, batch.values, batch.offsets, scaled.labels, scaled.weights, scaled.bases
-        settings = self._lanes, np.float32(self.settings.l1), self.squared
-        self._learn(self.table.rows, self._bias, *examples, *settings, logits)
-        return logits
-
-
-def best_lane(sample: Batch, schema: Schema) -> tuple[float, float]:
-    """The rate and beta that do best in the second half of a pass over `sample`."""
-    learner = LinearLearner(Setup(schema, Settings(l1=0.0, entry=None, seed=0)))
-    squared = learner.squared
-    rows, scaled = (
-        learner.table.admit(sample.fields, sample.ids),
-        learner.baseline.take_in(sample),
-    )
-    late = slice(len(sample) // 2, None)
-    logits, labels = learner.learn_lanes(sample, rows, scaled)[late], scaled.labels[late, None]
-    logits += scaled.bases[late, None]
-    losses = (logits - labels) ** 2 if squared else np.logaddexp(0, logits) - logits * labels
-    rate, beta = learner._lanes[:, (scaled.weights[late] @ losses).argmin()]
-    return float(rate), float(beta)
-
-
-@functools.cache
-def _kernel(with_l1: bool) -> Callable[..., None]:
-    absent = ["power", "shrinkage", *([] if with_l1 else ["linear", "l1"])]
-    rule = inline_rule(trace(rules.ftrl, absent=absent), "float32")
-    return learn_kernel(rule, with_l1)

@@ -1,4 +1,4 @@
-"""Predict with a trained linear model, whose blend folds into one weight per ID."""
+"""Predict with a trained linear model."""
 
 import functools
 from collections.abc import Mapping
@@ -7,18 +7,20 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.cpu.serving import score_keys
-from manyhot.models.linear.lanes import LANES, fold_lanes
-from manyhot.table.cpu.table import Table
+from manyhot.models.linear.beliefs import BeliefTable
+from manyhot.models.linear.common import Common
 from manyhot.table.serving import ServingTable
 
 
 class LinearScorer:
-    """Over a table of folded weights. Threads may share it."""
+    """Over a table of weights. Threads may share it."""
 
     def __init__(self, dense: Mapping[str, Array], tables: Mapping[str, ServingTable]) -> None:
         self.table = table = tables["table"]
-        self._bias, self._scale = float(dense["bias"]), float(dense["scale"])
+        self._bias = dense["bias"].item()
+        self._scale = dense["scale"].item()
         half = table.rows.dtype == np.float16
         self._index = table.starts, table.keys, table.rows.view(np.uint16) if half else table.rows
         self._halves = _half_values() if half else None
@@ -42,43 +44,41 @@ class LinearScorer:
         """What each ID adds to the output."""
         rows, weights = self.table.find(fields, ids), np.zeros(len(ids))
         weights[rows >= 0] = self.table.rows[rows[rows >= 0], 0]
-        return weights * self._scale
+        scaled: Array = weights * self._scale
+        return scaled
 
 
 class LiveScorer:
-    """Over the table of a model that may go on learning. It folds only the rows that it needs."""
+    """Over the beliefs of a model that may go on learning."""
 
-    def __init__(self, table: Table, blend: Array, dense: Mapping[str, Array]) -> None:
-        self.table = table
-        self._blend = blend
-        self._bias, self._scale = float(dense["bias"]), float(dense["scale"])
+    def __init__(self, beliefs: BeliefTable, common: Common) -> None:
+        self._beliefs = beliefs
+        self._common = common
 
     def outputs(self, batch: Batch) -> Array:
-        rows = self.table.find(batch.fields, batch.ids)
-        known = np.flatnonzero(rows >= 0)
-        weights = fold(self.table.rows[rows[known], :LANES], self._blend).astype(np.float64)
-        sums = np.bincount(batch.examples[known], weights * batch.values[known], len(batch))
-        return self._bias + self._scale * sums
+        common = self._common
+        found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
+        evidence, precision = np.hsplit(found, 2)
+        weights = common.weights(batch.fields, evidence, precision.clip(min=0))
+        outputs: Array = common.biases + sum_rows(batch, weights) * common.units.output_unit
+        return outputs[:, 0]
 
 
-def fold(lanes: Array, blend: Array) -> Array:
-    if lanes.shape[1:] != (LANES,) or blend.shape != (LANES + 1,):
-        raise ValueError(f"a linear model has {LANES} lanes, not {lanes.shape[1:]}")
-    weights = np.empty(len(lanes), np.float32)
-    fold_lanes(np.ascontiguousarray(lanes, np.float32), blend.astype(np.float32), weights)
-    return weights
+def sum_rows(batch: Batch, weights: Array) -> Array:
+    """Each row's sum of values times `weights`, which have a row for each feature."""
+    sums = np.zeros((len(batch), weights.shape[1]))
+    _sum_rows(batch.offsets, batch.values, weights, sums)
+    return sums
 
 
-def with_folded(part: Mapping[str, Array], blend: Array) -> dict[str, Array]:
-    if "weight" not in part:
-        return dict(part)
-    return {**part, "lanes": part["weight"], "weight": fold(part["weight"], blend)[:, None]}
-
-
-def bias_and_scale(bias: Array, blend: Array, scale: float, offset: float) -> dict[str, Array]:
-    """`scale` and `offset` restore the labels' unit, and undo the thinning of negatives."""
-    raw = bias[0].astype(np.float64) @ blend[:LANES] + blend[LANES]
-    return {"bias": np.array(float(raw) * scale + offset), "scale": np.array(scale)}
+@kernel
+def _sum_rows(offsets: Array, values: Array, weights: Array, sums: Array) -> None:
+    for row in range(len(sums)):
+        for k in range(sums.shape[1]):
+            total = 0.0
+            for i in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+                total += weights[i, k] * np.float64(values[i])
+            sums[row, k] = total
 
 
 @functools.cache

@@ -1,111 +1,179 @@
-"""The linear model on several ranks, which learns from small batches instead of single examples.
+"""The linear model on several ranks.
 
-Features go to the ranks that own their IDs. Each rank then has a part of every example's logits,
-so a step takes one sum over the ranks, and no weight or gradient travels.
+Each rank learns its own rows of a round on borrowed beliefs, and sends what it changed to the
+IDs' owners, who add it up. Evidence and precision are sums over rows, so that is nearly what one
+process would find, as long as a round is short beside the rows before it.
 """
 
-import math
+import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from manyhot import rules
 from manyhot.arrays import Array
-from manyhot.data.batch import ELSEWHERE, Batch
+from manyhot.data.batch import Batch, own_rows
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass, Setup
-from manyhot.models.linear.lanes import LANES, WIDEST
+from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.learner import LinearLearner
-from manyhot.models.losses.baseline import Targets
-from manyhot.table.cpu.bags import find_distinct, uneven_bags
-from manyhot.table.cpu.pooling import CpuPooling
+from manyhot.models.linear.priors import next_stretch
+from manyhot.models.linear.scorer import sum_rows
+from manyhot.models.linear.update import Examples
 
-_FEATURE = np.dtype([("id", "i8"), ("field", "i4"), ("example", "i4"), ("value", "f4")])
-_MIN_BATCH, _MAX_BATCH = 16, 4096
-_DRAWS_PER_ROW = 1 << 20
+# A round has this share of the rows before it. At an eighth, learning diverges.
+_ROWS_PER_ROUND_ROW = 64
+_LEAST_ROUND_ROWS = 8
+_REQUEST = np.dtype([("id", "i8"), ("field", "i4"), ("repeats", "i4")])
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """Beliefs borrowed from their owners, and what each owner needs to take the changes back.
+
+    Attributes:
+        order: sorts the borrower's keys by owner.
+        lent: the owner's rows, borrower after borrower.
+    """
+
+    beliefs: Array
+    order: Array
+    sent: Array
+    received: Array
+    lent: Array
 
 
 class ShardedLearner(LinearLearner):
-    """It takes batches as `data.portions.in_common` gives them."""
+    """It takes batches as `training.rows.shares.in_common` gives them."""
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        def steps() -> Iterator[Batch]:
-            rows = RowStream(map(self._owned, batches))
-            while batch := rows.next(_batch_size(self.baseline.rows)):
-                # Ranks meet different numbers of IDs, but a checkpoint has one such number.
-                self.table.lookups = self.baseline.rows * _DRAWS_PER_ROW % 2**62
-                yield batch
-
-        return super().learn(steps(), where)
+        self._enter(where)
+        rows = RowStream(batches)
+        while batch := rows.next(self._round_rows(self.baseline.rows, where)):
+            yield batch, self._learn_together(batch, where)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         total = 0
         while total < rows:
-            total += _batch_size(self.baseline.rows + total * where.is_first)
+            rows_met = self.baseline.rows + (total if where.is_first else 0)
+            total += self._round_rows(rows_met, where)
         return total
 
     def outputs(self, batch: Batch) -> Array:
-        batch = self._owned(batch)
-        lanes, _ = self._lane_logits(batch, self.table.find(batch.fields, batch.ids))
-        scale, offset = self.baseline.scale_and_offset()
-        logits: Array = (lanes @ self._blend[:LANES] + self._blend[LANES]) * scale + offset
-        return logits
+        chosen, own = own_rows(batch)
+        keys = find_keys(own)
+        evidence, precision = np.hsplit(self._borrow(keys, counting=False).beliefs, 2)
+        weights = self.common.weights(keys.fields, evidence, precision.clip(min=0))
+        sums = np.zeros((len(batch), self._output_count))
+        sums[chosen] = sum_rows(own, weights[keys.places])
+        sums = self.setup.ranks.all_reduce(sums)
+        outputs: Array = self.common.biases + sums * self.common.units.output_unit
+        return outputs[:, 0]
 
-    def learn_lanes(self, batch: Batch, rows: Array, scaled: Targets) -> Array:
-        logits, pooling = self._lane_logits(batch, rows)
-        found = logits
-        if not self.squared:
-            found = 0.5 + 0.5 * np.tanh((logits + scaled.bases[:, None]) / 2)
-        errors = (found - scaled.labels[:, None]) * scaled.weights[:, None]
-        chosen, grads = pooling.merge(errors)
-        touched = self.table.rows[pooling.rows[chosen]]
-        sizes = self.ranks.all_reduce(np.abs(batch.values).sum(dtype=np.float64, keepdims=True))
-        # Few, large steps mend an overshoot slowly, so rates shrink faster than in one process.
-        rate = self._lanes[0] * (WIDEST / max(np.float32(sizes[0] / len(batch)), WIDEST)) ** 2
-        self._apply(touched, grads, rate)
-        self.table.rows[pooling.rows[chosen]] = touched
-        self._apply(self._bias.reshape(1, -1), errors.sum(0), rate)
-        return logits
+    def _round_rows(self, rows: int, where: Pass) -> int:
+        """A power of two, which ends the round where a step or a stretch ends."""
+        wanted = max(rows // _ROWS_PER_ROUND_ROW, _LEAST_ROUND_ROWS)
+        size = min(1 << (wanted.bit_length() - 1), self._step_rows)
+        if not where.is_first:
+            return size
+        return min(size - rows % size, self._step_rows - rows % self._step_rows)
 
-    def _lane_logits(self, batch: Batch, rows: Array) -> tuple[Array, CpuPooling]:
-        # This is a lookup whose IDs are row numbers.
-        distinct = find_distinct(rows, uneven_bags(batch.offsets, 1, len(rows)), 1)
-        matrix = self.table.rows
-        pooling = CpuPooling(distinct, distinct.ids, "sum", batch.values, LANES, matrix.dtype, 1)
-        return self.ranks.all_reduce(pooling.pool(matrix)) + self._bias[0], pooling
+    def _learn_together(self, batch: Batch, where: Pass) -> Array:
+        rows_before = self.baseline.rows
+        labels, weights, bases = self._targets(batch, where)
+        ages = self._ages(rows_before, len(batch), where)
+        chosen, own = own_rows(batch)
+        keys = find_keys(own)
+        exchange = self._borrow(keys, counting=where.is_first)
+        beliefs = exchange.beliefs.copy()
+        features = own.offsets, own.fields, keys.places, own.values
+        examples = Examples(*features, labels[chosen], weights[chosen], bases[chosen])
+        shared = self.common.shared
+        before = shared.outputs.copy(), shared.prior_slopes.copy()
+        own_outputs = np.empty((len(own), self._output_count))
+        scratch = self._scratch(own)
 
-    def _apply(self, rows: Array, grads: Array, rate: Array) -> None:
-        weight, accumulator, linear = (
-            rows[:, at : at + LANES] for at in range(0, 3 * LANES, LANES)
-        )
-        beta, l1 = self._lanes[1], self.settings.l1
-        rules.ftrl(weight, grads, accumulator, linear if l1 else None, rate, beta, l1, 0)
+        is_step_due = False
+        start = rows_before
+        end_of_round = rows_before + len(batch)
+        while start < end_of_round:
+            end, tunes_priors, ends_in_step = end_of_round, False, False
+            if where.is_first:
+                end, tunes_priors, ends_in_step = next_stretch(start)
+            first, last = chosen.searchsorted([start - rows_before, end - rows_before]).tolist()
+            self._update(
+                first,
+                last,
+                examples,
+                beliefs,
+                shared,
+                ages[chosen],
+                tunes_priors,
+                scratch,
+                own_outputs,
+            )
+            is_step_due |= ends_in_step and end <= end_of_round
+            start = end
 
-    def _owned(self, batch: Batch) -> Batch:
-        """The same examples, each with those of its features whose IDs this rank owns."""
-        here = np.flatnonzero(batch.fields != ELSEWHERE)
-        owners = self.ranks.owners(batch.fields[here], batch.ids[here])
+        self._give_back(exchange, beliefs - exchange.beliefs)
+        outputs = np.zeros((len(batch), self._output_count))
+        outputs[chosen] = own_outputs
+        self._add_up([shared.outputs, shared.prior_slopes, outputs], [*before, 0.0])
+        if is_step_due:
+            self.common.step()
+        if where.is_first and self.baseline.rows % self._step_rows == 0:
+            self._end_step()
+        return self.common.units.outputs(outputs)[:, 0]
+
+    def _borrow(self, keys: Keys, *, counting: bool) -> _Exchange:
+        ranks = self.setup.ranks
+        owners = ranks.owners(keys.fields, keys.ids)
         # NumPy sorts narrow integers in linear time.
-        order = here[owners.astype(np.min_scalar_type(self.ranks.size)).argsort(kind="stable")]
-        features = np.empty(len(order), _FEATURE)
-        columns = batch.ids, batch.fields, batch.examples, batch.values
-        for name, column in zip(_FEATURE.names or (), columns, strict=True):
-            features[name] = column[order]
-        sent = np.bincount(owners, minlength=self.ranks.size)
-        features = self.ranks.all_to_all(
-            features, sent, self.ranks.announce("linear features", sent)
+        order = owners.astype(np.min_scalar_type(ranks.size)).argsort(kind="stable")
+        requests = np.empty(len(order), _REQUEST)
+        requests["id"] = keys.ids[order]
+        requests["field"] = keys.fields[order]
+        requests["repeats"] = keys.repeats[order]
+        sent = np.bincount(owners, minlength=ranks.size)
+        received = ranks.announce("a round of the linear model", sent)
+        asked = ranks.all_to_all(requests, sent, received)
+
+        # One borrower's IDs are distinct, as a lookup needs.
+        columns = [np.ascontiguousarray(asked[name]) for name in ("field", "id", "repeats")]
+        lent = np.concatenate(
+            [
+                self.beliefs.find(*(column[piece] for column in columns), counting=counting)
+                for piece in _pieces(received)
+            ]
         )
-        order = features["example"].argsort(kind="stable")
-        offsets = np.append(0, np.bincount(features["example"], minlength=len(batch)).cumsum())
-        fields, ids, values = (features[name][order] for name in ("field", "id", "value"))
-        return Batch(offsets, fields, ids, values, batch.labels, batch.weights)
+        answers = ranks.all_to_all(self.beliefs.read(lent), received, sent)
+        beliefs = np.empty_like(answers)
+        _as_records(beliefs)[order] = _as_records(answers)
+        return _Exchange(beliefs, order, sent, received, lent)
+
+    def _give_back(self, exchange: _Exchange, changes: Array) -> None:
+        changes = changes.take(exchange.order, 0)
+        arrived = self.setup.ranks.all_to_all(changes, exchange.sent, exchange.received)
+        self.beliefs.add(exchange.lent, arrived)
+
+    def _add_up(self, arrays: list[Array], starts: list[Array | float]) -> None:
+        """Give each array the changes that all ranks have made to it, in one exchange."""
+        pairs = list(zip(arrays, starts, strict=True))
+        changes = np.concatenate([(array - start).ravel() for array, start in pairs])
+        totals = self.setup.ranks.all_reduce(changes)
+        pieces = _pieces(np.array([array.size for array in arrays]))
+        for (array, start), piece in zip(pairs, pieces, strict=True):
+            array[:] = start + totals[piece].reshape(array.shape)
 
 
-def learner_for(setup: Setup) -> LinearLearner:
-    return LinearLearner(setup) if setup.ranks.size == 1 else ShardedLearner(setup)
+def learner_class(setup: Setup) -> type[LinearLearner]:
+    return LinearLearner if setup.ranks.size == 1 else ShardedLearner
 
 
-def _batch_size(rows: int) -> int:
-    """It grows with the root of the `rows` met, so that a small log still gets many steps."""
-    size = min(max(4 * math.isqrt(rows), _MIN_BATCH), _MAX_BATCH)
-    return 1 << (size.bit_length() - 1)
+def _pieces(sizes: Array) -> list[slice]:
+    return [slice(*span) for span in itertools.pairwise([0, *sizes.cumsum().tolist()])]
+
+
+def _as_records(matrix: Array) -> Array:
+    """Each row as one element, which NumPy moves far quicker."""
+    return matrix.view(np.dtype((np.void, matrix.shape[1] * matrix.itemsize)))[:, 0]

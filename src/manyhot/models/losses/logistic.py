@@ -2,21 +2,29 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.features.labels import LabelReader, TwoClassReader, find_two_classes
 from manyhot.data.features.schema import Classes
-from manyhot.kernels.compiler.jit import kernel, kernel_holding_gil
-from manyhot.models.losses.baseline import Baseline, Targets
+from manyhot.kernels.compiler.elementary import exp
+from manyhot.kernels.compiler.jit import inline, kernel_holding_gil
+from manyhot.models.losses.baseline import Baseline, Sums
 from manyhot.models.losses.loss import Loss
 
 # Predictions stay within 1.1e-7 of 0 and 1, which float32 still tells apart from them.
 MAX_LOGIT = 16.0
+
+
+@inline
+def _derivatives(logits: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+    for k in range(len(logits)):
+        chance = 1 / (1 + exp(-min(max(logits[k], -MAX_LOGIT), MAX_LOGIT)))
+        slopes[k] = chance - labels[k]
+        curvatures[k] = chance * (1 - chance)
 
 
 class Logistic(Loss):
@@ -34,15 +42,12 @@ class Logistic(Loss):
     }
     headline_metrics = ("log_loss", "auc")
     terms = ("loss", "label", "prediction")
+    row_derivatives = staticmethod(_derivatives)
 
     def value(self, outputs: Array, labels: Array) -> Array:
         against_label = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT) * (1 - 2 * labels)
         losses: Array = np.log1p(np.exp(against_label))
         return losses
-
-    def derivatives(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        chances = self.link(outputs)
-        return chances - labels, chances * (1 - chances)
 
     def link(self, outputs: Array) -> Array:
         return probabilities(outputs)
@@ -87,55 +92,16 @@ def write_both_probabilities(logits: Array, out: Array) -> None:
 class _LogOdds(Baseline):
     """`sums` are the weights of the positives, and of the negatives before any thinning."""
 
-    def scale_and_offset(self) -> tuple[float, float]:
-        unit = self.weight / self.rows if self.rows else 1.0
-        return 1.0, math.log((self.sums[0] + unit) / (self.sums[1] + unit))
+    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
+        return labels
 
-    def take_in(self, batch: Batch) -> Targets:
-        labels = batch.labels.astype(np.float32, copy=False)
-        weights = np.empty(len(batch), np.float32)
-        log_odds = np.empty(len(batch))
-        before = (self.weight, *self.sums)
-        after = _running_log_odds(
-            labels, batch.weights, self.rows, before, float(self.negative_rate), weights, log_odds
-        )
-        self.weight = after[0]
-        self.sums = after[1:]
-        self.rows += len(batch)
-        self.positives += int(np.count_nonzero(labels))
-        return self._targets(labels, weights, log_odds)
+    def _terms(self, labels: Array) -> tuple[Array, Array]:
+        return labels, (1.0 - labels.astype(np.float64)) / self.negative_rate
 
-    def revisit(self, batch: Batch) -> Targets:
-        labels = batch.labels.astype(np.float32, copy=False)
-        return self._targets(labels, self.relative_weights(batch), self.scale_and_offset()[1])
+    def _scale_and_offset(self, sums: Sums) -> tuple[Any, Any]:
+        """The odds are as if a row of each class had come first."""
+        one_row = np.where(sums.rows, sums.weight, 1) / np.maximum(sums.rows, 1)
+        return 1.0, np.log((sums.first + one_row) / (sums.second + one_row))
 
-    def _targets(self, labels: Array, weights: Array, log_odds: Array | float) -> Targets:
-        bases = np.full(len(labels), log_odds, np.float32)
-        bases -= math.log(self.negative_rate)
-        return Targets(labels, weights, bases, 1.0, log_odds)
-
-
-@kernel
-def _running_log_odds(
-    labels: Array,
-    weights: Array,
-    rows: int,
-    sums: tuple[float, float, float],
-    negative_rate: float,
-    relative: Array,
-    log_odds: Array,
-) -> tuple[float, float, float]:
-    """Write each row's weight over the mean so far, and the log odds from before its label.
-
-    `sums` are the weight of the `rows` so far, of their positives, and of their negatives before
-    thinning. They are returned updated. The odds are as if a row of each class had come first.
-    """
-    total, positive, negative = sums
-    for row in range(len(labels)):
-        total += weights[row]
-        unit = total / (rows + row + 1)
-        relative[row] = weights[row] / unit
-        log_odds[row] = math.log((positive + unit) / (negative + unit))
-        positive += weights[row] * labels[row]
-        negative += weights[row] * (1 - labels[row]) / negative_rate
-    return total, positive, negative
+    def _scaled(self, labels: Array, scale: Any, offset: Any) -> tuple[Array, Array | float]:
+        return labels, offset - math.log(self.negative_rate)

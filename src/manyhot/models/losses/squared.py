@@ -1,16 +1,25 @@
 """Squared loss, for any number."""
 
+import math
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch
 from manyhot.data.features.labels import LabelReader, NumberReader
 from manyhot.data.features.schema import Classes
-from manyhot.models.losses.baseline import Baseline, Targets
-from manyhot.models.losses.loss import Loss
+from manyhot.kernels.compiler.jit import inline
+from manyhot.models.losses.baseline import Baseline, Sums
+from manyhot.models.losses.loss import Loss, Units
+from manyhot.models.losses.outliers import pull_in, usual_range
+
+
+@inline
+def _derivatives(outputs: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+    for k in range(len(outputs)):
+        slopes[k] = outputs[k] - labels[k]
+        curvatures[k] = 1
 
 
 class Squared(Loss):
@@ -23,13 +32,18 @@ class Squared(Loss):
     metric_titles: ClassVar = {"rmse": "RMSE", "mae": "Mean absolute error"}
     headline_metrics = ("rmse", "mae")
     terms = ("loss", "distance")
+    row_derivatives = staticmethod(_derivatives)
+    longest_step = math.inf
+    has_dispersion = True
 
     def value(self, outputs: Array, labels: Array) -> Array:
         squares: Array = np.square(outputs - labels, dtype=np.float64)
         return squares
 
-    def derivatives(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        return outputs - labels, np.ones(len(labels))
+    def units(self, labels: Array, outputs: int) -> Units:
+        level, spread = usual_range(labels.reshape(len(labels), -1))
+        unit = np.where(spread > 0, spread, np.maximum(np.abs(level), 1))
+        return Units(level, unit, level, unit)
 
     def link(self, outputs: Array) -> Array:
         return outputs
@@ -48,50 +62,29 @@ class Squared(Loss):
 
 
 class _Moments(Baseline):
-    """`sums` are the first two moments of the distance from `origin`, the first label.
+    """`sums` are the first two moments of the distance from `origin`, the first labels' median.
 
     That keeps labels far from zero precise.
     """
 
-    def scale_and_offset(self) -> tuple[float, float]:
-        deviation, mean = _deviation_and_mean(self.weight, *self.sums)
-        return float(deviation), self.origin + float(mean)
+    def begin(self, labels: Array) -> None:
+        self.origin, self.record = usual_range(labels)
 
-    def take_in(self, batch: Batch) -> Targets:
-        if not self.rows:
-            self.origin = float(batch.labels[0])
-        distances = batch.labels - self.origin
-        totals = _running(self.weight, batch.weights)
-        first = _running(self.sums[0], batch.weights * distances)
-        second = _running(self.sums[1], batch.weights * distances**2)
-        weights = batch.weights / totals[1:] * np.arange(self.rows + 1, self.rows + len(batch) + 1)
-        self.rows += len(batch)
-        self.weight = float(totals[-1])
-        self.sums = float(first[-1]), float(second[-1])
-        deviations, means = _deviation_and_mean(totals, first, second)
-        # A label is scaled by moments that include it, so no outlier can be far out.
-        labels = (distances - means[1:]) / np.where(deviations[1:] > 0, deviations[1:], 1)
-        return _targets(labels, weights, deviations[:-1], self.origin + means[:-1])
+    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
+        return pull_in(labels, self, first_pass=first_pass)
 
-    def revisit(self, batch: Batch) -> Targets:
-        scale, offset = self.scale_and_offset()
-        labels = (batch.labels - offset) / (scale or 1)
-        return _targets(labels, self.relative_weights(batch), scale, offset)
+    def _terms(self, labels: Array) -> tuple[Array, Array]:
+        distances = labels - self.origin
+        return distances, distances * distances
 
+    def _scale_and_offset(self, sums: Sums) -> tuple[Any, Any]:
+        weight = np.where(sums.weight, sums.weight, 1)
+        mean = sums.first / weight
+        return np.sqrt(np.maximum(sums.second / weight - mean**2, 0)), self.origin + mean
 
-def _targets(labels: Array, weights: Array, scale: Array | float, offset: Array | float) -> Targets:
-    bases = np.zeros(len(labels), np.float32)
-    return Targets(labels.astype(np.float32), weights.astype(np.float32), bases, scale, offset)
+    def _scaling_for_labels(self, before: Sums, after: Sums) -> tuple[Any, Any]:
+        """A label is scaled by moments that include it, so that none can be far out."""
+        return self._shifted(after)
 
-
-def _running(start: float, terms: Array) -> Array:
-    sums = np.concatenate([[start], terms])
-    return np.cumsum(sums, out=sums)
-
-
-def _deviation_and_mean(
-    weight: Array | float, first: Array | float, second: Array | float
-) -> tuple[Array, Array]:
-    weight = np.where(weight, weight, 1)
-    mean = first / weight
-    return np.sqrt(np.maximum(second / weight - mean**2, 0)), mean
+    def _scaled(self, labels: Array, scale: Any, offset: Any) -> tuple[Array, Array | float]:
+        return (labels - offset) / np.where(scale > 0, scale, 1), 0.0

@@ -94,6 +94,12 @@ class RowCache:
             for start in range(0, len(chosen), step):
                 yield batch.take(chosen[start : start + step])
 
+    def pieces(self) -> Iterator[Piece]:
+        """All that it was filled with. They are in order if it has no seed."""
+        if self._whole:
+            return iter([self._whole])
+        return (piece for pile in self._piles for piece in pile.pieces())
+
     def _counted(self, rows: Iterable[Piece]) -> Iterator[Piece]:
         for batch, priorities in rows:
             self.rows += len(batch)

@@ -1,6 +1,6 @@
 """A log that is read once into a cache, and divided into rows to learn and rows to validate on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan
 from manyhot.training.rows.cache import RowCache
 from manyhot.training.rows.hold_out import HoldOut
+from manyhot.training.rows.latest import LatestRows
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import RankShare, in_common
 from manyhot.training.start import StartingModel
@@ -66,12 +67,17 @@ class Rows:
 
 @dataclass(frozen=True)
 class CachedRows:
-    """A log's rows. `valid` are those held out of `everything`, or those of a log of their own."""
+    """A log's rows. `valid` are those held out of `everything`, or those of a log of their own.
+
+    `latest` are those of the log's end, unless its order is that of the labels.
+    """
 
     counts: RowCounts
+    is_shuffled: bool
     everything: Rows
     training: Rows
     valid: Rows | None
+    latest: Rows | None
 
     @property
     def held_out(self) -> int:
@@ -79,11 +85,12 @@ class CachedRows:
 
     def crossed(self, schema: Schema) -> "CachedRows":
         """The same rows for a schema that ends with more crosses."""
-        return CachedRows(
-            self.counts,
-            replace(self.everything, schema=schema),
-            replace(self.training, schema=schema),
-            self.valid and replace(self.valid, schema=schema),
+        return replace(
+            self,
+            everything=replace(self.everything, schema=schema),
+            training=replace(self.training, schema=schema),
+            valid=self.valid and replace(self.valid, schema=schema),
+            latest=self.latest and replace(self.latest, schema=schema),
         )
 
 
@@ -100,22 +107,32 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         counts = ranks.gather("the numbers of rows", cache.rows)
         return Rows(cache, counts, None, schema, schema, negative_rate, ranks, job.log.threads)
 
+    def in_order(batches: Iterable[Batch]) -> Rows:
+        cache = RowCache(None)
+        cache.fill((batch, np.zeros(len(batch))) for batch in batches)
+        return whole(cache, options.negative_rate * start.sampled_at)
+
     hold_out = HoldOut(plan.hold_out, schema, seed, ranks) if plan.hold_out else None
     rows = TrainingRows(share_of(job.log), schema, start, options.negative_rate)
-    cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None)
+    end = LatestRows()
+    cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None, end)
     job.log.unread_columns = rows.log.unread_columns
-    everything = whole(cache, options.negative_rate * options.sampled_at)
+    if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:
+        shuffles = True
+        pieces, cache = cache.pieces(), RowCache(seed + ranks.rank)
+        cache.fill(pieces)
+    everything = whole(cache, options.negative_rate * start.sampled_at)
+    is_in_order_of_arrival = not (counts.is_sorted or counts.ends_in_run or plan.is_by_key)
+    latest = in_order(end.batches()) if is_in_order_of_arrival else None
+    cached = CachedRows(counts, shuffles, everything, everything, None, latest)
     if job.valid is not None:
-        valid, _ = _read(job, TrainingRows(share_of(job.valid), schema, start), None, None)
-        return CachedRows(counts, everything, everything, whole(valid, options.sampled_at))
+        valid, _ = _read(job, TrainingRows(share_of(job.valid), schema, start))
+        return replace(cached, valid=whole(valid, start.sampled_at))
     if hold_out is None or len(everything) < (1 if options.hold_out else _LEAST_ROWS_TO_SPLIT):
-        return CachedRows(counts, everything, everything, None)
+        return cached
 
     threshold = hold_out.threshold()
-    held_batches = cache.read(0, lambda priorities: priorities >= threshold)
-    held_cache = RowCache(None)
-    held_cache.fill((batch, np.zeros(len(batch))) for batch in held_batches)
-    held = whole(held_cache, everything.negative_rate)
+    held = in_order(cache.read(0, lambda priorities: priorities >= threshold))
     if len(held) == len(everything):
         raise hold_out.nothing_left()
     training = replace(
@@ -123,15 +140,23 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         counts=np.subtract(everything.counts, held.counts).tolist(),
         wanted=lambda priorities: priorities < threshold,
     )
-    return CachedRows(counts, everything, training, held)
+    if latest is not None and hold_out.is_by_time:
+        latest = held
+    return replace(cached, training=training, valid=held, latest=latest)
 
 
 def _read(
-    job: Job, rows: TrainingRows, hold_out: HoldOut | None, seed: int | None
+    job: Job,
+    rows: TrainingRows,
+    hold_out: HoldOut | None = None,
+    seed: int | None = None,
+    end: LatestRows | None = None,
 ) -> tuple[RowCache, RowCounts]:
     def announced() -> Iterator[tuple[Batch, Array]]:
         for piece in rows.with_priorities(hold_out):
             job.on_progress(Progress("Reading", rows.rows, rows.share_read))
+            if end is not None:
+                end.add(piece[0])
             yield piece
 
     cache = RowCache(seed)

@@ -48,6 +48,10 @@ class HoldOut:
         """The columns that it reads, be they features or not."""
         return [] if self._column is None else [self._column]
 
+    @property
+    def is_by_time(self) -> bool:
+        return self._kind == "time"
+
     def priorities(self, cells: Cells, kept: Array) -> Array:
         """The priorities of the rows `kept`, which are the next to be trained on."""
         if self._kind == "random":

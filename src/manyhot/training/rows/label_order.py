@@ -13,6 +13,10 @@ from manyhot.arrays import Array
 # Below these, an order could be chance: standard deviations, and the log of a run's probability.
 _SIGNIFICANT = 5
 _IMPOSSIBLE = -30
+_CLUSTERED = 0.5
+# The shares of the rarer label that may stand in one run, and in each of many runs.
+_MOST_IN_ONE_RUN = 1 / 3
+_MOST_IN_EACH_RUN = 1 / 50
 
 
 class LabelOrder:
@@ -41,18 +45,21 @@ class LabelOrder:
         self._last_label, self._last_run = int(labels[-1]), int(runs[-1])
 
     @property
-    def is_grouped(self) -> bool:
-        """Whether shuffling would help."""
-        long_runs = (
-            run > sum(self.counts) / 100 and self._is_impossible(label, run)
-            for label, run in enumerate(self._longest)
-        )
-        return self._correlation > 0.05 or any(long_runs) or self.is_sorted
+    def ends_in_run(self) -> bool:
+        return self._is_impossible(self._last_label, self._last_run)
 
     @property
     def is_sorted(self) -> bool:
-        """Whether the order would ruin the model."""
-        return self._correlation > 0.5 or self._is_impossible(self._last_label, self._last_run)
+        """Whether the rarer label stands in a few blocks. A drift or a quiet spell does not."""
+        if 0 in self.counts:
+            return self.ends_in_run
+        rarer = int(self.counts[1] <= self.counts[0])
+        run = self._longest[rarer]
+        is_impossible = self._is_impossible(rarer, run)
+        is_clustered = self._correlation > _CLUSTERED
+        if run > _MOST_IN_ONE_RUN * self.counts[rarer]:
+            return is_impossible or is_clustered
+        return run > _MOST_IN_EACH_RUN * self.counts[rarer] and is_impossible and is_clustered
 
     @property
     def _correlation(self) -> float:

@@ -30,7 +30,7 @@ class RowCounts:
         skipped: the rows with no label or weight 0.
         kept: those left after skipping and thinning.
         by_class: the kept rows of each class, if labels are classes.
-        is_grouped: whether their labels come in runs, so that shuffling would help.
+        ends_in_run: whether their last labels are alike beyond chance.
         is_sorted: whether their order would ruin the model.
     """
 
@@ -38,7 +38,7 @@ class RowCounts:
     skipped: int
     kept: int
     by_class: Sequence[int]
-    is_grouped: bool
+    ends_in_run: bool
     is_sorted: bool
 
 
@@ -88,25 +88,23 @@ class TrainingRows:
     def counts(self, ranks: Ranks) -> RowCounts:
         """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
         order = self._order
-        own = [self.rows, self._skipped, self._kept, order.is_grouped, order.is_sorted]
+        own = [self.rows, self._skipped, self._kept, order.ends_in_run, order.is_sorted]
         if isinstance(order, LabelOrder):
             own += order.counts
         totals = ranks.all_reduce(np.array(own, np.int64)).tolist()
-        rows, skipped, kept, grouped, in_order, *by_class = totals
+        rows, skipped, kept, in_run, in_order, *by_class = totals
         if not rows:
             raise self.log.no_rows()
         if skipped == rows:
             raise InputError(
                 f"every row of {self.log.name} has weight 0, so there is nothing to learn"
             )
-        return RowCounts(rows, skipped, kept, by_class, grouped > 0, in_order > 0)
+        return RowCounts(rows, skipped, kept, by_class, in_run > 0, in_order > 0)
 
 
 def first_rows(rows: RowStream, count: int) -> Batch:
     """A sample of bounded size, which stays in the stream."""
-    if (sample := rows.sample(count, _MAX_SAMPLE_FEATURES)) is None:
-        raise InputError("there is no row to learn from")
-    return sample
+    return rows.sample(count, _MAX_SAMPLE_FEATURES) or Batch.empty()
 
 
 def unthinned(batch: Batch, negative_rate: float) -> Array:

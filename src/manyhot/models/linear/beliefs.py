@@ -1,0 +1,125 @@
+"""The table of what a linear model believes of each ID's weight, from which rows borrow."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.simd import prefetch
+from manyhot.kernels.cpu import index
+from manyhot.models.linear.keys import Keys
+from manyhot.models.linear.update import ABSENT
+from manyhot.models.settings import Settings
+from manyhot.table.cpu.table import Table
+
+# The column in which a training of several passes keeps what was known before it.
+EARLIER = "earlier"
+_AHEAD = 32
+
+
+@dataclass(frozen=True)
+class Loan:
+    """A copy of the beliefs about some rows' IDs, and those rows' values.
+
+    A feature that came before its ID was admitted has the value 0.
+    """
+
+    beliefs: Array
+    values: Array
+    rows: Array
+
+
+class BeliefTable:
+    """Evidence and precision by ID, in one process."""
+
+    def __init__(self, outputs: int, settings: Settings) -> None:
+        self._columns = {"evidence": outputs, "precision": outputs}
+        self._width = 2 * outputs
+        self.table = Table(
+            self._columns,
+            entry=settings.entry_rule(),
+            max_rows=settings.max_rows,
+            seed=settings.seed,
+        )
+
+    def borrow(self, batch: Batch, keys: Keys, *, counting: bool) -> Loan:
+        values = batch.values
+        if counting and self.table.entry is not None:
+            # One occurrence at a time, so that the result does not depend on the batches.
+            values = values * (self.table.admit(batch.fields, batch.ids) >= 0)
+            counting = False
+        rows = self.find(keys.fields, keys.ids, keys.repeats, counting=counting)
+        return Loan(self.read(rows), values, rows)
+
+    def give_back(self, loan: Loan) -> None:
+        _write_rows(self.table.rows, loan.rows, loan.beliefs)
+
+    def add(self, rows: Array, changes: Array) -> None:
+        """The rows need not be distinct."""
+        _add_to_rows(self.table.rows, rows, changes)
+
+    def find(self, fields: Array, ids: Array, repeats: Array, *, counting: bool) -> Array:
+        action = index.COUNT if counting else index.READ
+        return self.table.look_up(fields, ids, repeats, action=action)
+
+    def read(self, rows: Array) -> Array:
+        beliefs = np.empty((len(rows), self._width), np.float32)
+        _read_rows(self.table.rows, rows, beliefs)
+        return beliefs
+
+    def keep_earlier(self) -> None:
+        """Note what is known now, so that `discount` leaves it whole."""
+        self.table.change_columns(self._columns | {EARLIER: self._width}, {})
+        rows = self._used_rows()
+        rows[:, self.table.columns[EARLIER]] = rows[:, : self._width]
+
+    def drop_earlier(self) -> None:
+        if EARLIER in self.table.columns:
+            self.table.change_columns(self._columns, {})
+
+    def discount(self, share: float) -> None:
+        """Keep only this share of what the present training has added."""
+        rows = self._used_rows()
+        beliefs = rows[:, : self._width]
+        if EARLIER not in self.table.columns:
+            beliefs *= np.float32(share)
+            return
+        earlier = rows[:, self.table.columns[EARLIER]]
+        beliefs -= earlier
+        beliefs *= np.float32(share)
+        beliefs += earlier
+
+    def _used_rows(self) -> Array:
+        return self.table.rows[: self.table.next_row]
+
+
+@kernel
+def _read_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
+    width = beliefs.shape[1]
+    for i in range(len(rows)):
+        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
+        for column in range(np.uint64(width)):
+            if rows[i] >= 0:
+                beliefs[i, column] = matrix[np.uint64(rows[i]), column]
+            else:
+                beliefs[i, column] = 0 if column < width // 2 else ABSENT
+
+
+@kernel
+def _write_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
+    for i in range(len(rows)):
+        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
+        if rows[i] >= 0:
+            for column in range(np.uint64(beliefs.shape[1])):
+                matrix[np.uint64(rows[i]), column] = beliefs[i, column]
+
+
+@kernel
+def _add_to_rows(matrix: Array, rows: Array, changes: Array) -> None:
+    for i in range(len(rows)):
+        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
+        if rows[i] >= 0:
+            for column in range(np.uint64(changes.shape[1])):
+                matrix[np.uint64(rows[i]), column] += changes[i, column]

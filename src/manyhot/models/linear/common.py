@@ -1,0 +1,142 @@
+"""What a linear model holds besides its IDs: the intercepts, the priors and the labels' unit."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.models.linear import update
+from manyhot.models.linear.priors import Priors
+from manyhot.models.linear.update import (
+    BIAS,
+    BIAS_MEMORY,
+    BIAS_PRECISION,
+    ERROR_COUNT,
+    ERROR_SUM,
+    TOTAL_PRECISION,
+)
+from manyhot.models.losses.loss import Loss, Units
+
+# In a mean row's size, a row counts as at most this many times as large as nine in ten are.
+_USUAL_SHARE = 0.9
+_MOST_OVER_USUAL = 10
+# Within these, the priors fit in float32.
+_ROW_SIZES = (1e-20, 1e20)
+
+
+class Common:
+    """The part of a model that every row touches, and of which every rank has a copy.
+
+    Attributes:
+        outputs: a row for each output, with the columns that `update` names.
+    """
+
+    def __init__(self, outputs: int, fields: int, l1: float, units: Units, row_size: float) -> None:
+        self.units = units
+        self.priors = Priors(outputs, fields, row_size)
+        self.outputs = np.zeros((outputs, update.OUTPUT_COLUMNS))
+        self.thresholds = np.full(outputs, l1, np.float32)
+        self._l1 = l1
+        self._dispersions = np.ones(outputs)
+        self._earlier_total = np.zeros(outputs)
+        self._is_repeating = False
+
+    @staticmethod
+    def for_sample(sample: Batch, loss: Loss, outputs: int, fields: int, l1: float) -> "Common":
+        return Common(outputs, fields, l1, loss.units(sample.labels, outputs), _row_size(sample))
+
+    @property
+    def shared(self) -> update.Shared:
+        priors = self.priors
+        return update.Shared(self.outputs, priors.precisions, priors.slopes, self.thresholds)
+
+    @property
+    def biases(self) -> Array:
+        return self.units.outputs(self.outputs[:, BIAS])
+
+    @property
+    def noise(self) -> Array:
+        """The deviation that a variance of 1 in the beliefs stands for, in the outputs' unit."""
+        deviations: Array = np.sqrt(self._dispersions) * self.units.output_unit
+        return deviations
+
+    def weights(self, fields: Array, evidence: Array, precision: Array) -> Array:
+        """The means of some IDs' weights, in `units`. Each array has a column for each output."""
+        if self._l1:
+            evidence = evidence - np.clip(evidence, -self.thresholds, self.thresholds)
+        weights: Array = evidence / (precision + self.priors.precisions.T.take(fields, 0))
+        return weights
+
+    def step(self) -> None:
+        """Let the priors and the estimate of the noise follow the rows since the last step."""
+        self.priors.step()
+        sums, counts = self.outputs[:, ERROR_SUM], self.outputs[:, ERROR_COUNT]
+        np.divide(sums, counts, out=self._dispersions, where=sums > 0)
+        self._refresh_thresholds()
+
+    def shift(self, change: Array | float) -> None:
+        self.outputs[:, BIAS] += change / self.units.output_unit
+
+    def set_repeating(self, is_repeating: bool) -> None:
+        """Repeated rows make the intercepts firm. New rows must be able to move them again."""
+        if self._is_repeating and not is_repeating:
+            remembered = self.outputs[:, TOTAL_PRECISION] / BIAS_MEMORY
+            self.outputs[:, BIAS_PRECISION] = np.minimum(
+                self.outputs[:, BIAS_PRECISION], remembered
+            )
+        self._is_repeating = is_repeating
+
+    def keep_earlier(self) -> None:
+        self._earlier_total = self.outputs[:, TOTAL_PRECISION].copy()
+
+    def discount(self, share: float) -> None:
+        added = self.outputs[:, TOTAL_PRECISION] - self._earlier_total
+        self.outputs[:, TOTAL_PRECISION] = self._earlier_total + share * added
+
+    def for_scoring(self, scale: Array) -> dict[str, Array]:
+        """A saved model's dense part. Its weights are in units of `scale`."""
+        return {
+            "bias": self.biases,
+            "scale": scale,
+            "noise": self.noise,
+            "bias_precision": self.outputs[:, BIAS_PRECISION].copy(),
+            "total_precision": self.outputs[:, TOTAL_PRECISION].copy(),
+            "prior_precisions": self.priors.precisions,
+        }
+
+    def to_saved(self) -> dict[str, Array]:
+        return {
+            "outputs": self.outputs,
+            "dispersions": self._dispersions,
+            "earlier_total": self._earlier_total,
+            "is_repeating": np.array(self._is_repeating),
+            **self.units.to_saved(),
+            **self.priors.to_saved(),
+        }
+
+    @staticmethod
+    def from_saved(saved: Mapping[str, Array], l1: float) -> "Common":
+        outputs, fields = saved["slopes"].shape
+        common = Common(outputs, fields, l1, Units.from_saved(saved), 1.0)
+        common.priors.restore(saved)
+        common.outputs[:] = saved["outputs"]
+        common._dispersions[:] = saved["dispersions"]
+        common._earlier_total[:] = saved["earlier_total"]
+        common._is_repeating = bool(saved["is_repeating"])
+        common._refresh_thresholds()
+        return common
+
+    def _refresh_thresholds(self) -> None:
+        limit = np.finfo(np.float32).max
+        self.thresholds[:] = np.minimum(self._l1 * np.sqrt(self._dispersions), limit)
+
+
+def _row_size(sample: Batch) -> float:
+    """A mean row's sum of squared values."""
+    sizes = np.bincount(sample.examples, np.square(sample.values, dtype=np.float64))
+    sizes = sizes[sizes > 0]
+    if not len(sizes):
+        return 1.0
+    limit = np.quantile(sizes, _USUAL_SHARE, method="lower") * _MOST_OVER_USUAL
+    return float(np.clip(np.minimum(sizes, limit).mean(), *_ROW_SIZES))

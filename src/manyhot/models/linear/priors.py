@@ -1,0 +1,80 @@
+"""How large each field's weights are expected to be, which the model learns as it goes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from manyhot.arrays import Array
+
+# The variance that a row's output is first expected to have.
+_FIRST_OUTPUT_VARIANCE = 2.0
+_RATE = 0.7
+_MAX_LOG_CHANGE = 15.0
+# Priors take a step after this many rows, or this share of the rows so far.
+_LEAST_INTERVAL = 32
+_STEPS_PER_DOUBLING = 128
+# From this many rows on, a sample of them is enough to steer by.
+_SAMPLED_FROM = 1 << 18
+_MAX_INTERVAL = 1 << 14
+_SAMPLED_ROWS = 1 << 10
+
+
+class Priors:
+    """A variance for each output and field, tuned by Adagrad on the progressive likelihood.
+
+    Its log is the sum of a start, a term of the field's own, and one that all fields share. The
+    shared term is the last column of `_logs`.
+
+    Attributes:
+        slopes: what the rows since the last step have added, as the kernel writes it.
+    """
+
+    def __init__(self, outputs: int, fields: int, row_size: float) -> None:
+        """`row_size` is a mean row's sum of squared values."""
+        self._start = np.array(_FIRST_OUTPUT_VARIANCE / row_size)
+        self._logs = np.zeros((outputs, fields + 1))
+        self._squares = np.ones((outputs, fields + 1))
+        self.slopes = np.zeros((outputs, fields))
+        self.precisions = np.empty((outputs, fields), np.float32)
+        self._refresh()
+
+    def step(self) -> None:
+        own = np.nan_to_num(self.slopes * self.precisions, posinf=0, neginf=0)
+        slopes = np.column_stack([own, own.sum(1)])
+        self._squares += slopes * slopes
+        self._logs += _RATE * slopes / np.sqrt(self._squares)
+        np.clip(self._logs, -_MAX_LOG_CHANGE, _MAX_LOG_CHANGE, out=self._logs)
+        self.slopes[:] = 0
+        self._refresh()
+
+    def to_saved(self) -> dict[str, Array]:
+        return {
+            "start": self._start,
+            "logs": self._logs,
+            "squares": self._squares,
+            "slopes": self.slopes,
+        }
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self._start = np.array(saved["start"])
+        self._logs[:] = saved["logs"]
+        self._squares[:] = saved["squares"]
+        self.slopes[:] = saved["slopes"]
+        self._refresh()
+
+    def _refresh(self) -> None:
+        logs = np.clip(self._logs[:, :-1] + self._logs[:, -1:], -_MAX_LOG_CHANGE, _MAX_LOG_CHANGE)
+        self.precisions[:] = np.exp(-logs) / self._start
+
+
+def next_stretch(rows: int) -> tuple[int, bool, bool]:
+    """The stretch of rows that follows the first `rows`.
+
+    Returns where it ends, whether its rows add to the slopes, and whether a step follows it.
+    """
+    doubling = 1 << max(rows.bit_length() - 1, 0)
+    interval = min(max(doubling // _STEPS_PER_DOUBLING, _LEAST_INTERVAL), _MAX_INTERVAL)
+    end = rows - rows % interval + interval
+    if rows >= _SAMPLED_FROM and rows < end - _SAMPLED_ROWS:
+        return end - _SAMPLED_ROWS, False, False
+    return end, True, True

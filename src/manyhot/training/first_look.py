@@ -1,0 +1,75 @@
+"""What the first rows of a log say about how to learn it."""
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.features.labels import LabelReader
+from manyhot.data.features.schema import Column, Schema
+from manyhot.data.features.times import TimeColumn
+from manyhot.data.log import Log
+from manyhot.data.rows import RowStream
+
+_ROWS = 20_000
+_MAX_FEATURES = 1 << 22
+# Weights count rows if they are whole multiples of the least, this varied and this uneven.
+_LEAST_DISTINCT_COUNTS = 5
+_LEAST_TOP_COUNT = 10
+_ROUNDING = 1e-6
+# Rows are in order of time if their times' ranks correlate this well with the sorted ones.
+_LEAST_CORRELATION = 0.9
+
+
+def unit_of_counts(log: Log, schema: Schema, labels: LabelReader) -> float | None:
+    """The weight of one row, if the log's weights say how many equal rows each stands for."""
+    if not log.has_weights(schema):
+        return None
+    ahead = log.repeatable()
+    ahead.threads = 1  # No thread may go on reading a stream.
+    sample = RowStream(batch for _, batch in ahead.read(schema, labels)).sample(
+        _ROWS, _MAX_FEATURES
+    )
+    weights = np.unique(sample.weights[sample.weights > 0]) if sample else np.empty(0)
+    if len(weights) < _LEAST_DISTINCT_COUNTS:
+        return None
+    counts = weights / weights[0]
+    are_whole = np.allclose(counts, counts.round(), rtol=0, atol=_ROUNDING)
+    return float(weights[0]) if are_whole and counts[-1] >= _LEAST_TOP_COUNT else None
+
+
+def hold_out_by_time(log: Log, schema: Schema) -> str | None:
+    """How to hold out the end of a log, if it is in order of time."""
+    columns = [column for column in schema.columns if column.role == "time"]
+    for column, seconds in zip(columns, _first_times(log, schema, columns), strict=True):
+        seconds = seconds[~np.isnan(seconds)]
+        if len(seconds) < 2:
+            continue
+        if not np.ptp(seconds):
+            # A long log's first rows may all be of one day.
+            if len(seconds) >= _ROWS:
+                return "time"
+        elif _is_ordered(seconds):
+            return f"time:{column.name}"
+    return None
+
+
+def _first_times(log: Log, schema: Schema, columns: list[Column]) -> list[Array]:
+    if not columns:
+        return []
+    readers = [TimeColumn(column) for column in columns]
+    names = [column.name for column in columns]
+    pieces = [np.empty((len(columns), 0))]
+    rows = 0
+    for cells in log.repeatable().blocks(schema.selection(labelled=True, others=names)):
+        pieces.append(np.stack([reader.seconds(cells) for reader in readers]))
+        if (rows := rows + len(cells)) >= _ROWS:
+            break
+    return [*np.hstack(pieces)[:, :_ROWS]]
+
+
+def _is_ordered(seconds: Array) -> bool:
+    """Whether times rise or fall through the rows, give or take some that came late."""
+    ordered = np.sort(seconds)
+    ranks = ordered.searchsorted(seconds, "left") + ordered.searchsorted(seconds, "right")
+    correlation = np.corrcoef(ranks, np.sort(ranks))[0, 1]
+    reverse = np.corrcoef(ranks[::-1], np.sort(ranks))[0, 1]
+    return bool(max(correlation, reverse) > _LEAST_CORRELATION)

@@ -1,0 +1,70 @@
+"""Give a model the overall rate of its log's latest rows, which shuffling has mixed away."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.models.losses.loss import Loss
+
+_SHARE = 0.2
+_MAX_ROWS = 50_000
+_MAX_FEATURES = 1 << 21
+_NEWTON_STEPS = 20
+# A shift within this many standard errors is taken for chance.
+_SIGNIFICANT = 3
+
+
+class LatestRows:
+    """The end of the rows that pass by."""
+
+    def __init__(self) -> None:
+        self._batches: deque[Batch] = deque()
+        self._rows_seen = 0
+        self._rows = 0
+        self._features = 0
+
+    def add(self, batch: Batch) -> None:
+        self._batches.append(batch)
+        self._rows_seen += len(batch)
+        self._rows += len(batch)
+        self._features += len(batch.ids)
+        while True:
+            oldest = self._batches[0]
+            rows_without = self._rows - len(oldest)
+            features_without = self._features - len(oldest.ids)
+            if rows_without < _MAX_ROWS and features_without < _MAX_FEATURES:
+                return
+            self._batches.popleft()
+            self._rows = rows_without
+            self._features = features_without
+
+    def batches(self) -> list[Batch]:
+        if not self._rows:
+            return []
+        held = Batch.join([*self._batches])
+        wanted = min(int(self._rows_seen * _SHARE), _MAX_ROWS)
+        first_fitting = int(held.offsets.searchsorted(len(held.ids) - _MAX_FEATURES))
+        return [held.slice(max(len(held) - wanted, first_fitting), len(held))]
+
+
+def needed_shift(loss: Loss, scored: Iterable[tuple[Array, Array, Array]]) -> Array | float:
+    """What to add to every output so that it fits some outputs, labels and weights on average."""
+    if not (pieces := list(scored)):
+        return 0.0
+    outputs, labels, weights = map(np.concatenate, zip(*pieces, strict=True))
+    weights = weights / weights.mean()
+    shift = np.zeros(outputs.shape[1:])
+    for _ in range(_NEWTON_STEPS):
+        slopes, curvatures = loss.derivatives(outputs + shift, labels)
+        information = np.maximum(weights @ curvatures, np.finfo(float).tiny)
+        step = -(weights @ slopes) / information
+        shift = shift + np.clip(step, -loss.longest_step, loss.longest_step)
+    # By the errors before the shift, since a few rows of one label leave none after it.
+    slopes, _ = loss.derivatives(outputs, labels)
+    evidence = (weights @ slopes) ** 2
+    noise = _SIGNIFICANT**2 * (weights**2 @ slopes**2)
+    kept: Array = np.where(evidence > noise, 1 - noise / np.where(evidence, evidence, 1), 0)
+    return shift * kept

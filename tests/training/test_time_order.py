@@ -1,0 +1,129 @@
+"""Logs whose later rows differ from their earlier ones, or whose order has another meaning."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from logs import as_json, predictions, refusal, write
+
+
+def drifting_rows(rates, seed):
+    random = np.random.default_rng(seed)
+    return [
+        {
+            "click": int(random.random() < rate),
+            "user": f"u{random.integers(200)}",
+            "ad": f"a{random.integers(30)}",
+        }
+        for rate in rates
+    ]
+
+
+def train_from_pipe(log, *arguments):
+    train = [sys.executable, "-m", "manyhot", "train", "-", *map(str, arguments)]
+    return subprocess.run(train, input=log.read_bytes(), capture_output=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def drift(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drift")
+    earlier = write(folder / "earlier.csv", drifting_rows([0.1] * 12_000 + [0.3] * 8000, 0))
+    return earlier, write(folder / "later.csv", drifting_rows([0.3] * 5000, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--hold-out", "time"], ["--cross", "auto"], ["--epochs", 3], ["--model", "fm"], None],
+)
+def test_a_model_ends_at_the_latest_rate(drift, tmp_path, options):
+    earlier, later = drift
+    options = ["--valid", later] if options is None else options
+    summary = as_json("train", earlier, "--label", "click", "--out", tmp_path / "m", *options)
+    assert summary["shuffled"] == ("fm" in options)
+    assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("rates", [[0.1] * 3000 + [0.3] * 3000, [0.3] * 3000 + [0] * 600])
+def test_a_file_and_a_pipe_give_one_model(tmp_path, rates):
+    log = write(tmp_path / "log.csv", drifting_rows(rates, 2))
+    as_json("train", log, "--label", "click", "--out", tmp_path / "file")
+    assert train_from_pipe(log, "--label", "click", "--out", tmp_path / "pipe").returncode == 0
+    assert (predictions(tmp_path / "file", log) == predictions(tmp_path / "pipe", log)).all()
+
+
+def hourly_rows(day, count, seed):
+    rows = drifting_rows([0.2] * count, seed)
+    seconds = np.linspace(0, 86_399, count).astype("timedelta64[s]")
+    times = np.datetime64(f"2024-05-{day:02}T00:00:00") + seconds
+    return [row | {"at": str(time)} for row, time in zip(rows, times, strict=True)]
+
+
+def test_one_day_of_rows_predicts_the_next(tmp_path):
+    today = write(tmp_path / "today.csv", hourly_rows(6, 30_000, 0))
+    as_json("train", today, "--label", "click", "--out", tmp_path / "m")
+    tomorrow = write(tmp_path / "tomorrow.csv", hourly_rows(7, 2000, 1))
+    assert predictions(tmp_path / "m", tomorrow).mean() / 0.2 == pytest.approx(1, abs=0.07)
+
+
+def test_a_log_in_time_order_holds_out_its_end(tmp_path):
+    rows = hourly_rows(6, 3000, 0)
+    mixed = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))]
+    for name, log, wanted in (("ordered", rows, "time:at"), ("mixed", mixed, "random")):
+        path = write(tmp_path / f"{name}.csv", log)
+        options = "--label", "click", "--epochs", 2, "--out", tmp_path / name
+        summary = as_json("train", path, *options)
+        assert summary["valid"]["hold_out"] == wanted
+
+
+@pytest.mark.parametrize("place", [3, 1500, 2990])
+def test_one_absurd_label_does_not_move_the_groups(tmp_path, place):
+    random = np.random.default_rng(0)
+    rows = [{"y": 10 * (n % 3 + 1) + random.normal(), "group": f"g{n % 3}"} for n in range(3000)]
+    rows[place]["y"] = 99_999
+    log = write(tmp_path / "log.csv", rows)
+    as_json("train", log, "--label", "y", "--loss", "squared", "--out", tmp_path / "m")
+    assert predictions(tmp_path / "m", log)[:3] == pytest.approx([10, 20, 30], abs=1)
+
+
+def test_rows_grouped_with_counts_teach_what_the_raw_rows_do(tmp_path):
+    effects = np.random.default_rng(0).normal(size=(2, 12))
+
+    def raw_rows(seed):
+        random = np.random.default_rng(seed)
+        first, second = np.minimum(random.geometric(0.3, (2, 30_000)), 11)
+        clicks = random.logistic(size=30_000) < effects[0, first] + effects[1, second] - 1
+        triples = zip(clicks, first, second, strict=True)
+        return [{"click": int(y), "query": f"q{a}", "page": f"p{b}"} for y, a, b in triples]
+
+    raw, test = raw_rows(1), write(tmp_path / "test.csv", raw_rows(2))
+    counted = sorted(Counter(tuple(row.items()) for row in raw).items())
+    grouped = [dict(row) | {"n": count} for row, count in counted]
+    losses = []
+    for name, rows, options in (("raw", raw, []), ("grouped", grouped, ["--weight", "n"])):
+        log = write(tmp_path / f"{name}.csv", rows)
+        as_json("train", log, "--label", "click", "--out", tmp_path / name, *options)
+        chances = predictions(tmp_path / name, test)
+        clicks = np.array([row["click"] for row in raw_rows(2)])
+        losses.append(-np.log(np.where(clicks, chances, 1 - chances)).mean())
+    assert losses[1] == pytest.approx(losses[0], abs=0.003)
+
+
+def test_the_sampling_rate_carries_over_until_it_is_restated(tmp_path):
+    days = [write(tmp_path / f"{n}.csv", drifting_rows([0.5] * 4000, n)) for n in range(3)]
+    model = tmp_path / "m"
+    as_json("train", days[0], "--label", "click", "--sampled-at", 0.1, "--out", model)
+    as_json("train", days[1], "--from", model, "--out", model)
+    assert predictions(model, days[2]).mean() == pytest.approx(1 / 11, rel=0.1)
+    as_json("train", days[2], "--from", model, "--out", model, "--sampled-at", 1)
+    assert predictions(model, days[2]).mean() == pytest.approx(0.5, rel=0.1)
+
+
+def test_min_count_is_the_count_filter(drift, tmp_path):
+    train = "train", drift[0], "--label", "click", "--out"
+    plain = as_json(*train, tmp_path / "a", "--min-count", 110)
+    spelled = as_json(*train, tmp_path / "b", "--entry", "count_filter_entry:110")
+    assert 30 < plain["ids"] == spelled["ids"] < 230
+    both = "--min-count", 2, "--entry", "none"
+    assert "give one of them" in refusal(*train, tmp_path / "c", *both)
