@@ -80,7 +80,7 @@ def test_bad_lookups(settings, arguments, error, message):
         (lambda layer: layer.table.evict(), ValueError),
         (lambda layer: layer.table.evict(idle_steps=-1), ValueError),
         (lambda layer: layer.table.evict(min_count=1.5), TypeError),
-        (lambda layer: layer.half(), TypeError),
+        (lambda layer: layer.to(torch.float8_e5m2), TypeError),
         (lambda layer: layer.to("meta"), ValueError),
         (lambda layer: layer.share_memory(), RuntimeError),
     ],

@@ -66,3 +66,18 @@ def test_samples_follow_the_counts(power, device):
 def test_bad_input_raises(call, error):
     with pytest.raises(error):
         call(mh.nn.DynamicEmbedding(2).table)
+
+
+def test_stats_count_lookups_hits_and_the_rows_that_came_and_went(device):
+    settings = {"entry": mh.CountFilterEntry(2), "padding_id": 0, "fields": 2, "device": device}
+    layer = mh.nn.DynamicEmbedding(2, **settings)
+    ids = torch.tensor([[1, 1], [1, 0], [2, 3]], device=device)
+    layer(ids)
+    assert layer.table.stats() == {"lookups": 5, "hits": 0, "admitted": 1, "evicted": 0}
+    layer(ids)
+    layer.table.remove(1)
+    with torch.no_grad():
+        layer(ids)
+    assert layer.table.stats() == {"lookups": 15, "hits": 5, "admitted": 4, "evicted": 1}
+    layer.load_state_dict(layer.state_dict())
+    assert not any(layer.table.stats().values())

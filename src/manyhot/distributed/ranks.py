@@ -89,7 +89,11 @@ class GlooRanks(Ranks):
     ) -> torch.Tensor:
         """As `all_to_all`. Tensors on a GPU go by the default group, which there is NCCL's."""
         if values.is_cpu:
-            return torch.from_numpy(self.all_to_all(values.numpy(), sent, received))
+            # NumPy lacks bfloat16.
+            bits = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
+            return torch.from_numpy(self.all_to_all(bits.numpy(), sent, received)).view(
+                values.dtype
+            )
         out = values.new_empty(int(received.sum()), *values.shape[1:])
         dist.all_to_all_single(out, values.contiguous(), received.tolist(), sent.tolist())
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * values.nbytes // max(len(values), 1)

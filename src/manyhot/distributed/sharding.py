@@ -12,7 +12,16 @@ from manyhot.nn.dtensor import is_dtensor
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import EmbeddingTable
 
-_SHARED_SETTINGS = ("dim", "fields", "dtype", "entry", "max_rows", "padding_id", "init_std")
+_SHARED_SETTINGS = (
+    "dim",
+    "fields",
+    "features",
+    "dtype",
+    "entry",
+    "max_rows",
+    "padding_id",
+    "init_std",
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -39,7 +39,7 @@ class ShardedStore(TableStore):
         share.removals = whole.core.removals + 1
         super().__init__(share, whole.backend.device, whole.fields, whole.padding_id)
         self.counting = bool(header["counting"])
-        self._watch_removals(header["last_removal"])
+        self._start_history(header["last_removal"])
         self.ranks = ranks
         self._name = name
         self._replicas = replicas
@@ -86,7 +86,7 @@ class ShardedStore(TableStore):
         route = Route(self.ranks, f"{_LOOKUP_NAMES[action]} in {self._name}", sent)
         asked = route.there(keys)
         serving = self.backend.start_serving(asked, route.received, self.fields)
-        self._log.find_rows(serving, asked, self.core, action, for_backward)
+        self._meet_index(serving, asked, action, for_backward)
         asking.use_copies(route.back(serving.pool(None, None, (len(asked), self.dim))))
         return _ShardedLookup(asking, serving, route, self._name)
 

@@ -25,8 +25,7 @@ from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.table import NEWER_KEYS, STATE_KEYS, EmbeddingTable
 from manyhot.ragged import Ragged
-from manyhot.table.backend import NUMPY_TYPES
-from manyhot.table.cpu.table import Table
+from manyhot.table.backend import empty_table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.folder import StorageFolder
 from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
@@ -34,7 +33,7 @@ from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
 _MAX_FIELDS = 2**24
 
 
-class _TableLayer(OpaqueWeightModule):
+class TableLayer(OpaqueWeightModule):
     """A module around one table: its settings, its type and its place in `state_dict`."""
 
     def __init__(
@@ -53,7 +52,6 @@ class _TableLayer(OpaqueWeightModule):
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
-        _check_dtype(dtype)
         entry = Entry.parse(entry) if isinstance(entry, str) else entry
         if not isinstance(entry, CountFilterEntry | ProbabilityEntry | None):
             raise TypeError(f"entry must be a CountFilterEntry or ProbabilityEntry, not {entry!r}")
@@ -66,9 +64,9 @@ class _TableLayer(OpaqueWeightModule):
             padding_id = signed_bits("padding_id", padding_id)
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        contents = Table(
-            {"weight": whole_number("dim", dim, 1)},
-            dtype=NUMPY_TYPES[dtype],
+        contents = empty_table(
+            whole_number("dim", dim, 1),
+            dtype,
             entry=entry,
             max_rows=None if max_rows is None else whole_number("max_rows", max_rows, 1),
             seed=signed_bits("seed", seed),
@@ -77,7 +75,8 @@ class _TableLayer(OpaqueWeightModule):
         )
         # This fills in torch's default device, and the number of a GPU.
         device = torch.empty(0, device=device).device
-        self.weight = TableParameter(EmbeddingTable(contents, device, fields, padding_id))
+        table = EmbeddingTable(contents, device, fields, padding_id, self._features())
+        self.weight = TableParameter(table)
 
     @classmethod
     def from_pretrained(
@@ -124,9 +123,12 @@ class _TableLayer(OpaqueWeightModule):
             raise TypeError("a growing table's weight cannot be replaced; use layer.table.set")
         super().__setattr__(name, value)
 
+    def _features(self) -> tuple[str, ...]:
+        """The names of the fields, for a table that is about to be made."""
+        return ()
+
     def _convert_weight(self, convert: Callable[[Tensor], Tensor]) -> None:
         moved = convert(torch.zeros(1, dtype=self.table.dtype, device=self.table.device))
-        _check_dtype(moved.dtype)
         if moved.is_cpu and moved.untyped_storage().is_shared():
             raise RuntimeError("a growing table cannot be shared between processes")
         if (moved.dtype, moved.device) != (self.table.dtype, self.table.device):
@@ -153,7 +155,7 @@ class _TableLayer(OpaqueWeightModule):
         return []
 
 
-class DynamicEmbedding(_TableLayer):
+class DynamicEmbedding(TableLayer):
     """`nn.Embedding` for raw IDs: any 64-bit integer gets a row of its own when first trained on.
 
     Args:
@@ -164,7 +166,7 @@ class DynamicEmbedding(_TableLayer):
         padding_id: an ID that reads as zeros and never gets a row.
         init_std: the deviation of a new row's normally distributed numbers.
         seed: decides, with field and ID, a new row; by default drawn from torch's generator.
-        dtype: float32 or float64.
+        dtype: that of the rows and the results. With bfloat16 or float16, state is float32.
         device: the CPU or a CUDA device.
         storage: a folder on disk to keep the rows in, for a table that exceeds memory.
 
@@ -187,7 +189,7 @@ class DynamicEmbedding(_TableLayer):
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 
-class DynamicEmbeddingBag(_TableLayer):
+class DynamicEmbeddingBag(TableLayer):
     """`nn.EmbeddingBag` for raw IDs. It takes the keywords of `DynamicEmbedding` too.
 
     Args:
@@ -242,10 +244,3 @@ def storage_folder(storage: str | os.PathLike[str] | StorageFolder | None) -> St
     # A model is often built before its process group is started.
     variable = os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0
     return StorageFolder(storage, dist.get_rank() if dist.is_initialized() else int(variable))
-
-
-def _check_dtype(dtype: torch.dtype) -> None:
-    if dtype not in NUMPY_TYPES:
-        raise TypeError(
-            f"a growing table is float32 or float64, not {dtype}; for half precision use autocast"
-        )

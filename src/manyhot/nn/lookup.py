@@ -44,7 +44,7 @@ def look_up(
         action = COUNT if count and store.counting else REFRESH
     with store.lock:
         if weights is not None:
-            weights = weights.to(store.dtype).contiguous()
+            weights = weights.to(store.real).contiguous()
         lookup = store.look_up(bagged, action, for_backward=trainable and records)
         factors = None if weights is None else weights.detach()
         out = lookup.pool(mode, factors, (*bagged.shape, store.dim))

@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
+import functools
 import threading
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -14,7 +16,15 @@ from manyhot.kernels.cpu.index import MAX_COUNT, READ
 from manyhot.nn.clock import StepClock
 from manyhot.nn.replay import LookupLog
 from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, BaggedIds, Lookup, RowGradient
+from manyhot.table.backend import (
+    TORCH_TYPES,
+    BaggedIds,
+    LocalLookup,
+    Lookup,
+    RowGradient,
+    empty_table,
+    weight_type,
+)
 from manyhot.table.base import BaseTable
 from manyhot.table.chain import DeltaChain
 from manyhot.table.cpu.table import Table
@@ -30,6 +40,8 @@ from manyhot.table.deltas import (
 from manyhot.table.devices import backend_for
 from manyhot.table.snapshot import integers_of, restore_snapshot
 from manyhot.table.state import OptimizerColumns, State
+from manyhot.table.usage import Usage
+from manyhot.torch_internals import is_in_backward
 
 # The numbers that are saved beside the rows.
 HEADER = ("num_fields", "seed", "step", "lookups", "counting", "last_removal")
@@ -64,12 +76,12 @@ class TableStore:
     ranks: Ranks = SINGLE_PROCESS
 
     def __init__(
-        self, contents: Table, device: torch.device, fields: int, padding_id: int | None
+        self, contents: Table, device: torch.device, fields: Array, padding_id: int | None
     ) -> None:
         self.backend = backend_for(device, contents)
         self.dim = contents.widths["weight"]
+        # The numbers (int32) of the fields, rising.
         self.fields = fields
-        self.field_numbers = np.arange(fields, dtype=np.int32)
         self.padding_id = padding_id
         self.counting = True
         self.lock = threading.RLock()
@@ -78,8 +90,7 @@ class TableStore:
         self._columns = OptimizerColumns()
         self._log = LookupLog()
         self._clock = StepClock()
-        self._chain = DeltaChain()
-        self._watch_removals(last_step=-1)
+        self._start_history(last_removal=-1)
 
     @property
     def core(self) -> BaseTable:
@@ -87,7 +98,7 @@ class TableStore:
 
     @property
     def dtype(self) -> torch.dtype:
-        return TORCH_TYPES[self.backend.core.dtype]
+        return weight_type(self.backend.core)
 
     @property
     def real(self) -> torch.dtype:
@@ -116,6 +127,9 @@ class TableStore:
     def top_k(self, queries: Tensor, k: int, field: int) -> tuple[Tensor, Tensor]:
         return self.backend.top_k(queries, k, field)
 
+    def stats(self, field: int | None) -> dict[str, int]:
+        return self._usage.report(self.core, field)
+
     # Deltas, of one field or with None of all
 
     def changes(self, since: int, field: int | None) -> dict[str, Array]:
@@ -131,8 +145,12 @@ class TableStore:
         self._chain.check(core, numbers, field)
         delta = own_share(delta, self.ranks)
         incoming = self.blank(numbers)
-        fields = self.field_numbers if field is None else np.array([field])
+        fields = self.fields if field is None else np.array([field])
         restore_snapshot(incoming, delta, fields)
+        replaced = (
+            core.find(np.ascontiguousarray(delta["fields"]), np.ascontiguousarray(delta["ids"]))
+            >= 0
+        )
         apply_delta(core, delta, incoming, field, self.ranks)
         self._chain.note_applied(core, numbers, field)
         core.seed = incoming.seed
@@ -140,7 +158,9 @@ class TableStore:
         core.lookups = incoming.lookups
         self.counting = bool(numbers["counting"])
         self.writes += 1
-        self._watch_removals(numbers["last_removal"])
+        self._removals = RemovalLog(numbers["last_removal"])
+        # A row that was only replaced has not gone.
+        self._usage.note_evicted(delta["fields"][replaced], -1)
 
     # A training step
 
@@ -235,7 +255,7 @@ class TableStore:
 
     def header(self) -> dict[str, int]:
         return {
-            "num_fields": self.fields,
+            "num_fields": len(self.fields),
             "seed": self.core.seed,
             "step": self.core.step,
             "lookups": self.core.lookups,
@@ -245,13 +265,13 @@ class TableStore:
 
     def blank(self, header: Mapping[str, int]) -> Table:
         """An empty table with this one's settings, for saved rows to be loaded into."""
-        if header["num_fields"] != self.fields:
-            raise ValueError(f"it has {header['num_fields']} fields, not {self.fields}")
+        if header["num_fields"] != len(self.fields):
+            raise ValueError(f"it has {header['num_fields']} fields, not {len(self.fields)}")
         if not 0 <= header["step"] <= MAX_COUNT or header["lookups"] < 0:
             raise ValueError("its step or number of lookups is out of range")
-        blank = Table(
-            {"weight": self.dim},
-            dtype=self.core.dtype,
+        blank = empty_table(
+            self.dim,
+            self.dtype,
             entry=self.core.entry,
             max_rows=self.core.max_rows,
             seed=header["seed"],
@@ -277,33 +297,49 @@ class TableStore:
         self._adopt(contents, self.backend.device)
         self.counting = bool(header["counting"])
         self._clock = StepClock()
-        self._chain = DeltaChain()
-        self._watch_removals(header["last_removal"])
+        self._start_history(header["last_removal"])
 
     def move(self, device: torch.device) -> None:
         """Take the rows, counters and optimizers' state to another device."""
         self._adopt(self.backend.on_host(), device)
 
     def change_type(self, dtype: torch.dtype) -> None:
-        self.core.change_columns(self.core.widths, {}, NUMPY_TYPES[dtype])
-        # Lookups and gradients of the old type are as stale as those of rows that have moved.
-        self.core.removals += 1
+        contents = empty_table(self.dim, dtype, folder=self.core.folder)
+        self._adopt(contents.fill_from(self.core, own_type=True), self.backend.device)
 
     def _find_rows(self, bagged: BaggedIds, action: int, for_backward: bool) -> Lookup:
         lookup = self.backend.start_lookup(bagged, self.padding_id)
-        self._log.find_rows(lookup, bagged.ids, self.backend.core, action, for_backward)
+        self._meet_index(lookup, bagged.ids, action, for_backward)
         return lookup
 
-    def _watch_removals(self, last_step: int) -> None:
-        """Start a log of removals, the last of which before it came at this step."""
-        self._removals = RemovalLog(last_step)
-        self.core.on_removal = self._removals.add
+    def _meet_index(
+        self, lookup: LocalLookup, ids: Tensor, action: int, for_backward: bool
+    ) -> None:
+        core = self.backend.core
+        first_new = core.next_row
+        self._log.find_rows(lookup, ids, core, action, for_backward)
+        if not is_in_backward():
+            lookup.tally(first_new, self.fields, self._usage.tallies)
+
+    def _start_history(self, last_removal: int) -> None:
+        """Take the present rows for the start. An ID last went at the step `last_removal`."""
+        self._chain = DeltaChain()
+        self._removals = RemovalLog(last_removal)
+        self._usage = Usage(self.core, self.fields, self.backend.device)
+        # A strong reference would make a cycle, and keep the rows until the collector runs.
+        self.core.on_removal = functools.partial(TableStore._note_removal, weakref.proxy(self))
+
+    def _note_removal(self, slots: Array, core: BaseTable) -> None:
+        self._removals.add(slots, core)
+        self._usage.note_evicted(slots["tag"][slots["row"] >= 0] - 1)
 
     def _adopt(self, contents: Table, device: torch.device) -> None:
         old = self.core
         self.backend = backend_for(device, contents)
         self.core.removals = old.removals + 1
         self.core.on_removal = old.on_removal
+        with torch.inference_mode(False):
+            self._usage.tallies = self._usage.tallies.to(self.backend.device)
         self._log.clear()
 
     def _followed(self, gradient: RowGradient) -> RowGradient:
@@ -315,6 +351,6 @@ class TableStore:
         fields = gradient.fields.to(device)
         ids = gradient.ids.to(device)
         rows = self.backend.find(fields, ids)
-        values = gradient.values.to(device, self.dtype)
+        values = gradient.values.to(device, self.real)
         moved = RowGradient(fields, ids, rows, values, removals)
         return moved.take((rows >= 0).nonzero().flatten())

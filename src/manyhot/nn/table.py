@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from manyhot.nn.inputs import whole_number
 from manyhot.nn.store import HEADER, TableStore, completed
 from manyhot.nn.view import TableView, saved_array, saved_tensors
-from manyhot.table.backend import NUMPY_TYPES
+from manyhot.table.backend import empty_table
 from manyhot.table.cpu.table import Table
 from manyhot.table.entry import Entry
 from manyhot.table.snapshot import SNAPSHOT_NAMES, integers_of, restore_snapshot, take_snapshot
@@ -22,6 +23,7 @@ STATE_KEYS = (*SNAPSHOT_NAMES, *HEADER, "canary")
 NEWER_KEYS = ("given", "counting", "last_removal", "canary")
 # No float holds this number, so it shows whether a state dict's integers went through arithmetic.
 _CANARY = 2**62 + 1
+_FIELDS_FOR_NAMES = 2**31 - 2
 _NO_AVERAGING = (
     "Its IDs cannot be averaged: average only the dense parameters, from mh.split_parameters(model)"
 )
@@ -37,10 +39,18 @@ class EmbeddingTable(TableView):
     """
 
     def __init__(
-        self, contents: Table, device: torch.device, fields: int | None, padding_id: int | None
+        self,
+        contents: Table,
+        device: torch.device,
+        fields: int | None,
+        padding_id: int | None,
+        features: tuple[str, ...] = (),
     ) -> None:
         self.fields = fields
-        self.store = TableStore(contents, device, fields or 1, padding_id)
+        # In a collection, the name of each field.
+        self.features = tuple(sorted(features, key=field_of))
+        numbers = [*map(field_of, self.features)] or range(fields or 1)
+        self.store = TableStore(contents, device, np.array(numbers, np.int32), padding_id)
         # That of the last `state_dict`, which shows if the copy was taken for the table itself.
         self._canary: Tensor | None = None
 
@@ -74,7 +84,7 @@ class EmbeddingTable(TableView):
         # In format version 1, only `set` made rows without a count.
         arrays.setdefault("given", arrays["counts"] == 0)
         contents = self.store.blank(header)
-        restore_snapshot(contents, arrays, self.store.field_numbers)
+        restore_snapshot(contents, arrays, self.store.fields)
         with self.store.lock:
             self.store.load(contents, header)
         self._canary = None
@@ -106,6 +116,7 @@ class EmbeddingTable(TableView):
             self.fields,
             self.padding_id,
             marker,
+            self.features,
         )
         return _empty_table, settings, (for_pickle(self._copy_state()), self.counting)
 
@@ -116,9 +127,17 @@ class EmbeddingTable(TableView):
 
     def _checked(self, field: int) -> int:
         number = whole_number("field", field, -(2**63))
-        if not 0 <= number < self.store.fields:
-            raise IndexError(f"field {number} is out of range: the table has {self.store.fields}")
-        return number
+        if not 0 <= number < len(self.store.fields):
+            raise IndexError(f"field {number} is out of range: the table has {self.fields or 1}")
+        return int(self.store.fields[number])
+
+
+def field_of(feature: str) -> int:
+    """A named feature's field. It depends on no other feature, so those can come and go.
+
+    Checkpoints rely on it, so it never changes.
+    """
+    return xxhash.xxh3_64_intdigest(feature.encode()) % _FIELDS_FOR_NAMES
 
 
 def for_pickle(tensors: Mapping[str, Tensor]) -> Mapping[str, Any]:
@@ -139,10 +158,9 @@ def _empty_table(
     fields: int | None,
     padding_id: int | None,
     marker: Tensor | None,
+    features: tuple[str, ...] = (),
 ) -> EmbeddingTable:
     """What a pickle calls, by this name and with these arguments."""
-    contents = Table(
-        {"weight": dim}, dtype=NUMPY_TYPES[dtype], entry=entry, max_rows=max_rows, init_std=init_std
-    )
+    contents = empty_table(dim, dtype, entry=entry, max_rows=max_rows, init_std=init_std)
     device = torch.device("cpu") if marker is None else marker.device
-    return EmbeddingTable(contents, device, fields, padding_id)
+    return EmbeddingTable(contents, device, fields, padding_id, features)

@@ -124,7 +124,7 @@ class TableView(ABC):
         on. The padding ID is passed over.
         """
         fields, flat, shape = self._keys(ids, field)
-        values = torch.as_tensor(rows, dtype=self.dtype).detach()
+        values = torch.as_tensor(rows, dtype=self.store.real).detach()
         if not values.is_cpu and values.device != self.device:
             raise ValueError(f"the table is on {self.device}, but the rows are on {values.device}")
         if values.shape != (*shape, self.dim):
@@ -226,6 +226,15 @@ class TableView(ABC):
         arrays = {name: saved_array(name, value) for name, value in delta.items()}
         with self.store.lock:
             self.store.apply(arrays, self._only)
+
+    def stats(self) -> dict[str, int]:
+        """Counts since the table was made or loaded.
+
+        `lookups` is the occurrences of IDs, in evaluation too, and `hits` those that found a row
+        already there. `admitted` and `evicted` are the rows that came and went, in any way.
+        """
+        with self.store.lock:
+            return self.store.stats(self._only)
 
     @abstractmethod
     def check_usable(self) -> None:

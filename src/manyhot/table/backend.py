@@ -5,7 +5,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,13 +15,29 @@ from manyhot.arrays import Array
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
+from manyhot.table.halves import BFLOAT16, FLOAT16
 
-# The types that rows may have.
+# The types that tables and kernels compute in.
 NUMPY_TYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
 TORCH_TYPES = {numpy_type: torch_type for torch_type, numpy_type in NUMPY_TYPES.items()}
+# The types that weights may have besides. A table of such computes in float32.
+HALVES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+_HALF_TYPES = {half: torch_type for torch_type, half in HALVES.items()}
+
+
+def weight_type(table: BaseTable) -> torch.dtype:
+    return TORCH_TYPES[table.dtype] if table.half is None else _HALF_TYPES[table.half]
+
+
+def empty_table(dim: int, dtype: torch.dtype, **settings: Any) -> Table:
+    """A table for weights of this type, with the other `settings` of a `Table`."""
+    if dtype not in NUMPY_TYPES and dtype not in HALVES:
+        raise TypeError(f"a growing table is bfloat16, float16, float32 or float64, not {dtype}")
+    real = NUMPY_TYPES[torch.promote_types(dtype, torch.float32)]
+    return Table({"weight": dim}, dtype=real, half=HALVES.get(dtype), **settings)
 
 
 @dataclass
@@ -29,6 +45,8 @@ class BaggedIds:
     """The IDs of one lookup, their bags, and the shape of the result without its last axis.
 
     There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
+    They come sample by sample, unless `offsets` go `by_field`. The result is always by sample.
+    `numbers` has the table's own number for each field, if they differ. It never falls.
     """
 
     ids: Tensor
@@ -37,6 +55,8 @@ class BaggedIds:
     fields: int
     length: int = -1
     offsets: Tensor | None = None
+    by_field: bool = False
+    numbers: tuple[int, ...] | None = None
 
 
 @dataclass
@@ -83,6 +103,12 @@ class LocalLookup(Lookup, Protocol):
 
     def finish(self) -> None:
         """Admit the new IDs now. A device that must wait for that leaves it to `pool`."""
+
+    def tally(self, first_new: int, fields: Array, totals: Tensor) -> None:
+        """Add the occurrences of IDs, and those that found a row below `first_new`, to `totals`.
+
+        That has a pair for each of `fields`, which are all that the table has.
+        """
 
     def hide_rows(self, first: int) -> None:
         """Read the rows from this number on as if their IDs had none."""
@@ -140,10 +166,13 @@ class Backend(Protocol):
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
         """Check the offsets, and change nothing yet."""
 
-    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
-        """A lookup of the keys that came from the ranks: `received[r]` of them from rank r."""
+    def start_serving(self, keys: Tensor, received: Array, fields: Array) -> LocalLookup:
+        """A lookup of the keys that came from the ranks: `received[r]` of them from rank r.
 
-    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+        `fields` are all that the table has, rising.
+        """
+
+    def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
         """Sum the values of each ID, in their order."""
 
     def update(

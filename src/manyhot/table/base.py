@@ -12,6 +12,7 @@ from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, REFRESH, SLOT, sum_hashe
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.folder import StorageFolder
+from manyhot.table.halves import Half, cells_for
 
 MAX_IDS = 2**31 - 1
 # What a table knows of an ID besides its row. A *part* has these arrays, and one for each column.
@@ -30,6 +31,8 @@ class BaseTable(ABC):
     length, and give row numbers, with NO_ROW for an ID that has none. A new row follows all
     earlier rows. It is zeros, but for a first column drawn with deviation `init_std` and the
     columns named in `initial`. Row numbers hold until `removals` changes.
+
+    With a `half`, the column "weight" is kept in that type, and read and written as float32.
     """
 
     folder: StorageFolder | None = None
@@ -41,7 +44,9 @@ class BaseTable(ABC):
         max_rows: int | None,
         seed: int,
         init_std: float,
+        half: Half | None = None,
     ) -> None:
+        self.half = half
         self.entry = entry
         self.max_rows = max_rows
         self.seed = seed
@@ -50,7 +55,8 @@ class BaseTable(ABC):
         self.step = 0
         self.lookups = 0
         self.removals = 0
-        self.columns = lay_out(columns)
+        self.widths = dict(columns)
+        self.columns = lay_out(columns, half)
         # It is called with copies of the slots of any IDs that have been forgotten, and the table.
         self.on_removal: Callable[[Array, BaseTable], None] | None = None
 
@@ -130,9 +136,14 @@ class BaseTable(ABC):
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         """Forget `number` admitted or waiting IDs over all ranks. This rank has `size` of them."""
 
-    @property
-    def widths(self) -> dict[str, int]:
-        return {name: span.stop - span.start for name, span in self.columns.items()}
+    def completed(self, part: Mapping[str, Array]) -> dict[str, Array]:
+        """A part with each column that its rows lack at the initial value."""
+        lacking = self.widths.keys() - part.keys() if "weight" in part else ()
+        shapes = {name: (len(part["id"]), self.widths[name]) for name in lacking}
+        fresh = {
+            name: np.full(x, self.initial.get(name, 0), self.dtype) for name, x in shapes.items()
+        }
+        return {**part, **fresh}
 
     def checksum(self, field: int | None) -> int:
         """A sum of hashes of the admitted IDs, modulo 2**64."""
@@ -168,8 +179,8 @@ class BaseTable(ABC):
         if self.waiting:
             yield from map(keys_of, self.slots(admitted=False))
 
-    def fill_from(self, other: "BaseTable") -> Self:
-        """Make this empty table a copy of `other`, but for its row numbers."""
+    def fill_from(self, other: "BaseTable", *, own_type: bool = False) -> Self:
+        """Make this empty table a copy of `other`, but for its row numbers and any `own_type`."""
         self.entry = other.entry
         self.max_rows = other.max_rows
         self.seed = other.seed
@@ -177,11 +188,22 @@ class BaseTable(ABC):
         self.step = other.step
         self.lookups = other.lookups
         self.removals = other.removals + 1
-        self.change_columns(other.widths, other.initial, other.dtype)
+        typed = self if own_type else other
+        self.half = typed.half
+        self.change_columns(other.widths, other.initial, typed.dtype)
         self.reserve(len(other), other.waiting)
         for part in other.parts():
             self.restore(part)
         return self
+
+    def _packed(self, column: str, values: Array) -> Array:
+        """A column's values as its cells."""
+        return self.half.pack(values) if self.half and column == "weight" else values
+
+    def _unpacked(self, column: str, cells: Array) -> Array:
+        if self.half and column == "weight":
+            return self.half.unpack(cells, self.widths[column])
+        return cells
 
     def _entry_terms(self) -> tuple[int, float]:
         """The count at which an ID may enter, and its chance at each occurrence."""
@@ -199,14 +221,19 @@ class BaseTable(ABC):
         return {name: x for name, x in {**self.initial, **new}.items() if name in columns and x}
 
 
-def lay_out(widths: Mapping[str, int]) -> dict[str, slice]:
-    """Where each column lies in a row."""
+def lay_out(widths: Mapping[str, int], half: Half | None) -> dict[str, slice]:
+    """Where each column lies among a row's cells."""
     spans = {}
     start = 0
     for name, width in widths.items():
-        spans[name] = slice(start, start + width)
-        start += width
+        cells = cells_for(width) if half and name == "weight" else width
+        spans[name] = slice(start, start + cells)
+        start += cells
     return spans
+
+
+def cells_in(spans: Mapping[str, slice]) -> int:
+    return int(max(span.stop for span in spans.values()))
 
 
 def check_size(ids: int) -> None:

@@ -112,12 +112,7 @@ def apply_delta(
     table.reserve(table.next_row + len(incoming), table.waiting + incoming.waiting)
     table.remove(*outgoing)
     for part in incoming.parts():
-        if "weight" in part:
-            for name, width in table.widths.items():
-                if name not in part:
-                    shape = len(part["id"]), width
-                    part[name] = np.full(shape, table.initial.get(name, 0), table.dtype)
-        table.restore(part)
+        table.restore(table.completed(part))
 
 
 def _checksum_of_rows(table: BaseTable, fields: Array, ids: Array) -> int:

@@ -30,6 +30,16 @@ class Bags(NamedTuple):
     sources: Array
 
 
+class Spaces(NamedTuple):
+    """The table's field that each field of some bags looks up. Neighbours may share one.
+
+    Space i is the run of the bags' fields from `bounds[i]` to `bounds[i + 1]`.
+    """
+
+    numbers: Array
+    bounds: Array
+
+
 @inline
 def position_of(bags: Bags, bag: int) -> int:
     """Where a bag starts. Bags too are counted field by field."""
@@ -48,6 +58,7 @@ def find_distinct(
     start: int,
     stop: int,
     bags: Bags,
+    bounds: Array,
     ids: Array,
     scratch: Array,
     blocks: Array,
@@ -56,20 +67,21 @@ def find_distinct(
     sizes: Array,
     inverse: Array,
 ) -> None:
-    """List each field's IDs in order of first occurrence, from the field's first position on.
+    """List each space's IDs in order of first occurrence, from the space's first position on.
 
     `inverse` gets each position's place in that list. Worker i has `scratch[i]`, a hash table
-    of at least `slots_for` a field's IDs, and `blocks[i]`, two rows of `BLOCK`.
+    of at least `slots_for` a space's IDs, and `blocks[i]`, two rows of `BLOCK`.
     """
     for worker in range(start, stop):
         block, homes = blocks[worker, 0], blocks[worker, 1]
-        for field in range(worker, bags.fields, len(scratch)):
-            first = position_of(bags, field * bags.samples)
-            last = position_of(bags, (field + 1) * bags.samples)
+        for space in range(worker, len(bounds) - 1, len(scratch)):
+            first = position_of(bags, bounds[space] * bags.samples)
+            last = position_of(bags, bounds[space + 1] * bags.samples)
             slots = scratch[worker, : slots_for(last - first)]
             for i in range(len(slots)):
                 slots[i] = -1
             found, counts = distinct[first:last], repeats[first:last]
+            field = bounds[space]
             size, position, sample, taken = 0, first, 0, 0
             while position < last:
                 filled, sample, taken = fill_block(
@@ -80,7 +92,10 @@ def find_distinct(
                 out = inverse[position : position + filled]
                 size = _insert(block, homes, slots, found, counts, size, out)
                 position += filled
-            sizes[field] = size
+                if sample == bags.samples:
+                    field += 1
+                    sample = 0
+            sizes[space] = size
 
 
 @inline
@@ -147,6 +162,7 @@ def pack(
     start: int,
     stop: int,
     bags: Bags,
+    spaces: Spaces,
     distinct: Array,
     repeats: Array,
     starts: Array,
@@ -155,14 +171,15 @@ def pack(
     ids_out: Array,
     repeats_out: Array,
 ) -> None:
-    """Join the fields' lists, each at its place in `starts`, and renumber `inverse` to match."""
-    for field in range(start, stop):
-        first = position_of(bags, field * bags.samples)
-        base = starts[field]
-        for i in range(starts[field + 1] - base):
+    """Join the spaces' lists, each at its place in `starts`, and renumber `inverse` to match."""
+    for space in range(start, stop):
+        first = position_of(bags, spaces.bounds[space] * bags.samples)
+        field = spaces.numbers[spaces.bounds[space]]
+        base = starts[space]
+        for i in range(starts[space + 1] - base):
             source, target = np.uint64(first + i), np.uint64(base + i)
             fields_out[target], ids_out[target] = field, distinct[source]
             repeats_out[target] = repeats[source]
-        places = inverse[first : position_of(bags, (field + 1) * bags.samples)]
+        places = inverse[first : position_of(bags, spaces.bounds[space + 1] * bags.samples)]
         for i in range(len(places)):
             places[i] += np.int32(base)

@@ -3,6 +3,7 @@
 `inverse` leads from a position to a distinct ID, and has AHEAD spare zeros at its end. `rows`
 leads on to the ID's row; where it is None, `inverse` holds the rows themselves. A kernel
 handles `lanes` columns, from `column` on, as one vector. A `mode` is a number from `modes`.
+It computes in `real`; the `matrix`, `out` and `grad` may hold halves.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.access import prefetch_span
+from manyhot.kernels.compiler.access import prefetch_span, read, write
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lane_sum, load, splat, store, where
 from manyhot.kernels.cpu import modes
@@ -58,8 +59,8 @@ def copy_rows(lanes: int, real: type) -> Callable[..., None]:
                 coming = _of_id(rows, inverse, position + ahead)
                 prefetch_span(matrix, coming * stride + column, lanes)
                 row = _of_id(rows, inverse, position)
-                value = load(matrix, row * stride + column, lanes) if row >= 0 else zero
-                store(out, (sample * bags.fields + field) * width + column, value)
+                value = read(matrix, row * stride + column, lanes, zero) if row >= 0 else zero
+                write(out, (sample * bags.fields + field) * width + column, lanes, value)
 
     return kernel(copy_rows_of_samples)
 
@@ -99,9 +100,9 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
                 )
                 row = _of_id(rows, inverse, first + i)
-                value = load(matrix, row * stride + column, lanes) if row >= 0 else zero
+                value = read(matrix, row * stride + column, lanes, zero) if row >= 0 else zero
                 if kind == EACH:
-                    store(out, (source + i) * width + column, value)
+                    write(out, (source + i) * width + column, lanes, value)
                 elif kind == SUM:
                     total += value
                 elif row == PADDING:
@@ -119,7 +120,7 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
             if kind == CHOOSE:
                 store(winners, bag * width + column, winner)
             if kind != EACH:
-                store(out, target, total * scales[bag] if len(scales) else total)
+                write(out, target, lanes, total * scales[bag] if len(scales) else total)
             sample += 1
             if sample == bags.samples:
                 sample = 0
@@ -130,9 +131,9 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
 
 @functools.cache
 def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
-    """A kernel over fields, which sums in the order of the batch whatever the number of threads.
+    """A kernel over spaces, which sums in the order of the batch whatever the number of threads.
 
-    Distinct ID i sums into row `places[i]` of `merged`, or nowhere if that is negative. A field's
+    Distinct ID i sums into row `places[i]` of `merged`, or nowhere if that is negative. A space's
     rows lie between its entries in `starts`, in order of first occurrence, and start from zero.
     Any other row is added to.
     """
@@ -141,6 +142,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
         start: int,
         stop: int,
         bags: Bags,
+        bounds: Array,
         inverse: Array,
         places: Array,
         starts: Array,
@@ -153,16 +155,21 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
     ) -> None:
         width = grad.shape[1]
         zero = splat(real(0), lanes)
-        for field in range(start, stop):
-            unused = starts[field]
-            end = starts[field + 1]
-            for sample in range(bags.samples):
-                bag = field * bags.samples + sample
+        for space in range(start, stop):
+            unused = starts[space]
+            end = starts[space + 1]
+            field = bounds[space]
+            sample = -1
+            for bag in range(field * bags.samples, bounds[space + 1] * bags.samples):
+                sample += 1
+                if sample == bags.samples:
+                    sample = 0
+                    field += 1
                 first = position_of(bags, bag)
                 source = source_of(bags, field, sample)
                 origin = (sample * bags.fields + field) * width + column
                 prefetch_span(grad, origin + _BAGS_AHEAD * bags.fields * width, lanes)
-                shared = zero if kind == EACH else load(grad, origin, lanes)
+                shared = zero if kind == EACH else read(grad, origin, lanes, zero)
                 if len(scales):
                     shared = shared * scales[bag]
                 for i in range(position_of(bags, bag + 1) - first):
@@ -177,7 +184,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     unused += place == unused
                     share = shared
                     if kind == EACH:
-                        share = load(grad, (source + i) * width + column, lanes)
+                        share = read(grad, (source + i) * width + column, lanes, zero)
                     elif kind == WEIGHTED:
                         share = shared * weights[np.uint64(source + i)]
                     elif kind == CHOOSE:
@@ -190,7 +197,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
 
 
 @functools.cache
-def add_dots(lanes: int) -> Callable[..., None]:
+def add_dots(lanes: int, real: type) -> Callable[..., None]:
     """A kernel over bags: add the product of each ID's row and its bag's gradient to `dots`."""
 
     def add_dots_of_bags(
@@ -205,18 +212,21 @@ def add_dots(lanes: int) -> Callable[..., None]:
         dots: Array,
     ) -> None:
         stride = matrix.shape[1]
+        zero = splat(real(0), lanes)
         for bag in range(start, stop):
             field, sample = divmod(bag, bags.samples)
             first = position_of(bags, bag)
             source = source_of(bags, field, sample)
-            shared = load(grad, (sample * bags.fields + field) * grad.shape[1] + column, lanes)
+            shared = read(
+                grad, (sample * bags.fields + field) * grad.shape[1] + column, lanes, zero
+            )
             for i in range(position_of(bags, bag + 1) - first):
                 prefetch_span(
                     matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
                 )
                 row = _of_id(rows, inverse, first + i)
                 if row >= 0:
-                    value = load(matrix, row * stride + column, lanes)
+                    value = read(matrix, row * stride + column, lanes, zero)
                     dots[source + i] += lane_sum(value * shared)
 
     return kernel(add_dots_of_bags)

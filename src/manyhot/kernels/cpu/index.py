@@ -7,6 +7,7 @@ that is known of an ID but its row, so a lookup costs one cache miss.
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.access import write_one
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lowest_bit, prefetch, where
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix, scale_down, unit_interval
@@ -458,7 +459,7 @@ def draw_rows(
             state = combine(combine(mix(~seed), fields[i]), ids[i])
             row = matrix[rows[i]]
             for column in range(width):
-                row[column] = std * _normal(combine(state, column))
+                write_one(row, column, std * _normal(combine(state, column)))
 
 
 @inline

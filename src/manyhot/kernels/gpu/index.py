@@ -13,7 +13,7 @@ from torch import Tensor
 
 from manyhot.kernels.cpu import index as cpu
 from manyhot.kernels.gpu.distinct import SortedIds
-from manyhot.kernels.gpu.elementary import from_bits
+from manyhot.kernels.gpu.elementary import from_bits, write
 from manyhot.kernels.gpu.hashing import GOLDEN, combine, mix, scale_down, unsigned
 from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, own_items, run
 from manyhot.kernels.gpu.pooling import Source
@@ -387,9 +387,9 @@ def _draw(
 ) -> tl.tensor:
     state = combine(mix(unsigned(seed)), tl.load(fields + at.entry, at.live, 0))
     state = combine(state, tl.load(ids + at.entry, at.live, 0))
-    draw = (from_bits(std) * _normal(combine(state, at.column))).to(memory.dtype.element_ty)
+    draw = (from_bits(std) * _normal(combine(state, at.column))).to(template.dtype.element_ty)
     value = tl.where(at.column < drawn, draw, tl.load(template + at.column, at.mask, 0))
-    tl.store(memory + tl.load(places + at.entry, at.live, 0) * stride + at.column, value, at.mask)
+    write(memory + tl.load(places + at.entry, at.live, 0) * stride + at.column, value, at.mask)
     return value
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from manyhot.kernels.cpu import index
+from manyhot.kernels.gpu.elementary import read
 from manyhot.kernels.gpu.jit import constant, inline
 from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows, sum_columns
 
@@ -25,6 +26,11 @@ class Source(NamedTuple):
     memory: Tensor
     stride: tl.constexpr
     places: Tensor | None
+
+    @property
+    def real(self) -> torch.dtype:
+        """The type in which its numbers are read."""
+        return torch.promote_types(self.memory.dtype, torch.float32)
 
 
 class Pooled(NamedTuple):
@@ -77,11 +83,11 @@ def prepare(
             terms = weights.double() ** (1 if mode == "mean" else 2)
             reduce_rows(fetch, (terms, 1, None), offsets, entries, totals[:, None])
         scales = 1 / (totals if mode == "mean" else totals.sqrt())
-        return Pooled(scales.masked_fill_(totals == 0, 0).to(source.memory.dtype), None)
+        return Pooled(scales.masked_fill_(totals == 0, 0).to(source.real), None)
 
     ranks = offsets.new_empty(rows, width if mode == "max" else 1)
     if mode == "max":
-        largest = source.memory.new_empty(rows, width)
+        largest = source.memory.new_empty(rows, width, dtype=source.real)
         reduce_rows(_comparable, (*source,), offsets, entries, largest, lowest=-math.inf)
         reduce_rows(
             _rank_largest, (*source, largest, constant(width)), offsets, entries, ranks, lowest=-1
@@ -130,7 +136,12 @@ def weight_gradient(
 def fetch(at: Tile, memory: tl.tensor, stride: tl.tensor, places: tl.tensor) -> tl.tensor:
     """The term that reads a `Source`."""
     place = at.entry if places is None else tl.load(places + at.entry, at.live, -1)
-    return tl.load(memory + place * stride + at.column, at.mask & (place >= 0), 0)
+    pointer = memory + place * stride + at.column
+    if memory.dtype.element_ty.primitive_bitwidth == 16:
+        value = read(pointer, at.mask & (place >= 0), tl.float32)
+    else:
+        value = tl.load(pointer, at.mask & (place >= 0), 0)
+    return value
 
 
 @inline

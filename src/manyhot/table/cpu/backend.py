@@ -7,15 +7,24 @@ import torch
 from torch import Tensor, from_numpy
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import routing
-from manyhot.kernels.cpu.distinct import Bags
+from manyhot.kernels.cpu import reading, routing
+from manyhot.kernels.cpu.distinct import Bags, Spaces
 from manyhot.kernels.cpu.index import NO_ROW, READ, padding_array
-from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
-from manyhot.table.cpu.bags import DistinctIds, Positions, even_bags, find_distinct, uneven_bags
+from manyhot.table.backend import HALVES, BaggedIds, LocalLookup, RowGradient, weight_type
+from manyhot.table.cpu.bags import (
+    DistinctIds,
+    Positions,
+    even_bags,
+    field_starts,
+    find_distinct,
+    spaces_of,
+    uneven_bags,
+)
 from manyhot.table.cpu.pooling import CpuPooling
 from manyhot.table.cpu.search import Members, members_of, top_k
 from manyhot.table.cpu.table import Table
-from manyhot.table.cpu.update import Update
+from manyhot.table.cpu.update import NOISE, Update
+from manyhot.table.halves import NOISE_LEVELS, noise_for, noise_salt
 
 
 class CpuBackend:
@@ -46,9 +55,9 @@ class CpuBackend:
 
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
         rows = self.core.find(fields.numpy(), ids.numpy())
-        weights = self.core.rows[rows.clip(0), self.core.columns["weight"]]
+        weights = self.core.weight_matrix[rows.clip(0), : self.core.widths["weight"]]
         weights[rows < 0] = 0
-        return from_numpy(np.ascontiguousarray(weights))
+        return _as_weights(np.ascontiguousarray(weights), self.core)
 
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         rows = self.core.insert(fields.numpy(), ids.numpy())
@@ -66,22 +75,27 @@ class CpuBackend:
         if bagged.offsets is None:
             bags = even_bags(bagged.samples, bagged.fields, bagged.length)
         else:
-            bags = uneven_bags(bagged.offsets.numpy(), bagged.fields, len(ids))
-        return CpuLookup(self.core, ids, bags, padding_id)
+            bags = uneven_bags(
+                bagged.offsets.numpy(), bagged.fields, len(ids), by_field=bagged.by_field
+            )
+        spaces = spaces_of(bagged.numbers or range(bagged.fields))
+        return CpuLookup(self.core, ids, bags, spaces, padding_id)
 
-    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
+    def start_serving(self, keys: Tensor, received: Array, fields: Array) -> LocalLookup:
         # Each rank is a sample, with a bag for each field.
         asked = keys.numpy().reshape(-1).view(routing.KEY)
         senders = np.arange(len(received)).repeat(received)
-        lengths = np.bincount(senders * fields + asked["field"], minlength=len(received) * fields)
-        bags = uneven_bags(np.append(0, lengths.cumsum()), fields, len(asked))
-        lookup = CpuLookup(self.core, np.ascontiguousarray(asked["id"]), bags, None)
+        bag_numbers = senders * len(fields) + fields.searchsorted(asked["field"])
+        lengths = np.bincount(bag_numbers, minlength=len(received) * len(fields))
+        bags = uneven_bags(np.append(0, lengths.cumsum()), len(fields), len(asked))
+        spaces = spaces_of(tuple(fields.tolist()))
+        lookup = CpuLookup(self.core, np.ascontiguousarray(asked["id"]), bags, spaces, None)
         distinct = lookup.list_distinct()
         distinct.repeats.fill(0)
         routing.add_repeats(bags, distinct.inverse, asked, distinct.repeats)
         return lookup
 
-    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+    def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
         # This is the backward of a lookup whose IDs are row numbers.
         threads = torch.get_num_threads()
         rows = gradient.rows.numpy()
@@ -110,8 +124,19 @@ class CpuBackend:
         self._searched = None
         core = self.core
         places = {name: (core.rows, core.columns[x].start) for name, x in columns.items()}
+        noise_starts = None
+        if core.half:
+            update = update.rounded_to(core.half)
+            places["weight"] = core.weight_matrix, 0
+            places[NOISE] = noise_for(core.widths["weight"]), 0
+            salted = gradient.ids.numpy() ^ noise_salt(core.seed, core.step)
+            noise_starts = np.empty(len(salted), np.int64)
+            routing.find_owners(gradient.fields.numpy(), salted, NOISE_LEVELS, noise_starts)
         rows = gradient.rows.numpy()
-        update.run(rows, gradient.values.numpy(), places, settings, torch.get_num_threads())
+        grads = gradient.values.numpy()
+        update.run(
+            rows, grads, places, settings, torch.get_num_threads(), noise_starts=noise_starts
+        )
 
 
 class CpuLookup:
@@ -120,10 +145,13 @@ class CpuLookup:
     _distinct: DistinctIds
     _rows: Array
 
-    def __init__(self, core: Table, ids: Array, bags: Bags, padding_id: int | None) -> None:
+    def __init__(
+        self, core: Table, ids: Array, bags: Bags, spaces: Spaces, padding_id: int | None
+    ) -> None:
         self._core = core
         self._ids = ids
         self._bags = bags
+        self._spaces = spaces
         self._positions: Positions | None = None
         self._padding_id = padding_id
         self._copies: Array | None = None
@@ -131,18 +159,20 @@ class CpuLookup:
     @property
     def _matrix(self) -> Array:
         # The table's rows move as it grows, so they are asked for at each use.
-        return self._core.rows if self._copies is None else self._copies
+        return self._core.weight_matrix if self._copies is None else self._copies
 
     def list_distinct(self) -> DistinctIds:
-        self._distinct = find_distinct(self._ids, self._bags, torch.get_num_threads())
+        self._distinct = find_distinct(self._ids, self._bags, torch.get_num_threads(), self._spaces)
         self._positions = self._distinct
         return self._distinct
 
     def find_rows(self, action: int, *, for_backward: bool) -> None:
         if self._positions is None and action == READ and not for_backward:
             threads = torch.get_num_threads()
-            rows = self._core.find_each(self._ids, self._bags, self._padding_id, threads)
-            self._positions = Positions(self._bags, len(self._ids), rows)
+            rows = self._core.find_each(
+                self._ids, self._bags, self._spaces, self._padding_id, threads
+            )
+            self._positions = Positions(self._bags, self._spaces, len(self._ids), rows)
             return
         if self._positions is None:
             self.list_distinct()
@@ -158,6 +188,18 @@ class CpuLookup:
     def finish(self) -> None:
         """`find_rows` has done it all."""
 
+    def tally(self, first_new: int, fields: Array, totals: Tensor) -> None:
+        positions = self._positions
+        assert positions is not None
+        numbers, bounds = self._spaces
+        if isinstance(positions, DistinctIds):
+            runs = numbers[bounds[:-1]], positions.starts
+            rows, repeats = self._rows, positions.repeats
+        else:
+            runs = numbers, field_starts(self._bags)
+            rows, repeats = positions.inverse, None
+        reading.tally(*runs, rows, repeats, first_new, fields, totals.numpy())
+
     def hide_rows(self, first: int) -> None:
         self._rows[self._rows >= first] = NO_ROW
 
@@ -170,10 +212,10 @@ class CpuLookup:
             mode,
             None if weights is None else weights.numpy(),
             shape[-1],
-            matrix.dtype,
+            self._core.dtype,
             torch.get_num_threads(),
         )
-        return from_numpy(self._pooling.pool(matrix).reshape(shape))
+        return _as_weights(self._pooling.pool(matrix).reshape(shape), self._core)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
         return from_numpy(self._pooling.weight_gradient(self._matrix, self._as_matrix(grad)))
@@ -204,11 +246,23 @@ class CpuLookup:
         return from_numpy(words), np.diff(ends, prepend=0)
 
     def use_copies(self, copies: Tensor) -> None:
-        self._copies = copies.numpy()
+        self._copies = _as_stored(copies)
 
     def copies_gradient(self, grad: Tensor) -> Tensor:
         return from_numpy(self._pooling.matrix_gradient(self._as_matrix(grad), len(self._matrix)))
 
     @staticmethod
     def _as_matrix(grad: Tensor) -> Array:
-        return grad.numpy(force=True).reshape(-1, grad.shape[-1])
+        return _as_stored(grad).reshape(-1, grad.shape[-1])
+
+
+def _as_weights(stored: Array, table: Table) -> Tensor:
+    tensor = from_numpy(stored)
+    return tensor if table.half is None else tensor.view(weight_type(table))
+
+
+def _as_stored(tensor: Tensor) -> Array:
+    half = HALVES.get(tensor.dtype)
+    if half is None:
+        return tensor.numpy(force=True)
+    return tensor.view(torch.int16).numpy().view(half.stored)

@@ -60,9 +60,9 @@ class CpuPooling:
         return self._rows
 
     def pool(self, matrix: Array) -> Array:
-        """Read the first columns of the table's `matrix`."""
+        """Read the first columns of the table's `matrix`. The result is stored as that is."""
         count = self._positions.size if self._kind == EACH else self._count
-        out = aligned(count, self._width, self._dtype)
+        out = aligned(count, self._width, matrix.dtype)
         bags = self._positions.bags
         if bags.length == 1 and self._mode in (None, "sum") and self._kind != WEIGHTED:
             source = bags, self._positions.inverse, self._rows, matrix
@@ -97,14 +97,14 @@ class CpuPooling:
         """The gradient of each row of a pooled matrix that had this `length`."""
         merged = aligned(length, self._width, self._dtype)
         merged.fill(0)
-        no_starts = np.zeros(self._positions.bags.fields + 1, np.int64)
+        no_starts = np.zeros_like(self._positions.spaces.bounds)
         self._merge(grad, self.rows.astype(np.int32), no_starts, merged)
         return merged
 
     def weight_gradient(self, matrix: Array, grad: Array) -> Array:
         dots = np.zeros(self._positions.size, self._dtype)
         for column, lanes in self._column_blocks():
-            self._over_bags(embedding.add_dots(lanes), matrix, column, grad, dots)
+            self._over_bags(embedding.add_dots(lanes, self._real), matrix, column, grad, dots)
         if self._mode != "sum":
             self._over_bags(
                 embedding.through_scales, self._weights, self._mode_number, self._scales, dots
@@ -116,9 +116,10 @@ class CpuPooling:
         for column, lanes in self._column_blocks():
             parallel.run(
                 embedding.merge(self._kind, lanes, self._real),
-                positions.bags.fields,
+                len(starts) - 1,
                 self._threads,
                 positions.bags,
+                positions.spaces.bounds,
                 positions.inverse,
                 places,
                 starts,

@@ -12,6 +12,7 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import search
+from manyhot.table.backend import weight_type
 from manyhot.table.cpu.storage import zeros
 from manyhot.table.cpu.table import Table
 
@@ -40,7 +41,7 @@ def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tens
     best = np.full(shape, -np.inf, table.dtype)
     best_rows = np.full(shape, -1, np.int32)
     length = max(_NUMBERS_PER_BLOCK // max(count, width), _FEWEST_ROWS)
-    weights = torch.from_numpy(table.rows)[:, :width]
+    weights = torch.from_numpy(table.rows).view(weight_type(table))[:, :width]
     room = queries.new_empty(count * length)
     for start in range(0, len(members.rows) if count else 0, length):
         rows = members.rows[start : start + length]
@@ -49,7 +50,7 @@ def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tens
         else:
             block = weights.index_select(0, torch.from_numpy(rows))
         scores = room[: count * len(rows)].view(count, -1)
-        torch.mm(queries, block.T, out=scores)
+        torch.mm(queries, block.to(queries.dtype).T, out=scores)
         threads = parallel.threads_for(scores.numel(), torch.get_num_threads())
         parallel.run(search.keep_best, count, threads, scores.numpy(), rows, best, best_rows)
     scores, order = torch.from_numpy(best).sort(descending=True, stable=True)

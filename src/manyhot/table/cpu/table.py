@@ -8,15 +8,25 @@ from numpy.typing import DTypeLike
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import index, reading, search
-from manyhot.kernels.cpu.distinct import Bags
+from manyhot.kernels.cpu.distinct import Bags, Spaces
 from manyhot.kernels.cpu.embedding import AHEAD
 from manyhot.kernels.cpu.index import HOLES, ROWS_USED, SLOT, SLOTS_USED, UNDECIDED
 from manyhot.ranks import Ranks
-from manyhot.table.base import KEYS, MAX_IDS, BaseTable, check_size, is_rare, lay_out, slots_of
+from manyhot.table.base import (
+    KEYS,
+    MAX_IDS,
+    BaseTable,
+    cells_in,
+    check_size,
+    is_rare,
+    lay_out,
+    slots_of,
+)
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.cpu.storage import storage_for, zeros
 from manyhot.table.entry import Entry
 from manyhot.table.folder import StorageFolder
+from manyhot.table.halves import Half
 
 # Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
 _MAX_LOAD = 0.8
@@ -49,11 +59,12 @@ class Table(BaseTable):
         max_rows: int | None = None,
         seed: int = 0,
         init_std: float = 0.0,
+        half: Half | None = None,
         folder: StorageFolder | None = None,
     ) -> None:
-        super().__init__(columns, entry, max_rows, seed, init_std)
+        super().__init__(columns, entry, max_rows, seed, init_std, half)
         self.folder = folder
-        self._storage = storage_for(sum(columns.values()), dtype, 0, folder)
+        self._storage = storage_for(cells_in(self.columns), dtype, 0, folder)
         self._slots = zeros(_MIN_SLOTS, SLOT)
         self._sizes = np.zeros(3, np.int64)
 
@@ -81,6 +92,12 @@ class Table(BaseTable):
     def rows(self) -> Array:
         """The matrix that row numbers index. Valid until the table next changes size."""
         return self._storage.array
+
+    @property
+    def weight_matrix(self) -> Array:
+        """`rows`, in the type that kernels read the first column as."""
+        rows = self._storage.array
+        return rows if self.half is None else rows.view(self.half.stored)
 
     def find(self, fields: Array, ids: Array) -> Array:
         rows = np.empty(len(ids), np.int64)
@@ -142,15 +159,28 @@ class Table(BaseTable):
         self.lookups += 1
         return rows
 
-    def find_each(self, ids: Array, bags: Bags, padding_id: int | None, threads: int) -> Array:
+    def find_each(
+        self, ids: Array, bags: Bags, spaces: Spaces, padding_id: int | None, threads: int
+    ) -> Array:
         """The row (int32) at each position of a batch, and AHEAD spare zeros. Changes nothing."""
         size = len(ids)
         rows = np.empty(size + AHEAD, np.int32)
         rows[size:] = 0
         workers = parallel.threads_for(size * _WORK_PER_ID, threads)
         scratch = np.empty((workers, reading.SCRATCH_ROWS, index.LOCATED_AT_ONCE), np.int64)
-        arguments = bags, ids, self._slots, index.padding_array(padding_id), scratch, rows
-        parallel.run(reading.find_each, workers, workers, *arguments)
+        padding = index.padding_array(padding_id)
+        parallel.run(
+            reading.find_each,
+            workers,
+            workers,
+            bags,
+            spaces.numbers,
+            ids,
+            self._slots,
+            padding,
+            scratch,
+            rows,
+        )
         return rows
 
     def insert(self, fields: Array, ids: Array) -> Array:
@@ -221,11 +251,9 @@ class Table(BaseTable):
         initial: Mapping[str, float],
         dtype: DTypeLike | None = None,
     ) -> None:
-        spans = lay_out(columns)
+        spans = lay_out(columns, self.half)
         initial = self._initial_for(columns, initial)
-        storage = storage_for(
-            sum(columns.values()), dtype or self.rows.dtype, self.next_row, self.folder
-        )
+        storage = storage_for(cells_in(spans), dtype or self.rows.dtype, self.next_row, self.folder)
         for piece in self._storage.drain(self.next_row):
             for name, span in spans.items():
                 if name in self.columns:
@@ -233,6 +261,7 @@ class Table(BaseTable):
                 elif name in initial:
                     storage.array[piece, span] = initial[name]
         self._storage = storage
+        self.widths = dict(columns)
         self.columns = spans
         self.initial = initial
 
@@ -254,10 +283,10 @@ class Table(BaseTable):
         span = self.columns[column]
         values = np.empty((len(slots), span.stop - span.start), self.rows.dtype)
         index.gather(self.rows, slots, span.start, values)
-        return values
+        return self._unpacked(column, values)
 
     def write(self, rows: Array, column: str, values: Array) -> None:
-        self.rows[rows, self.columns[column]] = values
+        self.rows[rows, self.columns[column]] = self._packed(column, values)
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
         check_size(rows + waiting)
@@ -291,7 +320,7 @@ class Table(BaseTable):
         for start in range(0, new_rows, length):
             piece = slice(start, start + length)
             for name in widths:
-                rows[piece, self.columns[name]] = part[name][piece]
+                rows[piece, self.columns[name]] = self._packed(name, part[name][piece])
         self._sizes[ROWS_USED] += new_rows
         added = index.place_all(slots, self._slots)
         self._sizes[SLOTS_USED] += added
@@ -367,12 +396,12 @@ class Table(BaseTable):
         self, fields: Array, ids: Array, rows: Array, first_new: int, threads: int
     ) -> None:
         if self.init_std and self.next_row > first_new:
-            width = next(iter(self.columns.values())).stop
+            width = next(iter(self.widths.values()))
             parallel.run(
                 index.draw_rows,
                 len(ids),
                 parallel.threads_for((self.next_row - first_new) * width, threads),
-                self.rows,
+                self.weight_matrix,
                 fields,
                 ids,
                 rows,

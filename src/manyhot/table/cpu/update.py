@@ -13,15 +13,19 @@ from manyhot.fusion.numba_loop import NumbaLoop
 from manyhot.fusion.plan import Plan, View, plan_loop
 from manyhot.fusion.trace import Program, trace
 from manyhot.table.cpu.pooling import MAX_LANES
+from manyhot.table.halves import Half
 
 # Any number of picked rows above one is planned alike.
 _SOME_ROWS = 2
+# The name of the array that rounds halves, which no rule's own argument is likely to have.
+NOISE = "rounding_noise"
 
 
 class Update:
     """A rule whose arguments are `weight`, `grad`, the states and the settings.
 
     A state in `per_row` is one number for a whole row. Any other argument is passed as None.
+    With a `half`, the new weight is rounded to it by a further array, NOISE.
     """
 
     def __init__(
@@ -31,7 +35,9 @@ class Update:
         per_row: frozenset[str],
         settings: tuple[str, ...],
         maximize: bool = False,
+        half: Half | None = None,
     ) -> None:
+        self._terms = rule, states, per_row, settings, maximize
         names = inspect.signature(rule).parameters
         self.held = ("weight", *states)
         if lacking := {"grad", *self.held} - set(names):
@@ -39,11 +45,18 @@ class Update:
         self.per_row = per_row
         absent = set(names) - {"grad", *self.held, *settings}
 
-        @functools.wraps(rule)
-        def ascend(grad: Any, **others: Any) -> None:
-            rule(grad=-grad, **others)
+        self.arrays = (*self.held, NOISE) if half else self.held
 
-        self.program = trace(ascend if maximize else rule, absent=absent)
+        def whole_rule(grad: Any, **others: Any) -> None:
+            noise = others.pop(NOISE, None)
+            rule(grad=-grad if maximize else grad, **others)
+            if half:
+                others["weight"][:] = half.round_by_chance(others["weight"], noise)
+
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters = [inspect.Parameter(name, kind) for name in (*names, NOISE)]
+        whole_rule.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        self.program = trace(whole_rule, absent=absent if half else {*absent, NOISE})
         writes = self.program.writes
         if "weight" not in writes:
             raise TypeError("the rule never updates `weight`; assign to it, as in weight[:] = ...")
@@ -56,6 +69,9 @@ class Update:
         kept = {name: Node("assign", (writes[name],), name) for name in writes if name in self.held}
         self.stored = Program(self.program.arguments, kept)
 
+    def rounded_to(self, half: Half) -> "Update":
+        return update_for(*self._terms, half)
+
     def run(
         self,
         rows: Array | None,
@@ -65,13 +81,15 @@ class Update:
         threads: int,
         *,
         specialise: bool = True,
+        noise_starts: Array | None = None,
     ) -> None:
         """Update these distinct rows, or all. `places` has each state's matrix and first column.
 
-        All matrices are contiguous and of one type. Without `specialise`, widths share a kernel.
+        All matrices are contiguous. Without `specialise`, widths share a kernel. `noise_starts`
+        has the place of each row's noise.
         """
         count, width = grads.shape
-        strides = tuple([places[name][0].shape[1] for name in self.held])
+        strides = tuple([places[name][0].shape[1] for name in self.arrays])
         whole_rows = self.reduces or (specialise and width <= MAX_LANES)
         planned = count if rows is None else None
         loop = _loop(self, width, strides, planned, grads.dtype, whole_rows)
@@ -83,7 +101,8 @@ class Update:
         if rows is None:
             loop.run(numbers, arrays, threads)
         else:
-            loop.run(numbers, [*arrays, rows], threads, count)
+            indices = [rows] if noise_starts is None else [rows, noise_starts]
+            loop.run(numbers, [*arrays, *indices], threads, count)
 
 
 update_for = functools.lru_cache(maxsize=256)(Update)
@@ -93,14 +112,14 @@ update_for = functools.lru_cache(maxsize=256)(Update)
 def plan_update(update: Update, width: int, strides: tuple[int, ...], count: int | None) -> Plan:
     """The loop over `count` rows, or with None over any rows that indices pick.
 
-    `strides` are those of the rows of `update.held`.
+    `strides` are those of the rows of `update.arrays`.
     """
     picks = _SOME_ROWS if count is None else None
     length = _SOME_ROWS if count is None else count
     views = {"grad": View((length, width), (width, 1))}
-    for name, stride in zip(update.held, strides, strict=True):
+    for name, stride in zip(update.arrays, strides, strict=True):
         shape = (length, 1 if name in update.per_row else width)
-        views[name] = View(shape, (stride, 1), picks)
+        views[name] = View(shape, (stride, 1), picks, index_number=int(name == NOISE))
     return plan_loop(update.stored, views)
 
 

@@ -8,19 +8,20 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import NO_ROW, PADDING, READ
-from manyhot.kernels.gpu import embedding, routing
+from manyhot.kernels.gpu import embedding, reading, routing
 from manyhot.kernels.gpu.distinct import find_distinct
 from manyhot.kernels.gpu.grouping import narrowed
 from manyhot.kernels.gpu.jit import constant
 from manyhot.kernels.gpu.pooling import Pooled, Source
-from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient
+from manyhot.table.backend import BaggedIds, LocalLookup, RowGradient, weight_type
 from manyhot.table.cpu.table import Table
-from manyhot.table.cpu.update import Update
-from manyhot.table.gpu.bags import GpuBags, even_bags, single_ids, uneven_bags
+from manyhot.table.cpu.update import NOISE, Update
+from manyhot.table.gpu.bags import GpuBags, bags_of, single_ids, uploaded_fields
 from manyhot.table.gpu.pooling import GpuPooling
 from manyhot.table.gpu.search import top_k
 from manyhot.table.gpu.table import GpuTable, Search
-from manyhot.table.gpu.update import update_rows
+from manyhot.table.gpu.update import noise_rows, update_rows
+from manyhot.table.halves import NOISE_LEVELS, noise_salt
 
 
 class GpuBackend:
@@ -51,7 +52,7 @@ class GpuBackend:
             distinct = find_distinct(fields, ids, int(fields.max()) + 1)
             rows = self.core.insert(distinct)
             last_places = distinct.order[distinct.starts[1 : len(rows) + 1] - 1]
-            self.core.pages.write(rows, 0, weights[last_places])
+            self.core.set_weights(rows, weights[last_places])
             self.core.mark_given(distinct.fields[: len(rows)], distinct.ids[: len(rows)])
 
     def refresh(self, fields: Tensor, ids: Tensor) -> None:
@@ -61,19 +62,16 @@ class GpuBackend:
         self.core.remove_tensors(fields, ids)
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
-        if bagged.offsets is None:
-            bags = even_bags(bagged.samples, bagged.fields, bagged.length, self.device)
-        else:
-            bags = uneven_bags(bagged.offsets, bagged.fields, len(bagged.ids))
-        return GpuLookup(self.core, bagged.ids, bags, padding_id)
+        return GpuLookup(self.core, bagged.ids, bags_of(bagged), padding_id)
 
-    def start_serving(self, keys: Tensor, received: Array, fields: int) -> LocalLookup:
+    def start_serving(self, keys: Tensor, received: Array, fields: Array) -> LocalLookup:
         asked_fields, ids, repeats = routing.split_keys(keys)
-        return GpuLookup(self.core, ids, single_ids(asked_fields, fields), None, repeats)
+        bags = single_ids(asked_fields, int(fields[-1]) + 1)
+        return GpuLookup(self.core, ids, bags, None, repeats)
 
-    def add_up(self, gradient: RowGradient, fields: int) -> RowGradient:
+    def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
         # By ID and not by row, since row numbers may differ between runs.
-        distinct = find_distinct(gradient.fields, gradient.ids, fields)
+        distinct = find_distinct(gradient.fields, gradient.ids, int(fields[-1]) + 1)
         count = int(distinct.in_use)
         starts = distinct.starts[: count + 1]
         sums = gradient.values.new_empty(count, gradient.values.shape[1])
@@ -91,10 +89,19 @@ class GpuBackend:
         columns: Mapping[str, str],
         settings: Mapping[str, float],
     ) -> None:
-        memory, unit, places = self.core.pages.source(gradient.rows)
-        spans = {name: self.core.columns[column] for name, column in columns.items()}
+        core = self.core
+        memory, unit, places = core.pages.source(gradient.rows)
+        spans = {name: core.columns[column] for name, column in columns.items()}
         arrays = {name: (memory[span.start :], unit.value) for name, span in spans.items()}
-        update_rows(update, arrays, places, gradient.values, settings)
+        noise_starts = None
+        if core.half:
+            update = update.rounded_to(core.half)
+            width = core.widths["weight"]
+            arrays["weight"] = memory.view(weight_type(core)), 2 * unit.value
+            arrays[NOISE] = noise_rows(width, self.device), width
+            salted = gradient.ids ^ noise_salt(core.seed, core.step)
+            noise_starts = routing.find_owners(gradient.fields, salted, NOISE_LEVELS)
+        update_rows(update, arrays, places, gradient.values, settings, noise_starts)
 
 
 class GpuLookup:
@@ -137,6 +144,14 @@ class GpuLookup:
             self._use_rows(*self._core.finish(self._search))
             self._search = None
 
+    def tally(self, first_new: int, fields: Array, totals: Tensor) -> None:
+        known = uploaded_fields(tuple(fields.tolist()), totals.device)
+        if self._search is None:
+            rows, inverse = self._rows, None
+        else:
+            rows, inverse = self._search.rows, self._distinct.inverse
+        reading.tally(self._bags.fields, rows, inverse, self._repeats, first_new, known, totals)
+
     def hide_rows(self, first: int) -> None:
         self.finish()
         shown = self._distinct_rows.masked_fill(self._distinct_rows >= first, NO_ROW)
@@ -156,7 +171,7 @@ class GpuLookup:
         return self._pool(mode, weights, shape)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
-        return self._pooling.weight_gradient(self._source(), grad.view(-1, grad.shape[-1]))
+        return self._pooling.weight_gradient(self._source(), grad)
 
     def row_gradient(self, grad: Tensor) -> RowGradient:
         rows = self._distinct_rows
@@ -165,7 +180,7 @@ class GpuLookup:
             self._distinct.fields[:count],
             self._distinct.ids[:count],
             rows,
-            self._pooling.merge(grad.view(-1, grad.shape[-1]), self._distinct, count),
+            self._pooling.merge(grad, self._distinct, count),
             self._core.removals,
         )
         if not self._rowless:
@@ -215,5 +230,5 @@ class GpuLookup:
 
     def _source(self) -> Source:
         if self._copies is None:
-            return self._core.pages.source(self._rows)
+            return self._core.weight_source(self._rows)
         return Source(self._copies, constant(self._copies.shape[1]), self._rows)

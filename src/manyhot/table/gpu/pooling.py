@@ -13,7 +13,7 @@ from manyhot.table.gpu.bags import GpuBags
 class GpuPooling:
     """Pools a `Source` with an entry for each ID. A `mode` of None gives one row per ID.
 
-    `padding` flags the entries that are the padding ID.
+    `padding` flags the entries that are the padding ID. `dtype` is that of the arithmetic.
     """
 
     def __init__(
@@ -26,6 +26,7 @@ class GpuPooling:
     ) -> None:
         self._bags = bags
         self._mode = mode
+        self._dtype = dtype
         self._pooled = Pooled(None, None)
         # A weight of zero takes an entry out of its bag. The other modes' kernels see its place.
         self._padding = padding if mode in WEIGHTED_MODES else None
@@ -38,18 +39,23 @@ class GpuPooling:
     def pool(self, source: Source, shape: tuple[int, ...]) -> Tensor:
         """Read the source's first columns. The result is no view, so it may change in place."""
         width = shape[-1]
-        out = source.memory.new_empty(shape)
         if self._mode is None:
+            out = source.memory.new_empty(shape)
             embedding.gather(source, out.view(-1, width))
             return out
+        grid = self._bags.grid
+        out = source.memory.new_empty(shape if grid is None else (*grid, width), dtype=source.real)
         offsets = self._bags.offsets
         size = len(self._bags.numbers)
         self._pooled = pooling.prepare(source, self._weights, offsets, size, width, self._mode)
         pooling.pool_rows(source, self._weights, offsets, size, self._pooled, out.view(-1, width))
-        return out
+        if grid is None:
+            return out.to(source.memory.dtype)
+        return source.memory.new_empty(shape).copy_(out.transpose(0, 1))
 
     def merge(self, grad: Tensor, distinct: SortedIds, count: int) -> Tensor:
         """The gradient of each of the `count` distinct IDs."""
+        grad = self._by_bag(grad)
         bags = None if self._mode is None else self._bags.numbers
         starts = distinct.starts[: count + 1]
         merged = grad.new_empty(count, grad.shape[1])
@@ -58,8 +64,15 @@ class GpuPooling:
 
     def weight_gradient(self, source: Source, grad: Tensor) -> Tensor:
         assert self._weights is not None and self._mode is not None
+        grad = self._by_bag(grad)
         out = grad.new_empty(len(self._weights))
         pooling.weight_gradient(
             source, self._weights, self._bags.offsets, self._mode, self._pooled.scales, grad, out
         )
         return out if self._padding is None else out.masked_fill_(self._padding, 0)
+
+    def _by_bag(self, grad: Tensor) -> Tensor:
+        """The gradient of the result, as a matrix in the bags' own order."""
+        if self._bags.grid is not None:
+            grad = grad.transpose(0, 1).contiguous()
+        return grad.view(-1, grad.shape[-1]).to(self._dtype)

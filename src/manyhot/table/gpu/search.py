@@ -17,7 +17,7 @@ def top_k(table: GpuTable, queries: Tensor, k: int, field: int) -> tuple[Tensor,
     best_ids = ids.new_empty(len(queries), 0)
     for start in range(0, len(rows), length):
         block = slice(start, start + length)
-        scores = queries @ table.weights(rows[block]).T
+        scores = queries @ table.weights(rows[block]).to(queries.dtype).T
         scores, places = scores.topk(min(k, scores.shape[1]))
         scores = torch.cat([best, scores], 1)
         best, kept = scores.topk(min(k, scores.shape[1]))

@@ -71,6 +71,12 @@ class Pages:
         places = embedding.locate(rows, self._page_places, self._page_bits, row_units)
         return Source(self._lowest[column:], constant(self._unit), places)
 
+    def source_as(self, rows: Tensor, dtype: torch.dtype) -> Source:
+        """These rows, with their memory taken for numbers of `dtype`, which is no wider."""
+        memory, unit, places = self.source(rows)
+        per_cell = self.dtype.itemsize // dtype.itemsize
+        return Source(memory.view(dtype), constant(unit.value * per_cell), places)
+
     def read(self, rows: Tensor, span: slice) -> Tensor:
         """A copy of these columns, in the shape of `rows`, with zeros for a negative row."""
         out = self._lowest.new_empty(*rows.shape, span.stop - span.start)

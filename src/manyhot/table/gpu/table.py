@@ -10,11 +10,12 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import COUNT, GIVEN, SLOT
-from manyhot.kernels.gpu import index
+from manyhot.kernels.gpu import embedding, index
 from manyhot.kernels.gpu.distinct import SortedIds
+from manyhot.kernels.gpu.pooling import Source
 from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES
-from manyhot.table.base import BaseTable, check_size, lay_out, slots_of
+from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, weight_type
+from manyhot.table.base import BaseTable, cells_in, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, in_field, member, of_kind
 from manyhot.table.gpu.storage import Pages
@@ -89,7 +90,18 @@ class GpuTable(BaseTable):
 
     def weights(self, rows: Tensor) -> Tensor:
         """A copy of these rows' weights, with zeros for a negative row."""
-        return self.pages.read(rows, self.columns["weight"])
+        source = self.weight_source(rows)
+        out = source.memory.new_empty(len(rows), self.widths["weight"])
+        embedding.gather(source, out)
+        return out
+
+    def weight_source(self, rows: Tensor) -> Source:
+        """These rows, in the type of their weights."""
+        return self.pages.source_as(rows, weight_type(self))
+
+    def set_weights(self, rows: Tensor, weights: Tensor) -> None:
+        """The rows must be distinct."""
+        embedding.scatter(weights.to(weight_type(self)).contiguous(), self.weight_source(rows))
 
     def members(self, field: int) -> tuple[Tensor, Tensor]:
         """The field's IDs that have a row, in rising order, and their rows."""
@@ -173,10 +185,10 @@ class GpuTable(BaseTable):
         dtype: DTypeLike | None = None,
     ) -> None:
         """The old rows stay until all are copied, so that a lack of memory loses nothing."""
-        spans = lay_out(columns)
+        spans = lay_out(columns, self.half)
         initial = self._initial_for(columns, initial)
         row_type = self.pages.dtype if dtype is None else TORCH_TYPES[np.dtype(dtype)]
-        pages = Pages(sum(columns.values()), row_type, self.device)
+        pages = Pages(cells_in(spans), row_type, self.device)
         pages.reserve(len(self))
         template = _new_row(spans, initial, pages)
         for rows in self._pieces(torch.arange(len(self), device=self.device)):
@@ -187,6 +199,7 @@ class GpuTable(BaseTable):
         self.pages.retire()
         retire(self._template)
         self.pages = pages
+        self.widths = dict(columns)
         self.columns = spans
         self.initial = initial
         self._template = template
@@ -200,18 +213,20 @@ class GpuTable(BaseTable):
             yield _downloaded(piece[chosen & ~idle_or_rare(piece, since, 0)])
 
     def read(self, slots: Array, column: str) -> Array:
-        values = np.empty((len(slots), self.widths[column]), self.dtype)
+        span = self.columns[column]
+        values = np.empty((len(slots), span.stop - span.start), self.dtype)
         pieces = self._pieces(self._uploaded(slots["row"].astype(np.int64)))
         for rows, out in zip(pieces, self._pieces(torch.from_numpy(values)), strict=True):
-            out.copy_(self.pages.read(rows, self.columns[column]))
-        return values
+            out.copy_(self.pages.read(rows, span))
+        return self._unpacked(column, values)
 
     def write(self, rows: Array, column: str, values: Array) -> None:
         length = self._piece_length()
         for start in range(0, len(rows), length):
             piece = slice(start, start + length)
             numbers = self._uploaded(rows[piece])
-            self.pages.write(numbers, self.columns[column].start, self._uploaded(values[piece]))
+            cells = self._uploaded(self._packed(column, values[piece]))
+            self.pages.write(numbers, self.columns[column].start, cells)
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
         check_size(rows + waiting)
@@ -249,9 +264,15 @@ class GpuTable(BaseTable):
         return Search(distinct, repeats, rows, needs, Readback(totals))
 
     def _draw_rows(self, fields: Tensor, ids: Tensor, first: int) -> None:
-        target = self.pages.source(torch.arange(first, first + len(ids), device=self.device))
-        drawn = next(iter(self.columns.values())).stop if self.init_std else 0
-        index.draw_rows(target, fields, ids, self._template, drawn, self.seed, self.init_std)
+        rows = torch.arange(first, first + len(ids), device=self.device)
+        width = self.widths["weight"]
+        draw = self.seed, self.init_std
+        drawn = width if self.init_std and not self.half else 0
+        index.draw_rows(self.pages.source(rows), fields, ids, self._template, drawn, *draw)
+        if self.init_std and self.half:
+            # Halves are of another type than the rest of the row, so they take a second launch.
+            blank = self._template.new_zeros(width)
+            index.draw_rows(self.weight_source(rows), fields, ids, blank, width, *draw)
 
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         if ranks is SINGLE_PROCESS:
@@ -294,7 +315,7 @@ class GpuTable(BaseTable):
         is_free.index_fill_(0, torch.where(stays, rows, size).long(), False)
         holes = is_free[:size].nonzero().flatten()
         moving = (rows >= size).nonzero().flatten()
-        whole = slice(0, sum(self.widths.values()))
+        whole = slice(0, cells_in(self.columns))
         for old, new in zip(self._pieces(rows[moving].long()), self._pieces(holes), strict=True):
             self.pages.write(new, 0, self.pages.read(old, whole))
         rows[moving] = holes.int()

@@ -1,0 +1,123 @@
+"""Check a batch of named features, and join those of one table into one lookup."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from manyhot.bags import check_offsets
+from manyhot.nn.inputs import bagged_ids, integers, sample_weights
+from manyhot.ragged import Ragged
+from manyhot.table.backend import BaggedIds
+
+Features = Mapping[str, Tensor | Ragged]
+
+
+class Feature(NamedTuple):
+    """One feature's bags, and the weight of each of its IDs."""
+
+    bagged: BaggedIds
+    weights: Tensor | None
+
+
+def by_name(features: Any, weights: Features | None) -> tuple[Features, Features]:
+    """The IDs and the weights of a dict of features, or of TorchRec's KeyedJaggedTensor."""
+    if isinstance(features, Mapping):
+        return features, weights or {}
+    if not hasattr(features, "offset_per_key"):
+        raise TypeError(
+            f"pass a dict of features or a KeyedJaggedTensor, not {type(features).__name__}"
+        )
+    if weights is not None or features.variable_stride_per_key():
+        raise ValueError("a KeyedJaggedTensor must have one batch size, and brings its own weights")
+    names = features.keys()
+    if len(set(names)) != len(names):
+        raise ValueError("a feature occurs twice in the KeyedJaggedTensor")
+    size = features.stride()
+    bounds = features.offset_per_key()
+    all_weights = features.weights_or_none()
+    ids = {}
+    own_weights = {}
+    for number, name in enumerate(names):
+        entries = slice(bounds[number], bounds[number + 1])
+        offsets = features.offsets()[number * size : (number + 1) * size + 1] - entries.start
+        ids[name] = Ragged(features.values()[entries], offsets)
+        if all_weights is not None:
+            own_weights[name] = all_weights[entries]
+    return ids, own_weights
+
+
+def check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
+    if unknown := [name for name in ids if name not in known]:
+        raise ValueError(f"unknown features {unknown}; the collection has {list(known)}")
+    if not partial and (missing := [name for name in known if name not in ids]):
+        raise ValueError(
+            f"the features {missing} are missing; to leave them out, pass partial=True"
+        )
+    if stray := [name for name in weights if name not in ids]:
+        raise ValueError(f"there are weights for {stray}, but no IDs")
+
+
+def read_feature(
+    name: str, ids: Any, weights: Tensor | Ragged | None, device: torch.device
+) -> Feature:
+    """A feature is one ID for each sample, a matrix of bags, or a Ragged of them."""
+    try:
+        if isinstance(ids, Tensor) and ids.dim() == 1:
+            size = ids.shape[0]
+            bagged = BaggedIds(integers("IDs", ids, device), (size,), size, fields=1, length=1)
+        else:
+            bagged = bagged_ids(ids, None, None, False, device)
+        if len(bagged.shape) != 1:
+            raise ValueError(f"a Ragged needs one axis of rows, not {bagged.shape}")
+        return Feature(bagged, None if weights is None else sample_weights(weights, ids))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"feature {name!r}: {error}") from None
+
+
+def join_features(features: Sequence[Feature], numbers: tuple[int, ...]) -> Feature:
+    """Features of one batch size as the fields of one lookup, in the table's fields `numbers`."""
+    all_bags = [feature.bagged for feature in features]
+    samples = all_bags[0].samples
+    shape = samples, len(features)
+    ids = [bagged.ids for bagged in all_bags]
+    weights = None
+    if any(feature.weights is not None for feature in features):
+        weights = [
+            torch.ones_like(x.ids, dtype=torch.float32) if w is None else w for x, w in features
+        ]
+
+    length = all_bags[0].length
+    if length >= 0 and all(bagged.length == length for bagged in all_bags):
+        joined = BaggedIds(_by_sample(ids, samples, length), shape, *shape, length, numbers=numbers)
+        return Feature(joined, None if weights is None else _by_sample(weights, samples, length))
+    offsets = _joined_offsets(all_bags)
+    joined = BaggedIds(
+        torch.cat(ids), shape, *shape, offsets=offsets, by_field=True, numbers=numbers
+    )
+    return Feature(joined, None if weights is None else torch.cat(weights))
+
+
+def _by_sample(vectors: list[Tensor], samples: int, length: int) -> Tensor:
+    if length == 1:
+        # Rows of the stack are long, so this is much quicker than stacking them side by side.
+        return torch.stack(vectors).T.flatten()
+    return torch.stack([vector.view(samples, length) for vector in vectors], 1).view(-1)
+
+
+def _joined_offsets(all_bags: list[BaggedIds]) -> Tensor:
+    """The offsets of all bags, feature by feature, checked before any table changes."""
+    pieces: list[Tensor] = []
+    start = 0
+    for bagged in all_bags:
+        offsets = bagged.offsets
+        if offsets is None:
+            offsets = torch.arange(bagged.samples + 1, device=bagged.ids.device) * bagged.length
+        else:
+            check_offsets(
+                "offsets", offsets.numpy() if offsets.is_cpu else offsets, len(bagged.ids)
+            )
+        pieces.append(offsets[1 if pieces else 0 :] + start)
+        start += len(bagged.ids)
+    return torch.cat(pieces)

@@ -1,0 +1,41 @@
+"""How a table has been used since it was made or loaded."""
+
+import numpy as np
+import torch
+
+from manyhot.arrays import Array
+from manyhot.table.base import BaseTable
+
+
+class Usage:
+    """Counts for each of a table's `fields`. Lookups add to `tallies`, on the table's device."""
+
+    def __init__(self, table: BaseTable, fields: Array, device: torch.device) -> None:
+        self._fields = fields
+        with torch.inference_mode(False):
+            self.tallies = torch.zeros(len(fields), 2, dtype=torch.int64, device=device)
+        self._evicted = np.zeros(len(fields), np.int64)
+        # Admissions follow from the number of rows, so lookups need not count them.
+        self._rows_at_start = self._rows_in(table)
+
+    def note_evicted(self, fields: Array, times: int = 1) -> None:
+        """Count a row in each of these fields as gone."""
+        self._evicted += times * self._per_field(fields)
+
+    def report(self, table: BaseTable, field: int | None) -> dict[str, int]:
+        chosen = slice(None) if field is None else self._fields == field
+        lookups, hits = self.tallies.numpy(force=True)[chosen].sum(0).tolist()
+        evicted = int(self._evicted[chosen].sum())
+        growth = table.size(field, admitted=True) - int(self._rows_at_start[chosen].sum())
+        return {"lookups": lookups, "hits": hits, "admitted": growth + evicted, "evicted": evicted}
+
+    def _rows_in(self, table: BaseTable) -> Array:
+        if len(self._fields) == 1 or len(table) == 0:
+            return np.full(len(self._fields), len(table))
+        rows = np.zeros(len(self._fields), np.int64)
+        for slots in table.slots(admitted=True):
+            rows += self._per_field(slots["tag"] - 1)
+        return rows
+
+    def _per_field(self, fields: Array) -> Array:
+        return np.bincount(self._fields.searchsorted(fields), minlength=len(self._fields))

@@ -1,0 +1,179 @@
+"""Named features give what a bag for each would."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+from table.support import assert_identical, threads
+
+import manyhot as mh
+from manyhot.nn.table import field_of
+
+FEATURES = {"user": 4, "item": 8, "history": "item", "tags": 8, "city": 4, "pair": "city"}
+
+
+def features(step=0, size=6, device="cpu"):
+    generator = torch.Generator().manual_seed(step)
+
+    def ids(*shape):
+        return torch.randint(9, shape, generator=generator).to(device)
+
+    def ragged():
+        lengths = torch.randint(4, (size,), generator=generator).to(device)
+        return mh.Ragged.from_padded(ids(size, 3), lengths)
+
+    singles = {name: ids(size) for name in ("user", "item", "city")}
+    return singles | {"history": ragged(), "tags": ragged(), "pair": ids(size, 2)}
+
+
+def loss_of(rows):
+    return sum((number + 1) * x.sin().sum() for number, x in enumerate(rows.values()))
+
+
+def keyed_jagged(ids, weights=None):
+    """What a collection uses of TorchRec's KeyedJaggedTensor."""
+    lengths = torch.cat([x.lengths() for x in ids.values()])
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    size = len(lengths) // len(ids)
+    return SimpleNamespace(
+        keys=lambda: list(ids),
+        values=lambda: torch.cat([x.values for x in ids.values()]),
+        offsets=lambda: offsets,
+        offset_per_key=lambda: offsets[::size].tolist(),
+        stride=lambda: size,
+        variable_stride_per_key=lambda: False,
+        weights_or_none=lambda: weights,
+    )
+
+
+@pytest.mark.parametrize("mode", ["mean", "last"])
+def test_it_trains_as_a_bag_for_each_feature_would(mode, device):
+    settings = {"entry": mh.CountFilterEntry(2), "padding_id": 0, "init_std": 0, "device": device}
+    collection = mh.nn.EmbeddingCollection(FEATURES, mode, **settings)
+    bags = torch.nn.ModuleDict()
+    for name, width in FEATURES.items():
+        is_shared = isinstance(width, str)
+        bags[name] = (
+            bags[width] if is_shared else mh.nn.DynamicEmbeddingBag(width, mode, **settings)
+        )
+        rows = torch.randn(9, bags[name].table.dim, device="cpu")
+        for table in (bags[name].table, collection.tables[name]):
+            table.set(range(9), rows)
+    optimizer = mh.optim.Adagrad([*collection.parameters(), *bags.parameters()], lr=0.1, eps=0.1)
+    for step in range(2):
+        given = features(step, device=device)
+        weights = {}
+        if mode == "mean":
+            weights["tags"] = torch.rand(len(given["tags"].values)).to(device).requires_grad_()
+        actual = collection(given, weights)
+        as_bags = {
+            name: x if isinstance(x, mh.Ragged) else x.view(6, -1) for name, x in given.items()
+        }
+        expected = {name: bags[name](as_bags[name], None, weights.get(name)) for name in FEATURES}
+        assert list(actual) == list(FEATURES)
+        torch.testing.assert_close(actual, expected)
+        optimizer.zero_grad()
+        grads = []
+        for rows in (actual, expected):
+            loss_of(rows).backward()
+            grads.append([x.grad.clone() for x in weights.values()])
+        torch.testing.assert_close([2 * x for x in grads[0]], grads[1])
+        optimizer.step()
+    for name, table in collection.tables.items():
+        torch.testing.assert_close(table.get(range(9)), bags[name].table.get(range(9)))
+        assert table.stats() == bags[name].table.stats()
+    with torch.no_grad():
+        expected = {name: bags[name](as_bags[name]) for name in FEATURES}
+        torch.testing.assert_close(collection(given), expected)
+    assert [layer.table.store.core.lookups for layer in collection.widths.values()] == [2, 2]
+
+
+def test_features_that_share_rows_share_counts_and_others_do_not(device):
+    layer = mh.nn.EmbeddingCollection(FEATURES, entry=mh.CountFilterEntry(2), device=device)
+    seven = torch.tensor([7], device=device)
+    layer(dict.fromkeys(["item", "history", "tags"], seven), partial=True)
+    assert layer.tables["history"] is layer.tables["item"]
+    sizes = [(len(layer.tables[x]), layer.tables[x].waiting) for x in ("item", "tags", "user")]
+    assert sizes == [(1, 0), (0, 1), (0, 0)]
+    assert layer.tables["tags"].evict(min_count=5) == 0
+    assert layer.tables["item"].ids().tolist() == [7]
+
+
+def test_new_rows_depend_on_no_order_no_other_feature_and_no_threads():
+    given = features(size=5000)
+    whole = mh.nn.EmbeddingCollection(FEATURES, seed=3)
+    part = mh.nn.EmbeddingCollection({"tags": 8, "history": "item", "item": 8}, seed=3)
+    with threads(1):
+        expected = part({name: given[name] for name in part.tables})
+    with threads(2):
+        assert_identical({name: whole(given)[name] for name in expected}, expected)
+
+
+def test_the_field_of_a_name_never_changes():
+    assert field_of("user") == 1134483076
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_keyed_jagged_tensor_gives_what_a_dict_does(weighted, device):
+    layer = mh.nn.EmbeddingCollection({"tags": 4, "history": 2, "more": "tags"}, device=device)
+    given = features(device=device)
+    ids = {"history": given["history"], "more": given["history"], "tags": given["tags"]}
+    weights = {name: x.values + 0.5 for name, x in ids.items()} if weighted else None
+    joined = torch.cat(list(weights.values())) if weighted else None
+    assert_identical(layer(keyed_jagged(ids, joined)), layer(ids, weights))
+
+
+def test_copies_and_deltas_of_single_features():
+    layer = mh.nn.EmbeddingCollection(FEATURES)
+    optimizer = mh.optim.SGD(layer.parameters(), lr=1)
+    layer(features(size=1))
+    replicas = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    loss_of(layer(features(1))).backward()
+    optimizer.step()
+    for replica in replicas:
+        with pytest.raises(ValueError, match="field"):
+            replica.tables["city"].apply(layer.tables["user"].changes(since=0))
+        for name in ("user", "item", "tags", "city"):
+            replica.tables[name].apply(layer.tables[name].changes(since=0))
+        assert_identical(replica.eval()(features(1)), layer.eval()(features(1)))
+    other = mh.nn.EmbeddingCollection({"shop": 4, "city": 4, "item": 8, "tags": 8})
+    with pytest.raises(RuntimeError, match="field that the table lacks"):
+        other.load_state_dict(layer.state_dict())
+
+
+def test_an_empty_batch_gives_empty_rows(device):
+    rows = mh.nn.EmbeddingCollection(FEATURES, device=device)(features(size=0, device=device))
+    loss_of(rows).backward()
+    assert rows["history"].shape == (0, 8)
+
+
+def falling():
+    ragged = mh.Ragged(torch.arange(6), torch.arange(7))
+    ragged.offsets[2] = 5
+    return ragged
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"shop": torch.arange(6)}, ValueError, r"unknown features \['shop'\]"),
+        ({"tags": None}, ValueError, r"\['tags'\] are missing"),
+        ({"tags": torch.arange(5)}, ValueError, "one batch size"),
+        ({"tags": torch.ones(6)}, TypeError, "'tags': IDs must be integers"),
+        ({"tags": ["a"] * 6}, TypeError, "'tags'.*tensor"),
+        ({"tags": falling()}, ValueError, "never fall"),
+    ],
+)
+def test_bad_input_raises_before_any_table_changes(change, error, message):
+    layer = mh.nn.EmbeddingCollection(FEATURES)
+    with pytest.raises(error, match=message):
+        layer({name: x for name, x in (features() | change).items() if x is not None})
+    assert not any(map(len, layer.tables.values()))
+
+
+@pytest.mark.parametrize("declared", [{}, {"a": 0}, {"a": "b"}, {"a": 4, "b": "a", "c": "b"}])
+def test_a_bad_declaration_is_refused(declared):
+    with pytest.raises(ValueError):
+        mh.nn.EmbeddingCollection(declared)
