@@ -71,12 +71,12 @@ class Cells:
     def shown(self, row: int, column: str) -> str:
         return self.cell(row, column).strip(" ").replace(LIST_SEPARATOR, "|")
 
-    def numbers(self, column: str) -> tuple[Array, Array, Array]:
-        """Each cell's kind, amount and ID."""
+    def numbers(self, column: str, *, may_be_code: bool = True) -> tuple[Array, Array, Array]:
+        """Each cell's kind, amount and ID. A code, such as 007 or 1e3, is no number."""
         out = tuple(np.empty(len(self), dtype) for dtype in (np.int8, np.float64, np.int64))
         kinds, amounts, ids = out
-        place = self.columns[column]
-        read_column(self.text, self.spans, place, self.number_style, number_room(), *out)
+        place, style = self.columns[column], self.number_style
+        read_column(self.text, self.spans, place, style, may_be_code, number_room(), *out)
         return kinds, amounts, ids
 
     def ids(self, column: str) -> Array:

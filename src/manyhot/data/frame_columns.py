@@ -11,10 +11,15 @@ import pyarrow as pa
 from manyhot.data.selection import Selection
 from manyhot.data.spelling import version_1
 from manyhot.data.spelling.arrow import form_of, spelled_singly
-from manyhot.data.spelling.python import cell_text, holds_many, named_values, nested_value
+from manyhot.data.spelling.python import (
+    cell_text,
+    holds_many,
+    named_values,
+    nested_value,
+    record_keys,
+)
 from manyhot.errors import InputError
 
-_MAX_RECORD_KEYS = 256
 _PROBED_ROWS = 1_000
 _REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
 # Arrow gives these types only to values that it leaves as they are.
@@ -195,10 +200,4 @@ def _record_keys(name: str, values: Any, selection: Selection) -> list[str] | No
     first = next((value for value in values if not _is_missing(value)), None)
     if not isinstance(first, Mapping) or selection.is_whole(name):
         return None
-    rows = [row for row in values if isinstance(row, Mapping)][:_PROBED_ROWS]
-    keys = dict.fromkeys(str(key) for row in rows for key in row)
-    if not 0 < len(keys) <= _MAX_RECORD_KEYS:
-        return None
-    are_alike = all(len(row) == len(keys) for row in rows)
-    has_words = any(isinstance(x, str) or holds_many(x) for row in rows for x in row.values())
-    return list(keys) if are_alike or has_words else None
+    return record_keys([row for row in values if isinstance(row, Mapping)][:_PROBED_ROWS])

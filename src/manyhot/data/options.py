@@ -21,7 +21,7 @@ class InputOptions:
     """How the files of a log are written."""
 
     format: str | None = _input_option(
-        "table, vw, libsvm, libffm or slot.", "NAME", shown_default="by content"
+        "table, jsonl, vw, libsvm, libffm or slot.", "NAME", shown_default="by content"
     )
     header: bool | None = _input_option(
         "Whether text names its columns. Without a header they are 1, 2, 3 and so on.",

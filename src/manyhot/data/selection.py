@@ -23,6 +23,7 @@ class Layout:
     Attributes:
         separator: that of delimited text. It is the first to be tried on later files.
         decimal: the decimal mark, if the user has named it.
+        optional: the keys that some of its JSON lines lack, and so may any later row.
     """
 
     format: str
@@ -30,6 +31,14 @@ class Layout:
     header: bool = True
     separator: str | None = None
     decimal: str | None = None
+    optional: tuple[str, ...] = ()
+
+    def needed(self, names: Sequence[str], keys: Sequence[str]) -> Sequence[str]:
+        """The names, without the optional ones that are none of a row's keys."""
+        if not self.optional:
+            return names
+        lacking = {*map(folded, self.optional)} - {*map(folded, keys)}
+        return [name for name in names if folded(name) not in lacking]
 
 
 class Selection:
@@ -74,6 +83,9 @@ class Selection:
     def enter_folders(self, columns: Mapping[str, str], offered: Sequence[str]) -> None:
         """Name the columns that the next file has from its folders, unless it has them itself."""
         self._folder_columns, self._offered = columns, offered
+
+    def is_in_folders(self, name: str) -> bool:
+        return folded(name) in map(folded, self._folder_columns)
 
     def narrowed(self, names: Sequence[str]) -> "Selection":
         """Some of its columns, from the same rows. It must have met a header."""

@@ -217,6 +217,7 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
             "header": layout.header,
             "separator": layout.separator,
             "decimal": layout.decimal,
+            "optional": layout.optional,
         },
     }
 
@@ -237,6 +238,7 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
             layout["header"],
             layout.get("separator"),
             layout.get("decimal"),
+            tuple(layout.get("optional", ())),
         ),
     )
 

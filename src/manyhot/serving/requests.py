@@ -100,7 +100,7 @@ class RequestReader:
         keys, values = [*given], [*given.values()]
         # A line of sparse text has only some of the columns, and so may a request for its model.
         present = {*keys} & {*names} if self._schema.layout.format != "table" else ()
-        places = find_columns([*present] or names, keys, source)
+        places = find_columns([*present] or self._schema.layout.needed(names, keys), keys, source)
         texts = []
         for name, spell in zip(names, self._spellers, strict=True):
             try:

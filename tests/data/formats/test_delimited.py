@@ -3,15 +3,17 @@ import csv
 import gzip
 import io
 import lzma
+import pickle
 import zipfile
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from logs import assert_same_examples, click_rows, csv_text, read, write
+from logs import assert_same_examples, click_rows, csv_text, predictions, printed, read, write
 
 from manyhot.data.formats import text
 from manyhot.data.log import Log
@@ -36,7 +38,32 @@ def parquet(table):
     return out.getvalue()
 
 
+def ipc(table, writer, rows, **options):
+    out = io.BytesIO()
+    with writer(out, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as file:
+        file.write_table(table, rows)
+    return out.getvalue()
+
+
+def numbered(content):
+    header, *lines = content.splitlines(keepends=True)
+    return header + "".join(f'"{number}",{line}' for number, line in enumerate(lines, 1))
+
+
+TABLE = pa.Table.from_pylist(ROWS)
 SAME_AS_CLEAN = {
+    "double colons": CLEAN.replace(",", "::"),
+    "control-A": CLEAN.replace(",", "\x01"),
+    "single spaces": csv_text(ROWS, delimiter=" "),
+    "typed header": "click:float,user:token,site:token,price:float,visits:float\n"
+    + CLEAN.partition("\n")[2],
+    "row names": numbered(CLEAN),
+    "closing separators": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "labels with exponents": csv_text([row | {"click": f"{row['click']}e0"} for row in ROWS]),
+    "arrow file": ipc(TABLE, pa.ipc.new_file, 7, compression="zstd"),
+    "arrow stream": ipc(TABLE, pa.ipc.new_stream, 200),
+    "two arrow streams": b"".join(ipc(x, pa.ipc.new_stream, 90) for x in (TABLE[:99], TABLE[99:])),
+    "gzipped arrow file": gzip.compress(ipc(TABLE, pa.ipc.new_file, 300)),
     "tabs": csv_text(ROWS, delimiter="\t"),
     "bars": csv_text(ROWS, delimiter="|"),
     "decimal commas": csv_text(ROWS, delimiter=";").replace(".", ","),
@@ -80,6 +107,33 @@ def test_files_as_people_save_them(tmp_path, clean, form):
     )
 
 
+@pytest.mark.parametrize("form", ["arrow file", "arrow stream", "parquet"])
+def test_a_cut_binary_file_is_refused(tmp_path, form):
+    with pytest.raises(InputError, match="log is truncated or damaged"):
+        read(write(tmp_path / "log", SAME_AS_CLEAN[form][:-500]), label="click")
+
+
+def test_damaged_offsets_are_not_followed(tmp_path):
+    content = ipc(pa.table({"y": [0, 1, 0], "x": ["abc", "de", "f"]}), pa.ipc.new_stream, 3)
+    sound, damaged = (np.array([0, x, 5, 6], "<i4").tobytes() for x in (3, 1 << 30))
+    with pytest.raises(InputError, match="damaged"):
+        read(write(tmp_path / "log", content.replace(sound, damaged)), label="y")
+
+
+def test_parquet_whose_footer_counts_no_rows(tmp_path, clean):
+    content = parquet(TABLE)
+    # Thrift's field 3, of 300 rows, and the start of the list of row groups.
+    count, zero = b"\x16\xd8\x04\x19", b"\x16\x80\x00\x19"
+    path = write(tmp_path / "log", content.replace(count, zero))
+    assert pq.read_metadata(path).num_rows == 0
+    assert_same_examples(clean, read(path, label="click")[1])
+
+
+def test_other_formats_are_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match="is a pickle"):
+        read(write(tmp_path / "log", pickle.dumps(ROWS)), label="click")
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_must_be_named(tmp_path, clean, encoding):
     path = write(tmp_path / "log", CLEAN.encode(encoding))
@@ -112,7 +166,17 @@ def test_no_header_with_the_label_by_position(tmp_path, clean, title):
 
 
 @pytest.mark.parametrize(
-    "line", ["1\ta,b,c,d\t2\n", "1,a|b|c|d,2\n", "1;1,5;2,5\n", "1,a;b,2\n", '"1"\t"a"\t"2"\n']
+    "line",
+    [
+        "1\ta,b,c,d\t2\n",
+        "1,a|b|c|d,2\n",
+        "1\t5\ta|b\n",
+        "1::a::2\n",
+        "1 a 2\n",
+        "1;1,5;2,5\n",
+        "1,a;b,2\n",
+        '"1"\t"a"\t"2"\n',
+    ],
 )
 def test_the_separator_is_found_without_a_header(tmp_path, line):
     assert read(write(tmp_path / "log", line * 3), label="1")[0].names == ["2", "3"]
@@ -121,6 +185,41 @@ def test_the_separator_is_found_without_a_header(tmp_path, line):
 def test_a_header_of_numbers_as_pandas_writes_it(tmp_path, clean):
     path = write(tmp_path / "log", "0,1,2,3,4\n" + CLEAN.partition("\n")[2])
     assert_same_examples(clean, read(path, label="0")[1])
+
+
+def test_a_named_separator_and_named_columns(tmp_path, clean):
+    path = write(tmp_path / "log", CLEAN.partition("\n")[2].replace(",", "~!"))
+    options = {"separator": "~!", "columns": "click,user,site,price,visits"}
+    assert_same_examples(clean, read(path, text=options, label="click")[1])
+    with pytest.raises(InputError, match=r"names 2 columns, but .* has 5"):
+        read(path, text=options | {"columns": "click,user"}, label="click")
+
+
+@pytest.mark.parametrize("form", ["crlf", "parquet"])
+def test_columns_are_chosen_from_a_header(tmp_path, form):
+    path = write(tmp_path / "log", SAME_AS_CLEAN[form])
+    assert read(path, text={"columns": "price, user"}, label="click")[0].names == ["user", "price"]
+
+
+def test_stray_quotes_that_join_rows_are_an_error_with_both_lines(tmp_path):
+    rows = "0,x,p\n1,z,q\n" * 20
+    path = write(tmp_path / "log", f'y,a,b\n{rows}1,"tv 40,p\n{rows}0,tv 50",q\n')
+    with pytest.raises(InputError, match=r"stray quotes.*line 83, .*tv 50.*line 42.*tv 40"):
+        read(path, label="y")
+
+
+def test_the_decimal_mark_is_saved_with_the_model(tmp_path):
+    log = write(tmp_path / "log", "y\tx\n" + "1\t1.250\n0\t980\n0\t1,2\n" * 100)
+    printed("train", log, "--label", "y", "--decimal", ",", "--out", tmp_path / "m")
+    scores = predictions(tmp_path / "m", write(tmp_path / "new", "x\n1.250\n1250\n1,2\n"))
+    assert scores[0] == scores[1] > 0.8 > scores[2]
+
+
+def test_a_late_point_between_semicolons_gets_the_same_question(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1024)
+    path = write(tmp_path / "log", "k;y\n" + "a;950\n" * 2000 + "b;1.250\n")
+    with pytest.raises(InputError, match=r"record 2002.*1\.250.*--decimal"):
+        read(path, label="y", loss="squared")
 
 
 def test_two_words_as_labels(tmp_path, clean):

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from logs import assert_same_examples, features, read, write
+from logs import assert_same_examples, features, printed, read, refusal, write
 
 from manyhot.data.cells import cells_of
 from manyhot.data.formats import text
@@ -80,6 +82,55 @@ def test_weights_tags_and_missing_labels(tmp_path):
     batch = read(write(tmp_path / "log", lines))[1]
     assert batch.labels.tolist() == [1, 0, 0, 1]
     assert batch.weights.tolist() == [2.5, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "plain"),
+    [
+        ("id-7\t1 |a x", "1 |a x"),
+        ("-1\t1 2 |a x", "1 2 |a x"),
+        ("1\t|a x", "|a x"),
+        ("1 |a x: 3 y:  -2", "1 |a x:3 y:-2"),
+        ("1 |a x: red y", "1 |a x:red y"),
+        ("1 |a y x:", "1 |a y x"),
+        ("1 |a x:nan y z:-NaN", "1 |a y"),
+        ("1 |a: 2 x", "1 |a x:2"),
+        ("1 |a:nan x", "1 |a x"),
+        ("1 |a:2 x:red y", "1 |a x:red y:2"),
+        ("1 |a:0 x:red y", "1 |a x:red"),
+        ("1 |a :red :3", "1 |a :red |a :3"),
+        ("1e0 2e0 |a x", "1 2 |a x"),
+    ],
+)
+def test_lines_that_vowpal_wabbit_reads_alike(tmp_path, line, plain):
+    logs = (write(tmp_path / f"log{n}", f"{x}\n-1 |a z\n") for n, x in enumerate((plain, line)))
+    assert_same_examples(*(read(log)[1] for log in logs))
+
+
+def test_libsvm_takes_a_weight_after_the_label(tmp_path):
+    schema, batch = read(write(tmp_path / "log", "0:2 9:1 38:1\n1 3:1\n1:0.5 qid:3 1:1\n"))
+    plain = read(write(tmp_path / "plain", "0 9:1 38:1\n1 3:1\n1 1:1\n"))[1]
+    assert (schema.layout.format, batch.weights.tolist()) == ("libsvm", [2, 1, 0.5])
+    assert_same_examples(plain, replace(batch, weights=plain.weights))
+    slots = write(tmp_path / "slots", "0:1 9:1\n0:0 9:2\n")
+    assert read(slots, label="0")[0].layout.format == "slot"
+
+
+def test_a_first_feature_is_never_taken_for_a_label_and_its_weight(tmp_path):
+    log = write(tmp_path / "log", "0:2 9:1 38:1\n1:0.5 3:1\n" * 20)
+    printed("train", log, "--out", tmp_path / "m")
+    plain = write(tmp_path / "plain", "0 9:1 38:1\n0 3:1\n" * 20)
+    assert printed("predict", tmp_path / "m", log) == printed("predict", tmp_path / "m", plain)
+    bare = write(tmp_path / "bare", "9:1 38:1\n3:1\n")
+    assert "no labels" in refusal("predict", tmp_path / "m", bare)
+
+
+@pytest.mark.parametrize("rest", ["3:1", "0:3:1", "|a x"])
+@pytest.mark.parametrize("before", [0, 2])
+def test_several_labels_are_no_decimal(tmp_path, rest, before):
+    path = write(tmp_path / "log", f"1 {rest}\n" * before + f"1,2 {rest}\n")
+    with pytest.raises(InputError, match=f"record {before + 1}: .*several labels"):
+        read(path, loss="squared")
 
 
 def test_a_repeated_namespace_is_one_column_with_each_part_scaled(tmp_path):

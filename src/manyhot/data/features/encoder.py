@@ -36,7 +36,8 @@ class Encoder:
         self._most_in_row = features.MAX_PER_CELL * len(schema.columns) + len(schema.crosses)
         if any(column.may_hold_many for column in schema.columns):
             self._most_in_row = MAX_ROW_FEATURES
-        self._optional_targets = schema.layout.format == "vw"
+        self._optional_labels = schema.layout.format == "vw"
+        self._optional_weights = schema.layout.format in ("vw", "libsvm")
         self._times = [TimeColumn(column) for column in schema.columns if column.holds_times]
 
     def encode_rows(self, cells: Cells) -> Iterator[tuple[Cells, Batch] | BadRow]:
@@ -107,11 +108,11 @@ class Encoder:
         if self._labels is None:
             return np.zeros(len(cells), np.float32), np.ones(len(cells))
         unlabelled = np.zeros(len(cells), bool)
-        if self._optional_targets:
+        if self._optional_labels:
             unlabelled = empty_cells(cells, self._schema.label)
         labels = self._labels.read(cells, self._schema.label, unlabelled)
         weights = np.ones(len(cells))
         if self._schema.weight is not None:
-            weights = read_weights(cells, self._schema.weight, may_be_empty=self._optional_targets)
+            weights = read_weights(cells, self._schema.weight, may_be_empty=self._optional_weights)
         weights[unlabelled] = 0
         return labels, weights

@@ -156,7 +156,7 @@ def read_weights(cells: Cells, column: str, *, may_be_empty: bool) -> Array:
 
 def _amounts_and_ids(cells: Cells, column: str) -> tuple[Array, Array]:
     """A cell that is no number has the amount NaN."""
-    kinds, amounts, ids = cells.numbers(column)
+    kinds, amounts, ids = cells.numbers(column, may_be_code=False)
     amounts[(kinds != INTEGER) & (kinds != DECIMAL)] = np.nan
     return amounts, ids
 

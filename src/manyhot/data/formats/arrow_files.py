@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+from manyhot.data.cells import Cells
 from manyhot.data.formats.source import Content
 from manyhot.errors import InputError
 
@@ -31,3 +32,11 @@ def naming_damage(source: str) -> Iterator[None]:
         yield
     except pa.ArrowException as error:
         raise InputError(f"{source} is truncated or damaged: {error}") from None
+
+
+def split_block(
+    block: Any, columns: Any, source: str, first_record: int, share: float
+) -> list[Cells]:
+    """The cells of a table or record batch, by its `ArrowColumns`."""
+    with naming_damage(source):
+        return [columns.cells(block, first_record=first_record, share_read=share)]

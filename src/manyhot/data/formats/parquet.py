@@ -3,10 +3,8 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-from manyhot.data.cells import Cells
-from manyhot.data.formats.arrow_files import naming_damage, random_access
+from manyhot.data.formats.arrow_files import naming_damage, random_access, split_block
 from manyhot.data.formats.chunks import Chunk, Reading, is_fair
 from manyhot.data.formats.source import Content
 
@@ -47,7 +45,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
             done = before[run[0]]
             for block in file.iter_batches(columns.block_rows, run, columns.stored, by_column):
                 share = (done + len(block)) / before[-1]
-                yield Chunk(partial(_split, block, columns, source, done + 1, share), is_dealt)
+                yield Chunk(partial(split_block, block, columns, source, done + 1, share), is_dealt)
                 done += len(block)
 
 
@@ -65,8 +63,3 @@ def _runs(groups: range, counts: list[int], least_rows: int) -> Iterator[list[in
         if rows >= least_rows or groups.step > 1 or group == groups[-1]:
             yield run
             run, rows = [], 0
-
-
-def _split(block: Any, columns: Any, source: str, first_record: int, share: float) -> list[Cells]:
-    with naming_damage(source):
-        return [columns.cells(block, first_record=first_record, share_read=share)]

@@ -1,15 +1,17 @@
 """The table of input formats, and the reading of several inputs as one run of rows."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from manyhot.data.cells import BadRow, Cells
-from manyhot.data.formats import parquet
+from manyhot.data.formats import arrow_ipc, parquet
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.delimited import read_delimited
 from manyhot.data.formats.header import find_header, first_lines
+from manyhot.data.formats.json_lines import looks_like_json, read_json_lines
 from manyhot.data.formats.source import Content, Source
 from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW
 from manyhot.data.formats.text import Text, open_text
@@ -26,20 +28,42 @@ class BinaryFormat:
 
 @dataclass(frozen=True)
 class TextFormat:
-    """A format that `--format` names, or that a file's first lines look like."""
+    """A format that `--format` names, or that a file's first lines look like.
 
-    looks_like: Callable[[list[bytes]], bool]
+    Attributes:
+        looks_like: judges those lines, and the label's name if the user has given one.
+        is_unmistakable: whether that is enough, whatever format the model was trained on.
+    """
+
+    looks_like: Callable[[list[bytes], str | None], bool]
     read: Callable[[Text, Reading], Iterator[Chunk]]
+    is_unmistakable: bool = False
 
 
-BINARY_FORMATS = (BinaryFormat(parquet.is_parquet, parquet.read_parquet),)
+BINARY_FORMATS = (
+    BinaryFormat(parquet.is_parquet, parquet.read_parquet),
+    BinaryFormat(arrow_ipc.is_ipc_file, arrow_ipc.read_ipc_file),
+    BinaryFormat(arrow_ipc.is_ipc_stream, arrow_ipc.read_ipc_stream),
+)
+# Formats that are refused by name, by their first bytes.
+_UNREAD_FORMATS = {
+    rb"ORC[\x00-\x08\x0a\x11]": "ORC",
+    rb"Obj\x01[\x00-\x1f]": "Avro",
+    rb"FEA1\0": "Feather of version 1",
+    rb"SQLite for": "an SQLite database",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook",
+    rb"\x89HDF": "HDF5",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"\x80[\x02-\x05]": "a pickle",
+}
 # They are tried in this order.
 TEXT_FORMATS = {
+    "jsonl": TextFormat(looks_like_json, read_json_lines, is_unmistakable=True),
     "vw": TextFormat(VW.looks_like, VW.read),
     "libffm": TextFormat(LIBFFM.looks_like, LIBFFM.read),
     "libsvm": TextFormat(LIBSVM.looks_like, LIBSVM.read),
     "slot": TextFormat(SLOT.looks_like, SLOT.read),
-    "table": TextFormat(lambda _: True, read_delimited),
+    "table": TextFormat(lambda *_: True, read_delimited),
 }
 
 
@@ -89,6 +113,9 @@ def _read_one(content: Content, reading: Reading) -> Iterator[Chunk]:
     for binary in BINARY_FORMATS:
         if binary.starts_with(content.magic):
             return binary.read(content, reading)
+    for start, what in _UNREAD_FORMATS.items():
+        if re.match(start, content.magic):
+            raise InputError(f"{content.source.name} is {what}; save its rows as Parquet or CSV")
     text = open_text(content, reading)
     name = reading.options.format or _text_format(text.head, reading)
     return TEXT_FORMATS[name].read(text, reading)
@@ -100,9 +127,9 @@ def _text_format(head: bytes, reading: Reading) -> str:
     if options.separator is not None:
         return "table"
     lines = [line for line in first_lines(head) if line.strip() and not line.startswith(b"#")]
-    seems = next(name for name, format_ in TEXT_FORMATS.items() if format_.looks_like(lines))
+    seems = next(name for name, x in TEXT_FORMATS.items() if x.looks_like(lines, selection.label))
     trained = selection.layout.format if selection.layout else None
-    if seems == trained:
+    if seems == trained or TEXT_FORMATS[seems].is_unmistakable:
         return seems
     header = find_header(head, selection, options)
     if header and len(header.names) > 1 and selection.matches(header.names) > 1:

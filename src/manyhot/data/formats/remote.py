@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any
+from urllib.parse import quote
 
 from manyhot.data.formats.source import Source
 from manyhot.errors import InputError
 
 SCHEMES = ("s3", "gs", "gcs", "hdfs", "viewfs", "file")
 _URL = re.compile(
-    r"(?P<scheme>[a-z][a-z0-9]+)://(?P<login>[^/:]*:[^@]*@|[^/@]*@)?(?P<host>[^/?]*)"
+    # A secret key may hold slashes, but a port is no secret, though an @ may follow in the path.
+    r"(?P<scheme>[a-z][a-z0-9]+)://(?P<login>[^/:]*:(?!\d{1,5}/)[^@]*@|[^/@]*@)?(?P<host>[^/?]*)"
     r"(?P<path>[^?]*)(?P<query>\?.*)?",
     re.DOTALL,
 )
@@ -53,6 +55,7 @@ class RemotePath:
                 "pipe any other in, and name - as the file"
             )
         # The path is kept out of this, since a key may hold what a URL may not.
+        login = quote(login, safe=":@%")
         address = f"{_OTHER_NAMES.get(scheme, scheme)}://{login}{host}/{query}"
         try:
             system, bucket = pyarrow.fs.FileSystem.from_uri(address)

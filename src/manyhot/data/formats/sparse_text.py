@@ -5,7 +5,7 @@ Namespaces, fields and slots that the first rows show get a column each. Later o
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from manyhot.data.formats.header import first_lines
 from manyhot.data.formats.text import Records, Text
 from manyhot.data.kernels import sparse_lines
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
+from manyhot.data.kernels.lines import name_table
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection
@@ -31,9 +32,10 @@ _MAX_NAMED = 256
 _CELLS_PER_BLOCK = 1 << 19
 # The text, and its tokens' copies with their marks and names.
 _ROOM = 7
-
-
 _NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
+# Several are refused, but as that.
+_LABELS = rb"%b(?:,%b)*+" % (_NUMBER, _NUMBER)
+_WEIGHED_LABEL = re.compile(rb"^[ \t]*+%b:" % _NUMBER, re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class SparseFormat:
     line: bytes
     shape: str
 
-    def looks_like(self, lines: list[bytes]) -> bool:
+    def looks_like(self, lines: list[bytes], label: str | None) -> bool:
+        if label and label.isdecimal() and self.code in (sparse_lines.VW, sparse_lines.LIBSVM):
+            return False  # That is a table's position, or a slot.
         if self.code == sparse_lines.VW:
             # A table with bars between its cells matches too, but has no label before a space.
             starts = [re.match(self.line, line) for line in lines]
@@ -74,7 +78,7 @@ VW = SparseFormat(
     sparse_lines.VW,
     own_columns=("label", "weight", "tag"),
     names=rb"\|([^\s:|]*)",
-    line=rb"\s*+(%b\s++){0,3}('\S*+\s*+\||[^\s|]*+\|)" % _NUMBER,
+    line=rb"(?:[^\t|]*+\t)??\s*+(%b\s++){0,3}('\S*+\s*+\||[^\s|]*+\|)" % _LABELS,
     shape="label [weight] ['tag]|namespace[:scale] feature[:value] ...",
 )
 LIBSVM = SparseFormat(
@@ -82,15 +86,18 @@ LIBSVM = SparseFormat(
     sparse_lines.LIBSVM,
     own_columns=("label", "qid", PAIRS),
     names=None,
-    line=rb"\s*+%b\s++(qid:\S++\s++)?\d++:%b(\s|$)" % (_NUMBER, _NUMBER),
-    shape="label index:value ...",
+    line=rb"\s*+%b(:%b)?\s++(qid:\S++\s++)?\d++:%b(\s|$)" % (_LABELS, _NUMBER, _NUMBER),
+    shape="label[:weight] index:value ...",
+)
+_WEIGHED_LIBSVM = replace(
+    LIBSVM, code=sparse_lines.WEIGHED_LIBSVM, own_columns=(*LIBSVM.own_columns, "weight")
 )
 LIBFFM = SparseFormat(
     "libffm",
     sparse_lines.LIBFFM,
     own_columns=("label",),
     names=rb"(?<!\S)(\d+):",
-    line=rb"\s*+(%b\s++)?\d++:\d++:%b(\s|$)" % (_NUMBER, _NUMBER),
+    line=rb"\s*+(%b\s++)?\d++:\d++:%b(\s|$)" % (_LABELS, _NUMBER),
     shape="label field:index:value ...",
 )
 SLOT = SparseFormat(
@@ -109,6 +116,8 @@ class _Splitter:
     def __init__(self, file: Text, selection: Selection, format_: SparseFormat) -> None:
         if not file.head.strip():
             raise InputError(f"{file.source} is empty")
+        if format_ is LIBSVM and _has_weights(file, selection):
+            format_ = _WEIGHED_LIBSVM
         layout = _layout(file.head, file.source, selection, format_)
         not_features = {"tag", "qid"} & {*format_.own_columns}
         self._columns = selection.locate(layout, file.source, not_features)
@@ -117,6 +126,7 @@ class _Splitter:
         self._names = _name_table(layout.names, format_)
         self._width = len(layout.names)
         self._format = format_
+        self._label = selection.label if selection.labelled else None
 
     def split(self, lines: Records) -> Iterator[Cells | BadRow]:
         lines.check_encoding()
@@ -132,15 +142,52 @@ class _Splitter:
             )
             if rows:
                 found = spans[:rows], self._columns, records[:rows]
-                yield Cells(text, *found, lines.source, COMMA_UNKNOWN, forms=self._forms)
+                cells = Cells(text, *found, lines.source, COMMA_UNKNOWN, forms=self._forms)
+                self._refuse_several_labels(cells)
+                yield cells
             if status != sparse_lines.FINE:
                 yield lines.bad_row(record, self._problem(status), start)
                 record += 1
+
+    def _refuse_several_labels(self, cells: Cells) -> None:
+        """They would be read as one number with a decimal comma."""
+        if self._label in cells.columns:
+            place = cells.columns[self._label]
+            if (row := sparse_lines.first_holding(cells.text, cells.spans, place, ord(","))) >= 0:
+                raise cells.fault(row, self._label, "which is several labels; a line takes one")
 
     def _problem(self, status: int) -> str:
         if status == sparse_lines.TOO_MANY_PIECES:
             return f"over the limit of {MAX_ROW_FEATURES:,} features in a row"
         return f"not {self._format.name} text ({self._format.shape})"
+
+
+def _has_weights(file: Text, selection: Selection) -> bool:
+    """Whether libsvm's lines may start with `label:weight`, which looks just like a feature."""
+    if selection.layout is None:
+        return selection.weight is not None or _WEIGHED_LABEL.search(file.head) is not None
+    if "weight" not in selection.layout.names:
+        if selection.labelled and _WEIGHED_LABEL.match(file.head):
+            raise InputError(
+                f"{file.source} starts with a pair, but a label is needed, and the model was "
+                "trained without label:weight"
+            )
+        return False
+    if not selection.labelled and _are_all_features(first_lines(file.head, _NAMING_LINES)):
+        raise InputError(
+            f"{file.source} seems to have no labels, but the model was trained on label:weight; "
+            "start each line with a plain label, such as 0"
+        )
+    return True
+
+
+def _are_all_features(lines: list[bytes]) -> bool:
+    """Whether indices rise from each line's first token on, which is not just 0 or 1."""
+    rows = [line.partition(b"#")[0].split() for line in lines]
+    if not all(re.match(rb"\d{1,20}:", row[0]) for row in rows if row):
+        return False
+    indices = [[*map(int, re.findall(rb"(?<!\S)(\d{1,20}):", b" ".join(row)))] for row in rows]
+    return all(x == sorted({*x}) for x in indices) and any(x[0] > 1 for x in indices if x)
 
 
 def _layout(head: bytes, source: str, selection: Selection, format_: SparseFormat) -> Layout:
@@ -150,7 +197,7 @@ def _layout(head: bytes, source: str, selection: Selection, format_: SparseForma
         names = [_column_name(name.decode(), format_) for name in dict.fromkeys(found)]
     trained = selection.layout
     if trained is None:
-        selection.assume("label", "weight" if format_.name == "vw" else None)
+        selection.assume("label", "weight" if "weight" in format_.own_columns else None)
     elif trained.format == format_.name:
         # A row need not have every column, but a file with none of them is another model's.
         wanted = [name for name in trained.names[len(format_.own_columns) :] if name != OTHERS]
@@ -177,10 +224,5 @@ def _name_table(columns: Sequence[str], format_: SparseFormat) -> Array:
     first = len(format_.own_columns)
     written = [name.removeprefix("|") if first else name for name in columns[first:-1]]
     written = ["" if name == _DEFAULT_NAMESPACE else name for name in written]
-    table = np.full((4 << len(written).bit_length(), 2), -1, np.int64)
-    for column, id_ in enumerate(cells_of(written, [""], "").ids(""), first):
-        place = id_ % len(table)
-        while table[place, 1] >= 0:
-            place = (place + 1) % len(table)
-        table[place] = id_, column
-    return table
+    ids = cells_of(written, [""], "").ids("").tolist()
+    return name_table(ids, range(first, first + len(ids)))

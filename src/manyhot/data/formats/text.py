@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -74,6 +74,10 @@ class Text:
     @property
     def is_dealt(self) -> bool:
         return self.blocks is not None
+
+    def with_head(self, size: int) -> "Text":
+        """The same file with a longer head, which may end within a character. This one is spent."""
+        return replace(self, head=self.head + self.rest.read(max(size - len(self.head), 0)))
 
     def records(
         self, *, start: int = 0, first: int = 1, quoted_after: int = NO_QUOTING, room: int = 2

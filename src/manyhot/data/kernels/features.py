@@ -277,7 +277,7 @@ def write_features(
             else:
                 if role == AS_WEIGHTED:
                     start = spans[row, step["column"], 0]  # A leading space tells from a scale.
-                    at = put_tokens(out, at, room, field, text, start, end)
+                    at = put_tokens(out, at, room, field, text, start, end, step["current"] > 0)
                 else:
                     at = _put_many(
                         out, at, room, field, step, text, start, end, tables, letters, style, spare

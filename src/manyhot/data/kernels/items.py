@@ -10,7 +10,7 @@ PLAIN, COMMAS, SPACES = range(3)
 _SPACE, _COMMA, _POINT, _BACKSLASH, _SINGLE_QUOTE, _DOUBLE_QUOTE, _UNDERSCORE = b" ,.\\'\"_"
 _SQUARE, _END_SQUARE, _CURLY, _END_CURLY, _ROUND, _END_ROUND = b"[]{}()"
 _ZERO, _NINE, _MINUS, _PLUS, _A, _E, _F, _I, _N, _P, _R, _T, _U, _Z = b"09-+aefinprtuz"
-_NEWLINE, _RETURN, _TAB = b"\n\r\t"
+_NEWLINE, _RETURN, _TAB, _FORM_FEED, _BACKSPACE, _B = b"\n\r\t\f\bb"
 _LOWER_CASE = 0x20
 _ESCAPE_LENGTH = len("\\u00e9")
 _HIGH_SURROGATES, _LOW_SURROGATES = 0xD800, 0xDC00
@@ -189,7 +189,8 @@ def unescape(text: Array, start: int, end: int, out: Array) -> int:
             continue
         if byte == _BACKSLASH:
             byte = _NEWLINE if escaped == _N else _TAB if escaped == _T else escaped
-            byte = _RETURN if escaped == _R else byte
+            byte = _RETURN if escaped == _R else _FORM_FEED if escaped == _F else byte
+            byte = _BACKSPACE if escaped == _B else byte
             start += 1
         out[length] = byte
         length += 1

@@ -4,33 +4,20 @@ A line is first listed as pieces, each of one column. A column with one piece po
 one with several gets a joined copy. Pieces of unknown columns go to the last, with their names.
 """
 
-import numpy as np
-
 from manyhot.arrays import Array
+from manyhot.data.kernels.lines import column_of, copy, find
 from manyhot.data.kernels.values import TEXT, parse_number, text_id
-from manyhot.data.kernels.words import LIST_MARK, NO, byte_at
+from manyhot.data.kernels.words import LIST_MARK, NO, byte_at, cell_at
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
 
-VW, LIBSVM, LIBFFM, SLOT = range(4)
-# The columns that a format has of its own. libsvm's second is the query, and its third all pairs.
+# In the last, libsvm's lines may start with `label:weight`, as XGBoost's do.
+VW, LIBSVM, LIBFFM, SLOT, WEIGHED_LIBSVM = range(5)
+# The columns that a format has of its own. After the label, libsvm has the next three.
 LABEL, WEIGHT, TAG = range(3)
 FINE, MALFORMED, TOO_MANY_PIECES = range(3)
-_QUERY, _PAIRS = 1, 2
+_QUERY, _PAIRS, _LIBSVM_WEIGHT = 1, 2, 3
 _COLUMN, _NAME, _START, _END = range(4)
-_LF, _CR, _SPACE, _BAR, _COLON, _HASH, _APOSTROPHE, _ZERO, _Q = b"\n\r |:#'0q"
-
-
-@inline
-def _find(text: Array, position: int, end: int, first: int, second: int) -> int:
-    """The place of the next of two bytes, or `end`."""
-    while position < end:
-        window = load(text, position, 32)
-        found = np.uint64(bitmask((window == np.uint8(first)) | (window == np.uint8(second))))
-        if found:
-            return min(position + lowest_bit(found), end)
-        position += 32
-    return end
+_LF, _CR, _TAB, _SPACE, _BAR, _COLON, _HASH, _APOSTROPHE, _ZERO, _Q = b"\n\r\t |:#'0q"
 
 
 @inline
@@ -62,16 +49,6 @@ def _is_number(text: Array, start: int, end: int) -> bool:
 
 
 @inline
-def _column_of(text: Array, start: int, end: int, names: Array) -> int:
-    """`names` is an open-addressed table of (ID, column), and -1 marks a free place."""
-    id_ = np.int64(text_id(text, start, end))
-    place = id_ & (len(names) - 1)
-    while names[place, 1] >= 0 and names[place, 0] != id_:
-        place = (place + 1) & (len(names) - 1)
-    return int(names[place, 1])
-
-
-@inline
 def _add(pieces: Array, count: int, column: int, name: int, start: int, end: int) -> int:
     piece = pieces[min(count, len(pieces) - 1)]
     piece[_COLUMN], piece[_NAME], piece[_START], piece[_END] = column, name, start, end
@@ -81,9 +58,12 @@ def _add(pieces: Array, count: int, column: int, name: int, start: int, end: int
 @inline
 def _list_vw(text: Array, position: int, end: int, names: Array, pieces: Array) -> int:
     """[label [weight [base]]] [tag]|namespace[:scale] feature[:value] ... |namespace ..."""
-    bar = _find(text, position, end, _BAR, _BAR)
+    bar = find(text, position, end, _BAR, _BAR)
     if bar == end:
         return -1
+    tab = find(text, position, bar, _TAB, _TAB)
+    if tab < bar:
+        position = tab + 1  # Vowpal Wabbit passes over whatever stands before it.
     count = numbers = 0
     while True:
         start, position = _token(text, position, bar)
@@ -103,13 +83,15 @@ def _list_vw(text: Array, position: int, end: int, names: Array, pieces: Array) 
             return -1
     while bar < end:
         name = start = bar + 1
-        bar = _find(text, name, end, _BAR, _BAR)
+        bar = find(text, name, end, _BAR, _BAR)
         while start < bar and byte_at(text, start) > _SPACE and byte_at(text, start) != _COLON:
             start += 1
         scaled = start < bar and byte_at(text, start) == _COLON
-        if scaled and not _is_number(text, start + 1, _token(text, start, bar)[1]):
-            return -1
-        count = _add(pieces, count, _column_of(text, name, start, names), name, start, bar)
+        if scaled:
+            left, right = _token(text, start + 1, bar)
+            if not _is_number(text, left, right):
+                return -1
+        count = _add(pieces, count, column_of(text_id(text, name, start), names), name, start, bar)
     return count
 
 
@@ -120,39 +102,35 @@ def _list_tokens(
     """libsvm: label [qid:n] index:value. libffm: label field:index:value. Slots: name:value."""
     count = 0
     if form != SLOT:
-        end = _find(text, position, end, _HASH, _HASH)
-    pairs = end
+        end = find(text, position, end, _HASH, _HASH)
+    pairs, is_libsvm = end, form in (LIBSVM, WEIGHED_LIBSVM)
     while True:
         start, position = _token(text, position, end)
         if start == position:
             break
-        colon = _find(text, start, position, _COLON, _COLON)
+        colon = find(text, start, position, _COLON, _COLON)
         if colon == position:
             if form == SLOT or count or pairs < end:
                 return -1
             count = _add(pieces, count, LABEL, start, start, position)
-        elif form == LIBSVM and colon - start == 3 and byte_at(text, start) == _Q and pairs == end:
+        elif form == WEIGHED_LIBSVM and count == 0:
+            count = _add(pieces, count, LABEL, start, start, colon)
+            count = _add(pieces, count, _LIBSVM_WEIGHT, start, colon + 1, position)
+        elif is_libsvm and colon - start == 3 and byte_at(text, start) == _Q and pairs == end:
             count = _add(pieces, count, _QUERY, start, colon + 1, position)
-        elif form == LIBSVM:
+        elif is_libsvm:
             if not (_is_index(text, start, colon) and _is_number(text, colon + 1, position)):
                 return -1
             pairs = min(pairs, start)
         else:
             if form == LIBFFM:
-                second = _find(text, colon + 1, position, _COLON, _COLON)
+                second = find(text, colon + 1, position, _COLON, _COLON)
                 indices = _is_index(text, start, colon) and _is_index(text, colon + 1, second)
                 if not (indices and _is_number(text, second + 1, position)):
                     return -1
-            column = _column_of(text, start, colon, names)
+            column = column_of(text_id(text, start, colon), names)
             count = _add(pieces, count, column, start, colon + 1, position)
     return _add(pieces, count, _PAIRS, pairs, pairs, end) if pairs < end else count
-
-
-@inline
-def _copy(text: Array, start: int, end: int, to: int) -> int:
-    for position in range(start, end):
-        text[to + position - start] = text[position]
-    return to + end - start
 
 
 @inline
@@ -192,10 +170,10 @@ def _gather(text: Array, pieces: Array, form: int, spare: int, sizes: Array, cel
             text[at], text[at + 1] = _SPACE, _COLON
             at += 2
         elif piece[_COLUMN] < 0:
-            at = _copy(text, piece[_NAME], piece[_START], at)
+            at = copy(text, piece[_NAME], piece[_START], at)
             if form != VW:
                 text[at - 1] = _SPACE
-        cells[column, 1] = _copy(text, piece[_START], piece[_END], at)
+        cells[column, 1] = copy(text, piece[_START], piece[_END], at)
     return spare
 
 
@@ -221,7 +199,7 @@ def split_lines(
     pieces, sizes = work
     row = 0
     while position < size and row < len(spans):
-        end = _find(text, position, size, _LF, _CR)
+        end = find(text, position, size, _LF, _CR)
         after = end + 1 + (byte_at(text, end) == _CR and byte_at(text, end + 1) == _LF)
         first = _token(text, position, end)[0]
         if first < end and byte_at(text, first) != _HASH:
@@ -237,3 +215,13 @@ def split_lines(
             row += 1
         position, record = after, record + 1
     return FINE, row, position, position, record, spare
+
+
+@kernel
+def first_holding(text: Array, spans: Array, column: int, byte: int) -> int:
+    """The first row whose cell in a column holds the byte, or -1."""
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, column)
+        if find(text, start, end, byte, byte) < end:
+            return row
+    return -1

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.kernels.values import TEXT, bucket_id, parse_number, text_id
-from manyhot.data.kernels.words import NO, byte_at
+from manyhot.data.kernels.values import DECIMAL, TEXT, bucket_id, parse_number, text_id
+from manyhot.data.kernels.words import NO, byte_at, word_at
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
 from manyhot.kernels.cpu.hashing import combine
@@ -15,7 +15,8 @@ Out = tuple[Array, Array, Array]
 # An unscaled amount, such as a salary, would swamp every other feature. Past this size a value
 # is cut off, and its ranges are features too.
 MAX_VALUE = 4.0
-_SPACE, _COLON, _BAR = b" :|"
+_SPACE, _COLON, _BAR, _MINUS, _PLUS = b" :|-+"
+_NAN, _LOWER_CASE = np.uint64(int.from_bytes(b"nan", "little")), np.uint64(0x202020)
 
 
 @inline
@@ -44,15 +45,27 @@ def _put_value(out: Out, at: int, field: int, id_: np.uint64, value: float) -> i
     return at
 
 
+@inline
+def _is_nan(text: Array, start: int, end: int) -> bool:
+    start += byte_at(text, start) in (_MINUS, _PLUS)
+    return bool(end - start == 3 and word_at(text, start, 3) | _LOWER_CASE == _NAN)
+
+
 @kernel
-def put_tokens(out: Out, at: int, room: int, field: int, text: Array, start: int, end: int) -> int:
+def put_tokens(
+    out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, is_current: bool
+) -> int:
     """Returns the new end of `out`, or -1 if that would pass `room`.
 
     `|name:scale` scales the tokens after it and keeps their IDs apart. The cell may start with
     just `:scale`. A value that is no number makes an ID with its name, and values with no
     name are told apart by their order.
+
+    Unless the column is of format version 1, it also follows Vowpal Wabbit in this: spaces may
+    follow a colon, NaN is 0, an ID that is made with a value takes no scale, and the order of
+    nameless values starts over at each bar.
     """
-    salt, scale, colon, nameless = np.uint64(0), 1.0, -1, 0
+    salt, scale, colon, value_start, nameless = np.uint64(0), 1.0, -1, 0, 0
     heading = byte_at(text, start) == _COLON
     base = start
     marks = _marks(text, base)
@@ -62,28 +75,39 @@ def put_tokens(out: Out, at: int, room: int, field: int, text: Array, start: int
             marks = _marks(text, min(base, end))
         stop = min(base + lowest_bit(marks), end) if marks else end
         marks &= marks - np.uint64(1)
-        byte = byte_at(text, stop) if stop < end else _SPACE
+        byte = byte_at(text, stop) if stop < end else _BAR
         if byte == _COLON:
-            colon = stop if colon < 0 else colon
+            if colon < 0:
+                colon, value_start = stop, stop + 1
+            continue
+        if colon >= 0 and stop == value_start and byte != _BAR and (is_current or heading):
+            value_start += 1
             continue
         if at > room:
             return -1
         if stop > start:
             name_end = stop if colon < 0 else colon
-            id_, value = text_id(text, start, name_end), 1.0
+            id_, value = text_id(text, start, name_end), scale
             if colon >= 0:
-                if colon == start and not heading:
+                kind, value = parse_number(text, value_start, stop, NO)
+                if is_current and kind == TEXT and _is_nan(text, value_start, stop):
+                    kind, value = DECIMAL, 1.0 if heading else 0.0
+                if colon == start and not heading and not (is_current and kind == TEXT):
                     id_, nameless = combine(id_, nameless), nameless + 1
-                kind, value = parse_number(text, colon + 1, stop, NO)
-                if kind == TEXT:
-                    id_, value = combine(id_, text_id(text, colon + 1, stop)), 1.0
+                if kind != TEXT:
+                    value *= scale
+                else:
+                    value = 1.0 if is_current else scale
+                    if stop > value_start or not is_current:
+                        id_ = combine(id_, text_id(text, value_start, stop))
             if heading:
                 salt, scale = id_ if name_end > start else np.uint64(0), value
             elif colon < 0 and scale == 1 and salt == 0:
                 at = put(out, at, field, id_, 1.0)
             else:
-                at = _put_value(out, at, field, combine(salt, id_) if salt else id_, value * scale)
+                at = _put_value(out, at, field, combine(salt, id_) if salt else id_, value)
         start, colon, heading = stop + 1, -1, byte == _BAR
         if heading:
             salt, scale = np.uint64(0), 1.0
+            nameless = 0 if is_current else nameless
     return at

@@ -341,6 +341,7 @@ def read_column(
     spans: Array,
     column: int,
     style: int,
+    may_be_code: bool,
     spare: Array,
     kinds: Array,
     amounts: Array,
@@ -356,6 +357,8 @@ def read_column(
         else:
             found = read_number(text, start, end, style, spare, YES)
             kinds[row], amounts[row], ids[row] = found
+            if kinds[row] == TEXT and not may_be_code:
+                kinds[row], amounts[row] = parse_number(text, start, end, NO)
 
 
 @kernel

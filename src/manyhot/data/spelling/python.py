@@ -5,7 +5,7 @@ import decimal
 import math
 import re
 import uuid
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ IDLE_ZEROS = r"(?:\.0+|(\.\d{6})000)($|[Z+-])"
 # These would end a name among `name:value` tokens.
 TOKEN_MARKS = r"[\x00-\x20:|]"
 UUID_BYTES = 16
+_MAX_RECORD_KEYS = 256
 # Other decimals have an exponent, as Arrow writes them.
 _LEAST_PLAIN, _MOST_PLAIN = 1e-6, 1e10
 _LEAST_PLAIN_IN_PYTHON = 1e-4
@@ -84,6 +85,16 @@ def named_values(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if any(isinstance(entry, Mapping) for entry in value[:1]):
         raise NoSpellingError("a list of records, which cannot be read")
     return None
+
+
+def record_keys(rows: Sequence[Mapping[Any, Any]]) -> list[str] | None:
+    """The keys of dicts that are records, or None if they are maps of names to numbers."""
+    keys = dict.fromkeys(str(key) for row in rows for key in row)
+    if not 0 < len(keys) <= _MAX_RECORD_KEYS:
+        return None
+    are_alike = all(len(row) == len(keys) for row in rows)
+    has_words = any(isinstance(x, str) or holds_many(x) for row in rows for x in row.values())
+    return list(keys) if are_alike or has_words else None
 
 
 def nested_value(record: Any, path: str) -> Any:
