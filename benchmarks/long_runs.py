@@ -15,9 +15,9 @@ from criteo_log import write_logs
 
 from manyhot.data.log import Log
 from manyhot.evaluation.evaluate import evaluate
-from manyhot.training.fit import fit_and_save
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
+from manyhot.training.run import fit_and_save
 
 DAYS, ROWS_PER_DAY, DAYS_KEPT = 30, 20_000, 5
 ITEMS, NEW_ITEMS_PER_DAY = 2_000, 400

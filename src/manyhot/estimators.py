@@ -11,7 +11,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.manifest import read_manifest
+from manyhot.checkpoint.locks import claimed
+from manyhot.checkpoint.manifest import MANIFEST, read_manifest
 from manyhot.data.batch import Batch
 from manyhot.data.features.labels import distinct_labels
 from manyhot.data.features.schema import Classes
@@ -29,6 +30,7 @@ from manyhot.serving.requests import Row
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
+from manyhot.training.start import StartingModel
 
 
 @dataclass(eq=False, repr=False)
@@ -46,7 +48,17 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
 
     def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the folder that `manyhot train` would."""
-        self._trained().save(Path(directory), overwrite=overwrite)
+        model, path = self._trained(), Path(directory)
+        source = self._loaded_from[0] if hasattr(self, "_loaded_from") else None
+        with claimed(path):
+            goes_back = (
+                source is not None and (source / MANIFEST).exists() and path.samefile(source)
+            )
+            if goes_back:
+                self._check_folder_unchanged()
+            model.save(path, overwrite=overwrite, source=source)
+            if goes_back:
+                self._loaded_from: tuple[Path, Any] = path.absolute(), read_manifest(path)["state"]
 
     @classmethod
     def load(cls, directory: str | os.PathLike[str]) -> Self:
@@ -105,12 +117,16 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
                 classes=None if start else self._classes(frame.labels, given_classes, partial),
                 partial=partial,
             )
-            model, self.summary_ = fit(job, start)
+            model, self.summary_ = fit(job, StartingModel(job, start))
         except InputError as error:
             error.args = (in_keywords(str(error), LearningOptions),)
             raise
+        finally:
+            if start is not None:
+                self._adopt(start)  # An interrupted call may have changed it.
         self._adopt(model)
         if start is None:
+            self.__dict__.pop("_loaded_from", None)
             self.n_features_in_ = frame.width
             self.__dict__.pop("feature_names_in_", None)
             if frame.names is not None:
@@ -139,15 +155,17 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         """The model that can learn. Scoring needs less, so a loaded one is read only now."""
         self._check_fitted()
         if self._model is None:
-            path, identity = self._loaded_from
-            with open_model(path) as saved:
-                if read_manifest(path)["state"] != identity:
-                    raise CheckpointError(
-                        f"{path} has been replaced since it was loaded; load it again"
-                    )
+            with open_model(self._loaded_from[0]) as saved:
+                self._check_folder_unchanged()
                 setup = Setup(saved.state.schema, saved.state.settings, self.device)
                 self._model = Model.restore(saved, setup)
         return self._model
+
+    def _check_folder_unchanged(self) -> None:
+        """Else going on from it, or saving over it, would lose what another run has learned."""
+        path, identity = self._loaded_from
+        if read_manifest(path)["state"] != identity:
+            raise CheckpointError(f"{path} has been replaced since it was loaded; load it again")
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():

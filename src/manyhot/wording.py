@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+_INPUTS_SHOWN = 3
 _ROLES = {
     "id": "IDs",
     "integer": "integers: each an ID, and a size",
@@ -54,9 +55,24 @@ def model_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     return [
         ("Model", f"{found['model']}{export}, format version {found['format_version']}"),
+        *_origin(found),
         ("Label", found["label"] + target),
         *([("Row weights", found["weight"])] if found["weight"] else []),
         ("Rows learned", f"{found['rows']:,}"),
         ("Size", size_text(found["bytes"] + found["dense_bytes"])),
         ("Settings", " ".join(settings) or "defaults"),
     ]
+
+
+def _origin(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+    inputs = ", ".join(found["inputs"][:_INPUTS_SHOWN])
+    if found["input_count"] > _INPUTS_SHOWN:
+        inputs += f" and {found['input_count'] - _INPUTS_SHOWN:,} more"
+    facts = {
+        "Version": found["version"],
+        "Exported from": found["exported_from"],
+        "Trained": found["date"],
+        "Inputs": inputs,
+        "Parent": found["parent"],
+    }
+    return [(title, text) for title, text in facts.items() if text]

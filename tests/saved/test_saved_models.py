@@ -28,7 +28,9 @@ def test_a_model_of_the_command(tmp_path, saved, name):
     model, log = folder / name, folder / "log.csv"
     assert predictions(model, log) == pytest.approx(expected[name], abs=1e-5)
     if not name.endswith("export"):
-        summary = as_json("train", log, "--from", model, "--epochs", 1, "--out", tmp_path)
+        summary = as_json(
+            "train", log, "--from", model, "--again", "--epochs", 1, "--out", tmp_path
+        )
         assert summary["total_rows"] == 48
 
 

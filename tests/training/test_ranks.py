@@ -116,7 +116,7 @@ def test_training_goes_on_from_any_number_of_ranks_even_with_fewer_rows_than_ran
     ids = train(2, [first], out, f"--model {model} --epochs 1")[0]["ids"]
     summary, encoded = train(3, [later], out, f"{going_on} --valid {first}")
     assert encoded == (101, 101, 100) and summary["total_rows"] == 302
-    assert ids < summary["ids"] == as_json(*training([later], out, going_on))["ids"]
+    assert ids < summary["ids"] == as_json(*training([later], out, f"{going_on} --again"))["ids"]
 
 
 def stop_after_each_save(*arguments):

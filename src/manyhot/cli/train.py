@@ -1,5 +1,6 @@
 """manyhot train"""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,7 @@ def train(
 ) -> None:
     """Train a model on a log."""
     from manyhot.data.log import Log
-    from manyhot.training import fit, launch
+    from manyhot.training import launch, run
     from manyhot.training.job import Job
 
     if "-" in files and "-" in (valid or ()):
@@ -41,15 +42,21 @@ def train(
     valid_log = Log(valid, reading, options.threads) if valid else None
     with launch.launched_ranks() as ranks, progress_bar(hidden=ranks.rank > 0) as on_progress:
         job = Job(log, options, valid_log, ranks=ranks, on_progress=on_progress)
-        summary = fit.fit_and_save(job, out, saving)
+        summary = run.fit_and_save(job, out, saving)
     if ranks.rank > 0:
         return
     for read in job.logs:
         print_bad_rows(read)
+    if skipped := summary["skipped_files"]:
+        others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""
+        note = f"skipped {skipped[0]}{others}, which the model has already learned"
+        print(f"manyhot: {printable(note)}; --again would learn it again", file=sys.stderr)
     if json:
         print_json(summary | {"bad_rows": log.bad_rows.count})
     elif summary.get("already_finished"):
         print(f"Nothing to resume: {printable(str(out))} holds the finished model")
+    elif not summary["rows"]:
+        print(f"Nothing new to learn: {printable(str(out))} holds the model")
     else:
         print_summary(summary)
         print(f"\nSaved to {printable(str(out))}")

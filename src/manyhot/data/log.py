@@ -17,7 +17,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.folders import find_sources
 from manyhot.data.formats.reader import check_format, read_chunks
-from manyhot.data.formats.source import STANDARD_INPUT
+from manyhot.data.formats.source import STANDARD_INPUT, Source
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
@@ -48,12 +48,19 @@ class Log:
         check_format(self.options.format)
         if list(paths).count(STANDARD_INPUT) > 1:
             raise InputError("standard input can be read only once, but - is named twice")
-        self.sources = find_sources(paths)
+        self._take(find_sources(paths))
+        self.unread_columns: dict[str, None] = {}
+        self._readings = [BadRows()]
+
+    def keep_only(self, places: Sequence[int]) -> None:
+        """Leave out all sources but those at these places."""
+        self._take([self.sources[place] for place in places])
+
+    def _take(self, sources: list[Source]) -> None:
+        self.sources = sources
         others = f" (and {len(self.sources) - 1} more)" if len(self.sources) > 1 else ""
         self.name = self.sources[0].name + others if self.sources else "the input"
         self.is_stream = any(source.is_stream for source in self.sources)
-        self.unread_columns: dict[str, None] = {}
-        self._readings = [BadRows()]
 
     @property
     def bad_rows(self) -> BadRows:

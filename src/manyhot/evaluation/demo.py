@@ -14,9 +14,9 @@ from manyhot.errors import InputError
 from manyhot.evaluation.evaluate import evaluate
 from manyhot.models.losses.logistic import Logistic
 from manyhot.progress import OnProgress
-from manyhot.training.fit import fit_and_save
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
+from manyhot.training.run import fit_and_save
 
 TRAINING_ROWS = 500_000
 HELD_OUT_ROWS = 100_000

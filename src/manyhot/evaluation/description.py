@@ -9,6 +9,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.evaluation.effects import column_effects
 from manyhot.models.saved import WEIGHTS, SavedModel, open_model
+from manyhot.table.serving import as_floats
 
 _COUNTS = ("ids", "nonzero_weights", "waiting_ids", "bytes")
 
@@ -38,6 +39,7 @@ def describe(directory: Path) -> dict[str, Any]:
     return {
         "model": state.kind,
         "version": saved.digest,
+        **state.provenance.describe(),
         "format_version": saved.version,
         "export": state.export,
         "loss": schema.loss,
@@ -57,7 +59,7 @@ def _pieces(saved: SavedModel) -> Iterator[tuple[str, Array, Array | None, int]]
     """A group, some of its IDs' fields, their weights unless they are waiting, and their size."""
     if saved.state.export:
         for group, table in saved.serving_tables().items():
-            yield group, table.fields, table.rows, sum(x.nbytes for x in table.arrays().values())
+            yield group, table.fields, as_floats(table.rows), table.nbytes
         return
     for group in saved.state.tables:
         for part in saved.source.parts(group):

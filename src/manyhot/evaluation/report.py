@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
+from pathlib import PurePath
 from typing import Any
 
 from manyhot.evaluation.charts import line_chart
@@ -25,7 +26,9 @@ class _Number:
 def report_page(name: str, found: Mapping[str, Any]) -> str:
     """`found` is what `manyhot inspect --json` prints."""
     data = found.get("data")
-    body = [f"<h1>{_text(name)}</h1>", _facts(model_facts(found))]
+    # A page is passed on, and should not tell where its author keeps files.
+    inputs = [PurePath(path).name for path in found["inputs"]]
+    body = [f"<h1>{_text(name)}</h1>", _facts(model_facts({**found, "inputs": inputs}))]
     if data:
         titles = LOSSES[found["loss"]].metric_titles
         metrics = [(title, metric_text(data[name])) for name, title in titles.items()]

@@ -16,17 +16,24 @@ from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Learner, Scorer, Setup
 from manyhot.models.losses import LOSSES
 from manyhot.models.losses.loss import Loss
+from manyhot.models.provenance import Provenance
 from manyhot.models.saved import WEIGHTS, ModelState, PackedModel, SavedModel
 
 
 @dataclass
 class Model:
-    """A learner, with the name of its kind and what it has been through."""
+    """A learner, with the name of its kind and what it has been through.
+
+    Attributes:
+        version: that of the saved model which it is, or which it has gone on from.
+    """
 
     kind: str
     learner: Learner
     rows: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
+    provenance: Provenance = field(default_factory=Provenance)
+    version: str | None = None
 
     @staticmethod
     def restore(saved: SavedModel, setup: Setup | None = None) -> "Model":
@@ -35,7 +42,9 @@ class Model:
         check_trainable(saved)
         setup = setup or Setup(state.schema, state.settings)
         learner = saved_kind(state.kind).load_learner(setup, saved)
-        return Model(state.kind, learner, state.rows, list(state.curve))
+        return Model(
+            state.kind, learner, state.rows, list(state.curve), state.provenance, saved.digest
+        )
 
     @property
     def schema(self) -> Schema:
@@ -65,6 +74,7 @@ class Model:
                 curve=self.curve,
                 tables=learner.tables,
                 learner=learner.state,
+                provenance=self.provenance,
             )
             yield PackedModel(state, learner.groups)
 
@@ -73,7 +83,12 @@ class Model:
             return packed.set_aside()
 
     def save(
-        self, directory: Path, *, overwrite: bool = False, finished: dict[str, Any] | None = None
+        self,
+        directory: Path,
+        *,
+        overwrite: bool = False,
+        finished: dict[str, Any] | None = None,
+        source: Path | None = None,
     ) -> int:
         """Returns the number of IDs whose weight is not zero, which are counted on the way out."""
         ranks = self.learner.setup.ranks
@@ -89,7 +104,9 @@ class Model:
             if WEIGHTS in groups:
                 groups[WEIGHTS] = Shard(counted(groups[WEIGHTS]))
             state = replace(packed.state, finished=finished)
-            PackedModel(state, groups).write(directory, overwrite=overwrite, ranks=ranks)
+            PackedModel(state, groups).write(
+                directory, overwrite=overwrite, ranks=ranks, source=source
+            )
         return ranks.total(sum(nonzero))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from manyhot.checkpoint.store import PartSource, Shard, read_checkpoint, write_c
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
 from manyhot.errors import CheckpointError
+from manyhot.models.provenance import Provenance
 from manyhot.models.settings import Settings
 from manyhot.models.version_1 import column_from_version_1, from_version_1
 from manyhot.ranks import SINGLE_PROCESS, Ranks
@@ -51,6 +52,7 @@ class ModelState:
     curve: list[dict[str, Any]]
     tables: dict[str, int]
     learner: dict[str, Any]
+    provenance: Provenance
     export: str | None = None
     finished: dict[str, Any] | None = None
     unfinished: dict[str, Any] | None = None
@@ -64,6 +66,7 @@ class ModelState:
             "curve": self.curve,
             "tables": self.tables,
             "learner": self.learner,
+            "provenance": self.provenance.to_saved(),
             "export": self.export,
             "finished": self.finished,
             "unfinished": self.unfinished,
@@ -79,6 +82,7 @@ class ModelState:
             curve=list(saved["curve"]),
             tables=saved["tables"],
             learner=saved["learner"],
+            provenance=Provenance.from_saved(saved.get("provenance")),
             export=saved["export"],
             finished=saved["finished"],
             unfinished=saved["unfinished"],

@@ -80,7 +80,11 @@ class ScoringModel:
         """`dtype` is that of the tables."""
         groups: dict[str, list[Mapping[str, Array]]] = {DENSE: [self.dense]}
         groups |= {name: [table.arrays()] for name, table in self.tables.items()}
-        state = replace(self.state, export=dtype, finished=None, unfinished=None)
+        origin = self.state.provenance.exported_from or self.digest
+        provenance = replace(self.state.provenance, exported_from=origin, fingerprints=())
+        state = replace(
+            self.state, provenance=provenance, export=dtype, finished=None, unfinished=None
+        )
         return PackedModel(state, groups)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -54,6 +54,10 @@ class ServingTable:
     def fields(self) -> Array:
         return self.keys[:, 2]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays().values())
+
     def arrays(self) -> dict[str, Array]:
         return {"starts": self.starts, "keys": self.keys, "weight": self.rows}
 

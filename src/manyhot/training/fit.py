@@ -1,21 +1,16 @@
-"""Train a model on a log: settle the columns, choose the order of rows, learn, validate, save."""
+"""Train a model on a log: settle the columns, choose the order of rows, learn, validate."""
 
-import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from manyhot.checkpoint.store import check_destination
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
-from manyhot.progress import Progress
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
 from manyhot.training.job import Job
-from manyhot.training.options import SaveOptions
 from manyhot.training.plan import Order, Plan, make_plan
 from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
 from manyhot.training.resume import Checkpoints
@@ -35,31 +30,11 @@ class _SortedByLabelError(Exception):
     """The rows must be learned again, shuffled."""
 
 
-def fit_and_save(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
-    """`fit`, and save the model in `out`. Returns the summary."""
-    started = time.perf_counter()
-    start = job.options.start_from
-    goes_on_in_place = start is not None and start.exists() and out.exists() and out.samefile(start)
-    overwrite = saving.overwrite or goes_on_in_place
-    checkpoints = Checkpoints.open(job, out, saving)
-    if (summary := checkpoints.finished_summary(overwrite=overwrite)) is not None:
-        return summary | {"already_finished": True}
-    check_destination(out, replace=overwrite)
-    checkpoints.check()
-
-    model, summary = fit(job, checkpoints=checkpoints)
-
-    job.on_progress(Progress("Saving", summary["rows"]))
-    nonzero_weights = model.save(out, overwrite=overwrite, finished=checkpoints.finished(summary))
-    checkpoints.delete()
-    return summary | {"nonzero_weights": nonzero_weights, "seconds": time.perf_counter() - started}
-
-
 def fit(
-    job: Job, in_memory: Model | None = None, *, checkpoints: Checkpoints | None = None
+    job: Job, start: StartingModel | None = None, *, checkpoints: Checkpoints | None = None
 ) -> tuple[Model, dict[str, Any]]:
-    """Train in memory. The model `in_memory` is used up: go on with the one that is returned."""
-    start = StartingModel(job, in_memory)
+    """Train in memory. A model that `start` holds is used up: go on with the one returned."""
+    start = start or StartingModel(job)
     resumed = checkpoints.load(start) if checkpoints else None
     if resumed:
         schema = without_searched_crosses(resumed.model.schema, job, start)
@@ -82,6 +57,9 @@ def fit(
     model.learner.finish()
     model.rows = start.rows + counts.rows
     model.curve = state.curve.points
+    model.version = start.version
+    inputs = [source.name for source in job.log.sources]
+    model.provenance = start.provenance.after_training(inputs, start.version)
     return model, summarise(job, state, counts, cached)
 
 
@@ -120,7 +98,8 @@ class _Learning:
         """One pass, straight from the log."""
         job = self.job
         rows = TrainingRows(job.log, self.schema, self.start, job.options.negative_rate)
-        stream = RowStream(rows.batches())
+        # The model in memory must not have learned half of a batch that is then refused.
+        stream = RowStream([*rows.batches()] if job.partial else rows.batches())
 
         def sample(count: int) -> Batch:
             if stream.sample(1, 1) is None:

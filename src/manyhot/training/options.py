@@ -72,9 +72,10 @@ class TrainOptions(LearningOptions, ColumnOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class SaveOptions:
-    """How a training treats the folder that it saves to."""
+    """How a training treats the folders that it reads and saves to."""
 
     overwrite: bool = option("Replace a model that --out holds.", default=False)
+    again: bool = option("With --from, also learn files that the model has learned.", default=False)
     checkpoint_every: int | None = _long_option(
         "Save the work so far after every N rows.", "N", least=1
     )

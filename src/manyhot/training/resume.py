@@ -139,15 +139,18 @@ class Checkpoints:
             groups |= {_BEST + name: parts for name, parts in best_groups.items()}
             sharded = {name: isinstance(parts, Shard) for name, parts in best_groups.items()}
             unfinished["best"] = {"state": state.best.state.to_saved(), "sharded": sharded}
+        inputs = [source.name for source in self.job.log.sources]
         with state.model.packed() as packed:
             so_far = replace(
                 packed.state,
                 rows=state.model.learner.baseline.rows,
                 curve=state.curve.points,
+                provenance=packed.state.provenance.after_training(inputs, state.model.version),
                 unfinished=unfinished,
             )
             checkpoint = PackedModel(so_far, {**packed.groups, **groups})
-            checkpoint.write(self._folder, overwrite=True, ranks=self.job.ranks)
+            source = self.job.options.start_from or self.out
+            checkpoint.write(self._folder, overwrite=True, ranks=self.job.ranks, source=source)
 
     def delete(self) -> None:
         """Only an unfinished training's own files go, and the folder if that empties it."""

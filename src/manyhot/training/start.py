@@ -12,6 +12,7 @@ from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
 from manyhot.models.learner import Setup
 from manyhot.models.losses import DEFAULT_LOSS, loss_named
 from manyhot.models.model import Model, check_trainable
+from manyhot.models.provenance import Provenance
 from manyhot.models.saved import ModelState, SavedModel, open_model
 from manyhot.models.settings import SETTING_NAMES, Settings
 from manyhot.options import flag_of
@@ -27,13 +28,17 @@ class StartingModel:
 
     Attributes:
         earlier: the state of the model so far, unless it is new.
+        version: that of the saved model which it is, or which it has gone on from.
     """
 
     def __init__(self, job: Job, in_memory: Model | None = None) -> None:
         options = job.options
         self._job = job
         self._in_memory: Model | SavedModel | None = in_memory
-        self.earlier = earlier = self._earlier_state()
+        self.directory = options.start_from
+        earlier, self.version = self._earlier_state()
+        self.earlier = earlier
+        self.provenance = earlier.provenance if earlier else Provenance()
         self.kind_name = earlier.kind if earlier else options.model or DEFAULT_KIND
         self.kind = saved_kind(self.kind_name)
         self.loss = loss_named(earlier.schema.loss if earlier else options.loss or DEFAULT_LOSS)
@@ -84,6 +89,8 @@ class StartingModel:
             model = Model.restore(held, setup)
         elif options.start_from is not None:
             with open_model(options.start_from, setup.ranks) as saved:
+                if saved.digest != self.version:
+                    raise InputError(f"{self.directory} was replaced during this run; run it again")
                 model = Model.restore(saved, setup)
         else:
             model = Model(self.kind_name, self.kind.new_learner(setup, sample))
@@ -91,14 +98,14 @@ class StartingModel:
         model.learner.baseline.negative_rate = options.negative_rate * self.sampled_at
         return model
 
-    def _earlier_state(self) -> ModelState | None:
+    def _earlier_state(self) -> tuple[ModelState | None, str | None]:
         if isinstance(self._in_memory, Model):
-            return self._in_memory.outline()
-        if self._job.options.start_from is None:
-            return None
-        with open_model(self._job.options.start_from) as saved:
+            return self._in_memory.outline(), self._in_memory.version
+        if self.directory is None:
+            return None, None
+        with open_model(self.directory) as saved:
             check_trainable(saved)
-            return saved.state
+            return saved.state, saved.digest
 
     def _check_options_suit_kind(self) -> None:
         options = self._job.options

@@ -46,6 +46,8 @@ def make_app(published: Published, statistics: Statistics) -> Starlette:
         found = {
             "version": served.digest,
             "model": served.kind,
+            "date": served.state.provenance.date,
+            "exported_from": served.state.provenance.exported_from,
             "export": served.state.export,
             "loss": served.schema.loss,
             "label": served.schema.label,

@@ -1,0 +1,65 @@
+"""Keep a model from learning a file twice, as it would when a daily job is run again."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
+from manyhot.errors import InputError
+from manyhot.training.job import Job
+from manyhot.training.start import StartingModel
+
+_THREADS = 8  # They mostly wait for storage.
+
+
+@dataclass(frozen=True)
+class NewFiles:
+    """The files of a log that the model has not learned.
+
+    Attributes:
+        places: theirs among the log's sources.
+        fingerprints: theirs, as a model saves them.
+        skipped: the names of the others.
+    """
+
+    places: list[int]
+    fingerprints: list[str]
+    skipped: list[str]
+
+
+def find_new_files(job: Job, start: StartingModel, *, again: bool) -> NewFiles:
+    """With `again`, every file counts as new."""
+
+    def on_first_rank() -> tuple[list[int], list[str], list[str]] | None:
+        if job.ranks.rank > 0:
+            return None
+        found = _find(job, start, again)
+        return found.places, found.fingerprints, found.skipped
+
+    return NewFiles(*job.ranks.run_on_all("the look at the files", on_first_rank, InputError)[0])
+
+
+def _find(job: Job, start: StartingModel, again: bool) -> NewFiles:
+    skips = start.earlier is not None and not again
+    known = KnownFiles(map(Fingerprint.from_saved, start.provenance.fingerprints if skips else ()))
+    sources = job.log.sources
+    # An interrupt could not end a thread that waits for a stream.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        examined = [*(map if job.log.is_stream else pool.map)(known.examine, sources)]
+
+    found = NewFiles([], [], [])
+    taken: set[str | None] = set()
+    for place, (fingerprint, likeness) in enumerate(examined):
+        name = sources[place].name
+        if likeness is Likeness.SAME_START:
+            raise InputError(
+                f"{name} begins with rows that the model in {job.options.start_from} has learned, "
+                "and may go on with others; pass only the new rows, or --again to learn them all"
+            )
+        if likeness is Likeness.SAME or (skips and fingerprint.stored in taken):
+            found.skipped.append(name)
+            continue
+        found.places.append(place)
+        found.fingerprints.append(fingerprint.to_saved())
+        if fingerprint.stored is not None:
+            taken.add(fingerprint.stored)
+    return found
