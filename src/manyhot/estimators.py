@@ -27,6 +27,7 @@ from manyhot.models.scoring import ScoringModel
 from manyhot.options import in_keywords
 from manyhot.serving.predictor import Predictor, best_first
 from manyhot.serving.requests import Row
+from manyhot.serving.uncertainty import check_has_uncertainty, deviations_of
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
@@ -81,6 +82,32 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         outputs = self._outputs(X, context)
         indices = best_first(outputs, k)
         return self._predictor.model.loss.link(outputs[indices]), indices
+
+    def explain(self, X: Any) -> Array:
+        """The effect of each of `columns_` on each row's logit or number, beyond `base_`."""
+        self._check_fitted()
+        effects = self._predictor.explainer.effects
+        return self._predictor.joined(map(effects, self._batches(X)), effects)
+
+    def uncertainty(self, X: Any) -> Array:
+        """The standard deviation of each row's logit or number, for a linear model."""
+        self._check_fitted()
+        model = self._predictor.model
+        check_has_uncertainty(model if isinstance(model, Model) else model.state)
+        deviations = deviations_of(self._trained())
+        return self._predictor.joined(map(deviations, self._batches(X)), deviations)
+
+    @property
+    def columns_(self) -> list[str]:
+        """The columns that the model reads."""
+        self._check_fitted()
+        return self._predictor.schema.names
+
+    @property
+    def base_(self) -> Array:
+        """The logit or number of a row without any column."""
+        self._check_fitted()
+        return self._predictor.base
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")

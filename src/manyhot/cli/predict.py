@@ -31,18 +31,24 @@ def predict(
         list[str] | None,
         Option(metavar="COLUMN", help="Copy a column to the output; repeat for more."),
     ] = None,
+    explain: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Add the N columns that move each prediction most."),
+    ] = None,
+    uncertainty: Annotated[
+        bool, Option("--uncertainty", help="Add the standard deviation of a linear model's logit.")
+    ] = False,
     *,
     reading: InputOptions,
     machine: ThreadOptions,
 ) -> None:
     """Write each row's prediction, in the order of the input."""
     from manyhot.data.log import Log
-    from manyhot.models.scoring import ScoringModel
     from manyhot.serving import prediction
     from manyhot.serving.output import replacing
 
     log = Log(files, reading, machine.threads)
-    results = prediction.Results(ScoringModel.load(model), keep or ())
+    results = prediction.Results(model, keep or (), explain=explain, uncertainty=uncertainty)
     out = out or _STANDARD_OUTPUT
     standard_output = contextlib.nullcontext(sys.stdout.buffer)
     with (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -11,22 +12,45 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.models.model import Model
+from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 from manyhot.progress import OnProgress, Progress, ignore_progress
+from manyhot.serving.predictor import Predictor
+from manyhot.serving.reasons import Reasons
+from manyhot.serving.uncertainty import check_has_uncertainty, deviations_of
 from manyhot.serving.writers import open_writer
 from manyhot.serving.writers.arrays import cell_array, number_array
 
 
 class Results:
-    """The columns that `predict` writes: those in `keep`, and then the prediction."""
+    """The columns that `predict` writes: those in `keep`, the prediction, and what is asked for."""
 
-    def __init__(self, model: ScoringModel, keep: Sequence[str] = ()) -> None:
-        self.model = model
+    def __init__(
+        self,
+        directory: Path,
+        keep: Sequence[str] = (),
+        *,
+        explain: int | None = None,
+        uncertainty: bool = False,
+    ) -> None:
+        with open_model(directory) as saved:
+            self._deviations = None
+            if uncertainty:
+                check_has_uncertainty(saved.state)
+                self._deviations = deviations_of(Model.restore(saved))
+            self.model = model = ScoringModel.of(saved)
         self.keep = keep
         # A probability has no more digits than its weights. A number may have a large offset.
         self._precision = np.float32 if model.loss.has_classes else np.float64
         columns = [(name, pa.string()) for name in keep]
         columns.append((model.loss.heading, pa.from_numpy_dtype(self._precision)))
+        if uncertainty:
+            columns.append(("logit_std", pa.from_numpy_dtype(self._precision)))
+        self._reasons = None
+        if explain is not None:
+            self._reasons = Reasons(Predictor(model), explain, self._precision)
+            columns += self._reasons.columns
         self.columns = pa.schema(columns)
         for name, count in Counter(self.columns.names).items():
             if count > 1:
@@ -37,6 +61,10 @@ class Results:
         arrays = [cell_array(cells, name) for name in self.keep]
         predictions = self.model.loss.link(self.model.scorer.outputs(batch))
         arrays.append(number_array(predictions.astype(self._precision)))
+        if self._deviations:
+            arrays.append(number_array(self._deviations(batch).astype(self._precision)))
+        if self._reasons:
+            arrays += self._reasons.of(cells, batch)
         return arrays
 
 

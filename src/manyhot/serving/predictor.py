@@ -16,6 +16,7 @@ from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.context import Division, empty_rows, with_context
+from manyhot.serving.explanation import Explainer
 from manyhot.serving.requests import RequestReader, Row
 
 Score = Callable[[Batch], Array]
@@ -49,6 +50,10 @@ class Predictor:
         """The output of a row without features."""
         base: Array = self.scorer.outputs(empty_rows(1))[0]
         return base
+
+    @functools.cached_property
+    def explainer(self) -> Explainer:
+        return Explainer(self.schema, self.scorer, is_additive=self.is_additive)
 
     @functools.cached_property
     def requests(self) -> RequestReader:
@@ -89,11 +94,12 @@ class Predictor:
         outputs: Array = self.joined(map(score, batches)) + (shared_output - self.base)
         return outputs
 
-    def joined(self, pieces: Iterable[Array]) -> Array:
+    def joined(self, pieces: Iterable[Array], score: Score | None = None) -> Array:
+        """`score` is what made the pieces, unless the scorer did."""
         held = list(pieces)
         if len(held) == 1:
             return held[0]
-        return np.concatenate(held) if held else self.scorer.outputs(empty_rows(0))
+        return np.concatenate(held) if held else (score or self.scorer.outputs)(empty_rows(0))
 
 
 def best_first(outputs: Array, count: int) -> Array:

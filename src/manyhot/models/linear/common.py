@@ -68,6 +68,20 @@ class Common:
         weights: Array = evidence / (precision + self.priors.precisions.T.take(fields, 0))
         return weights
 
+    @property
+    def bias_variances(self) -> Array:
+        variances: Array = 1 / (self.outputs[:, BIAS_PRECISION] + update.BIAS_PRIOR_PRECISION)
+        return variances
+
+    def spreads(self, batch: Batch, precision: Array) -> Array:
+        """The variances of the features' weights, less the part that repeats the intercept."""
+        totals = np.maximum(self.outputs[:, TOTAL_PRECISION], np.finfo(np.float32).tiny)
+        commonness = np.minimum(precision / totals, 1) * (batch.values == 1)[:, None]
+        spreads: Array = (1 - commonness) / (
+            precision + self.priors.precisions.T.take(batch.fields, 0)
+        )
+        return spreads
+
     def step(self) -> None:
         """Let the priors and the estimate of the noise follow the rows since the last step."""
         self.priors.step()

@@ -63,6 +63,15 @@ class LiveScorer:
         outputs: Array = common.biases + sum_rows(batch, weights) * common.units.output_unit
         return outputs[:, 0]
 
+    def deviations(self, batch: Batch) -> Array:
+        """The standard deviation of each output, which is the root of the update's V."""
+        common = self._common
+        found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
+        spreads = common.spreads(batch, np.hsplit(found, 2)[1].clip(min=0))
+        variances = common.bias_variances + sum_rows(batch, spreads * batch.values[:, None])
+        deviations: Array = np.sqrt(variances) * common.noise
+        return deviations[:, 0]
+
 
 def sum_rows(batch: Batch, weights: Array) -> Array:
     """Each row's sum of values times `weights`, which have a row for each feature."""

@@ -38,7 +38,7 @@ _VALUE, _WEIGHT, _SPREAD, _COMMONNESS = range(4)
 # The rows of `Scratch.changes`.
 _EVIDENCE, _PRECISION, _PRIOR_SLOPE = range(3)
 
-_BIAS_PRIOR_PRECISION = 0.25
+BIAS_PRIOR_PRECISION = 0.25
 # The intercept remembers about one in this many of the rows so far, and no more than it takes
 # to know a rate to 1%.
 BIAS_MEMORY = 6
@@ -192,7 +192,7 @@ def _predict(
 
 @inline
 def _bias_variance(own: Array) -> float:
-    return float(1 / (own[BIAS_PRECISION] + _BIAS_PRIOR_PRECISION))
+    return float(1 / (own[BIAS_PRECISION] + BIAS_PRIOR_PRECISION))
 
 
 @inline

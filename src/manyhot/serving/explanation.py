@@ -1,0 +1,84 @@
+"""Divide a row's output among its columns, for any kind of model."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.models.learner import Scorer
+from manyhot.serving.context import empty_rows
+
+_NUMBERS_AT_ONCE = 1 << 20
+
+
+class Explainer:
+    """It asks a scorer only for outputs, of rows with some columns left out. Threads may share it.
+
+    Attributes:
+        base: the output of a row without features. A row's effects add up to the rest of its own.
+    """
+
+    def __init__(self, schema: Schema, scorer: Scorer, *, is_additive: bool) -> None:
+        self._scorer = scorer
+        self._is_additive = is_additive
+        self._columns = len(schema.columns)
+        places = {name: place for place, name in enumerate(schema.names)}
+        # The columns that each field is made of.
+        self._members = [[place] for place in places.values()]
+        self._members += [[places[name] for name in cross] for cross in schema.crosses]
+        self.base: Array = scorer.outputs(empty_rows(1))[0]
+
+    def effects(self, batch: Batch) -> Array:
+        """By row and column, and then by output if the model has several."""
+        effects = np.zeros((len(batch), self._columns, *self.base.shape))
+        step = max(_NUMBERS_AT_ONCE // (len(self._members) * self.base.size), 1)
+        add_effects = self._add_terms if self._is_additive else self._add_steps
+        for start in range(0, len(batch), step):
+            add_effects(batch.slice(start, start + step), effects[start : start + step])
+        return effects
+
+    def _add_terms(self, batch: Batch, effects: Array) -> None:
+        """Score each field of each row alone. A cross's columns share its term evenly."""
+        fields = len(self._members)
+        alone = _regrouped(batch, batch.examples * fields + batch.fields, len(batch) * fields)
+        terms = self._scorer.outputs(alone) - self.base
+        terms = terms.reshape(len(batch), fields, *self.base.shape)
+        for field, members in enumerate(self._members):
+            for column in members:
+                effects[:, column] += terms[:, field] / len(members)
+
+    def _add_steps(self, batch: Batch, effects: Array) -> None:
+        """Put the columns in one by one, from the first and again from the last, and average.
+
+        That is the Shapley value wherever no more than two columns interact at a time.
+        """
+        examples = batch.examples
+        whole = self._scorer.outputs(batch)
+        forwards = np.arange(self._columns)
+        for order in (forwards, forwards[::-1]):
+            turns = np.argsort(order)
+            # A cross comes in with the last of its columns.
+            turn_of_field = np.array([turns[members].max() for members in self._members])
+            turn_of_feature = turn_of_field[batch.fields]
+            before = self.base
+            for turn, column in enumerate(order[:-1]):
+                after = self._scorer.outputs(_only(batch, examples, turn_of_feature <= turn))
+                effects[:, column] += (after - before) / 2
+                before = after
+            effects[:, order[-1]] += (whole - before) / 2
+
+
+def _only(batch: Batch, examples: Array, is_kept: Array) -> Batch:
+    """The same rows with some of their features."""
+    kept = np.flatnonzero(is_kept)
+    some = replace(batch, fields=batch.fields[kept], ids=batch.ids[kept], values=batch.values[kept])
+    return _regrouped(some, examples[kept], len(batch))
+
+
+def _regrouped(batch: Batch, examples: Array, count: int) -> Batch:
+    """The batch's features as `count` rows. `examples` has each one's row, and never falls."""
+    rows = empty_rows(count)
+    np.cumsum(np.bincount(examples, minlength=count), out=rows.offsets[1:])
+    return replace(rows, fields=batch.fields, ids=batch.ids, values=batch.values)
