@@ -7,7 +7,13 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
-from manyhot.data.kernels.values import COMMA_UNKNOWN, read_column, read_ids
+from manyhot.data.kernels.values import (
+    COMMA_GROUPS,
+    COMMA_IS_DECIMAL,
+    COMMA_UNKNOWN,
+    read_column,
+    read_ids,
+)
 from manyhot.data.kernels.words import LIST_MARK, PADDING
 from manyhot.errors import InputError
 
@@ -51,6 +57,12 @@ class Cells:
 
     def slice(self, start: int, stop: int | None = None) -> "Cells":
         return replace(self, spans=self.spans[start:stop], records=self.records[start:stop])
+
+    def with_decimal_mark(self, mark: str | None) -> "Cells":
+        """Typed cells, with this mark in their text. Their floats keep a point for decimals."""
+        if mark is None or self.forms is None:
+            return self
+        return replace(self, number_style=COMMA_IS_DECIMAL if mark == "," else COMMA_GROUPS)
 
     def with_constants(self, constants: Mapping[str, str]) -> "Cells":
         """These cells, and more columns that each hold one text."""

@@ -54,6 +54,12 @@ class StartingModel:
             )
 
     def settle_columns(self) -> Schema:
+        """How the log is read. A decimal mark that is named holds from now on."""
+        schema = self._columns()
+        decimal = self._job.log.options.decimal or schema.layout.decimal
+        return replace(schema, layout=replace(schema.layout, decimal=decimal))
+
+    def _columns(self) -> Schema:
         """How the log is read: as the model has read others, or as the log's own rows suggest."""
         if self.earlier:
             return self.earlier.schema

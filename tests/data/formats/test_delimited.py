@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from logs import assert_same_examples, click_rows, csv_text, predictions, printed, read, write
 
+import manyhot as mh
 from manyhot.data.formats import text
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection
@@ -213,6 +214,32 @@ def test_the_decimal_mark_is_saved_with_the_model(tmp_path):
     printed("train", log, "--label", "y", "--decimal", ",", "--out", tmp_path / "m")
     scores = predictions(tmp_path / "m", write(tmp_path / "new", "x\n1.250\n1250\n1,2\n"))
     assert scores[0] == scores[1] > 0.8 > scores[2]
+    typed = write(tmp_path / "typed", '{"x": 1250}\n{"x": 1.2}\n{"x": "1,200"}\n')
+    assert predictions(tmp_path / "m", typed).tolist() == [scores[1], scores[2], scores[2]]
+    asked = mh.Classifier.load(tmp_path / "m").predict_proba([{"x": "1,200"}])
+    assert asked[0, 1] == pytest.approx(scores[2], abs=1e-5)
+
+
+def test_a_decimal_mark_that_is_first_named_on_a_later_day_is_saved(tmp_path):
+    training = "train", "--label", "y", "--out", tmp_path / "m"
+    printed(*training, write(tmp_path / "first", "y\tx\n" + "1\t1250\n0\t980\n" * 100))
+    later = write(tmp_path / "later", "y\tx\n1\t1.250\n0\t980\n")
+    printed(*training, later, "--from", tmp_path / "m", "--decimal", ",")
+    assert predictions(tmp_path / "m", later)[0] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ('y\tx\n1\t"a\tb"\n', "quotes enclose cells only if"),
+        ("y x\n1 New York City\n", "4 cells where the header has 2"),
+        ("log.csv".ljust(257, "\0") + "ustar\0", "tar archive"),
+        ('// clicks\n{"y": 1, "x": 2}\n', "record 1: not a whole JSON object"),
+    ],
+)
+def test_a_refusal_names_its_cause(tmp_path, content, words):
+    with pytest.raises(InputError, match=words):
+        read(write(tmp_path / "log", content), label="y")
 
 
 def test_a_late_point_between_semicolons_gets_the_same_question(tmp_path, monkeypatch):
@@ -247,6 +274,8 @@ def test_a_comma_that_could_mark_either_needs_an_option(tmp_path):
     "content",
     [
         "y;x\n1;2,5\n0;1.234.567\n1;-12.000",
+        "y\tx\n1\t2,5\n0\t1.234.567,0\n1\t-12.000",
+        'y,x\n1,"2,5"\n0,"1.234.567,00"\n1,-12.000',
         "y;x\n1;2.5\n0;1234567\n1;-12000.000",
         "y;x\n1;2,50 €\n0;1\xa0234\xa0567\xa0€\n1;-12 000",
         'y,x\n1,$2.50\n0,"$1,234,567"\n1,-12\'000',

@@ -17,6 +17,7 @@ from manyhot.data.kernels import features
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
 from manyhot.data.kernels.lists import NO_ROOM
 from manyhot.data.kernels.tokens import Out
+from manyhot.data.kernels.values import COMMA_UNKNOWN
 
 CELLS_AT_ONCE = 512
 
@@ -57,6 +58,8 @@ class Encoder:
                 cells = cells.slice(row + 1)
 
     def encode(self, cells: Cells) -> Iterator[Batch]:
+        if cells.number_style == COMMA_UNKNOWN:
+            cells = cells.with_decimal_mark(self._schema.layout.decimal)
         for own in self._schema.columns:
             check_cells(own, cells)
         labels, weights = self._targets(cells)

@@ -24,6 +24,12 @@ class Reading:
     rank: int = 0
     ranks: int = 1
 
+    @property
+    def decimal(self) -> str | None:
+        """The decimal mark that the user has named, now or in training."""
+        layout = self.selection.layout
+        return self.options.decimal or (layout.decimal if layout else None)
+
 
 @dataclass(frozen=True)
 class Chunk:

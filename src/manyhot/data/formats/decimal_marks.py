@@ -8,6 +8,7 @@ from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells
 from manyhot.data.kernels import values
 from manyhot.data.kernels.marks import (
+    BOTH_MARKS,
     DECIMAL_COMMA,
     DECIMAL_POINT,
     EITHER,
@@ -18,6 +19,7 @@ from manyhot.errors import InputError
 
 _DECLARED = {",": values.POINT_GROUPS, ".": values.COMMA_GROUPS}
 _COMMA_IN_NUMBER = re.compile(rb",(?<=\d,)\d")
+_BOTH_MARKS_IN_QUOTES = re.compile(rb'"[^",.]{1,8}+(?:\.\d{3})++,\d')
 
 
 class DecimalMarks:
@@ -25,14 +27,19 @@ class DecimalMarks:
 
     Spreadsheets separate by semicolons just where the comma marks decimals. There a point groups
     thousands, unless the file shows otherwise. With other separators a point marks decimals, and
-    is in doubt only in a column that has decimal commas too.
+    is in doubt only in a column that has decimal commas too. A number like 1.250,5 settles it in
+    any file, though not for a model of format version 1, which took that for a word.
     """
 
-    def __init__(self, declared: str | None, separator: str, head: bytes, width: int) -> None:
+    def __init__(
+        self, declared: str | None, separator: str, head: bytes, width: int, *, is_version_1: bool
+    ) -> None:
+        self._is_version_1 = is_version_1
         self._has_semicolons = separator == ";"
         usual = values.COMMA_IS_DECIMAL if self._has_semicolons else values.COMMA_UNKNOWN
         self._style = _DECLARED[declared] if declared else usual
-        in_doubt = self._has_semicolons or (separator != "," and _COMMA_IN_NUMBER.search(head))
+        sign = _BOTH_MARKS_IN_QUOTES if separator == "," else _COMMA_IN_NUMBER
+        in_doubt = self._has_semicolons or sign.search(head)
         self._is_settled = bool(declared or not in_doubt)
         self._shown = np.zeros(width, np.int64)
         self._questions: dict[str, InputError] = {}
@@ -49,6 +56,7 @@ class DecimalMarks:
             problem = (
                 "whose point could mark decimals or thousands; pass --decimal . or --decimal ,"
             )
+            was_doubtful = bool(self._questions)
             for name, place in cells.columns.items():
                 if shown[place] & EITHER:
                     self._questions.setdefault(
@@ -56,13 +64,17 @@ class DecimalMarks:
                     )
             # Such a number settles nothing, but its block must always know what earlier ones did.
             self._shown |= shown & ~POINT_GROUPED
-            self._settle(cells.columns)
+            self._settle(cells.columns, was_doubtful)
         return self._style
 
-    def _settle(self, columns: dict[str, int]) -> None:
+    def _settle(self, columns: dict[str, int], was_doubtful: bool) -> None:
+        """`was_doubtful` says that an earlier block has taken a point for a decimal one."""
+        has_both = not self._is_version_1 and (self._shown & BOTH_MARKS).any()
         if (self._shown & DECIMAL_POINT).any():
             self._is_settled = True
-        elif self._has_semicolons and (self._shown & DECIMAL_COMMA).any():
+        elif has_both and was_doubtful:
+            raise next(iter(self._questions.values()))
+        elif has_both or (self._has_semicolons and (self._shown & DECIMAL_COMMA).any()):
             self._style = values.POINT_GROUPS
             self._is_settled = True
         else:

@@ -43,9 +43,8 @@ class _Splitter:
     def __init__(self, file: Text, reading: Reading) -> None:
         selection, options = reading.selection, reading.options
         self.header = header = read_header(file.head, file.source, selection, options)
-        decimal = options.decimal or (selection.layout.decimal if selection.layout else None)
         names = tuple(header.names)
-        layout = Layout("table", names, header.is_written, header.separator, decimal)
+        layout = Layout("table", names, header.is_written, header.separator)
         try:
             self._columns = selection.locate(layout, file.source)
         except InputError as error:
@@ -57,7 +56,10 @@ class _Splitter:
         self._separator = header.separator.encode()
         word = int.from_bytes(self._separator, "little")
         self._dialect = word, len(self._separator), header.quoting, selection.labelled
-        self._marks = DecimalMarks(decimal, header.separator, file.head, self._width)
+        is_old = bool(selection.of_version_1)
+        self._marks = DecimalMarks(
+            reading.decimal, header.separator, file.head, self._width, is_version_1=is_old
+        )
 
     def split(self, records: Records) -> Iterator[Cells | BadRow]:
         records.check_encoding()
@@ -113,6 +115,8 @@ class _Splitter:
         if status == kernels.WRONG_WIDTH:
             model_row = "header" if self.header.is_written else "first row"
             problem = f"{width} cells where the {model_row} has {self._width}"
+            if not self.header.quoting and self._separator + b'"' in self._separator + lines[0]:
+                problem += "; with this separator, quotes enclose cells only if the header has them"
         elif status == kernels.TEXT_AFTER_QUOTE:
             problem = "an unclosed quote, or text after a closing one"
         elif self._are_rows(lines):

@@ -190,7 +190,11 @@ def _rows_after(header: Header, head: bytes) -> list[list[str]]:
 def _fits_next_row(header: Header, head: bytes, others: Sequence[str]) -> bool:
     if len(header.names) < 2 or any(x in name for name in header.names for x in others):
         return False
-    return all(len(row) - len(header.names) in (0, 1) for row in _rows_after(header, head)[:1])
+    for row in _rows_after(header, head)[:1]:
+        # A row with no other separator is at least meant to fit, and its width is then the fault.
+        is_spaced = len(row) > 1 and not any(x in cell for cell in row for x in others)
+        return is_spaced or len(row) - len(header.names) in (0, 1)
+    return True
 
 
 def _with_unnamed_column(header: Header, head: bytes, selection: Selection) -> Header:

@@ -36,6 +36,8 @@ _FORMS = {kernels.LIST: "list", kernels.MAP: "weighted", kernels.LIST | kernels.
 
 
 def looks_like_json(lines: list[bytes], label: str | None) -> bool:
+    # A remark is a bad line, but should be named as that.
+    lines = [line for line in lines if not line.startswith((b"//", b"```"))]
     return _JSON.match(b"".join(lines[:3])) is not None
 
 

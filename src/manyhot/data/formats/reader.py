@@ -83,7 +83,7 @@ def read_chunks(sources: Sequence[Source], reading: Reading) -> Iterator[Chunk]:
         with source.open() as content:
             for chunk in _read_one(content, reading):
                 place = _Place(done / total, source.size / total, source.share_read)
-                finish = partial(_in_log, chunk, place, selection.constants, reading.options.dates)
+                finish = partial(_in_log, chunk, place, selection.constants, reading)
                 yield replace(chunk, split=finish)
         done += source.size
 
@@ -97,13 +97,14 @@ class _Place(NamedTuple):
 
 
 def _in_log(
-    chunk: Chunk, place: _Place, constants: Mapping[str, str], date_order: str | None
+    chunk: Chunk, place: _Place, constants: Mapping[str, str], reading: Reading
 ) -> Iterator[Cells | BadRow]:
     """The chunk's cells, with what its reader does not know."""
     for piece in chunk.split():
         if isinstance(piece, Cells):
             share = place.before + place.source * (piece.share_read or place.within)
-            piece = replace(piece, share_read=share, date_order=date_order)
+            piece = replace(piece, share_read=share, date_order=reading.options.dates)
+            piece = piece.with_decimal_mark(reading.decimal)
             if constants:
                 piece = piece.with_constants(constants)
         yield piece

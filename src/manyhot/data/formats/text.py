@@ -25,6 +25,7 @@ MAX_RECORD_BYTES = 16 << 20
 # With fewer, one rank could get far more of a file than another.
 _LEAST_BLOCKS_PER_RANK = 2
 _QUOTED_BYTES = 1000
+_TAR_MAGIC_AT = 257
 _LF = ord("\n")
 
 
@@ -144,6 +145,8 @@ def open_text(content: Content, reading: Reading) -> Text:
     if not is_utf8:
         rest = io.BufferedReader(Joined(_recoded(rest, source, encoding)))
     head = rest.read(BLOCK_BYTES)
+    if head.startswith(b"ustar", _TAR_MAGIC_AT) and b"\0" in head[:_TAR_MAGIC_AT]:
+        raise InputError(f"{source} is a tar archive; unpack it, and name its folder")
     mark = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     head = head[mark:]
     while b"\n" not in head and b"\r" not in head and (more := rest.read(BLOCK_BYTES)):

@@ -4,8 +4,8 @@ from manyhot.arrays import Array
 from manyhot.data.kernels.words import byte_at
 from manyhot.kernels.compiler.jit import inline, kernel
 
-# As in 2.5, in 2,5, in 1.250 and in 1.250.000.
-DECIMAL_POINT, DECIMAL_COMMA, EITHER, POINT_GROUPED = 1, 2, 4, 8
+# As in 2.5, in 2,5, in 1.250, in 1.250.000 and in 1.250,5.
+DECIMAL_POINT, DECIMAL_COMMA, EITHER, POINT_GROUPED, BOTH_MARKS = 1, 2, 4, 8, 16
 _ZERO, _NINE, _POINT, _COMMA, _SPACE, _MINUS, _PLUS, _DOLLAR = b"09., -+$"
 _GROUP = 3
 
@@ -37,8 +37,10 @@ def _shows(text: Array, start: int, end: int) -> int:
         mark, digits = byte, 0
     if mark == 0 or digits == 0:
         return 0
+    if mark == _COMMA and commas == 1:
+        return DECIMAL_COMMA | (BOTH_MARKS if points and is_grouped else 0)
     if mark == _COMMA:
-        return DECIMAL_COMMA if commas == 1 else 0
+        return 0
     if is_grouped and digits == _GROUP and commas == 0:
         return EITHER if points == 1 else POINT_GROUPED
     return DECIMAL_POINT if points == 1 else 0
