@@ -1,6 +1,5 @@
 """A generated click log whose true probabilities are known."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +24,9 @@ def write_synthetic_log(path: Path, rows: int, day: int) -> tuple[Array, Array]:
     logits += 0.4 * np.log(visits) - 0.7 * np.log(prices)
     labels = (random.logistic(size=rows) < logits).astype(int)
 
-    columns = {
-        "click": labels.tolist(),
-        "user": [f"{name:08x}" for name in user_names[users].tolist()],
-        "item": item_names[items].tolist(),
-        "device": np.array([*_DEVICES])[devices].tolist(),
-        "visits": visits.tolist(),
-        "price": prices.tolist(),
-    }
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    device_names = np.array([*_DEVICES])[devices]
+    columns = labels, user_names[users], item_names[items], device_names, visits, prices
+    with path.open("w") as file:
+        file.write("click,user,item,device,visits,price\n")
+        file.writelines(map("{},{:08x},{},{},{},{}\n".format, *(x.tolist() for x in columns)))
     return logits, labels

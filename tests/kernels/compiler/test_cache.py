@@ -82,3 +82,15 @@ def test_a_full_disk_leaves_no_draft(tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fill_up)
     assert result_and_hits_of_a_new_kernel() == (15, 0)
     assert list((tmp_path / "manyhot").iterdir()) == []
+
+
+def test_a_cached_kernel_loads_without_the_modules_of_what_it_calls(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import sys, numpy\n"
+        "from manyhot.kernels.compiler.jit import kernel\n"
+        "print(kernel(lambda: numpy.iinfo(numpy.int8).max)(), 'scipy.linalg' in sys.modules)\n"
+    )
+    command = [sys.executable, tmp_path / "program.py"]
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    outputs = [subprocess.check_output(command, env=environment) for _ in range(2)]
+    assert outputs[1] == b"127 False\n"

@@ -16,7 +16,7 @@ from manyhot.data.kernels.words import (
     holds_byte,
     word_at,
 )
-from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.jit import inline, kernel, subroutine
 from manyhot.kernels.compiler.simd import bitmask, load
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
 
@@ -81,7 +81,7 @@ def may_be_interval(text: Array, start: int, end: int) -> bool:
     return ((first == _ROUND) | (first == _SQUARE)) & (end - start > len("(0, )"))
 
 
-@kernel
+@subroutine
 def interval_id(text: Array, start: int, end: int) -> np.uint64:
     """pandas writes (0, 10] as (0.0, 10.0] beside a missing value, so each end is hashed alone."""
     comma = start
@@ -228,7 +228,7 @@ def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
     return length
 
 
-@kernel
+@subroutine
 def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[int, float]:
     """With `may_be_code`, spellings that IDs have more often than numbers count as text."""
     negative = byte_at(text, start) == _MINUS
@@ -282,7 +282,7 @@ def write_integer(value: int, out: Array, start: int) -> int:
     return end
 
 
-@kernel
+@subroutine
 def _duration_seconds(text: Array, start: int, end: int) -> float:
     """As pandas and Python write it: `-1 days +23:59:57.5`, `2 days` or `0:00:05`. Else NaN."""
     seconds = 0.0
@@ -306,7 +306,7 @@ def _duration_seconds(text: Array, start: int, end: int) -> float:
     return seconds
 
 
-@kernel
+@subroutine
 def read_number(
     text: Array, start: int, end: int, style: int, spare: Array, knows_durations: bool
 ) -> tuple[int, float, np.uint64]:

@@ -56,7 +56,10 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:
             raise TypeError(f"{self._function.__name__} holds an address of this process")
-        content = serialize.dumps((_argument_types(signature), compiled._reduce()))
+        *parts, environments = compiled._reduce()
+        # Loading a callee's environment imports its module, and one of Numba's brings SciPy.
+        parts.append(tuple(environment for environment in environments if environment.consts))
+        content = serialize.dumps((_argument_types(signature), parts))
         with contextlib.suppress(OSError):
             path = self._path(signature, compiled.codegen)
             _write_at_once(path, zlib.compress(content, _COMPRESSION_LEVEL))

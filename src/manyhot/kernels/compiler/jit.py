@@ -1,7 +1,6 @@
 """The one home of Numba's compile options."""
 
 import functools
-import gc
 import hashlib
 import linecache
 import sys
@@ -11,10 +10,11 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import compiler, event
+from numba.core import event
 from numba.extending import register_jitable
 
 from manyhot.kernels.compiler.cache import KernelCache
+from manyhot.kernels.compiler.pipeline import HelperCompiler, KernelCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ def kernel(function: Function, *, nogil: bool = True) -> Function:
         captured = [_stable_name(cell.cell_contents) for cell in function.__closure__]
         variant = repr((function.__qualname__, captured))
         function.__qualname__ = f"{function.__name__}_{_digest(variant.encode())}"
-    dispatcher = numba.njit(nogil=nogil, pipeline_class=_Compiler, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=nogil, pipeline_class=KernelCompiler, **_OPTIONS)(function)
     dispatcher._cache = KernelCache(function)
     return cast(Function, dispatcher)
 
@@ -45,7 +45,12 @@ def kernel_holding_gil(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Make a module-level function callable from kernels, at no cost per call."""
-    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+    return _for_kernels(function, forceinline=True)
+
+
+def subroutine(function: Function) -> Function:
+    """As `inline`, for a long function, which a kernel then compiles once for all its calls."""
+    return _for_kernels(function, forceinline=False)
 
 
 def load_source(source: str) -> ModuleType:
@@ -76,17 +81,9 @@ def on_first_compile(notify: Callable[[], None]) -> AbstractContextManager[Any]:
     return cast(AbstractContextManager[Any], event.install_listener("numba:compile", Listener()))
 
 
-class _Compiler(compiler.Compiler):  # type: ignore[misc]
-    """Numba's compiler without Python's garbage collector, which takes a tenth of its time."""
-
-    def compile_extra(self, function: Callable[..., Any]) -> Any:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            return super().compile_extra(function)
-        finally:
-            if was_collecting:
-                gc.enable()
+def _for_kernels(function: Function, *, forceinline: bool) -> Function:
+    register = register_jitable(forceinline=forceinline, pipeline_class=HelperCompiler, **_OPTIONS)
+    return cast(Function, register(function))
 
 
 def _stable_name(value: Any) -> str:
