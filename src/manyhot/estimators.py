@@ -134,6 +134,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         given_classes: Any = None,
     ) -> Self:
         start = self._trained() if partial and self.__sklearn_is_fitted__() else None
+        earlier_columns = start.schema.names if start else None
         try:
             frame = self._frame(X, y, sample_weight)
             label = y if isinstance(y, str) else frame.free_name(getattr(y, "name", None))
@@ -154,6 +155,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         self._adopt(model)
         if start is None:
             self.__dict__.pop("_loaded_from", None)
+        if model.schema.names != earlier_columns:
             self.n_features_in_ = frame.width
             self.__dict__.pop("feature_names_in_", None)
             if frame.names is not None:

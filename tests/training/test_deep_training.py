@@ -137,3 +137,10 @@ def test_a_trained_model_keeps_its_shape(tmp_path, option):
     train(tmp_path, click_rows(200), "--model", "fm", "--epochs", 1)
     again = "train", tmp_path / "model.csv", "--from", tmp_path / "model", "--out", tmp_path / "m"
     assert f"{option.split()[0]} differs" in refusal(*again, *option.split())
+
+
+def test_din_takes_no_second_history_for_the_item(tmp_path):
+    rows = history_rows(200)
+    for row, other in zip(rows, history_rows(200, seed=1), strict=True):
+        row |= {"item": row["item"] % 4, "skipped": other["seen"]}
+    assert train(tmp_path, rows, "--model", "din", "--epochs", 1)["settings"]["item"] == "item"

@@ -213,3 +213,13 @@ def test_torchrun_restarts_a_killed_training_which_ends_as_an_unbroken_one(tmp_p
     assert 1 <= errors.count("saved at") <= 2
     unbroken, resumed = (predictions(tmp_path / name, log) for name in ("unbroken", "resumed"))
     np.testing.assert_array_equal(resumed, unbroken)
+
+
+@pytest.mark.parametrize("model", ["linear", "fm"])
+def test_ids_find_their_new_ranks_when_a_column_is_dropped(model, tmp_path):
+    logs = [write(tmp_path / f"{day}.csv", paired_rows(400, day)) for day in range(2)]
+    first, _ = train(2, logs[:1], tmp_path / "model", f"--model {model} --epochs 1 --cross a:b")
+    options = f"--from {tmp_path / 'model'} --epochs 1 --drop c"
+    later, _ = train(2, logs[1:], tmp_path / "next", options)
+    assert later["ids"] == first["ids"] - 8
+    assert later["changed_columns"] == []

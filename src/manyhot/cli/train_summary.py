@@ -4,9 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from manyhot.cli.printing import print_table
-from manyhot.wording import metric_text, role_text
+from manyhot.wording import metric_text, printable, role_text
 
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
+_REMARKS = {
+    "leaking_columns": "may leak the label: by itself it predicts it almost perfectly. "
+    "If it is not known when you predict, leave it out with --ignore.",
+    "new_columns": "is new, and not used. Learn it with --add, or pass it over with --ignore.",
+    "changed_columns": "has suddenly almost no value that the model has seen. "
+    "Check whether its spelling has changed.",
+}
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
@@ -17,6 +24,9 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     print_table(columns, ("Column", "Read as"))
     print()
     print_table(_figures(summary))
+    for key, remark in _REMARKS.items():
+        for name in summary[key]:
+            print(f"\nColumn {printable(repr(name))} {remark}")
 
 
 def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -124,6 +124,12 @@ class FeatureOptions:
         takes_others=True,
         parse=tuple,
     )
+    add: Sequence[Sequence[str] | str] | str | None = _column_option(
+        "With --from, start to learn a new column, or a cross A:B.", "COLUMN", parse=tuple
+    )
+    drop: Sequence[Sequence[str] | str] | str | None = _column_option(
+        "With --from, retire a column or a cross.", "COLUMN", parse=tuple
+    )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -139,14 +145,22 @@ class ColumnOptions(FeatureOptions):
         return [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
 
     @property
+    def added(self) -> list[str | tuple[str, ...]]:
+        return _entries(self.add)
+
+    @property
+    def dropped(self) -> list[str | tuple[str, ...]]:
+        return _entries(self.drop)
+
+    @property
     def named_crosses(self) -> list[Sequence[str]]:
-        crosses = (cross for cross in self._crosses() if cross not in _SEARCHES)
+        crosses = (cross for cross in _entries(self.cross) if cross not in _SEARCHES)
         return [cross.split(":") if isinstance(cross, str) else cross for cross in crosses]
 
     @property
     def searches_crosses(self) -> bool | None:
         """None leaves it to the kind of model."""
-        words = {*self._crosses()} & {*_SEARCHES}
+        words = {*_entries(self.cross)} & {*_SEARCHES}
         if len(words) > 1:
             raise InputError("--cross auto and --cross none contradict each other")
         return "auto" in words if words else None
@@ -168,6 +182,8 @@ class ColumnOptions(FeatureOptions):
                     f"a cross needs two columns or more, as in user:item, not {':'.join(members)!r}"
                 )
 
-    def _crosses(self) -> list[str | tuple[str, ...]]:
-        given = [self.cross] if isinstance(self.cross, str) else self.cross or ()
-        return [cross if isinstance(cross, str) else tuple(cross) for cross in given]
+
+def _entries(given: Sequence[Sequence[str] | str] | str | None) -> list[str | tuple[str, ...]]:
+    """Columns or crosses, of which a single one may be given without a list."""
+    listed = [given] if isinstance(given, str) else given or ()
+    return [entry if isinstance(entry, str) else tuple(entry) for entry in listed]

@@ -51,6 +51,7 @@ class Selection:
     Attributes:
         chosen: the only columns that the first header may add, if there are any.
         constants: the wanted columns that the latest file has from its folders, with their text.
+        latest_header: the columns of the latest file.
         whole: structs that are read as one column, as those in `names` and `ignored` are.
         of_version_1: the columns whose typed values are spelled as in that format version.
     """
@@ -73,6 +74,7 @@ class Selection:
         self.ignored = list(ignored)
         self.layout = layout
         self.chosen: Sequence[str] = ()
+        self.latest_header: tuple[str, ...] = ()
         self.whole: Sequence[str] = ()
         self.of_version_1: Collection[str] = ()
         self.constants: Mapping[str, str] = {}
@@ -122,6 +124,7 @@ class Selection:
         if self.label is None:
             raise InputError("name the column to predict with --label")
         own = [name.strip() for name in found.names]
+        self.latest_header = tuple(own)
         known = {*map(folded, own)} if self._folder_columns else set()
         header = own + [name for name in self._folder_columns if folded(name) not in known]
         shown = [(at, x) for at, x in enumerate(header) if at < width or x in self._offered]
@@ -130,7 +133,7 @@ class Selection:
             self.layout = replace(found, names=tuple(own))
             taken = {*places.values(), *find_columns(self.ignored, header, source).values()}
             others = [name for place, name in shown if place not in taken]
-            others = [n for n in others if n not in not_features and not _UNNAMED.fullmatch(n)]
+            others = [n for n in others if n not in not_features and not is_unnamed(n)]
             if self.chosen:
                 chosen = find_columns(self.chosen, header, source).values()
                 others = [header[place] for place in chosen if place not in taken]
@@ -175,6 +178,10 @@ def find_columns(names: Sequence[str], header: Sequence[str], source: str) -> di
             raise InputError(f"{source} has no column {excerpt(name)}; {_hint(name, header)}")
         places[name] = found[0]
     return places
+
+
+def is_unnamed(name: str) -> bool:
+    return _UNNAMED.fullmatch(name) is not None
 
 
 def folded(name: str) -> str:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from manyhot.arrays import Array
     from manyhot.data.batch import Batch
     from manyhot.models.deep.learner import Design
+    from manyhot.models.fields import FieldChange
     from manyhot.models.learner import Learner, Scorer, Setup
     from manyhot.models.saved import ModelState, SavedModel
     from manyhot.table.serving import ServingTable
@@ -38,6 +39,10 @@ class Kind(ABC):
     def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner": ...
 
     @abstractmethod
+    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
+        """The model for `load_learner`, with fields added or dropped and all else as it is."""
+
+    @abstractmethod
     def scorer(
         self,
         state: "ModelState",
@@ -59,6 +64,11 @@ class Linear(Kind):
         from manyhot.models.linear.sharded import learner_class
 
         return learner_class(setup).load(setup, saved)
+
+    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
+        from manyhot.models.linear.fields import with_fields
+
+        return with_fields(saved, change)
 
     def scorer(
         self,
@@ -91,6 +101,12 @@ class Deep(Kind):
             from manyhot.models.deep.learner import DeepLearner
 
         return DeepLearner.load(self._design(), setup, saved)
+
+    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
+        with needing("torch"):
+            from manyhot.models.deep.fields import with_fields
+
+        return with_fields(self._design(), saved, change)
 
     def scorer(
         self,

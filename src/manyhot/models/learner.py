@@ -12,6 +12,7 @@ from manyhot.models.losses.baseline import Baseline
 from manyhot.models.saved import Groups
 from manyhot.models.settings import Settings
 from manyhot.ranks import SINGLE_PROCESS, Ranks
+from manyhot.table.cpu.table import Table
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ class Learner(Protocol):
 
     def sizes(self) -> dict[str, int]:
         """Counts of IDs and bytes over all ranks, for the summary."""
+
+    def host_table(self) -> Table | None:
+        """This rank's table of a weight for each ID, if it has one on the CPU."""
 
     def scorer(self) -> Scorer:
         """It may read the learner's own tables, so it holds only until more is learned."""

@@ -12,6 +12,7 @@ from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Shard
 from manyhot.data.features.schema import Schema
 from manyhot.errors import CheckpointError
+from manyhot.models.fields import FieldChange
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Learner, Scorer, Setup
 from manyhot.models.losses import LOSSES
@@ -26,6 +27,7 @@ class Model:
 
     Attributes:
         version: that of the saved model which it is, or which it has gone on from.
+        unseen: as in `ModelState`.
     """
 
     kind: str
@@ -34,6 +36,7 @@ class Model:
     curve: list[dict[str, Any]] = field(default_factory=list)
     provenance: Provenance = field(default_factory=Provenance)
     version: str | None = None
+    unseen: dict[str, list[float]] = field(default_factory=dict)
 
     @staticmethod
     def restore(saved: SavedModel, setup: Setup | None = None) -> "Model":
@@ -41,10 +44,13 @@ class Model:
         state = saved.state
         check_trainable(saved)
         setup = setup or Setup(state.schema, state.settings)
-        learner = saved_kind(state.kind).load_learner(setup, saved)
-        return Model(
-            state.kind, learner, state.rows, list(state.curve), state.provenance, saved.digest
-        )
+        kind = saved_kind(state.kind)
+        version = saved.digest
+        if setup.schema.field_members != state.schema.field_members:
+            saved = kind.with_fields(saved, FieldChange.between(state.schema, setup.schema))
+        learner = kind.load_learner(setup, saved)
+        curve, unseen = list(state.curve), dict(state.unseen)
+        return Model(state.kind, learner, state.rows, curve, state.provenance, version, unseen)
 
     @property
     def schema(self) -> Schema:
@@ -72,6 +78,7 @@ class Model:
                 settings=self.learner.setup.settings,
                 rows=self.rows,
                 curve=self.curve,
+                unseen=self.unseen,
                 tables=learner.tables,
                 learner=learner.state,
                 provenance=self.provenance,

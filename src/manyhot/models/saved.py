@@ -37,6 +37,8 @@ class ModelState:
     Attributes:
         rows: how many it has been given, over all its trainings.
         curve: the points of its learning curve.
+        unseen: for each column, the share of its values that were new to the model in the
+            training before the last, and in the last.
         tables: the width of `weight` in each group that is a table. Scoring takes that array
             as it is, so exporting and inspecting need not know the kind.
         learner: what the kind keeps for itself.
@@ -50,6 +52,7 @@ class ModelState:
     settings: Settings
     rows: int
     curve: list[dict[str, Any]]
+    unseen: dict[str, list[float]]
     tables: dict[str, int]
     learner: dict[str, Any]
     provenance: Provenance
@@ -64,6 +67,7 @@ class ModelState:
             "settings": self.settings.to_saved(),
             "rows": self.rows,
             "curve": self.curve,
+            "unseen": self.unseen,
             "tables": self.tables,
             "learner": self.learner,
             "provenance": self.provenance.to_saved(),
@@ -80,6 +84,7 @@ class ModelState:
             settings=Settings.from_saved(saved["settings"]),
             rows=saved["rows"],
             curve=list(saved["curve"]),
+            unseen=saved.get("unseen", {}),
             tables=saved["tables"],
             learner=saved["learner"],
             provenance=Provenance.from_saved(saved.get("provenance")),
@@ -215,6 +220,7 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
         "classes": schema.classes,
         "columns": columns,
         "crosses": schema.crosses,
+        "dropped": schema.dropped,
         "layout": {
             "format": layout.format,
             "names": layout.names,
@@ -236,6 +242,7 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
         classes=saved["classes"] and tuple(saved["classes"]),
         columns=columns,
         crosses=tuple(map(tuple, saved["crosses"])),
+        dropped=tuple(saved.get("dropped", ())),
         layout=Layout(
             layout["format"],
             tuple(layout["names"]),

@@ -13,6 +13,7 @@ from manyhot.training.curve import Curve
 from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan, make_plan
 from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
+from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
 from manyhot.training.rows.latest import needed_shift
@@ -60,7 +61,9 @@ def fit(
     model.version = start.version
     inputs = [source.name for source in job.log.sources]
     model.provenance = start.provenance.after_training(inputs, start.version)
-    return model, summarise(job, state, counts, cached)
+    earlier = start.earlier.schema if start.earlier else None
+    summary = summarise(job, state, counts, cached)
+    return model, summary | remarks(job, earlier, model, counts.sample)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import replace
 from manyhot.data.batch import Batch
 from manyhot.data.features.declared import check_agrees
 from manyhot.data.features.schema import Schema
+from manyhot.data.inference.changes import changed_schema
 from manyhot.data.inference.columns import infer_schema
 from manyhot.errors import InputError
 from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
@@ -17,6 +18,7 @@ from manyhot.models.saved import ModelState, SavedModel, open_model
 from manyhot.models.settings import SETTING_NAMES, Settings
 from manyhot.options import flag_of
 from manyhot.training.job import Job
+from manyhot.training.remarks.unseen import note_unseen
 
 _OPTIONS_OF_SOME_KINDS = sorted({name for kind in KINDS.values() for name in kind.own_options})
 
@@ -24,7 +26,7 @@ _OPTIONS_OF_SOME_KINDS = sorted({name for kind in KINDS.values() for name in kin
 class StartingModel:
     """The model that a run starts from: new, saved or in memory.
 
-    Options that contradict it are refused here, before any row is read.
+    Options that contradict it are refused here, before any row is learned.
 
     Attributes:
         earlier: the state of the model so far, unless it is new.
@@ -35,6 +37,7 @@ class StartingModel:
         options = job.options
         self._job = job
         self._in_memory: Model | SavedModel | None = in_memory
+        self._name = "the model" if in_memory else f"the model in {options.start_from}"
         self.directory = options.start_from
         earlier, self.version = self._earlier_state()
         self.earlier = earlier
@@ -61,9 +64,16 @@ class StartingModel:
 
     def _columns(self) -> Schema:
         """How the log is read: as the model has read others, or as the log's own rows suggest."""
-        if self.earlier:
-            return self.earlier.schema
         log, options = self._job.log, self._job.options
+        if self.earlier:
+            schema = changed_schema(self.earlier.schema, log, options, self._name)
+            check_agrees(options, schema, self._name)
+            return schema
+        if options.added or options.dropped:
+            raise InputError(
+                "--add and --drop change a model that goes on learning; "
+                "for a new one, see --cross and --ignore"
+            )
         schema = infer_schema(log, options, self.loss.name)
         # In a log sorted by label, one class may come much later than the other.
         blocks = log.repeatable().blocks(schema.selection(labelled=True))
@@ -101,6 +111,8 @@ class StartingModel:
         else:
             model = Model(self.kind_name, self.kind.new_learner(setup, sample))
             model.learner.baseline.weight_unit = weight_unit or 0.0
+        if self.earlier:
+            note_unseen(model, sample)
         model.learner.baseline.negative_rate = options.negative_rate * self.sampled_at
         return model
 
@@ -126,8 +138,7 @@ class StartingModel:
 
     def _check_options_agree(self, earlier: ModelState) -> None:
         options = self._job.options
-        model = "the model" if self._in_memory else f"the model in {options.start_from}"
-        check_agrees(options, earlier.schema, model)
+        model = self._name
         if options.model not in (None, earlier.kind):
             raise InputError(f"--model differs: {model} is {earlier.kind}; drop it, or train anew")
         if options.loss not in (None, self.loss.name):

@@ -172,6 +172,11 @@ def test_an_offset_is_refused_where_training_named_no_zone():
     request = [{"time": "2024-03-05T13:00:00+09:00"}]
     with pytest.raises(ValueError, match=r"name no zone.*zone"):
         model.predict(request)
+    model.set_params(zone="+09:00").partial_fit(table, INSTANTS.hour < 9)
+    local = [{"time": "2024-03-05 13:00"}]
+    assert model.decision_function(request) == model.decision_function(local)
+    with pytest.raises(ValueError, match="zone differs"):
+        model.set_params(zone="UTC").partial_fit(table, INSTANTS.hour < 9)
     with pytest.raises(ValueError, match="no time zone"):
         mh.Classifier(zone="Mars/Olympus").fit(table, INSTANTS.hour < 9)
 

@@ -46,7 +46,8 @@ def test_fields_may_be_empty_and_have_values(tmp_path, kind):
 
     lines = (f"{random.choice([-1, 1])} |h {tokens()} |i {tokens()}\n" for _ in range(400))
     log = write(tmp_path / "log.vw", "".join(lines))
-    model, _ = fitted(log, model=kind, epochs=1)
+    attended = {"history": "h", "item": "i"} if kind == "din" else {}
+    model, _ = fitted(log, model=kind, epochs=1, **attended)
     _, batch = read(log)
     scorer, expected = model.scorer, model.learner.outputs(batch)
     assert np.isfinite(expected).all()

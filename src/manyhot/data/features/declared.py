@@ -1,5 +1,6 @@
 """Match what a user says of the columns to a log's, or to a trained model's."""
 
+import copy
 from collections.abc import Sequence
 
 from manyhot.data.features.labels import same_class
@@ -7,6 +8,11 @@ from manyhot.data.features.schema import Column, Schema
 from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import find_columns, folded
 from manyhot.errors import InputError
+
+_CURES = {
+    "--ignore": "leave it out, or retire the column with --drop",
+    "--cross": "leave it out, or start to learn the cross with --add",
+}
 
 
 def declared_columns(
@@ -38,10 +44,23 @@ def declared_crosses(
     return crosses
 
 
+def with_roles_of(names: Sequence[str], options: ColumnOptions) -> ColumnOptions:
+    """The options, less what --role and --multi say of other columns."""
+    wanted = {*map(folded, names)}
+    narrowed = copy.copy(options)
+    narrowed.roles = {n: x for n, x in (options.roles or {}).items() if folded(n) in wanted}
+    narrowed.multi = {n: x for n, x in (options.multi or {}).items() if folded(n) in wanted}
+    return narrowed
+
+
 def check_agrees(options: ColumnOptions, schema: Schema, model: str) -> None:
     """A daily job may repeat its options, but a trained model cannot change how it reads."""
-    declared = declared_columns(options, schema.names, model).values()
-    read_as = {(column.name, column.role, column.separator) for column in schema.columns}
+    retired = {*map(folded, schema.dropped)}
+    named = [
+        x for x in (*(options.roles or ()), *(options.multi or ())) if folded(x) not in retired
+    ]
+    declared = declared_columns(with_roles_of(named, options), schema.names, model)
+    zones = {column.zone for column in schema.columns if column.holds_times}
     used = {folded(name) for name in (schema.label, schema.weight or "", *schema.names)}
     positive = schema.classes[1] if schema.classes else None
     agreement = {
@@ -49,14 +68,18 @@ def check_agrees(options: ColumnOptions, schema: Schema, model: str) -> None:
         "--weight": _same_column(options.weight, schema.weight),
         "--positive": options.positive is None or same_class(options.positive, positive),
         "--ignore": not any(folded(name) in used for name in options.ignored),
-        "--role or --multi": all((c.name, c.role, c.separator) in read_as for c in declared),
+        "--role or --multi": all(_reads_as(x, declared.get(x.name, x)) for x in schema.columns),
+        "--zone": options.zone is None or not zones or options.zone in zones,
         "--cross": declared_crosses(options, schema.names, model) <= set(schema.crosses),
     }
     for flag, agrees in agreement.items():
         if not agrees:
-            raise InputError(
-                f"{flag} differs from how {model} reads its columns; drop it, or train anew"
-            )
+            cure = _CURES.get(flag, "drop it, or train anew")
+            raise InputError(f"{flag} differs from how {model} reads its columns; {cure}")
+
+
+def _reads_as(column: Column, declared: Column) -> bool:
+    return column.role == declared.role and declared.separator in (None, column.separator)
 
 
 def _same_column(given: str | None, trained: str | None) -> bool:

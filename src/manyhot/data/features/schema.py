@@ -62,7 +62,11 @@ class Column:
 
 @dataclass(frozen=True)
 class Schema:
-    """How a model reads a log. Column c is field c, and the crosses are the fields after those."""
+    """How a model reads a log. Column c is field c, and the crosses are the fields after those.
+
+    Attributes:
+        dropped: the columns that the model read once, and no longer does.
+    """
 
     label: str
     weight: str | None
@@ -71,6 +75,7 @@ class Schema:
     layout: Layout
     loss: str
     classes: Classes | None = None  # for a loss that has them
+    dropped: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -79,6 +84,10 @@ class Schema:
     @property
     def field_names(self) -> list[str]:
         return [*self.names, *map(":".join, self.crosses)]
+
+    @property
+    def field_members(self) -> list[tuple[str, ...]]:
+        return [*((name,) for name in self.names), *self.crosses]
 
     def describe(self) -> list[dict[str, Any]]:
         """How each field is read, for a summary."""

@@ -7,6 +7,9 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.selection import find_columns
 from manyhot.errors import InputError
 
+# The mean length of lists that each stand for one item.
+_MOST_IDS_OF_ITEM = 1.1
+
 
 def attention_fields(
     schema: Schema, sample: Batch, history: str | None, item: str | None
@@ -21,8 +24,9 @@ def attention_fields(
     histories = candidates(history, ("multi", "weighted"))
     if not histories or schema.columns[histories[0]].role not in ("multi", "weighted"):
         raise InputError("din needs a history column of many IDs; name one with --multi COLUMN:SEP")
-    # A format with no types gives even a single item as a list.
     items = candidates(item, ("id", "integer", "multi", "weighted"))
+    if item is None:
+        items = [field for field in items if _is_single(schema, sample, field)]
     ids = {field: sample.ids[sample.fields == field] for field in {*histories, *items}}
     distinct = {field: np.unique(found) for field, found in ids.items()}
 
@@ -35,7 +39,14 @@ def attention_fields(
     best = max(pairs, key=likeness, default=None)
     if best is None or (item is None and not likeness(best)[0]):
         raise InputError(
-            f"din found no other column with the IDs of {schema.names[histories[0]]!r}; "
+            f"din found no column of single values with the IDs of {schema.names[histories[0]]!r}; "
             "name the two with --history and --item"
         )
     return best
+
+
+def _is_single(schema: Schema, sample: Batch, field: int) -> bool:
+    """A format with no types gives even a single item as a list."""
+    if not schema.columns[field].holds_many:
+        return True
+    return bool(np.count_nonzero(sample.fields == field) <= _MOST_IDS_OF_ITEM * len(sample))

@@ -1,5 +1,6 @@
 """The parts that the deep models share."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -13,14 +14,23 @@ from manyhot.ragged import Ragged
 
 
 class HashedBag(FunHashLinear):
-    """A summing `DynamicEmbeddingBag` with fields, in a fixed number of weights."""
+    """A summing `DynamicEmbeddingBag` with fields, in a fixed number of weights.
 
-    def __init__(self, dim: int, num_weights: int, init_std: float) -> None:
+    `salts` has the number by which each field is hashed, if that is not its own.
+    """
+
+    salts: Sequence[int] | None = None
+
+    def __init__(
+        self, dim: int, num_weights: int, init_std: float, salts: Sequence[int] | None
+    ) -> None:
         super().__init__(dim, num_weights, block=dim, bias=False, init_std=init_std)
+        self.salts = salts
 
     def forward(self, input: Ragged, per_sample_weights: Tensor | None = None) -> Tensor:  # type: ignore[override]
         fields = input.row_numbers() % input.shape[1]
-        keys = input.with_values(input.values + fields * FIELD_SALT)
+        salts = fields if self.salts is None else fields.new_tensor(self.salts)[fields]
+        keys = input.with_values(input.values + salts * FIELD_SALT)
         return super().forward(keys, per_sample_weights)
 
 

@@ -32,6 +32,7 @@ from manyhot.nn.parameter import split_parameters
 from manyhot.nn.store import tables_left_out
 from manyhot.ragged import Ragged
 from manyhot.saving import packed, unpack
+from manyhot.table.cpu.table import Table
 
 _MIN_BATCH = 32
 _MAX_BATCH = 4096
@@ -178,6 +179,10 @@ class DeepLearner:
             "memory_bytes": sum(x.nbytes for x in (*self.tables.values(), *dense)),
         }
         return {name: self.setup.ranks.total(size) for name, size in own.items()}
+
+    def host_table(self) -> Table | None:
+        core = self.tables[WEIGHTS].store.core if self.tables else None
+        return core if isinstance(core, Table) else None
 
     def scorer(self) -> DeepScorer:
         tables = {group: table.store.backend.on_host() for group, table in self.tables.items()}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from manyhot.models.deep import scorer
 from manyhot.models.deep.layers import Attention, CrossLayer, HashedBag, HashedRows, Perceptron
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag
 from manyhot.ragged import Ragged
@@ -23,6 +24,7 @@ class WideAndDeep(nn.Module):
         max_rows: the most IDs that each table keeps.
         hashed_weights: use no tables, but FunHash layers with this many weights in all.
         init_std: the deviation of a new embedding's numbers.
+        salts: under hashed weights, the number by which each field is hashed. By default, its own.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class WideAndDeep(nn.Module):
         max_rows: int | None = None,
         hashed_weights: int | None = None,
         init_std: float = 0.01,
+        salts: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.fields, self.dim = fields, dim
@@ -46,8 +49,8 @@ class WideAndDeep(nn.Module):
             entry = entry or CountFilterEntry(2)
             self.embeddings = DynamicEmbeddingBag(dim, entry=entry, init_std=init_std, **shape)
         else:
-            self.wide = HashedBag(1, hashed_weights // 2, 0)
-            self.embeddings = HashedBag(dim, hashed_weights - hashed_weights // 2, init_std)
+            self.wide = HashedBag(1, hashed_weights // 2, 0, salts)
+            self.embeddings = HashedBag(dim, hashed_weights - hashed_weights // 2, init_std, salts)
 
     def forward(self, ids: Tensor | Ragged, values: Tensor | None = None) -> Tensor:
         """A logit for each row of `ids`: a tensor or a Ragged of shape `(batch, fields)`.
@@ -80,18 +83,25 @@ class FM(WideAndDeep):
     """
 
     apart: Tensor
+    pair_scale: float | None = None
 
     def __init__(
-        self, fields: int, dim: int = 8, *, mixed: Sequence[int] = (), **settings: Any
+        self,
+        fields: int,
+        dim: int = 8,
+        *,
+        mixed: Sequence[int] = (),
+        pair_scale: float | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__(fields, dim, **settings)
+        self.pair_scale = pair_scale
         self.register_buffer("apart", torch.ones(fields))
         self.apart[list(mixed)] = 0
 
     def interact(self, vectors: Tensor) -> Tensor:
         pairs = vectors.sum(1).square().sum(1) - vectors.square().sum(2) @ self.apart
-        # Unscaled, the sum over hundreds of pairs would swamp the rest and overfit.
-        return pairs * (2 / max(self.fields, 2))
+        return pairs * scorer.pair_scale(self.fields, self.pair_scale)
 
 
 class DeepFM(FM):

@@ -33,6 +33,11 @@ _NUMBERS_AT_ONCE = 1 << 18
 Shape = Mapping[str, Any]
 
 
+def pair_scale(fields: int, given: float | None) -> float:
+    """Unscaled, FM's sum over hundreds of pairs would swamp the rest and overfit."""
+    return 2 / max(fields, 2) if given is None else given
+
+
 class RowFinder(Protocol):
     """A table, as far as scoring goes. The first columns of `rows` are the weights."""
 
@@ -55,6 +60,7 @@ class DeepScorer(ABC):
         self._shape = shape
         self._fields = shape["fields"]
         self._dim = shape["dim"]
+        self._salts = np.array(shape.get("salts") or range(self._fields), np.int64)
         self._scale = float(dense["scale"])
         self._offset = float(dense["offset"])
         names = dense.keys() - {"scale", "offset"}
@@ -98,7 +104,7 @@ class DeepScorer(ABC):
         vectors = np.zeros((len(ids), width), np.float32)
         if (table := self._tables.get(TABLE_GROUPS[layer])) is None:
             weights = self._dense["wide.weight" if layer == "wide" else "embeddings.weight"]
-            keys = ids + fields.astype(np.int64) * FIELD_SALT
+            keys = ids + self._salts[fields] * FIELD_SALT
             ones = np.ones(len(ids), np.float32)
             offsets = np.arange(len(ids) + 1)
             mixing = np.ones(1, np.float32)
@@ -122,7 +128,7 @@ class FMScorer(DeepScorer):
         pairs = np.einsum("bd,bd->b", whole, whole) - np.einsum(
             "bf,f->b", own, self._dense["apart"]
         )
-        raw += pairs * (2 / max(self._fields, 2))
+        raw += pairs * pair_scale(self._fields, self._shape.get("pair_scale"))
         return raw
 
 

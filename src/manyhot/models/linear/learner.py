@@ -20,6 +20,7 @@ from manyhot.models.linear.scorer import LiveScorer
 from manyhot.models.linear.update import Examples, Scratch, update_kernel
 from manyhot.models.losses import LOSSES
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
+from manyhot.table.cpu.table import Table
 from manyhot.threads import map_in_order
 
 # A new model takes the size of a row, and the unit of its labels, from this many rows.
@@ -30,7 +31,7 @@ _LEAST_STEP_ROWS = 64
 _STEPS_BEFORE_FORGETTING = 8
 # A round borrows beliefs for at most this many features, times outputs.
 _MAX_ROUND_NUMBERS = 1 << 22
-_COMMON = "common"
+COMMON = "common"
 
 
 class LinearLearner:
@@ -68,7 +69,7 @@ class LinearLearner:
     @classmethod
     def load(cls, setup: Setup, saved: SavedModel) -> "LinearLearner":
         state = saved.state.learner
-        (common,) = saved.source.parts(_COMMON)
+        (common,) = saved.source.parts(COMMON)
         learner = cls(setup, Common.from_saved(common, setup.settings.l1))
         learner.baseline.restore(state["baseline"])
         learner.ages = Ages.from_saved(state["ages"])
@@ -94,6 +95,9 @@ class LinearLearner:
 
     def shift(self, change: Array | float) -> None:
         self.common.shift(change)
+
+    def host_table(self) -> Table:
+        return self.table
 
     def scorer(self) -> LiveScorer:
         return LiveScorer(self.beliefs, self.common)
@@ -134,7 +138,7 @@ class LinearLearner:
 
         groups: dict[str, Iterable[Part]] = {
             DENSE: [common.for_scoring(scale)],
-            _COMMON: [common.to_saved()],
+            COMMON: [common.to_saved()],
             WEIGHTS: Shard(map(with_weights, self.table.parts())),
         }
         yield PackedLearner(state, {WEIGHTS: self._output_count}, groups)

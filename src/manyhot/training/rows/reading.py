@@ -12,6 +12,7 @@ from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.ranks import Ranks
+from manyhot.training.remarks.leaks import BalancedSample
 from manyhot.training.rows.hold_out import HoldOut
 from manyhot.training.rows.label_order import LabelOrder
 from manyhot.training.rows.number_order import NumberOrder
@@ -32,6 +33,7 @@ class RowCounts:
         by_class: the kept rows of each class, if labels are classes.
         ends_in_run: whether their last labels are alike beyond chance.
         is_sorted: whether their order would ruin the model.
+        sample: some of this rank's kept rows.
     """
 
     rows: int
@@ -40,6 +42,7 @@ class RowCounts:
     by_class: Sequence[int]
     ends_in_run: bool
     is_sorted: bool
+    sample: BalancedSample
 
 
 class TrainingRows:
@@ -56,6 +59,7 @@ class TrainingRows:
         self._negative_rate = negative_rate
         self._skipped = 0
         self._kept = 0
+        self._sample = BalancedSample()
         earlier = start.earlier.learner["baseline"] if start.earlier else {}
         self._order: LabelOrder | NumberOrder = NumberOrder()
         if start.loss.has_classes:
@@ -83,6 +87,7 @@ class TrainingRows:
                 batch = batch.take(kept)
             self._kept += len(batch)
             self._order.add(batch.labels)
+            self._sample.add(batch)
             yield batch, hold_out.priorities(cells, kept) if hold_out else np.zeros(len(kept))
 
     def counts(self, ranks: Ranks) -> RowCounts:
@@ -99,7 +104,7 @@ class TrainingRows:
             raise InputError(
                 f"every row of {self.log.name} has weight 0, so there is nothing to learn"
             )
-        return RowCounts(rows, skipped, kept, by_class, in_run > 0, in_order > 0)
+        return RowCounts(rows, skipped, kept, by_class, in_run > 0, in_order > 0, self._sample)
 
 
 def first_rows(rows: RowStream, count: int) -> Batch:

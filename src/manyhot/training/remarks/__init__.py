@@ -1,0 +1,1 @@
+"""What a training notices about its columns, for the summary to point out."""

@@ -1,0 +1,97 @@
+"""Find the columns that give the label away."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.models.learner import Pass, Setup
+from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.losses import LOSSES
+from manyhot.models.settings import Settings
+
+_ROWS_PER_SIDE = 1_000
+_FEATURES_PER_SIDE = 1 << 19
+_LEAST_ROWS = 100
+_LEAST_ROWS_PER_CLASS = 10
+# A leak leaves less than this share of the loss. Honest columns often explain most of a number.
+_LEFT_OF_CLASSES, _LEFT_OF_NUMBERS = 0.15, 0.03
+# Where all columns together leave more, none is tried alone.
+_LEFT_BY_ALL = 0.6
+
+
+class BalancedSample:
+    """A log's first rows whose label is 0, and its first others, however rare either kind is."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Batch] = []
+        self._rows_left = [_ROWS_PER_SIDE, _ROWS_PER_SIDE]
+        self._features_left = [_FEATURES_PER_SIDE, _FEATURES_PER_SIDE]
+
+    def add(self, batch: Batch) -> None:
+        for side in (0, 1):
+            if not len(batch) or min(self._rows_left[side], self._features_left[side]) <= 0:
+                continue
+            rows = np.flatnonzero(_sides(batch) == side)[: self._rows_left[side]]
+            if len(rows):
+                self._pieces.append(piece := batch.take(rows))
+                self._rows_left[side] -= len(piece)
+                self._features_left[side] -= len(piece.ids)
+
+    def shuffled(self) -> Batch | None:
+        """Rows of weight 1, or None if they are too few to judge by.
+
+        IDs that occur once become one ID, so that having an order number at all can be learned.
+        """
+        if sum(map(len, self._pieces)) < _LEAST_ROWS:
+            return None
+        rows = Batch.join(self._pieces)
+        _, places, counts = np.unique(
+            rows.ids + rows.fields, return_inverse=True, return_counts=True
+        )
+        ids = np.where(counts[places] > 1, rows.ids, 0)
+        rows = replace(rows, ids=ids, weights=np.ones(len(rows)))
+        return rows.take(np.random.default_rng(0).permutation(len(rows)))
+
+
+def leaking_columns(schema: Schema, sample: BalancedSample, names: Collection[str]) -> list[str]:
+    """Those of the `names` from which a linear model predicts the sample almost perfectly."""
+    fields = [field for field, name in enumerate(schema.names) if name in names]
+    if not fields or (rows := sample.shuffled()) is None:
+        return []
+    has_classes = LOSSES[schema.loss].has_classes
+    if has_classes and np.bincount(_sides(rows), minlength=2).min() < _LEAST_ROWS_PER_CLASS:
+        return []
+    constant = _late_loss(schema, _with_fields(rows, []))
+    if not _late_loss(schema, _with_fields(rows, fields)) < _LEFT_BY_ALL * constant:
+        return []
+    limit = (_LEFT_OF_CLASSES if has_classes else _LEFT_OF_NUMBERS) * constant
+    return [schema.names[x] for x in fields if _late_loss(schema, _with_fields(rows, [x])) < limit]
+
+
+def _sides(batch: Batch) -> Array:
+    """1 for a row with a label above 0, and else 0."""
+    sides: Array = (batch.labels.reshape(len(batch), -1) > 0).any(1).astype(int)
+    return sides
+
+
+def _with_fields(batch: Batch, fields: list[int]) -> Batch:
+    kept = np.flatnonzero(np.isin(batch.fields, fields))
+    return replace(
+        batch,
+        offsets=kept.searchsorted(batch.offsets),
+        fields=batch.fields[kept],
+        ids=batch.ids[kept],
+        values=batch.values[kept],
+    )
+
+
+def _late_loss(schema: Schema, rows: Batch) -> float:
+    """The progressive loss of a new linear model, on the second half of the rows."""
+    learner = LinearLearner.new(Setup(schema, Settings(l1=0.0, entry=None, seed=0)), rows)
+    outputs = np.concatenate([outputs for _, outputs in learner.learn([rows], Pass())])
+    losses = LOSSES[schema.loss].value(outputs, rows.labels)
+    return float(losses[len(rows) // 2 :].mean())
