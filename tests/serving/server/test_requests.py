@@ -14,12 +14,14 @@ WATCHING_KERNELS = """
 import logging, sys
 from numba.core.dispatcher import Dispatcher
 from manyhot.cli import main
+from manyhot.serving.server import protocol
 
 compile = Dispatcher.compile
 def compile_and_say(self, signature):
     logging.getLogger("manyhot").info("kernel %s", self.__name__)
     return compile(self, signature)
 Dispatcher.compile = compile_and_say
+protocol.ARRIVAL_SECONDS = 2
 main()
 """
 
@@ -130,10 +132,12 @@ def test_a_head_cannot_grow_without_end(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
-def test_a_stalled_client_holds_up_no_other(server):
-    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
-        connection.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+def test_stalled_clients_hold_up_no_other_and_are_dropped(server):
+    with server.connect() as in_head, server.connect() as in_body:
+        in_head.send(b"POST /pre")
+        in_body.send(b"POST /predict HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
         assert server.post({"rows": [ROW]})[0] == 200
+        assert in_head.sock.recv(12) == in_body.sock.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_port_in_use_is_named(server, model):

@@ -11,13 +11,12 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from manyhot.arrays import Array
 from manyhot.errors import InputError
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
-    BODY_SECONDS,
     MAX_BODY_BYTES,
     Refusal,
     read_question,
@@ -104,23 +103,28 @@ class _Predict:
         await send({"type": "http.response.body", "body": answer})
 
     async def _body(self, scope: Scope, receive: Receive) -> bytes:
-        _check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
+        for name, value in scope["headers"]:
+            if name == b"content-length":
+                _check_size(int(value))
+        message = await receive()
+        if not message.get("more_body", True):
+            _check_size(len(message["body"]))
+            return bytes(message["body"])
+        return await self._body_in_pieces(message, receive)
+
+    async def _body_in_pieces(self, message: Message, receive: Receive) -> bytes:
         body = bytearray()
         try:
-            async with asyncio.timeout(BODY_SECONDS):
-                while True:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise Refusal(400, "the client left")
-                    body += message["body"]
-                    self._held_bytes += len(message["body"])
-                    _check_size(len(body))
-                    if len(body) > _SMALL_BODY and self._held_bytes > _MAX_HELD_BYTES:
-                        raise Refusal(429, "too many large requests are waiting; try again")
-                    if not message["more_body"]:
-                        return bytes(body)
-        except TimeoutError:
-            raise Refusal(408, f"the body took more than {BODY_SECONDS} s to arrive") from None
+            while message["type"] != "http.disconnect":
+                body += message["body"]
+                self._held_bytes += len(message["body"])
+                _check_size(len(body))
+                if len(body) > _SMALL_BODY:
+                    self._check_room()
+                if not message["more_body"]:
+                    return bytes(body)
+                message = await receive()
+            raise Refusal(408, "the request never arrived whole")
         finally:
             self._held_bytes -= len(body)
 
@@ -129,11 +133,16 @@ class _Predict:
             question = read_question(body)
             return *served.answer(question, Allowance()), len(question.rows)
 
+        self._check_room()
         self._held_bytes += len(body)
         try:
             return await asyncio.wrap_future(self._large.submit(answer))
         finally:
             self._held_bytes -= len(body)
+
+    def _check_room(self) -> None:
+        if self._held_bytes > _MAX_HELD_BYTES:
+            raise Refusal(429, "too many large requests are waiting; try again")
 
 
 def _answer_if_small(served: ServedModel, body: bytes) -> tuple[bytes, Array, int] | None:

@@ -12,7 +12,7 @@ MAX_ROWS = 10_000
 MAX_NESTING = 3  # of lists and objects within one value
 MAX_FEATURES = 1 << 21
 MAX_COPIED_BYTES = 16 << 20  # of the context's values that must be read for each row
-BODY_SECONDS = 10
+ARRIVAL_SECONDS = 10
 
 _MAX_MESSAGE = 300
 

@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manyhot.errors import InputError
 from manyhot.serving.server.app import make_app
-from manyhot.serving.server.protocol import MAX_HEAD_BYTES
+from manyhot.serving.server.connection import BoundedConnection
 from manyhot.serving.server.published import Published
 from manyhot.serving.server.statistics import Statistics
 
@@ -66,7 +65,7 @@ def _work(
     statistics = Statistics(published, folder)
     config = uvicorn.Config(
         make_app(published, statistics),
-        http=_BoundedHead,
+        http=BoundedConnection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -138,23 +137,3 @@ def _supervise(
         worker.terminate()
     for worker in workers:
         worker.join()
-
-
-class _BoundedHead(HttpToolsProtocol):
-    """Uvicorn's fast parser, which by itself keeps a request's head however long it grows."""
-
-    _outside_body = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._outside_body += len(data)
-        super().data_received(data)
-        if self._outside_body > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The head is larger than the limit of {MAX_HEAD_BYTES} bytes.")
-
-    def on_body(self, body: bytes) -> None:
-        self._outside_body = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._outside_body = 0
-        super().on_message_complete()
