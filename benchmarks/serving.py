@@ -23,6 +23,8 @@ import manyhot as mh
 REQUESTS = 20_000
 DEEP_ROWS = 200_000
 PEER = "vowpalwabbit"
+CANDIDATES = 500
+CONTEXT_COLUMNS = 30
 
 
 def prepare_linear(folder: Path, rows: int) -> None:
@@ -56,6 +58,16 @@ def make_missing(folder: Path, commands: Mapping[str, list[Any]]) -> None:
 def as_line(row: Mapping[str, Any]) -> str:
     cells = ("" if value is None else value for value in row.values())
     return "| " + " ".join(map("{}{}".format, string.ascii_letters, cells))
+
+
+def candidate_requests(rows: list[dict]) -> list[tuple[dict, list[dict]]]:
+    """Contexts of the first columns of a row, each with candidates that have the other columns."""
+    requests = []
+    for start in range(0, len(rows), CANDIDATES):
+        items = [[*row.items()] for row in rows[start : start + CANDIDATES]]
+        own = [dict(pairs[CONTEXT_COLUMNS:]) for pairs in items]
+        requests.append((dict(items[0][:CONTEXT_COLUMNS]), own))
+    return requests
 
 
 def latencies(
@@ -123,6 +135,16 @@ def main() -> None:
             PEER: (lambda x: [*map(peer.predict, x)], [lines[at : at + 100] for at in starts]),
             "linear": (linear.predict_proba, hundreds),
             "deepfm": (deepfm.predict_proba, hundreds),
+        },
+    )
+    ranked = candidate_requests(next(chunks(100_000, seed=2)).drop_columns("label").to_pylist())
+    whole_rows = [[as_line(context | row) for row in own] for context, own in ranked]
+    latencies(
+        f"{CANDIDATES} candidates, {CONTEXT_COLUMNS} columns of context",
+        {
+            PEER: (lambda x: [*map(peer.predict, x)], whole_rows),
+            "linear": (lambda x: linear.predict_proba(x[1], context=x[0]), ranked),
+            "deepfm": (lambda x: deepfm.predict_proba(x[1], context=x[0]), ranked),
         },
     )
 

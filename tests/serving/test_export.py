@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from logs import as_json, click_rows, predictions, printed, refusal, write
+from logs import as_json, click_rows, predictions, printed, read, refusal, write
 
 import manyhot as mh
 from manyhot.table.serving import ServingTable, as_floats
@@ -71,3 +71,24 @@ def test_an_export_neither_trains_nor_replaces_its_model(tmp_path, model, log):
     assert "optimizer state" in message
     assert "--overwrite" in refusal("export", model, "--out", tmp_path / "out")
     assert "the model itself" in refusal("export", model, "--out", model, "--overwrite")
+
+
+def test_the_documented_hashes_give_the_features_of_every_documented_role(tmp_path):
+    page = Path(__file__).parents[2] / "docs" / "exports.md"
+    documented = {}
+    exec(page.read_text().split("```python\n")[1].partition("```")[0], documented)
+    text_id, range_id, combine = map(documented.get, ("text_id", "range_id", "combine"))
+    row = {"y": 1, "a": "café", "b": -3, "c": 19.99, "d": "a-rather-long-name|7"}
+    rows = [row | {"at": "1971-03-02 05:00"}, row | {"y": 0, "at": "1975-01-01 00:00"}]
+    roles = {"a": "id", "b": "integer", "c": "amount", "at": "time"}
+    log = write(tmp_path / "log.csv", rows)
+    schema, batch = read(log, label="y", roles=roles, multi={"d": "|"}, cross=["a:d"])
+    assert [column.bits for column in schema.columns] == [0, 0, 0, 0, 1]
+    days = 365 + 31 + 28 + 1
+    clock = (days * 24 + 5) % 168, 5, days % 7, 2, 1
+    listed = text_id("a-rather-long-name"), text_id("7")
+    wanted = [text_id("café"), text_id("-3"), range_id(-3, 0)]
+    wanted += [range_id(19.99, bits) for bits in (1, 4, 0)]
+    wanted += [*listed, *(combine(part, value) for part, value in enumerate(clock, 1))]
+    wanted += [combine(combine(0, text_id("café")), id_) for id_ in listed]
+    assert batch.slice(0, 1).ids.view(np.uint64).tolist() == wanted
