@@ -11,6 +11,7 @@ from manyhot.cli import run
 from manyhot.data.batch import Batch
 from manyhot.data.log import Log
 from manyhot.data.options import InputOptions
+from manyhot.models.losses import loss_of
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import TrainOptions
@@ -78,7 +79,10 @@ def refusal(*arguments):
 
 
 def predictions(model, *arguments):
-    return np.array(printed("predict", model, *arguments).split()[1:], float)
+    """A column for each output, if there are several."""
+    lines = printed("predict", model, *arguments).split()
+    found = np.array([line.split(",") for line in lines[1:]], float)
+    return found if "," in lines[0] else found.ravel()
 
 
 def read(*paths, text=None, **declared):
@@ -86,7 +90,7 @@ def read(*paths, text=None, **declared):
     log = Log(paths, InputOptions(**text or {}), threads=1)
     start = StartingModel(Job(log, TrainOptions(**declared)))
     schema = start.settle_columns()
-    pairs = log.read(schema, start.loss.label_reader(schema.classes))
+    pairs = log.read(schema, loss_of(schema).label_reader(schema))
     return schema, Batch.join([batch for _, batch in pairs])
 
 

@@ -122,7 +122,7 @@ def test_regressor(model):
     [
         (X, Y[:-1], "1,499"),
         (X, Y * 0, "two classes"),
-        (X, X.visits, "two classes"),
+        (X, X.price, "continuous"),
         (X, Y.where(Y > 0), "missing"),
         (X.user, Y, "rows and columns"),
         (TABLE, "clik", "did you mean 'click'"),
@@ -163,7 +163,7 @@ def test_requests_equal_the_file_for_every_kind_of_value(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), log := tmp_path / "log")
     printed("train", log, "--label", "click", "--cross", "at:seen", "--out", tmp_path / "model")
     estimator, wanted = mh.Classifier.load(tmp_path / "model"), predictions(tmp_path / "model", log)
-    assert estimator._predictor._requests.read_quickly(rows)
+    assert estimator._predictor.requests.read_quickly(rows)
     singly = [estimator.predict_proba([row])[0, 1] for row in rows]
     assert singly == pytest.approx(wanted, abs=1e-6)
     assert estimator.predict_proba(rows * 40)[:, 1] == pytest.approx([*wanted] * 40, abs=1e-6)

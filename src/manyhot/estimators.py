@@ -14,13 +14,17 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.locks import claimed
 from manyhot.checkpoint.manifest import MANIFEST, read_manifest
 from manyhot.data.batch import Batch
-from manyhot.data.features.labels import distinct_labels
+from manyhot.data.features.classes import MAX_CLASSES, are_rates, distinct_labels
 from manyhot.data.features.schema import Classes
 from manyhot.data.frames import Frame
 from manyhot.errors import CheckpointError, InputError
 from manyhot.models.kinds import DEFAULT_KIND
 from manyhot.models.learner import Setup
-from manyhot.models.losses.logistic import write_both_probabilities
+from manyhot.models.losses import LOSSES
+from manyhot.models.losses.logistic import Logistic, write_both_probabilities
+from manyhot.models.losses.poisson import Poisson
+from manyhot.models.losses.softmax import Softmax
+from manyhot.models.losses.squared import Squared
 from manyhot.models.model import Model
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
@@ -39,12 +43,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     """Each parameter is the option of `manyhot train` with that name; None takes its default."""
 
     model: str = DEFAULT_KIND
-    _loss: ClassVar[str]
+    _has_classes: ClassVar[bool]
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, valid: tuple[Any, Any] | None = None
     ) -> Self:
-        """`y` is the labels, or the name of their column in `X`. `valid` is another such pair."""
+        """`y` is the labels, or the names of their columns in `X`. `valid` is another such pair."""
         return self._fit(X, y, sample_weight, valid=valid)
 
     def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -68,10 +72,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         with open_model(path) as saved:
             model = ScoringModel.of(saved)
             identity = read_manifest(path)["state"]
-        if model.schema.loss != cls._loss:
+        if model.loss.has_classes != cls._has_classes:
             other = "Classifier" if model.loss.has_classes else "Regressor"
             raise CheckpointError(f"{path} has {model.schema.loss} loss; use mh.{other}.load")
         estimator = cls(model.state.kind, **model.state.settings.to_saved())
+        schema = model.schema
+        estimator.set_params(loss=schema.loss, trials=schema.trials, offset=schema.offset)
         estimator._adopt(model)
         estimator._loaded_from = path.absolute(), identity
         estimator.n_features_in_ = len(model.schema.columns)
@@ -114,6 +120,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self.loss != Softmax.name
         inputs = tags.input_tags
         inputs.sparse = inputs.string = inputs.categorical = inputs.allow_nan = inputs.dict = True
         return tags
@@ -137,12 +144,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         earlier_columns = start.schema.names if start else None
         try:
             frame = self._frame(X, y, sample_weight)
-            label = y if isinstance(y, str) else frame.free_name(getattr(y, "name", None))
+            classes = None if start else self._classes(frame, given_classes, partial)
             job = Job(
                 frame,
-                self._options(None if start else label),
+                self._options(None if start else frame.label_names, self._loss(start, classes)),
                 None if valid is None else self._frame(*valid),
-                classes=None if start else self._classes(frame.labels, given_classes, partial),
+                classes=classes,
                 partial=partial,
             )
             model, self.summary_ = fit(job, StartingModel(job, start))
@@ -167,13 +174,27 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         frame.set_targets(y, sample_weight)
         return frame
 
-    def _options(self, label: str | None) -> TrainOptions:
+    def _options(self, labels: list[str] | None, loss: str) -> TrainOptions:
         given = {option.name: getattr(self, option.name) for option in fields(LearningOptions)}
         # A search over parameters passes NumPy's numbers.
         plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
-        return TrainOptions(**plain, label=label, loss=self._loss)
+        plain["loss"] = loss
+        return TrainOptions(**plain, label=labels)
 
-    def _classes(self, labels: Array, given: Any, partial: bool) -> Classes | None:
+    def _loss(self, start: Model | None, classes: Classes | None) -> str:
+        fitting = [name for name, loss in LOSSES.items() if loss.has_classes == self._has_classes]
+        if self.loss is not None and self.loss not in fitting:
+            kind = type(self).__name__
+            raise InputError(f"a {kind}'s loss is {' or '.join(fitting)}, not {self.loss!r}")
+        if self.loss is not None:
+            return self.loss
+        if start is not None:
+            return start.schema.loss
+        if classes is None:
+            return Squared.name
+        return Logistic.name if len(classes) == 2 else Softmax.name
+
+    def _classes(self, frame: Frame, given: Any, partial: bool) -> Classes | None:
         return None
 
     def _adopt(self, model: Model | ScoringModel) -> None:
@@ -222,60 +243,85 @@ def _is_request(X: Any) -> bool:
 
 
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """Predicts one of two classes from a table of raw values. `classes_[1]` is the positive one.
+    """Predicts a class from a table of raw values. Of two, `classes_[1]` is the positive one.
 
+    `y` may also be rates, or a table with a column for each of several labels of 0 and 1.
     The parameters are the options of `manyhot train`. Predicting is safe from many threads.
     """
 
-    _loss = "logistic"
+    _has_classes = True
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from these rows once, in order. The first call fixes how columns are read."""
         return self._fit(X, y, sample_weight, partial=True, given_classes=classes)
 
     def decision_function(self, X: Any, *, context: Row | None = None) -> Array:
-        """The log odds of the positive class."""
-        return self._outputs(X, context)
+        """The log odds of the positive class, or a logit for each of several classes or labels."""
+        logits = self._outputs(X, context)
+        is_pair = logits.ndim > 1 and logits.shape[1] == 2 and self._is_softmax
+        return logits[:, 1] - logits[:, 0] if is_pair else logits
 
     def predict_proba(self, X: Any, *, context: Row | None = None) -> Array:
-        """A row of two probabilities for each row of `X`, which may be a list of dicts."""
+        """A probability for each of the `classes_` and each row. `X` may be a list of dicts."""
         logits = self._outputs(X, context)
+        if logits.ndim > 1:
+            return self._predictor.model.loss.link(logits)
         chances = np.empty((len(logits), 2))
         write_both_probabilities(logits, chances)
         return chances
 
     def predict(self, X: Any, *, context: Row | None = None) -> Array:
-        chosen = (self._outputs(X, context) > 0).astype(int)
+        logits = self._outputs(X, context)
+        if logits.ndim > 1 and not self._is_softmax:
+            return (logits > 0).astype(int)
+        chosen = logits.argmax(1) if logits.ndim > 1 else (logits > 0).astype(int)
         labels: Array = self.classes_[chosen]
         return labels
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_class = self.loss != Logistic.name
+        tags.classifier_tags.multi_label = self.loss != Softmax.name
         return tags
 
-    def _classes(self, labels: Array, given: Any, partial: bool) -> Classes:
+    @property
+    def _is_softmax(self) -> bool:
+        return self._predictor.model.loss.has_coupled_outputs
+
+    def _classes(self, frame: Frame, given: Any, partial: bool) -> Classes:
+        labels = frame.labels
+        if labels.ndim > 1 or self.trials is not None:
+            return 0, 1
         found = distinct_labels(labels if given is None else np.asarray(given))[0]
+        has_fractions = any(isinstance(x, float) and not x.is_integer() for x in found)
+        if has_fractions and are_rates(labels) and (len(found) != 2 or self.loss == Logistic.name):
+            return 0, 1
+        if has_fractions and len(found) > 2:
+            raise InputError("Unknown label type: y is continuous, which mh.Regressor predicts")
         if partial and len(found) == 1 and found[0] in (0, 1):
             found = [False, True] if isinstance(found[0], bool) else [0, 1]
-        if len(found) != 2:
-            remedy = "; name both in classes=" if partial else ""
-            remedy = ". Only binary classification is supported." if len(found) > 2 else remedy
-            raise InputError(f"y must have two classes, but has {len(found)} class(es){remedy}")
-        return found[0], found[1]
+        if len(found) < 2:
+            remedy = "; name all in classes=" if partial else ""
+            raise InputError(f"y must have two classes or more, but has {len(found)} class{remedy}")
+        if len(found) > 2 and self.loss == Logistic.name:
+            raise InputError("Only binary classification is supported. Leave out loss='logistic'")
+        if len(found) > MAX_CLASSES:
+            raise InputError(f"y has {len(found):,} classes; the limit is {MAX_CLASSES:,}")
+        return tuple(found)
 
     def _adopt(self, model: Model | ScoringModel) -> None:
         super()._adopt(model)
-        self.classes_ = np.array(model.schema.classes)
+        labels = len(model.schema.labels)
+        self.classes_ = np.arange(labels) if labels > 1 else np.array(model.schema.classes)
 
 
 class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """Predicts a number from a table of raw values, by squared loss.
+    """Predicts a number from a table of raw values, or one for each column of `y`.
 
     The parameters are the options of `manyhot train`. Predicting is safe from many threads.
     """
 
-    _loss = "squared"
+    _has_classes = False
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from these rows once, in order. The first call fixes how columns are read."""
@@ -283,4 +329,10 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any, *, context: Row | None = None) -> Array:
         """`X` may be a list of dicts."""
-        return self._outputs(X, context)
+        outputs = self._outputs(X, context)
+        return self._predictor.model.loss.link(outputs)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss == Poisson.name
+        return tags

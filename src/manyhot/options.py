@@ -5,7 +5,7 @@ Nothing heavy is imported here or where options are declared, so that `--help` i
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -48,6 +48,11 @@ def declared_options(holder: Any) -> Iterator[tuple[str, str, Option]]:
     for declared in fields(holder):
         spec = declared.metadata["option"]
         yield declared.name, spec.flag or flag_of(declared.name), spec
+
+
+def as_names(given: Sequence[str] | str | None) -> list[str]:
+    """The values of an option that may be left out, given once, or repeated."""
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def flag_of(name: str) -> str:

@@ -15,6 +15,7 @@ _ROLES = {
     "weighted": "many IDs, each with a value",
     "cross": "cross",
 }
+SPECIAL_COLUMNS = {"weight": "Row weights", "trials": "Trials", "offset": "Offset"}
 
 
 def printable(text: str) -> str:
@@ -49,15 +50,14 @@ def size_text(size: float) -> str:
 def model_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The head of a description, as `manyhot inspect --json` gives it."""
     export = f", exported in {found['export']}" if found["export"] else ""
-    target = f", positive if {found['classes'][1]}" if found["classes"] else ", a number"
     settings = [
         f"--{name.replace('_', '-')} {value}" for name, value in found["settings"].items() if value
     ]
     return [
         ("Model", f"{found['model']}{export}, format version {found['format_version']}"),
         *_origin(found),
-        ("Label", found["label"] + target),
-        *([("Row weights", found["weight"])] if found["weight"] else []),
+        ("Label", _target_text(found)),
+        *[(title, found[name]) for name, title in SPECIAL_COLUMNS.items() if found[name]],
         ("Rows learned", f"{found['rows']:,}"),
         ("Size", size_text(found["bytes"] + found["dense_bytes"])),
         ("Settings", " ".join(settings) or "defaults"),
@@ -76,3 +76,18 @@ def _origin(found: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Parent": found["parent"],
     }
     return [(title, text) for title, text in facts.items() if text]
+
+
+def label_names(found: Mapping[str, Any]) -> list[str]:
+    return [found["label"]] if isinstance(found["label"], str) else found["label"]
+
+
+def _target_text(found: Mapping[str, Any]) -> str:
+    names, classes = ", ".join(label_names(found)), found["classes"]
+    if not classes:
+        return f"{names}, a number" if found["loss"] == "squared" else f"{names}, a count or amount"
+    if found["loss"] == "softmax":
+        return f"{names}, one of {len(classes):,} classes"
+    if found["trials"]:
+        return f"{names}, a count of successes"
+    return f"{names}, positive if {' or '.join(found['positives']) or classes[1]}"

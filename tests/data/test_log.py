@@ -8,10 +8,10 @@ from logs import assert_same_examples, click_rows, command, csv_text, read, refu
 
 from manyhot.data.batch import Batch
 from manyhot.data.buffers import recycled
-from manyhot.data.features.labels import TwoClassReader
 from manyhot.data.formats import text
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.models.losses import loss_of
 
 ROWS = click_rows(1500)
 LINES = csv_text(ROWS).splitlines(keepends=True)
@@ -23,7 +23,7 @@ def small_blocks(monkeypatch):
 
 
 def pairs(path, schema, threads):
-    return list(Log([path], threads=threads).read(schema, TwoClassReader((0, 1))))
+    return list(Log([path], threads=threads).read(schema, loss_of(schema).label_reader(schema)))
 
 
 def test_threads_change_neither_the_batches_nor_their_records(tmp_path):

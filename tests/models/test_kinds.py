@@ -50,9 +50,13 @@ def test_a_kind_from_a_later_release_is_refused(tmp_path, log):
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_a_loss_has_the_derivatives_that_it_states(loss):
     outputs, labels, step = np.linspace(-2, 2, 8), np.arange(8.0) % 2, 1e-4
-    above, here, below = (loss.value(outputs + move, labels) for move in (step, 0, -step))
-    gradient, curvature = loss.derivatives(outputs, labels)
-    # Squared loss states those of its half.
+    direction = 1
+    if loss.has_coupled_outputs:
+        outputs, direction = np.column_stack([outputs, outputs**2, -outputs]), np.array([1, 0, 0])
+    moves = step, 0, -step
+    above, here, below = (loss.value(outputs + move * direction, labels) for move in moves)
+    gradient, curvature = (x.reshape(8, -1)[:, 0] for x in loss.derivatives(outputs, labels))
+    # Some losses state those of their half.
     factor = (above - below) / (2 * step) / gradient
     np.testing.assert_allclose(factor, round(factor[0]), rtol=1e-4)
     np.testing.assert_allclose((above - 2 * here + below) / step**2, factor * curvature, rtol=1e-3)

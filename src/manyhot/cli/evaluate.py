@@ -76,15 +76,26 @@ def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> 
     loss = LOSSES[result["loss"]]
     titles = {**loss.metric_titles, "group_auc": "Group AUC"}
     titles |= {"ndcg": f"NDCG at {at}", "mrr": f"MRR at {at}"}
-    metrics = [(title, metric_text(result[n])) for n, title in titles.items() if n in result]
-    print_table([("Rows", rows), *metrics])
+    by_label = result.get("labels", {"": result})
+    first = next(iter(by_label.values()))
+    metrics = [
+        (title, *(metric_text(figures[name]) for figures in by_label.values()))
+        for name, title in titles.items()
+        if name in first
+    ]
+    if "labels" in result:
+        print(f"Rows  {rows}\n")
+        print_table(metrics, ("", *by_label), numbers_from=1)
+    else:
+        print_table([("Rows", rows), *metrics])
     unseen = [(name, share) for name, share in (result["unseen"] or {}).items() if share]
     if unseen:
         print()
         shares = [(name, f"{share:.2%}") for name, share in unseen]
         print_table(shares, ("Column", "Unseen IDs"), numbers_from=1)
     if by is not None:
-        _print_slices(by, result["slices"], titles)
+        for label, figures in by_label.items():
+            _print_slices(f"{by}, for {label}" if label else by, figures["slices"], titles)
     if "against" in result:
         _print_comparison(result, result["against"], titles, loss.title)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from manyhot.cli.printing import print_table
-from manyhot.wording import metric_text, printable, role_text
+from manyhot.wording import SPECIAL_COLUMNS, label_names, metric_text, printable, role_text
 
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
 _REMARKS = {
@@ -17,8 +17,9 @@ _REMARKS = {
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
-    columns = [(summary["label"], "the label")]
-    columns += [(summary["weight"], "row weights")] if summary["weight"] else []
+    columns = [(name, "the label") for name in label_names(summary)]
+    special = ((summary[name], title.lower()) for name, title in SPECIAL_COLUMNS.items())
+    columns += [(name, title) for name, title in special if name]
     columns += [(column["name"], role_text(column)) for column in summary["columns"]]
     columns += [(name or "(no name)", "not used") for name in summary["unused_columns"]]
     print_table(columns, ("Column", "Read as"))
@@ -64,4 +65,6 @@ def _metrics(stage: str, loss: str, figures: Mapping[str, Any]) -> Iterator[tupl
 
     for name in LOSSES[loss].headline_metrics:
         title = LOSSES[loss].metric_titles[name]
-        yield f"{stage} {title if title.isupper() else title.lower()}", metric_text(figures[name])
+        title = title if title.isupper() or title.startswith("Poisson") else title.lower()
+        for label, own in figures.get("labels", {"": figures}).items():
+            yield f"{stage} {title}" + (f" of {label}" if label else ""), metric_text(own[name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,10 @@ class Batch:
     fields: Array  # int32
     ids: Array  # int64
     values: Array  # float32
-    labels: Array  # float32, or float64 for regression; zeros if read without labels
+    # Floats, with a column for each if there are several. Zeros if read without labels.
+    labels: Array
     weights: Array  # float64
+    bases: Array | None = None  # float64: the offsets, which are added to the rows' outputs
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -33,15 +36,13 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in vars(self).values())
+        return sum(array.nbytes for array in vars(self).values() if array is not None)
 
     def slice(self, start: int, stop: int) -> "Batch":
         offsets = self.offsets[start : stop + 1]
         features = slice(offsets[0], offsets[-1])
         per_feature = self.fields[features], self.ids[features], self.values[features]
-        return Batch(
-            offsets - offsets[0], *per_feature, self.labels[start:stop], self.weights[start:stop]
-        )
+        return Batch(offsets - offsets[0], *per_feature, *self._of_rows(slice(start, stop)))
 
     def take(self, chosen: Array) -> "Batch":
         offsets = np.zeros(len(chosen) + 1, np.int64)
@@ -49,7 +50,15 @@ class Batch:
         fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
         features = self.fields, self.ids, self.values
         gather_examples(self.offsets, features, chosen, (fields, ids, values))
-        return Batch(offsets, fields, ids, values, self.labels[chosen], self.weights[chosen])
+        return Batch(offsets, fields, ids, values, *self._of_rows(chosen))
+
+    def with_bases(self, outputs: Array) -> Array:
+        """What the features add up to, plus the rows' offsets."""
+        return outputs if self.bases is None else (outputs.T + self.bases).T
+
+    def _of_rows(self, rows: Any) -> tuple[Array, Array, Array | None]:
+        bases = None if self.bases is None else self.bases[rows]
+        return self.labels[rows], self.weights[rows], bases
 
     @staticmethod
     def empty() -> "Batch":
@@ -59,7 +68,9 @@ class Batch:
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
         lengths = np.concatenate([[0], *(np.diff(batch.offsets) for batch in batches)])
-        names = ("fields", "ids", "values", "labels", "weights")
+        names = ["fields", "ids", "values", "labels", "weights"]
+        if batches[0].bases is not None:
+            names.append("bases")
         rest = (np.concatenate([getattr(batch, name) for batch in batches]) for name in names)
         return Batch(np.cumsum(lengths), *rest)
 

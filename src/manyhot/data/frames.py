@@ -14,7 +14,8 @@ from sklearn.utils import column_or_1d
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
-from manyhot.data.features.labels import MAX_NUMBER, LabelReader
+from manyhot.data.features.label_columns import MAX_NUMBER
+from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Schema
 from manyhot.data.formats.arrow import ArrowColumns, arrow_cells, unreadable
 from manyhot.data.formats.chunks import Chunk
@@ -24,6 +25,7 @@ from manyhot.data.log import Log, Result
 from manyhot.data.selection import Layout, Selection, find_columns, folded
 from manyhot.data.spelling.python import NoSpellingError
 from manyhot.errors import InputError
+from manyhot.options import as_names
 
 _SPARSE_LAYOUT = Layout("libsvm", ("label", "qid", PAIRS))
 _ENTRIES_PER_BLOCK = 1 << 18
@@ -38,6 +40,7 @@ class Frame(Log):
         self.name = "X"
         self._reader = reader
         self.labels = np.empty(0)
+        self.label_names: list[str] = []
         self._weights: Array | None = None
         self._matrix = None
         self.names: list[str] | None = None
@@ -54,12 +57,22 @@ class Frame(Log):
         self.rows, self.width = lengths.pop(), len(self._columns)
 
     def set_targets(self, y: Any, sample_weight: Any = None) -> None:
-        """`y` is the labels, or the name of their column."""
+        """`y` is the labels, which may be a table of several, or the names of their columns."""
         if y is None:
             raise InputError("fit requires y to be passed, but the target y is None")
-        if isinstance(y, str):
-            y = np.asarray(self._columns[find_columns([y], self.names or [], self.name)[y]])
-        self.labels = column_or_1d(y, warn=True)
+        if self._are_names(y):
+            self.label_names = as_names(y)
+            places = find_columns(self.label_names, self.names or [], self.name)
+            columns = [self._columns[places[name]] for name in self.label_names]
+            self.labels = _side_by_side(columns) if len(columns) > 1 else np.asarray(columns[0])
+        elif _has_several_columns(y):
+            names, columns = columns_of(y)
+            names = names or [f"label_{place + 1}" for place in range(len(columns))]
+            self.label_names = [self._free_name(name, at) for at, name in enumerate(names)]
+            self.labels = _side_by_side(columns)
+        else:
+            self.label_names = [self._free_name(getattr(y, "name", None))]
+            self.labels = column_or_1d(y, warn=True)
         if len(self.labels) != self.rows:
             raise InputError(f"X has {self.rows:,} rows, but y has {len(self.labels):,}")
         if sample_weight is None:
@@ -72,14 +85,20 @@ class Frame(Log):
             )
 
     def has_weights(self, schema: Schema) -> bool:
-        return self._weights is not None
+        return self._weights is not None or schema.trials is not None
 
-    def free_name(self, wanted: object) -> str:
+    def _are_names(self, y: Any) -> bool:
+        if isinstance(y, str):
+            return True
+        is_short = isinstance(y, list | tuple) and 0 < len(y) != self.rows
+        return is_short and all(isinstance(name, str) and name in (self.names or ()) for name in y)
+
+    def _free_name(self, wanted: object, place: int = 0) -> str:
         """A name for labels that no column of the table has."""
         if self._matrix is not None:
-            return "label"
+            return f"label_{place + 1}" if place else "label"
         if self.names is None:
-            return str(self.width + 1)
+            return str(self.width + place + 1)
         name = wanted.strip() if isinstance(wanted, str) and wanted.strip() else "label"
         while folded(name) in map(folded, self.names):
             name += "_"
@@ -94,17 +113,22 @@ class Frame(Log):
     ) -> Iterator[Result]:
         if labels is None:
             return super().map(schema, None, keep, work)
-        numbers = labels.of_values(self.labels)
+        if len(self.label_names) != len(schema.labels):
+            raise InputError(
+                f"y has {len(self.label_names)} column(s), but the model has {len(schema.labels)}"
+            )
+        numbers, is_labelled = labels.of_values(self.labels)
+        weights = is_labelled * (1.0 if self._weights is None else self._weights)
 
         def label_and_work(cells: Cells, batch: Batch) -> Result:
             rows = cells.records - 1
-            weights = batch.weights if self._weights is None else self._weights[rows]
-            return work(cells, replace(batch, labels=numbers[rows], weights=weights))
+            own_labels, own_weights = labels.per_trial(cells, numbers[rows], weights[rows])
+            return work(cells, replace(batch, labels=own_labels, weights=own_weights))
 
-        return super().map(schema, None, keep, label_and_work)
+        return super().map(schema, None, [*keep, *as_names(schema.trials)], label_and_work)
 
     def chunks(self, selection: Selection) -> Iterator[Chunk]:
-        if self._matrix is None and self.names is None and selection.layout == _SPARSE_LAYOUT:
+        if self._matrix is None and self.names is None and _is_sparse(selection.layout):
             self._matrix = scipy.sparse.csr_array(np.column_stack(self._columns).astype(float))
         if self._matrix is not None:
             return self._sparse_chunks(selection)
@@ -143,9 +167,9 @@ class Frame(Log):
                 pairs.append(self._converted[name])
             else:
                 pairs += self._convert(name, column, selection)
-        label = selection.label or ""
-        if label in selection.names and folded(label) not in map(folded, names):
-            pairs.append((pa.field(label, pa.null()), empty))
+        for label in selection.labels:
+            if label in selection.names and folded(label) not in map(folded, names):
+                pairs.append((pa.field(label, pa.null()), empty))
         fields, arrays = zip(*pairs, strict=True)
         return pa.Table.from_arrays(list(arrays), schema=pa.schema(fields))
 
@@ -162,7 +186,7 @@ class Frame(Log):
         """An array never holds the label, since one column too many would shift the others."""
         if selection.layout is None:
             return [str(place + 1) for place in range(self.width)]
-        targets = {folded(name) for name in (selection.label, selection.weight) if name}
+        targets = {folded(name) for name in (*selection.labels, selection.weight) if name}
         names = [name for name in selection.layout.names if folded(name) not in targets]
         if len(names) != self.width:
             raise InputError(
@@ -175,7 +199,8 @@ class Frame(Log):
         """Rows become libsvm's `index:value` pairs, so that both give the same model."""
         matrix = self._matrix
         assert matrix is not None
-        names = selection.locate(_SPARSE_LAYOUT, self.name, not_features={"qid"})
+        layout = replace(_SPARSE_LAYOUT, names=(*_SPARSE_LAYOUT.names, *selection.labels[1:]))
+        names = selection.locate(layout, self.name, not_features={"qid"})
 
         def split(start: int, stop: int) -> Iterator[Cells]:
             block = matrix[start:stop]
@@ -196,3 +221,21 @@ class Frame(Log):
             stop = max(int(np.searchsorted(ends, ends[start] + _ENTRIES_PER_BLOCK)) - 1, start + 1)
             yield Chunk(partial(split, start, stop))
             start = stop
+
+
+def _is_sparse(layout: Layout | None) -> bool:
+    return layout is not None and layout.format == _SPARSE_LAYOUT.format
+
+
+def _has_several_columns(y: Any) -> bool:
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+    return len(shape) == 2 and shape[1] > 1
+
+
+def _side_by_side(columns: Sequence[Any]) -> Array:
+    """Several labels, in which a missing one is NaN."""
+    try:
+        numbers = [pa.array(column, from_pandas=True).cast(pa.float64()) for column in columns]
+    except pa.ArrowException:
+        raise InputError("where y has several columns, each must hold numbers") from None
+    return np.column_stack([np.asarray(column) for column in numbers])

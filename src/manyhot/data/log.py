@@ -21,7 +21,7 @@ from manyhot.data.formats.source import STANDARD_INPUT, Source
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
-from manyhot.options import check_ranges
+from manyhot.options import as_names, check_ranges
 from manyhot.ranks import Ranks
 
 Result = TypeVar("Result")
@@ -97,7 +97,8 @@ class Log:
         `work` runs on the reading threads, several at once and ahead of the caller, so it must
         be safe for that. Its errors are raised here, in their turn.
         """
-        selection = schema.selection(labelled=labels is not None, others=[*schema.names, *keep])
+        others = [*schema.names, *as_names(schema.offset), *keep]
+        selection = schema.selection(labelled=labels is not None, others=others)
         self.unread_columns = selection.unread
         self._readings.append(bad_rows := BadRows(self.options.max_bad_rows))
         encoder = Encoder(schema, labels)
@@ -113,6 +114,15 @@ class Log:
         """The cells alone, on the caller's thread."""
         pieces = (piece for chunk in self.chunks(selection) for piece in chunk.split())
         return BadRows(self.options.max_bad_rows).without(pieces)
+
+    def survey(self, selection: Selection, work: Callable[[Cells], Result]) -> Iterator[Result]:
+        """`work` on each of the `blocks`, in order, and on the reading threads."""
+
+        def expand(chunk: Chunk) -> Iterator[Result | BadRow]:
+            return (piece if isinstance(piece, BadRow) else work(piece) for piece in chunk.split())
+
+        bad_rows = BadRows(self.options.max_bad_rows)
+        return bad_rows.without(self._expanded(self.chunks(selection), expand))
 
     def chunks(self, selection: Selection) -> Iterator[Chunk]:
         return read_chunks(self.sources, Reading(selection, self.options, self.threads))
@@ -135,7 +145,7 @@ class Log:
         return other
 
     def has_weights(self, schema: Schema) -> bool:
-        return schema.weight is not None
+        return schema.weight is not None or schema.trials is not None
 
     def share_read(self, cells: Cells) -> float | None:
         return None if self.is_stream else cells.share_read

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from manyhot.errors import InputError
-from manyhot.options import check_ranges, option
+from manyhot.options import as_names, check_ranges, option
 
 FORCED_ROLES = ("id", "integer", "amount", "time", "text", "vector", "weighted")
+MAX_LABELS = 100
 _SEARCHES = ("auto", "none")
 _MAX_SEPARATOR_BYTES = 7
 
@@ -130,19 +131,43 @@ class FeatureOptions:
     drop: Sequence[Sequence[str] | str] | str | None = _column_option(
         "With --from, retire a column or a cross.", "COLUMN", parse=tuple
     )
+    trials: str | None = _column_option("How many tries each row's label counts.", "COLUMN")
+    offset: str | None = _column_option("Add this column to the logit, unlearned.", "COLUMN")
 
 
 @dataclass(kw_only=True, eq=False)
 class ColumnOptions(FeatureOptions):
     """The same, and the columns that hold what is to be predicted."""
 
-    label: str | None = _column_option("The column to predict, by name or position.", "COLUMN")
-    positive: str | None = _column_option("The positive label, where labels are two words.", "WORD")
+    label: Sequence[str] | str | None = _column_option(
+        "The column to predict, by name or position. Repeat it for several.", "COLUMN", parse=tuple
+    )
+    positive: Sequence[str] | str | None = _column_option(
+        "The positive label, where labels are not 0 and 1. It may be repeated.", "WORD", parse=tuple
+    )
     weight: str | None = _column_option("Each row's weight.", "COLUMN")
 
     @property
     def ignored(self) -> list[str]:
-        return [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
+        return as_names(self.ignore)
+
+    @property
+    def labels(self) -> list[str]:
+        return as_names(self.label)
+
+    @property
+    def positives(self) -> list[str]:
+        return as_names(self.positive)
+
+    @property
+    def special_names(self) -> list[str]:
+        """The columns that are read, and are no features."""
+        return [
+            *self.labels,
+            *as_names(self.weight),
+            *as_names(self.trials),
+            *as_names(self.offset),
+        ]
 
     @property
     def added(self) -> list[str | tuple[str, ...]]:
@@ -166,6 +191,8 @@ class ColumnOptions(FeatureOptions):
         return "auto" in words if words else None
 
     def check_columns(self) -> None:
+        if len(self.labels) > MAX_LABELS:
+            raise InputError(f"there are {len(self.labels):,} labels; the limit is {MAX_LABELS}")
         for name, role in (self.roles or {}).items():
             if role not in FORCED_ROLES:
                 raise InputError(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from manyhot.data.cells import excerpt
 from manyhot.errors import InputError
+from manyhot.options import as_names
 
 MAX_COLUMNS = 100_000
 # A DataFrame's index is saved under these names. It numbers the rows and predicts nothing.
@@ -49,6 +50,7 @@ class Selection:
     Where rows are `labelled`, one of nothing but separators is no row. Otherwise it is.
 
     Attributes:
+        offset: the model's, which is read only if it is among the `names`.
         chosen: the only columns that the first header may add, if there are any.
         constants: the wanted columns that the latest file has from its folders, with their text.
         latest_header: the columns of the latest file.
@@ -58,21 +60,23 @@ class Selection:
 
     def __init__(
         self,
-        label: str | None,
+        labels: Sequence[str] | str | None,
         weight: str | None,
         others: Sequence[str] = (),
         *,
+        trials: str | None = None,
         labelled: bool = True,
         ignored: Sequence[str] = (),
         layout: Layout | None = None,
     ) -> None:
-        self.label = label
+        self.labels = as_names(labels)
         self.weight = weight
+        self.trials = trials
         self.labelled = labelled
-        targets = [name for name in (label, weight) if labelled and name is not None]
-        self.names = list(dict.fromkeys([*targets, *others]))
+        self.names = list(dict.fromkeys([*(self.targets if labelled else ()), *others]))
         self.ignored = list(ignored)
         self.layout = layout
+        self.offset: str | None = None
         self.chosen: Sequence[str] = ()
         self.latest_header: tuple[str, ...] = ()
         self.whole: Sequence[str] = ()
@@ -81,6 +85,11 @@ class Selection:
         self._folder_columns: Mapping[str, str] = {}
         self._offered: Sequence[str] = ()
         self.unread: dict[str, None] = {}
+
+    @property
+    def targets(self) -> list[str]:
+        """The columns that only labelled rows need."""
+        return [*self.labels, *as_names(self.weight), *as_names(self.trials)]
 
     def enter_folders(self, columns: Mapping[str, str], offered: Sequence[str]) -> None:
         """Name the columns that the next file has from its folders, unless it has them itself."""
@@ -109,8 +118,9 @@ class Selection:
 
     def assume(self, label: str, weight: str | None = None) -> None:
         """Take a format's own label and weight, where the user named none."""
-        self.label, self.weight = self.label or label, self.weight or weight
-        self.names = [name for name in (self.label, self.weight) if name is not None]
+        self.labels = self.labels or [label]
+        self.weight = self.weight or weight
+        self.names = list(dict.fromkeys([*self.targets, *self.names]))
 
     def matches(self, header: Sequence[str]) -> int:
         return len({*map(folded, self.names)} & {*map(folded, header)})
@@ -121,7 +131,7 @@ class Selection:
         """The places of the columns to read. Those that the folders give go to `constants`."""
         if (width := len(found.names)) > MAX_COLUMNS:
             raise InputError(f"{source} has {width:,} columns; the limit is {MAX_COLUMNS:,}")
-        if self.label is None:
+        if not self.labels:
             raise InputError("name the column to predict with --label")
         own = [name.strip() for name in found.names]
         self.latest_header = tuple(own)
@@ -150,8 +160,8 @@ class Selection:
         """For a file with no header. It may lack the label and the weight."""
         if self.layout is None:
             return tuple(str(place + 1) for place in range(width))
-        for absent in ((), (self.label,), (self.label, self.weight)):
-            lacking = {folded(name) for name in absent if name is not None}
+        for absent in ([], self.labels, self.targets):
+            lacking = {*map(folded, absent)}
             names = tuple(name for name in self.layout.names if folded(name) not in lacking)
             if len(names) == width:
                 return names

@@ -8,11 +8,13 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
+from manyhot.models.losses import DEFAULT_LOSS, LOSSES
 from manyhot.models.losses.loss import Loss
 
 _SAMPLE_ROWS, _SAMPLE_FEATURES = 50_000, 1 << 20
 _SCORED_FEATURES = 1 << 27
 _FOLDS = 5
+_MAX_CLASSES = 5
 _MIN_ROWS, _MIN_PER_CLASS = 50, 10
 # Honest columns of click logs stay far below this AUC or, for regression, explained variance.
 SUSPICIOUS = 0.95
@@ -62,7 +64,7 @@ class Importance:
         moved = np.logical_or.reduce([sample.fields == field for field in fields])
         if self._additive:
             own = self._score(self._arranged(np.flatnonzero(moved), self._examples))
-            outputs = self._outputs - own + np.roll(own, 1)
+            outputs = self._outputs - own + np.roll(own, 1, 0)
         else:
             examples = (self._examples + moved) % len(sample)
             outputs = self._score(self._arranged(np.lexsort((sample.fields, examples)), examples))
@@ -73,7 +75,10 @@ class Importance:
         sample = self._sample
         sizes = np.bincount(examples[features], minlength=len(sample))
         taken = {name: getattr(sample, name)[features] for name in ("fields", "ids", "values")}
-        return replace(sample, offsets=np.concatenate([[0], np.cumsum(sizes)]), **taken)
+        bases = None if self._additive else sample.bases
+        return replace(
+            sample, bases=bases, offsets=np.concatenate([[0], np.cumsum(sizes)]), **taken
+        )
 
 
 def strength_alone(sample: Batch, field: int, loss: Loss) -> float | None:
@@ -81,8 +86,21 @@ def strength_alone(sample: Batch, field: int, loss: Loss) -> float | None:
 
     Each row is predicted from other rows with its values, never from the model. So a column of
     unique IDs that the model has memorised does not look strong, and an unlearned leak does.
+    With several labels or classes, it is the highest for any of them.
     """
-    labels, weights = sample.labels.astype(np.float64), sample.weights / sample.weights.mean()
+    if loss.has_coupled_outputs:
+        commonest = np.bincount(sample.labels.astype(np.int64)).argsort()[-_MAX_CLASSES:]
+        targets = [(sample.labels == place, sample.weights) for place in commonest]
+        loss = LOSSES[DEFAULT_LOSS]
+    else:
+        separate = loss.by_label(sample.labels, sample.labels, sample.weights)
+        targets = [(labels, weights) for _, labels, weights in separate if weights.any()]
+    found = (_strength(sample, field, loss.of_one_label, *target) for target in targets)
+    return max((strength for strength in found if strength is not None), default=None)
+
+
+def _strength(sample: Batch, field: int, loss: Loss, labels: Array, weights: Array) -> float | None:
+    labels, weights = labels.astype(np.float64), weights / weights.mean()
     mean = np.average(labels, weights=weights)
     rarer_class = min(labels.sum(), len(labels) - labels.sum())
     if len(sample) < _MIN_ROWS or (loss.has_classes and rarer_class < _MIN_PER_CLASS):

@@ -81,7 +81,7 @@ class Comparison:
             self._labels.append(piece[1])
         outputs, self._outputs[:] = _split_off(self._outputs, rows)
         their_labels, self._labels[:] = _split_off(self._labels, rows)
-        if not np.array_equal(their_labels, labels):
+        if not np.array_equal(their_labels, labels, equal_nan=True):
             raise InputError(f"--against {self._name} predicts another label or another class")
         return outputs
 

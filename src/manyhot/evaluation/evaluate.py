@@ -46,13 +46,13 @@ def evaluate(
     loss = model.loss
     if at is not None and group is None:
         raise InputError("--at ranks the rows within groups; name their column with --group")
-    if group is not None and not loss.has_classes and at is None and against is None:
+    if at is not None and loss.has_coupled_outputs:
+        raise InputError("--at ranks rows by one prediction, but this model has one for each class")
+    if group is not None and not loss.of_one_label.is_binary and at is None and against is None:
         raise InputError("--group gives an AUC, which needs two classes; for slices, pass --by")
     metrics = Metrics(loss)
     unseen = UnseenShares(model.schema)
-    groups = GroupMetrics(loss) if group is not None and loss.has_classes else None
-    ranking = None if at is None else Ranking(at)
-    slices = None if by is None else _Slices(loss, by)
+    breakdowns = [_Breakdown(loss.of_one_label, group, at, by) for _ in metrics.labels]
     comparison = None
     if against is not None:
         log = log.repeatable()
@@ -69,11 +69,8 @@ def evaluate(
         metrics.add(*block.scored)
         skipped += int(np.count_nonzero(block.scored[2] == 0))
         unseen.add(block.unseen)
-        for by_group in (groups, ranking):
-            if by_group and block.groups is not None:
-                by_group.add(block.groups, *block.scored)
-        if slices:
-            slices.add(block.cells, *block.scored)
+        for breakdown, scored in zip(breakdowns, loss.by_label(*block.scored), strict=True):
+            breakdown.add(block, *scored)
         if comparison:
             comparison.add(block.groups, *block.scored)
         on_progress(Progress("Evaluating", metrics.rows, log.share_read(block.cells), metrics.loss))
@@ -85,15 +82,38 @@ def evaluate(
     result: dict[str, Any] = {"loss": loss.name, "rows": metrics.rows, "skipped_rows": skipped}
     result |= metrics.figures()
     result["unseen"] = None if model.known_ids is None else unseen.summary()
-    if groups:
-        result["group_auc"], result["groups"] = mean_auc(groups.result())
-    if ranking:
-        result |= ranking.summary()
-    if slices:
-        result["slices"] = slices.summary()
+    by_label = result["labels"].values() if loss.has_several_labels else [result]
+    for figures, breakdown in zip(by_label, breakdowns, strict=True):
+        figures |= breakdown.summary()
     if comparison:
         result["against"] = comparison.summary()
     return result
+
+
+class _Breakdown:
+    """What one label's rows show by group and by slice, as far as that is asked for."""
+
+    def __init__(self, loss: Loss, group: str | None, at: int | None, by: str | None) -> None:
+        self._groups = GroupMetrics(loss) if group is not None and loss.is_binary else None
+        self._ranking = None if at is None else Ranking(at)
+        self._slices = None if by is None else _Slices(loss, by)
+
+    def add(self, block: _Block, *scored: Array) -> None:
+        for by_group in (self._groups, self._ranking):
+            if by_group and block.groups is not None:
+                by_group.add(block.groups, *scored)
+        if self._slices:
+            self._slices.add(block.cells, *scored)
+
+    def summary(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if self._groups:
+            found["group_auc"], found["groups"] = mean_auc(self._groups.result())
+        if self._ranking:
+            found |= self._ranking.summary()
+        if self._slices:
+            found["slices"] = self._slices.summary()
+        return found
 
 
 class _Slices:

@@ -31,7 +31,9 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
     metrics = Metrics(loss)
     sample = Sample(1 if is_additive else len(field_names))
     unseen = UnseenShares(schema)
-    strongest = _Strongest(schema, scorer) if isinstance(scorer, LinearScorer) else None
+    strongest = None
+    if isinstance(scorer, LinearScorer) and not loss.names:
+        strongest = _Strongest(schema, scorer)
     for cells, batch in log.read(schema, model.label_reader()):
         outputs, rows = model.outputs_and_rows(batch)
         metrics.add(outputs, batch.labels, batch.weights)
@@ -59,14 +61,19 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
                 "unseen": shares.get(name),
             }
         )
-    classes = metrics.distribution() if loss.has_classes else None
+    figures = metrics.figures()
+    by_label = figures["labels"].values() if loss.has_several_labels else [figures]
+    figures |= {"calibration_curve": [], "roc_curve": []}
+    if loss.of_one_label.is_binary:
+        for own, label in zip(by_label, metrics.labels, strict=True):
+            chances, negatives, positives = label.distribution()
+            own["calibration_curve"] = calibration_curve(chances, negatives, positives)
+            own["roc_curve"] = roc_curve(negatives, positives)
     return {
         "name": Path(log.name).name,
         "rows": metrics.rows,
         "sampled_rows": len(sample.batch),
-        **metrics.figures(),
-        "calibration_curve": calibration_curve(*classes) if classes else [],
-        "roc_curve": roc_curve(*classes[1:]) if classes else [],
+        **figures,
         "columns": columns,
         "strongest": strongest.summary() if strongest else [],
     }

@@ -66,7 +66,7 @@ class GroupMetrics:
     def add(self, ids: Array, outputs: Array, labels: Array, weights: Array) -> None:
         # Only an AUC needs the outputs kept apart.
         logits = np.zeros(len(ids))
-        if self._loss.has_classes:
+        if self._loss.is_binary:
             logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
         terms = weighted_terms(self._loss, outputs, labels, weights)
         sums = np.column_stack([np.ones(len(ids)), weights * labels, *terms])
@@ -77,7 +77,7 @@ class GroupMetrics:
         starts = run_starts(ids)
         totals = np.add.reduceat(sums, starts).T
         found = metrics_from_sums(self._loss, totals[_TERMS:])
-        if self._loss.has_classes:
+        if self._loss.is_binary:
             positives = sums[:, _POSITIVES]
             found["auc"] = auc(sums[:, _TERMS] - positives, positives, starts)
         metrics = {name: found[name] for name in self._loss.metric_titles}

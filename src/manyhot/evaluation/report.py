@@ -31,9 +31,12 @@ def report_page(name: str, found: Mapping[str, Any]) -> str:
     body = [f"<h1>{_text(name)}</h1>", _facts(model_facts({**found, "inputs": inputs}))]
     if data:
         titles = LOSSES[found["loss"]].metric_titles
-        metrics = [(title, metric_text(data[name])) for name, title in titles.items()]
         body += [f"<h2>On {data['rows']:,} rows of {_text(data['name'])}</h2>"]
-        body += [_facts(metrics, "metrics"), *_alerts(found)]
+        for label, figures in _by_label(data).items():
+            metrics = [(title, metric_text(figures[name])) for name, title in titles.items()]
+            body += [f"<h3>{_text(label)}</h3>"] if label else []
+            body.append(_facts(metrics, "metrics"))
+        body += _alerts(found)
     body += [_side_by_side(_charts(found)), _columns(found)]
     if data and data["strongest"]:
         body.append(_side_by_side(_strongest(data["strongest"], found["loss"])))
@@ -68,12 +71,21 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
         loss = LOSSES[found["loss"]].title
         note = "Each row is scored before it is learned."
         yield _section("Learning curve", note, line_chart(lines, "Rows learned", loss))
-    if points := data.get("calibration_curve"):
-        chart = line_chart({"": points}, "Predicted rate", "Observed rate", diagonal=True)
-        yield _section("Calibration", "True probabilities lie on the dashed line.", chart)
-    if points := data.get("roc_curve"):
-        chart = line_chart({"": points}, "False positive rate", "True positive rate", diagonal=True)
-        yield _section("ROC", "Guessing lies on the dashed line.", chart)
+    for label, figures in _by_label(data).items():
+        of_label = f" of {_text(label)}" if label else ""
+        if points := figures.get("calibration_curve"):
+            chart = line_chart({"": points}, "Predicted rate", "Observed rate", diagonal=True)
+            note = "True probabilities lie on the dashed line."
+            yield _section(f"Calibration{of_label}", note, chart)
+        if points := figures.get("roc_curve"):
+            axes = "False positive rate", "True positive rate"
+            chart = line_chart({"": points}, *axes, diagonal=True)
+            yield _section(f"ROC{of_label}", "Guessing lies on the dashed line.", chart)
+
+
+def _by_label(data: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
+    by_label: Mapping[str, Mapping[str, Any]] = data.get("labels", {"": data})
+    return by_label
 
 
 def _columns(found: Mapping[str, Any]) -> str:

@@ -68,7 +68,7 @@ class Scorer(Protocol):
     """A model that only predicts. It changes nothing, so threads may share it."""
 
     def outputs(self, batch: Batch) -> Array:
-        """Each row's output, of which the loss's link makes a prediction."""
+        """Each row's outputs, with its base. The loss's link makes predictions of them."""
 
 
 class Learner(Protocol):

@@ -1,6 +1,7 @@
 """Metrics over any number of rows, in fixed memory."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +15,66 @@ _BINS_PER_LOGIT = (_BINS - 1) / (2 * MAX_LOGIT)
 
 
 class Metrics:
-    """A loss's metrics, weighted by row. The AUC counts logits less than 6e-5 apart as ties."""
+    """A loss's metrics, weighted by row. With several labels, each is the mean over them."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+        count = loss.output_count if loss.has_several_labels else 1
+        self.labels = [LabelMetrics(loss.of_one_label) for _ in range(count)]
+
+    def add(self, outputs: Array, labels: Array, weights: Array) -> None:
+        separate = self._loss.by_label(outputs, labels, weights)
+        for metrics, scored in zip(self.labels, separate, strict=True):
+            metrics.add(*scored)
+
+    @property
+    def rows(self) -> int:
+        return self.labels[0].rows
+
+    @property
+    def loss(self) -> float | None:
+        """The mean loss."""
+        return _mean(metrics.loss for metrics in self.labels)
+
+    def figures(self) -> dict[str, Any]:
+        """Every metric, or None where undefined. Several labels have their own under `labels`."""
+        return self._figures(self._loss.metric_titles)
+
+    def headline(self) -> dict[str, Any]:
+        return self._figures(self._loss.headline_metrics)
+
+    def to_saved(self) -> dict[str, Array]:
+        each = [metrics.to_saved() for metrics in self.labels]
+        return {name: np.stack([saved[name] for saved in each]) for name in each[0]}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        for place, metrics in enumerate(self.labels):
+            metrics.restore({name: saved[name][place] for name in metrics.to_saved()})
+
+    def _figures(self, names: Collection[str]) -> dict[str, Any]:
+        each = [metrics.figures() for metrics in self.labels]
+        figures: dict[str, Any] = {name: _mean(found[name] for found in each) for name in names}
+        if self._loss.has_several_labels:
+            own = [{name: found[name] for name in names} for found in each]
+            figures["labels"] = dict(zip(self._loss.names, own, strict=True))
+        return figures
+
+
+class LabelMetrics:
+    """Those of one label. The AUC counts logits less than 6e-5 apart as ties."""
 
     def __init__(self, loss: Loss) -> None:
         self.rows = 0
         self._loss = loss
         self._sums = np.zeros(1 + len(loss.terms))  # of the weights, and of each weighted term
-        self._histogram = np.zeros(2 * _BINS if loss.has_classes else 0)
+        self._histogram = np.zeros(2 * _BINS if loss.is_binary else 0)
 
     def add(self, outputs: Array, labels: Array, weights: Array) -> None:
         self.rows += len(labels)
         self._sums[0] += weights.sum()
         for place, term in enumerate(self._loss.row_terms(outputs, labels), 1):
             self._sums[place] += (weights * term).sum()
-        if self._loss.has_classes:
+        if self._loss.is_binary:
             _count_in_bins(outputs, labels, weights, self._histogram)
 
     @property
@@ -39,15 +86,11 @@ class Metrics:
     def figures(self) -> dict[str, float | None]:
         """Every metric of the loss. One that the rows leave undefined is None."""
         found = metrics_from_sums(self._loss, self._sums[:, None])
-        if self._loss.has_classes:
+        if self._loss.is_binary:
             _, negatives, positives = self.distribution()
             first = np.zeros(1, int)
             found["auc"] = auc(negatives, positives, first) if len(negatives) else first * np.nan
         return {name: defined(found[name][0]) for name in self._loss.metric_titles}
-
-    def headline(self) -> dict[str, float | None]:
-        figures = self.figures()
-        return {name: figures[name] for name in self._loss.headline_metrics}
 
     def distribution(self) -> tuple[Array, Array, Array]:
         """The probabilities that occur, rising, and the weight of each label at them."""
@@ -104,3 +147,8 @@ def auc(negatives: Array, positives: Array, starts: Array) -> Array:
 
 def defined(value: float) -> float | None:
     return None if np.isnan(value) else float(value)
+
+
+def _mean(figures: Iterable[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return sum(known) / len(known) if known else None

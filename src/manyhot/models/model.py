@@ -1,6 +1,7 @@
 """A model in memory, of any kind."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from manyhot.errors import CheckpointError
 from manyhot.models.fields import FieldChange
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Learner, Scorer, Setup
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.losses.loss import Loss
 from manyhot.models.provenance import Provenance
 from manyhot.models.saved import WEIGHTS, ModelState, PackedModel, SavedModel
@@ -56,9 +57,9 @@ class Model:
     def schema(self) -> Schema:
         return self.learner.setup.schema
 
-    @property
+    @functools.cached_property
     def loss(self) -> Loss:
-        return LOSSES[self.schema.loss]
+        return loss_of(self.schema)
 
     @property
     def scorer(self) -> Scorer:

@@ -214,7 +214,10 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
     columns = [_saved_column(column) for column in schema.columns]
     layout = schema.layout
     return {
-        "label": schema.label,
+        "labels": schema.labels,
+        "positives": schema.positives,
+        "trials": schema.trials,
+        "offset": schema.offset,
         "weight": schema.weight,
         "loss": schema.loss,
         "classes": schema.classes,
@@ -236,7 +239,10 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
     columns = tuple(map(_restored_column, saved["columns"]))
     layout = saved["layout"]
     return Schema(
-        label=saved["label"],
+        labels=tuple(saved["labels"]),
+        positives=tuple(saved["positives"]),
+        trials=saved["trials"],
+        offset=saved["offset"],
         weight=saved["weight"],
         loss=saved["loss"],
         classes=saved["classes"] and tuple(saved["classes"]),

@@ -1,5 +1,6 @@
 """A saved model, loaded for scoring."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Scorer
 from manyhot.models.linear.scorer import LinearScorer
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.losses.loss import Loss
 from manyhot.models.saved import DENSE, WEIGHTS, ModelState, PackedModel, SavedModel, open_model
 from manyhot.table.serving import ServingTable
@@ -53,9 +54,9 @@ class ScoringModel:
     def schema(self) -> Schema:
         return self.state.schema
 
-    @property
+    @functools.cached_property
     def loss(self) -> Loss:
-        return LOSSES[self.schema.loss]
+        return loss_of(self.schema)
 
     @property
     def known_ids(self) -> ServingTable | None:
@@ -63,7 +64,7 @@ class ScoringModel:
         return self.tables.get(WEIGHTS)
 
     def label_reader(self) -> LabelReader:
-        return self.loss.label_reader(self.schema.classes)
+        return self.loss.label_reader(self.schema)
 
     def outputs_and_rows(self, batch: Batch) -> tuple[Array, Array | None]:
         """The outputs, and each feature's row among the `known_ids`, with -1 if it has none."""
@@ -74,7 +75,8 @@ class ScoringModel:
         # Finding the rows is nearly all of its work, so it is not done twice.
         rows = np.empty(len(batch.ids), np.int64)
         features = batch.fields, batch.ids, batch.values
-        return self.scorer.score(len(batch), batch.offsets, features, rows), rows
+        outputs = self.scorer.score(len(batch), batch.offsets, features, rows)
+        return batch.with_bases(outputs), rows
 
     def as_export(self, dtype: str) -> PackedModel:
         """`dtype` is that of the tables."""

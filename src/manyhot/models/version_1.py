@@ -30,11 +30,10 @@ def state_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
     else:
         dim = learner["shape"]["dim"]
         tables = {group: 1 if group == "table" else dim for group in learner.pop("tables")}
-    loss = "squared" if old["schema"]["classes"] is None else "logistic"
     unfinished = old.get("unfinished")
     return {
         "model": old["model"],
-        "schema": {**old["schema"], "loss": loss},
+        "schema": _schema(old["schema"]),
         "settings": settings,
         "rows": old["rows"],
         "curve": old["curve"],
@@ -43,6 +42,17 @@ def state_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
         "export": old.get("export"),
         "finished": old.get("run"),
         "unfinished": unfinished and _unfinished(unfinished),
+    }
+
+
+def _schema(old: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **old,
+        "loss": "squared" if old["classes"] is None else "logistic",
+        "labels": [old["label"]],
+        "positives": [],
+        "trials": None,
+        "offset": None,
     }
 
 
@@ -63,7 +73,13 @@ def column_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
 def _baseline(old: Mapping[str, Any]) -> dict[str, Any]:
     """It kept no record of the farthest label, which a few times the usual distance stands for."""
     usual_distance = math.sqrt(abs(old["sums"][1]) / (old["weight"] or 1))
-    return {**old, "record": _RECORD_OVER_USUAL * usual_distance, "shift": 0.0, "weight_unit": 0.0}
+    return {
+        **old,
+        "sums": [old["weight"], *old["sums"]],
+        "record": _RECORD_OVER_USUAL * usual_distance,
+        "shift": 0.0,
+        "weight_unit": 0.0,
+    }
 
 
 def _unfinished(old: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,8 +126,8 @@ class _Parts:
             # The last two sums are for metrics that a training's summary does not give.
             sums = [metrics["_weight"], metrics["_loss"], 0, 0]
         return {
-            "rows": np.array(metrics["rows"]),
-            "sums": np.array(sums),
-            "histogram": arrays.get("_histogram", np.zeros(0)),
+            "rows": np.array([metrics["rows"]]),
+            "sums": np.array([sums]),
+            "histogram": arrays.get("_histogram", np.zeros(0))[None],
             "window": np.array([window["rows"], window["loss"], window["weight"]]),
         }

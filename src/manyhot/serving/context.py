@@ -11,7 +11,8 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.selection import folded
 from manyhot.errors import InputError
 from manyhot.kernels.compiler.jit import kernel
-from manyhot.serving.requests import RequestReader, Row
+from manyhot.options import as_names
+from manyhot.serving.requests import RequestReader, Row, with_offsets
 
 _Features = tuple[Array, Array, Array]
 # A long history beside many rows would otherwise fill the memory.
@@ -35,11 +36,12 @@ class Division:
         while mixed := [x for x in schema.crosses if 0 < len(shared.intersection(x)) < len(x)]:
             shared = shared.difference(*mixed)
         own = set(schema.names) - shared
-        wanted = {key for name in own for key in _keys_of(name)}
+        wanted = {key for name in (*own, *as_names(schema.offset)) for key in _keys_of(name)}
         self.copied_keys = [key for key in context_keys if folded(str(key)) in wanted]
         # A sparse format's row may lack any column, so long as it has one.
         is_sparse = schema.layout.format != "table"
         self._blanks: dict[object, None] = dict.fromkeys(own if is_sparse and shared else ())
+        self._schema = schema
         self._shared = _Columns(schema, shared)
         self._own = _Columns(schema, own)
 
@@ -51,7 +53,7 @@ class Division:
             raise InputError(_in_the_context(str(error))) from None
         if copied := self._blanks | {key: context[key] for key in self.copied_keys}:
             rows = [{**copied, **row} for row in rows]
-        return shared, self._own.read(rows)
+        return shared, iter(with_offsets(self._own.read(rows), self._schema, rows))
 
 
 class _Columns:
@@ -63,7 +65,7 @@ class _Columns:
         self._fields = np.flatnonzero(is_taken).astype(np.int32)
         columns = tuple(column for column in schema.columns if column.name in names)
         crosses = tuple(cross for cross in schema.crosses if cross[0] in names)
-        part = replace(schema, columns=columns, crosses=crosses)
+        part = replace(schema, columns=columns, crosses=crosses, offset=None)
         self._reader = RequestReader(part) if columns else None
 
     def read(self, rows: Sequence[Row]) -> Iterator[Batch]:

@@ -17,7 +17,7 @@ class Explainer:
     """It asks a scorer only for outputs, of rows with some columns left out. Threads may share it.
 
     Attributes:
-        base: the output of a row without features. A row's effects add up to the rest of its own.
+        base: the output of a row without features. A row's own is that, its offset and its effects.
     """
 
     def __init__(self, schema: Schema, scorer: Scorer, *, is_additive: bool) -> None:
@@ -32,6 +32,7 @@ class Explainer:
 
     def effects(self, batch: Batch) -> Array:
         """By row and column, and then by output if the model has several."""
+        batch = replace(batch, bases=None)
         effects = np.zeros((len(batch), self._columns, *self.base.shape))
         step = max(_NUMBERS_AT_ONCE // (len(self._members) * self.base.size), 1)
         add_effects = self._add_terms if self._is_additive else self._add_steps

@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.log import Log
@@ -44,9 +45,10 @@ class Results:
         # A probability has no more digits than its weights. A number may have a large offset.
         self._precision = np.float32 if model.loss.has_classes else np.float64
         columns = [(name, pa.string()) for name in keep]
-        columns.append((model.loss.heading, pa.from_numpy_dtype(self._precision)))
+        kind = pa.from_numpy_dtype(self._precision)
+        columns += [(heading, kind) for heading in model.loss.for_each_output(model.loss.heading)]
         if uncertainty:
-            columns.append(("logit_std", pa.from_numpy_dtype(self._precision)))
+            columns += [(name, kind) for name in model.loss.for_each_output("logit_std")]
         self._reasons = None
         if explain is not None:
             self._reasons = Reasons(Predictor(model), explain, self._precision)
@@ -60,12 +62,16 @@ class Results:
         """An array for each of the `columns`."""
         arrays = [cell_array(cells, name) for name in self.keep]
         predictions = self.model.loss.link(self.model.scorer.outputs(batch))
-        arrays.append(number_array(predictions.astype(self._precision)))
+        arrays += self._by_output(predictions)
         if self._deviations:
-            arrays.append(number_array(self._deviations(batch).astype(self._precision)))
+            arrays += self._by_output(self._deviations(batch))
         if self._reasons:
             arrays += self._reasons.of(cells, batch)
         return arrays
+
+    def _by_output(self, numbers: Array) -> list[pa.Array]:
+        columns = np.atleast_2d(numbers.T).astype(self._precision, order="C")
+        return [*map(number_array, columns)]
 
 
 def predict(

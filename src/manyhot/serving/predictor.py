@@ -64,6 +64,8 @@ class Predictor:
 
     def request_outputs(self, rows: Sequence[Row]) -> Array:
         reader, scorer = self.requests, self.scorer
+        if self.schema.offset is not None:
+            return self.outputs(reader.batches(rows))
         if not reader.read_quickly(rows):
             return self.outputs(reader.read(rows))
         work = reader.workspace
@@ -104,6 +106,8 @@ class Predictor:
 
 def best_first(outputs: Array, count: int) -> Array:
     """The places of the `count` largest outputs. Of equal ones, the earlier comes first."""
+    if outputs.ndim > 1:
+        raise InputError("top_k ranks by one prediction, but this model makes several")
     if count < 1:
         raise InputError(f"top_k must be at least 1, not {count}")
     return np.argsort(-outputs, kind="stable")[:count]

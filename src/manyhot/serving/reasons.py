@@ -9,9 +9,14 @@ from manyhot.data.cells import Cells
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.writers.arrays import cell_array, joined, number_array
 
+_EFFECTS_AT_ONCE = 1 << 22
+
 
 class Reasons:
-    """Each row's `count` largest effects, with the cells that have them. Threads may share it."""
+    """Each row's `count` largest effects, with the cells that have them. Threads may share it.
+
+    Each of several labels has its own. Of several classes, each row's likeliest is explained.
+    """
 
     def __init__(self, predictor: Predictor, count: int, precision: type[np.floating]) -> None:
         self._names = predictor.schema.names
@@ -19,22 +24,43 @@ class Reasons:
         self._count = min(count, len(self._names))
         self._precision = precision
         number = pa.from_numpy_dtype(precision)
-        self.columns = [("base", number)]
+        self._loss = loss = predictor.model.loss
+        own = [("base", number)]
         for rank in range(1, self._count + 1):
-            self.columns += (f"reason_{rank}", pa.string()), (f"effect_{rank}", number)
-        self.columns.append(("rest", number))
+            own += (f"reason_{rank}", pa.string()), (f"effect_{rank}", number)
+        own.append(("rest", number))
+        self.columns = [("explained_class", pa.string()), *own] if loss.has_coupled_outputs else own
+        if loss.has_several_labels:
+            self.columns = [(f"{name}_{label}", kind) for label in loss.names for name, kind in own]
 
     def of(self, cells: Cells, batch: Batch) -> list[pa.Array]:
         """An array for each of the `columns`."""
-        effects = self._explainer.effects(batch)
+        step = max(_EFFECTS_AT_ONCE // (len(self._names) * self._loss.output_count), 1)
+        if len(batch) > step:
+            spans = [(start, start + step) for start in range(0, len(batch), step)]
+            pieces = [self.of(cells.slice(*span), batch.slice(*span)) for span in spans]
+            return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
         rows = np.arange(len(batch))
+        effects = self._explainer.effects(batch).reshape(len(batch), len(self._names), -1)
+        bases = batch.with_bases(np.tile(self._explainer.base, (len(batch), 1)))
         texts = [joined(f"{name}=".encode(), cell_array(cells, name)) for name in self._names]
         by_column_and_row = pa.concat_arrays(texts)
-        largest = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, : self._count]
+        if self._loss.has_coupled_outputs:
+            likeliest = (bases + effects.sum(1)).argmax(1)
+            names = pa.array(self._loss.names).take(number_array(likeliest))
+            own = bases[rows, likeliest], effects[rows, :, likeliest]
+            return [names, *self._largest(*own, by_column_and_row)]
+        outputs = range(self._loss.output_count)
+        each = (self._largest(bases[:, k], effects[:, :, k], by_column_and_row) for k in outputs)
+        return [array for arrays in each for array in arrays]
 
-        arrays = [self._numbers(np.full(len(batch), self._explainer.base))]
+    def _largest(self, bases: Array, effects: Array, texts: pa.Array) -> list[pa.Array]:
+        """The arrays for one output. `texts` has all rows of one column after another."""
+        rows = np.arange(len(bases))
+        largest = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, : self._count]
+        arrays = [self._numbers(bases)]
         for chosen in largest.T:
-            arrays.append(by_column_and_row.take(number_array(chosen * len(batch) + rows)))
+            arrays.append(texts.take(number_array(chosen * len(rows) + rows)))
             arrays.append(self._numbers(effects[rows, chosen]))
             effects[rows, chosen] = 0
         arrays.append(self._numbers(effects.sum(1)))

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from manyhot.data.batch import Batch
 from manyhot.data.cells import cells_of, excerpt, number_room
 from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder
+from manyhot.data.features.labels import read_bases
 from manyhot.data.features.plan import feature_plan
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.python_rows import KNOWN_OBJECTS
@@ -63,14 +65,17 @@ class RequestReader:
     """Keys that the model does not use are passed over. Threads may share it."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+        self._whole_schema = schema
+        self._schema = replace(schema, offset=None)
         self._spellers = [*map(speller, schema.columns)]
         self._quick_rows = _QUICK_CELLS // len(schema.columns)
         self.workspace = Workspace(schema, self._quick_rows)
 
     def batches(self, rows: Sequence[Row]) -> Iterable[Batch]:
         """They hold only until this thread's next request."""
-        return [self.workspace.batch(len(rows))] if self.read_quickly(rows) else self.read(rows)
+        is_quick = self.read_quickly(rows)
+        batches = [self.workspace.batch(len(rows))] if is_quick else self.read(rows)
+        return with_offsets(batches, self._whole_schema, rows)
 
     def read_quickly(self, rows: Sequence[Row]) -> bool:
         """Fill the workspace. Returns False where that takes `read`, which also words errors."""
@@ -79,6 +84,7 @@ class RequestReader:
         return fits and request_features(id(held), len(held), *self.workspace.arguments)
 
     def read(self, rows: Sequence[Row]) -> Iterator[Batch]:
+        """The slow way. Like the workspace, these batches lack the rows' offsets."""
         encoder, names = Encoder(self._schema), self._schema.names
         step = max(_CELLS_PER_BLOCK // len(names), 1)
         for start in range(0, len(rows), step):
@@ -108,6 +114,38 @@ class RequestReader:
             except NoSpellingError as error:
                 raise InputError(f"{source}: {excerpt(name)} holds {error}") from None
         return texts
+
+
+def with_offsets(batches: Iterable[Batch], schema: Schema, rows: Sequence[Row]) -> Iterable[Batch]:
+    """The batches of these `rows`, with their offsets if the model takes any."""
+    return batches if schema.offset is None else _with_offsets(batches, schema, schema.offset, rows)
+
+
+def _with_offsets(
+    batches: Iterable[Batch], schema: Schema, name: str, rows: Sequence[Row]
+) -> Iterator[Batch]:
+    start = 0
+    for batch in batches:
+        numbered = enumerate(rows[start : start + len(batch)], start + 1)
+        texts = [_offset_text(row, number, name, schema) for number, row in numbered]
+        cells = cells_of(texts, [name], _SOURCE)
+        cells.records[:] += start
+        start += len(batch)
+        yield replace(batch, bases=read_bases(cells, schema))
+
+
+def _offset_text(row: Row, number: int, name: str, schema: Schema) -> str:
+    source = f"row {number} of {_SOURCE}"
+    if name in row:
+        value = row[name]
+    elif schema.layout.format == "vw":
+        value = None
+    else:
+        value = [*row.values()][find_columns([name], [*map(str, row)], source)[name]]
+    try:
+        return cell_text(value)
+    except NoSpellingError as error:
+        raise InputError(f"{source}: {excerpt(name)} holds {error}") from None
 
 
 def _has_parent(row: Mapping[str, Any], name: str) -> bool:

@@ -66,11 +66,13 @@ def _version_1_options(job: Job) -> str:
     settings = "l1 entry max_rows seed dim hashed_weights history item forget_after".split()  # noqa: SIM905
     given = {name: getattr(options, name) for name in settings}
     given = {name: value for name, value in given.items() if value is not None}
+    label = "".join(options.labels) or None
+    positive = "".join(options.positives) or None
     return _digest(
-        f"[Training(declared=Declared(label={options.label!r}, weight={options.weight!r}, "
+        f"[Training(declared=Declared(label={label!r}, weight={options.weight!r}, "
         f"ignore={options.ignored or ()!r}, roles={options.roles or {}!r}, "
         f"multi={options.multi or {}!r}, crosses={options.named_crosses!r}, "
-        f"loss={options.loss!r}, positive={options.positive!r}, classes=None), "
+        f"loss={options.loss!r}, positive={positive!r}, classes=None), "
         f"settings={given!r}, start_from=None, shuffle={options.shuffle}, "
         f"model={options.model!r}, epochs={options.epochs}, valid=None, "
         f"hold_out={options.hold_out!r}, refit={options.refit}, "

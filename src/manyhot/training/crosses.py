@@ -13,7 +13,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.examples import cross_gain, cross_ids, first_features
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
 from manyhot.progress import Progress
 from manyhot.training.job import Job
@@ -26,6 +26,7 @@ _MAX_SAMPLE_ROWS = 500_000
 _MAX_COLUMNS = 48
 _MAX_MISSES = 5
 _LEAST_GAIN = 3e-4
+_MAX_OUTPUTS = 8
 _RIDGE = 3.0
 _SINGLE_VALUED = ("id", "integer", "amount", "time")
 
@@ -76,7 +77,7 @@ def with_crosses(batch: Batch, schema: Schema, wider: Schema) -> Batch:
     fields[old], ids[old], values[old] = batch.fields, batch.ids, batch.values
     fields[places] = len(schema.field_names) + np.arange(len(pairs))
     ids[places], values[places] = crossed, 1
-    return Batch(offsets, fields, ids, values, batch.labels, batch.weights)
+    return Batch(offsets, fields, ids, values, batch.labels, batch.weights, batch.bases)
 
 
 def _crossed(schema: Schema, pairs: Sequence[Pair]) -> Schema:
@@ -120,16 +121,19 @@ def _find_pairs(
 def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
     """Ranked by what one Newton step for each combination gains, leaving each row out in turn."""
     weights = sample.weights / sample.weights.mean()
-    loss = LOSSES[schema.loss]
-    slopes, curvatures = loss.derivatives(outputs, sample.labels)
-    if not loss.has_classes:
-        slopes = slopes / (slopes.std() or 1)  # The ridge must not depend on the labels' unit.
-    slopes, curvatures = weights * slopes, weights * curvatures
-    terms = np.stack([slopes, curvatures], 1).astype(np.float32)
+    loss = loss_of(schema)
+    derivatives = loss.derivatives(outputs, sample.labels)
+    slopes, curvatures = (x.reshape(len(sample), -1).T[:_MAX_OUTPUTS] for x in derivatives)
+    if loss.has_dispersion:
+        # The ridge must not depend on the labels' unit.
+        noise = np.square(slopes).sum() / (curvatures.sum() or 1) or 1
+        level = curvatures.mean() or 1
+        slopes, curvatures = slopes / np.sqrt(noise * level), curvatures / level
+    by_output = np.stack([weights * slopes, weights * curvatures], 2).astype(np.float32)
     sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
 
     def gain(left: Array, right: Array) -> float:
-        return cross_gain(left, right, terms, _RIDGE, sums)
+        return sum(cross_gain(left, right, terms, _RIDGE, sums) for terms in by_output)
 
     firsts = _first_ids(sample, schema)
     single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]
@@ -156,4 +160,4 @@ def _cross(left: Array, right: Array) -> Array:
 
 
 def _loss(schema: Schema, outputs: Array, batch: Batch) -> float:
-    return float(np.average(LOSSES[schema.loss].value(outputs, batch.labels), 0, batch.weights))
+    return float(np.average(loss_of(schema).value(outputs, batch.labels), 0, batch.weights))

@@ -3,11 +3,11 @@
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
+from manyhot.models.losses import loss_of
 
 _ROWS = 20_000
 _MAX_FEATURES = 1 << 22
@@ -19,15 +19,17 @@ _ROUNDING = 1e-6
 _LEAST_CORRELATION = 0.9
 
 
-def unit_of_counts(log: Log, schema: Schema, labels: LabelReader) -> float | None:
+def unit_of_counts(log: Log, schema: Schema) -> float | None:
     """The weight of one row, if the log's weights say how many equal rows each stands for."""
     if not log.has_weights(schema):
         return None
+    if schema.trials is not None and schema.weight is None:
+        return 1.0
     ahead = log.repeatable()
     ahead.threads = 1  # No thread may go on reading a stream.
-    sample = RowStream(batch for _, batch in ahead.read(schema, labels)).sample(
-        _ROWS, _MAX_FEATURES
-    )
+    labels = loss_of(schema).label_reader(schema)
+    rows = RowStream(batch for _, batch in ahead.read(schema, labels))
+    sample = rows.sample(_ROWS, _MAX_FEATURES)
     weights = np.unique(sample.weights[sample.weights > 0]) if sample else np.empty(0)
     if len(weights) < _LEAST_DISTINCT_COUNTS:
         return None

@@ -182,10 +182,10 @@ class _Learning:
         if job.partial:
             return
         # A short log of one label may follow earlier training; a long one is half a sorted log.
-        if 0 in counts.by_class and (not self.start.rows or counts.is_sorted):
+        if counts.one_sided and (not self.start.rows or counts.is_sorted):
             thinned = " that --negative-rate kept" if job.options.negative_rate < 1 else ""
             raise InputError(
-                f"every row of {name}{thinned} has the same label in {self.schema.label!r}; "
+                f"every row of {name}{thinned} has the same label in {counts.one_sided[0]!r}; "
                 "a model needs rows of both"
             )
         if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:

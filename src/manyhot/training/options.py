@@ -26,6 +26,13 @@ class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
         f"{', '.join(KINDS)}.", "NAME", panel="Model", choices=KINDS, shown_default=DEFAULT_KIND
     )
     _: KW_ONLY
+    loss: str | None = option(
+        "logistic for two classes or rates, softmax for more, squared for any number, "
+        "poisson for counts and amounts.",
+        "NAME",
+        panel="Model",
+        shown_default="logistic",
+    )
     device: str = option("Train a deep model on cpu or cuda.", "NAME", default="cpu", panel="Model")
     epochs: int | None = _pass_option(
         "At most N passes.", "N", shown_default="1 for linear; else until validation stops", least=1
@@ -51,9 +58,6 @@ class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
 class TrainOptions(LearningOptions, ColumnOptions):
     """All that decides which model comes of a log, checked."""
 
-    loss: str | None = option(
-        "logistic, or squared to predict a number.", "NAME", panel="Model", shown_default="logistic"
-    )
     start_from: Path | None = option(
         "Go on from this model. It may also be --out.", "DIR", flag="--from"
     )

@@ -50,7 +50,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     hold_out = _hold_out(job, start, schema)
     weight_unit = None
     if not start.kind.makes_passes:
-        weight_unit = unit_of_counts(job.log, schema, start.loss.label_reader(schema.classes))
+        weight_unit = unit_of_counts(job.log, schema)
     in_shares = weight_unit is not None and not job.partial
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes

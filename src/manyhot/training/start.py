@@ -11,7 +11,8 @@ from manyhot.data.inference.columns import infer_schema
 from manyhot.errors import InputError
 from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
 from manyhot.models.learner import Setup
-from manyhot.models.losses import DEFAULT_LOSS, loss_named
+from manyhot.models.losses import DEFAULT_LOSS, LOSSES, loss_of
+from manyhot.models.losses.loss import Loss
 from manyhot.models.model import Model, check_trainable
 from manyhot.models.provenance import Provenance
 from manyhot.models.saved import ModelState, SavedModel, open_model
@@ -44,17 +45,13 @@ class StartingModel:
         self.provenance = earlier.provenance if earlier else Provenance()
         self.kind_name = earlier.kind if earlier else options.model or DEFAULT_KIND
         self.kind = saved_kind(self.kind_name)
-        self.loss = loss_named(earlier.schema.loss if earlier else options.loss or DEFAULT_LOSS)
+        self._loss = loss_of(earlier.schema) if earlier else _loss_named(options.loss)
         self.settings = Settings.of(options, earlier.settings if earlier else None)
         self.sampled_at = self.settings.sampled_at or 1.0
         self.rows = earlier.rows if earlier else 0
         self._check_options_suit_kind()
         if earlier:
             self._check_options_agree(earlier)
-        if not self.loss.has_classes and options.negative_rate * self.sampled_at < 1:
-            raise InputError(
-                f"--negative-rate and --sampled-at need two classes, not --loss {self.loss.name}"
-            )
 
     def settle_columns(self) -> Schema:
         """How the log is read. A decimal mark that is named holds from now on."""
@@ -68,19 +65,22 @@ class StartingModel:
         if self.earlier:
             schema = changed_schema(self.earlier.schema, log, options, self._name)
             check_agrees(options, schema, self._name)
+            self._check_targets(schema)
             return schema
         if options.added or options.dropped:
             raise InputError(
                 "--add and --drop change a model that goes on learning; "
                 "for a new one, see --cross and --ignore"
             )
-        schema = infer_schema(log, options, self.loss.name)
-        # In a log sorted by label, one class may come much later than the other.
-        blocks = log.repeatable().blocks(schema.selection(labelled=True))
-        classes = self._job.classes or self.loss.find_classes(
-            blocks, schema.label, options.positive
-        )
-        return replace(schema, classes=classes)
+        schema = infer_schema(log, options, self._loss.name)
+        self._check_targets(schema)
+        if self._job.classes:
+            return replace(schema, classes=self._job.classes)
+        return self._loss.with_classes(schema, log, options.positives)
+
+    @property
+    def is_thinned(self) -> bool:
+        return self._job.options.negative_rate * self.sampled_at < 1
 
     def setup(self, schema: Schema) -> Setup:
         job = self._job
@@ -125,6 +125,16 @@ class StartingModel:
             check_trainable(saved)
             return saved.state, saved.digest
 
+    def _check_targets(self, schema: Schema) -> None:
+        loss, has_several = self._loss, len(schema.labels) > 1
+        if loss.has_coupled_outputs and (has_several or schema.trials or self._job.options.offset):
+            raise InputError(f"--loss {loss.name} takes one label, and no --trials or --offset")
+        if self.is_thinned and (has_several or schema.trials or loss.name != DEFAULT_LOSS):
+            given = f"--loss {loss.name}" if loss.name != DEFAULT_LOSS else "several, or --trials"
+            raise InputError(
+                f"--negative-rate and --sampled-at need two classes in one label, not {given}"
+            )
+
     def _check_options_suit_kind(self) -> None:
         options = self._job.options
         for name in _OPTIONS_OF_SOME_KINDS:
@@ -141,9 +151,15 @@ class StartingModel:
         model = self._name
         if options.model not in (None, earlier.kind):
             raise InputError(f"--model differs: {model} is {earlier.kind}; drop it, or train anew")
-        if options.loss not in (None, self.loss.name):
+        if options.loss not in (None, self._loss.name):
             raise InputError(f"--loss differs from that of {model}; drop it, or train anew")
         for name in self.kind.own_options:
             is_kept = name in SETTING_NAMES
             if is_kept and getattr(self.settings, name) != getattr(earlier.settings, name):
                 raise InputError(f"{flag_of(name)} differs from {model}; drop it, or train anew")
+
+
+def _loss_named(name: str | None) -> Loss:
+    if name is not None and name not in LOSSES:
+        raise InputError(f"--loss must be one of {', '.join(LOSSES)}, not {name!r}")
+    return LOSSES[name or DEFAULT_LOSS]

@@ -13,11 +13,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from logs import click_rows, csv_text, read, write
 
-from manyhot.data.features.labels import TwoClassReader
 from manyhot.data.formats import parquet, text
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
+from manyhot.models.losses import loss_of
 from manyhot.training.rows.shares import RankShare
 
 ROWS = [row | {"n": number} for number, row in enumerate(click_rows(900))]
@@ -78,4 +78,4 @@ def test_a_fault_in_a_dealt_block_has_its_number_in_the_file(tmp_path):
     path = write(tmp_path / "log", csv_text(ROWS) + "1,2\n")
     with pytest.raises(InputError, match="record 902: 2 cells"):
         for share in shares(path, 2):
-            list(share.read(schema, TwoClassReader((0, 1))))
+            list(share.read(schema, loss_of(schema).label_reader(schema)))

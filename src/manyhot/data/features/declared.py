@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from manyhot.data.features.labels import same_class
+from manyhot.data.features.classes import same_class
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import find_columns, folded
@@ -61,12 +61,14 @@ def check_agrees(options: ColumnOptions, schema: Schema, model: str) -> None:
     ]
     declared = declared_columns(with_roles_of(named, options), schema.names, model)
     zones = {column.zone for column in schema.columns if column.holds_times}
-    used = {folded(name) for name in (schema.label, schema.weight or "", *schema.names)}
-    positive = schema.classes[1] if schema.classes else None
+    used = {folded(name) for name in (*schema.special_names, *schema.names)}
+    labels = [*map(folded, options.labels)]
     agreement = {
-        "--label": _same_column(options.label, schema.label),
+        "--label": labels in ([], [*map(folded, schema.labels)]),
         "--weight": _same_column(options.weight, schema.weight),
-        "--positive": options.positive is None or same_class(options.positive, positive),
+        "--trials": _same_column(options.trials, schema.trials),
+        "--offset": _same_column(options.offset, schema.offset),
+        "--positive": _same_positives(options.positives, schema),
         "--ignore": not any(folded(name) in used for name in options.ignored),
         "--role or --multi": all(_reads_as(x, declared.get(x.name, x)) for x in schema.columns),
         "--zone": options.zone is None or not zones or options.zone in zones,
@@ -86,9 +88,16 @@ def _same_column(given: str | None, trained: str | None) -> bool:
     return given is None or folded(given) == folded(trained or "")
 
 
+def _same_positives(given: Sequence[str], schema: Schema) -> bool:
+    trained = schema.positives or (schema.classes or ())[1:]
+    found = [any(same_class(word, known) for word in given) for known in trained]
+    return not given or (len(given) == len(trained) and all(found))
+
+
 def _spelled(name: str, options: ColumnOptions, names: Sequence[str], source: str) -> str:
-    if name in (options.label, options.weight, *options.ignored):
+    if name in (*options.special_names, *options.ignored):
         raise InputError(
-            f"column {name!r} is the label, the weight or ignored, so it is no feature"
+            f"column {name!r} is the label, the weight, the trials, the offset or ignored, "
+            "so it is no feature"
         )
     return names[find_columns([name], names, source)[name]]

@@ -9,7 +9,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, Cells, number_room
 from manyhot.data.features.checks import check_cells, kernel_fault
-from manyhot.data.features.labels import LabelReader, empty_cells, read_weights
+from manyhot.data.features.labels import LabelReader, read_bases
 from manyhot.data.features.plan import feature_plan
 from manyhot.data.features.schema import Schema
 from manyhot.data.features.times import TimeColumn
@@ -20,13 +20,15 @@ from manyhot.data.kernels.tokens import Out
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 
 CELLS_AT_ONCE = 512
+# A model of many classes has that many outputs for each row of a batch.
+_MAX_OUTPUTS = 1 << 21
 
 
 class Encoder:
     """Turns cells into batches. With `labels` it reads labels and weights too.
 
-    A row with no label gets weight 0. Threads share an encoder, so whatever a log's earlier rows
-    settle for its later ones is settled after `background.wait_for_earlier`.
+    Threads share an encoder, so whatever a log's earlier rows settle for its later ones is
+    settled after `background.wait_for_earlier`.
     """
 
     def __init__(self, schema: Schema, labels: LabelReader | None = None) -> None:
@@ -37,8 +39,7 @@ class Encoder:
         self._most_in_row = features.MAX_PER_CELL * len(schema.columns) + len(schema.crosses)
         if any(column.may_hold_many for column in schema.columns):
             self._most_in_row = MAX_ROW_FEATURES
-        self._optional_labels = schema.layout.format == "vw"
-        self._optional_weights = schema.layout.format in ("vw", "libsvm")
+        self._most_rows = _MAX_OUTPUTS // len(schema.classes or schema.labels)
         self._times = [TimeColumn(column) for column in schema.columns if column.holds_times]
 
     def encode_rows(self, cells: Cells) -> Iterator[tuple[Cells, Batch] | BadRow]:
@@ -63,6 +64,7 @@ class Encoder:
         for own in self._schema.columns:
             check_cells(own, cells)
         labels, weights = self._targets(cells)
+        bases = read_bases(cells, self._schema)
         times = np.empty((len(cells), len(self._times)))
         for place, column in enumerate(self._times):
             times[:, place] = column.seconds(cells)
@@ -76,7 +78,7 @@ class Encoder:
             out = self._room(len(cells) - done)
             rows, field, fault = features.write_features(
                 cells.text,
-                cells.spans[done:],
+                cells.spans[done : done + self._most_rows],
                 times[done:],
                 plan,
                 self._crosses,
@@ -98,7 +100,8 @@ class Encoder:
                 )
             fields, ids, values = (array[: offsets[rows]] for array in out)
             taken = slice(done, done + rows)
-            yield Batch(offsets[: rows + 1], fields, ids, values, labels[taken], weights[taken])
+            targets = labels[taken], weights[taken], None if bases is None else bases[taken]
+            yield Batch(offsets[: rows + 1], fields, ids, values, *targets)
             done += rows
 
     def _room(self, rows: int) -> Out:
@@ -110,12 +113,4 @@ class Encoder:
     def _targets(self, cells: Cells) -> tuple[Array, Array]:
         if self._labels is None:
             return np.zeros(len(cells), np.float32), np.ones(len(cells))
-        unlabelled = np.zeros(len(cells), bool)
-        if self._optional_labels:
-            unlabelled = empty_cells(cells, self._schema.label)
-        labels = self._labels.read(cells, self._schema.label, unlabelled)
-        weights = np.ones(len(cells))
-        if self._schema.weight is not None:
-            weights = read_weights(cells, self._schema.weight, may_be_empty=self._optional_weights)
-        weights[unlabelled] = 0
-        return labels, weights
+        return self._labels.read(cells)

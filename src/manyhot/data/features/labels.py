@@ -1,176 +1,105 @@
-"""Read each row's label and weight, from a file's cells or from values in memory."""
+"""Read what a row holds besides its features: labels, weight, trials and offset."""
 
-import contextlib
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.background import wait_for_earlier
-from manyhot.data.cells import Cells, excerpt
-from manyhot.data.features.schema import Class, Classes
-from manyhot.data.kernels.values import DECIMAL, EMPTY, FALSE_ID, INTEGER, TRUE_ID
-from manyhot.errors import InputError
-
-MAX_NUMBER = 1e30
-
-
-class LabelReader(Protocol):
-    """Turns labels into the numbers that a loss takes."""
-
-    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
-        """The labels in a column. Those of the `unlabelled` rows are 0."""
-
-    def of_values(self, values: Array) -> Array:
-        """The same, for an estimator's `y`."""
+from manyhot.data.cells import Cells
+from manyhot.data.features.label_columns import (
+    MAX_NUMBER,
+    LabelColumn,
+    amounts_and_ids,
+    check_rows,
+    empty_cells,
+)
+from manyhot.data.features.schema import Schema
+from manyhot.data.kernels.values import MISSING_IDS
 
 
-class NumberReader:
-    """Labels that are numbers."""
+class LabelReader:
+    """The labels and weights of one log.
 
-    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
-        amounts, _ = _amounts_and_ids(cells, column)
-        valid = np.abs(amounts) <= MAX_NUMBER
-        problem = f"which is not a number between -{MAX_NUMBER} and {MAX_NUMBER}"
-        _check(valid | unlabelled, cells, column, problem)
-        return np.where(valid, amounts, 0)
-
-    def of_values(self, values: Array) -> Array:
-        numbers = values.astype(np.float64)
-        if not (np.abs(numbers) <= MAX_NUMBER).all():
-            raise InputError(f"y must be numbers between -{MAX_NUMBER} and {MAX_NUMBER}, not NaN")
-        return numbers
-
-
-class TwoClassReader:
-    """Labels of two classes, as 0 and 1.
-
-    Both 0 and -1 in one log would be three classes, so the first of them to occur is the negative.
-    So is the first other word, for a model that has met only the positive one.
+    Several labels are the columns of a matrix, in which an empty one is NaN. A row with no label
+    gets weight 0. With trials, a label becomes its share of them, and they multiply the weight.
     """
 
-    def __init__(self, classes: Classes) -> None:
-        self._classes = classes
-        self._are_usual = _meaning(classes[0]) in (0, -1) and _meaning(classes[1]) == 1
-        self._negative = None if self._are_usual else classes[0]
+    def __init__(
+        self, schema: Schema, new_column: Callable[[], LabelColumn], *, within_trials: bool
+    ) -> None:
+        self._schema = schema
+        self._columns = [new_column() for _ in schema.labels]
+        self._within_trials = within_trials
+        self._are_optional = schema.layout.format == "vw"
 
-    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
-        if self._are_usual:
-            labels, valid = self._usual_labels(cells, column)
-            problem = (
-                "which is not a label; labels are 0 and 1, -1 and 1, or true and false. "
-                "For two words pass --positive, and for any number --loss squared"
-            )
-        else:
-            labels, valid = self._words(cells, column)
-            named = [excerpt(str(word)) for word in (self._classes[1], self._negative) if word]
-            problem = f"which is not a label; the positive one is {', the other '.join(named)}"
-        _check(valid | unlabelled, cells, column, problem)
-        return labels
+    def read(self, cells: Cells) -> tuple[Array, Array]:
+        schema = self._schema
+        columns = []
+        for name, reader in zip(schema.labels, self._columns, strict=True):
+            is_empty = self._empty_labels(cells, name)
+            columns.append((reader.read(cells, name, is_empty), is_empty))
+        weights = np.ones(len(cells))
+        if schema.weight is not None:
+            default = 1.0 if schema.layout.format in ("vw", "libsvm") else None
+            weights = _read_numbers(cells, schema.weight, "a weight", 0, default)
+        labels, is_labelled = _joined(columns)
+        return self.per_trial(cells, labels, weights * is_labelled)
 
-    def of_values(self, values: Array) -> Array:
-        found, inverse = distinct_labels(values)
-        return np.array([*map(self._side_of, found)], np.float32)[inverse]
+    def of_values(self, values: Array) -> tuple[Array, Array]:
+        """The labels of an estimator's `y`, before `per_trial`, and which rows have any."""
+        if len(self._columns) == 1:
+            return self._columns[0].of_values(values), np.ones(len(values), bool)
+        columns = []
+        for reader, column in zip(self._columns, values.T, strict=True):
+            is_empty = np.isnan(column)
+            labels = np.zeros(len(column))
+            labels[~is_empty] = reader.of_values(column[~is_empty])
+            columns.append((labels, is_empty))
+        return _joined(columns)
 
-    def _side_of(self, label: Class) -> int:
-        exact = [side for side in (1, 0) if label == self._classes[side]]
-        alike = [side for side in (1, 0) if same_class(label, self._classes[side])]
-        if not exact and not alike:
-            raise InputError(f"y holds {label!r}, which is neither of the classes {self._classes}")
-        return (exact or alike)[0]
+    def per_trial(self, cells: Cells, labels: Array, weights: Array) -> tuple[Array, Array]:
+        if (name := self._schema.trials) is None:
+            return labels, weights
+        trials = _read_numbers(cells, name, "a number of trials", 0)
+        # With no trial, nothing can have happened.
+        is_bounded = self._within_trials | (trials == 0)
+        for label, counts in zip(self._schema.labels, np.atleast_2d(labels.T), strict=True):
+            is_over = is_bounded & (np.abs(counts) > trials)
+            check_rows(~is_over, cells, name, f"which is too few trials for its {label!r}")
+        shares = (labels.T / np.where(trials > 0, trials, 1)).T
+        return shares.clip(-MAX_NUMBER, MAX_NUMBER), np.minimum(weights * trials, MAX_NUMBER)
 
-    def _usual_labels(self, cells: Cells, column: str) -> tuple[Array, Array]:
-        amounts, ids = _amounts_and_ids(cells, column)
-        amounts[ids == TRUE_ID] = 1
-        amounts[ids == FALSE_ID] = 0
-        if self._negative is None and len(negatives := amounts[(amounts == 0) | (amounts == -1)]):
-            self._settle_negative(negatives[0])
-        positive = amounts == 1
-        return positive.astype(np.float32), positive | (amounts == self._negative)
-
-    def _settle_negative(self, label: Class) -> None:
-        wait_for_earlier()
-        if self._negative is None:
-            self._negative = label
-
-    def _words(self, cells: Cells, column: str) -> tuple[Array, Array]:
-        _, ids = _amounts_and_ids(cells, column)
-        _, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
-        labels = np.zeros(len(firsts), np.float32)
-        valid = np.zeros(len(firsts), bool)
-        for place in np.argsort(firsts):
-            word = cells.cell(firsts[place], column).strip()
-            labels[place] = same_class(word, self._classes[1])
-            if self._negative is None and word and not labels[place]:
-                self._settle_negative(word)
-            valid[place] = labels[place] or same_class(word, self._negative)
-            if word and not valid[place]:
-                break
-        return labels[inverse], valid[inverse]
+    def _empty_labels(self, cells: Cells, column: str) -> Array:
+        if len(self._columns) > 1:
+            return np.isin(cells.ids(column), MISSING_IDS.view(np.int64))
+        return empty_cells(cells, column) if self._are_optional else np.zeros(len(cells), bool)
 
 
-def find_two_classes(blocks: Iterable[Cells], column: str, positive: str | None) -> Classes:
-    """The classes of a log, which is read up to the first label that is not the positive one."""
-    for cells in blocks:
-        for row in np.sort(np.unique(cells.ids(column), return_index=True)[1]):
-            word = cells.cell(row, column).strip()
-            if not word or same_class(word, 1 if positive is None else positive):
-                continue
-            if positive is not None:
-                return word, positive
-            if word.casefold() == "false":
-                return False, True
-            return (-1 if same_class(word, -1) else 0), 1
-    return (0, 1) if positive is None else (None, positive)
-
-
-def distinct_labels(values: Array) -> tuple[list[Any], Array]:
-    """The different labels among an estimator's `y`, and each row's place among them."""
-    try:
-        found, inverse = np.unique(values, return_inverse=True)
-    except TypeError:
-        raise InputError("y has missing labels, or labels of several types") from None
-    if any(label is None or label != label for label in found):
-        raise InputError("y has missing labels")
-    return [np.asarray(label).item() for label in found], inverse
-
-
-def same_class(first: Class, second: Class) -> bool:
-    return _meaning(first) == _meaning(second)
-
-
-def empty_cells(cells: Cells, column: str) -> Array:
-    empty: Array = cells.numbers(column)[0] == EMPTY
-    return empty
-
-
-def read_weights(cells: Cells, column: str, *, may_be_empty: bool) -> Array:
-    amounts, _ = _amounts_and_ids(cells, column)
-    if may_be_empty:
-        amounts[empty_cells(cells, column)] = 1
-    problem = f"which is not a weight; weights are numbers from 0 to {MAX_NUMBER}"
-    _check((amounts >= 0) & (amounts <= MAX_NUMBER), cells, column, problem)
-    return amounts
-
-
-def _amounts_and_ids(cells: Cells, column: str) -> tuple[Array, Array]:
-    """A cell that is no number has the amount NaN."""
-    kinds, amounts, ids = cells.numbers(column, may_be_code=False)
-    amounts[(kinds != INTEGER) & (kinds != DECIMAL)] = np.nan
-    return amounts, ids
-
-
-def _check(valid: Array, cells: Cells, column: str, problem: str) -> None:
-    if not valid.all():
-        raise cells.bad_row(int(valid.argmin()), column, problem)
-
-
-def _meaning(label: Class) -> str | float | None:
-    """Letter case and a closing full stop do not make another class."""
-    if label is None:
+def read_bases(cells: Cells, schema: Schema) -> Array | None:
+    """Each row's offset, if the model has one."""
+    if schema.offset is None:
         return None
-    word = str(label).strip().casefold().removesuffix(".")
-    with contextlib.suppress(ValueError):
-        return float(word) if word != "nan" else word
-    return {"true": 1.0, "false": 0.0}.get(word, word)
+    default = 0.0 if schema.layout.format == "vw" else None
+    return _read_numbers(cells, schema.offset, "an offset", -MAX_NUMBER, default)
+
+
+def _joined(columns: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """The labels of all columns, and which rows have any, from each one's labels and gaps."""
+    if len(columns) == 1:
+        labels, is_empty = columns[0]
+        return labels, ~is_empty
+    labels, is_empty = (np.column_stack(arrays) for arrays in zip(*columns, strict=True))
+    is_labelled = np.asarray(~is_empty.all(1))
+    labels[is_empty & is_labelled[:, None]] = np.nan
+    return labels, is_labelled
+
+
+def _read_numbers(
+    cells: Cells, column: str, what: str, least: float, default: float | None = None
+) -> Array:
+    amounts, _ = amounts_and_ids(cells, column)
+    if default is not None:
+        amounts[empty_cells(cells, column)] = default
+    problem = f"which is not {what}: a number from {least:g} to {MAX_NUMBER:g}"
+    check_rows((amounts >= least) & (amounts <= MAX_NUMBER), cells, column, problem)
+    return amounts

@@ -8,8 +8,8 @@ from manyhot.data.cells import LIST_SEPARATOR
 from manyhot.data.selection import Layout, Selection
 
 Class: TypeAlias = str | int | float | bool | None
-# The negative class and the positive one. The first is None if no row has had it.
-Classes: TypeAlias = tuple[Class, Class]
+# Of two, the first is the negative, and is None if no row has had it.
+Classes: TypeAlias = tuple[Class, ...]
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,21 @@ class Schema:
     """How a model reads a log. Column c is field c, and the crosses are the fields after those.
 
     Attributes:
+        classes: for a loss that has them.
+        positives: the labels that count as true, where any other counts as false.
         dropped: the columns that the model read once, and no longer does.
     """
 
-    label: str
+    labels: tuple[str, ...]
     weight: str | None
     columns: tuple[Column, ...]
     crosses: tuple[tuple[str, ...], ...]
     layout: Layout
     loss: str
-    classes: Classes | None = None  # for a loss that has them
+    classes: Classes | None = None
+    positives: tuple[str, ...] = ()
+    trials: str | None = None
+    offset: str | None = None
     dropped: tuple[str, ...] = ()
 
     @property
@@ -89,6 +94,23 @@ class Schema:
     def field_members(self) -> list[tuple[str, ...]]:
         return [*((name,) for name in self.names), *self.crosses]
 
+    @property
+    def special_names(self) -> list[str]:
+        """The columns that it reads, and that are no features."""
+        names = *self.labels, self.weight, self.trials, self.offset
+        return [name for name in names if name is not None]
+
+    def describe_targets(self) -> dict[str, Any]:
+        """What is predicted, for a summary."""
+        return {
+            "label": self.labels[0] if len(self.labels) == 1 else list(self.labels),
+            "classes": self.classes,
+            "positives": list(self.positives),
+            "weight": self.weight,
+            "trials": self.trials,
+            "offset": self.offset,
+        }
+
     def describe(self) -> list[dict[str, Any]]:
         """How each field is read, for a summary."""
         crosses = [Column(":".join(members), "cross") for members in self.crosses]
@@ -102,7 +124,13 @@ class Schema:
     def selection(self, *, labelled: bool, others: Sequence[str] = ()) -> Selection:
         """The columns to read from a log for this model."""
         selection = Selection(
-            self.label, self.weight, others, labelled=labelled, layout=self.layout
+            self.labels,
+            self.weight,
+            others,
+            trials=self.trials,
+            labelled=labelled,
+            layout=self.layout,
         )
+        selection.offset = self.offset
         selection.of_version_1 = {column.name for column in self.columns if column.version == 1}
         return selection

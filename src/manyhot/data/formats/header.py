@@ -102,7 +102,7 @@ def _has_header(header: Header | None, selection: Selection, options: InputOptio
     if selection.layout is not None:
         has_words = not any(name.isdecimal() for name in selection.names)
         return selection.layout.header or (has_words and _holds(header, selection.names))
-    if not (selection.label or "").isdecimal():
+    if not selection.labels or not all(map(str.isdecimal, selection.labels)):
         return True
     names = [name.strip() for name in header.names if name.strip()]
     return len(names) > 2 and names == [str(place) for place in range(len(names))]

@@ -128,7 +128,8 @@ def _text_format(head: bytes, reading: Reading) -> str:
     if options.separator is not None:
         return "table"
     lines = [line for line in first_lines(head) if line.strip() and not line.startswith(b"#")]
-    seems = next(name for name, x in TEXT_FORMATS.items() if x.looks_like(lines, selection.label))
+    label = next(iter(selection.labels), None)
+    seems = next(name for name, x in TEXT_FORMATS.items() if x.looks_like(lines, label))
     trained = selection.layout.format if selection.layout else None
     if seems == trained or TEXT_FORMATS[seems].is_unmistakable:
         return seems

@@ -26,6 +26,8 @@ from manyhot.errors import InputError
 
 OTHERS = "all others"
 PAIRS = "features"
+# No namespace can have this name. Models of format version 1 lack it, and read a base as a feature.
+BASE = "base value"
 _DEFAULT_NAMESPACE = "default namespace"
 _NAMING_LINES = 1_000
 _MAX_NAMED = 256
@@ -36,6 +38,7 @@ _NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
 # Several are refused, but as that.
 _LABELS = rb"%b(?:,%b)*+" % (_NUMBER, _NUMBER)
 _WEIGHED_LABEL = re.compile(rb"^[ \t]*+%b:" % _NUMBER, re.MULTILINE)
+_WITH_BASE = re.compile(rb"(?m)^ *+(%b ++){3}[^\n|]*+\|" % _NUMBER)
 
 
 @dataclass(frozen=True)
@@ -120,13 +123,18 @@ class _Splitter:
             format_ = _WEIGHED_LIBSVM
         layout = _layout(file.head, file.source, selection, format_)
         not_features = {"tag", "qid"} & {*format_.own_columns}
+        if format_ is VW and selection.layout is None and not _WITH_BASE.search(file.head):
+            not_features.add(BASE)
         self._columns = selection.locate(layout, file.source, not_features)
+        selection.unread.pop(BASE, None)
+        is_base_lost = BASE in layout.names and BASE not in (*selection.names, selection.offset)
+        self._lost_base = layout.names.index(BASE) if is_base_lost else None
         forms = {name: _form(layout.names[at], format_) for name, at in self._columns.items()}
         self._forms = {name: form for name, form in forms.items() if form}
         self._names = _name_table(layout.names, format_)
         self._width = len(layout.names)
         self._format = format_
-        self._label = selection.label if selection.labelled else None
+        self._label = selection.labels[0] if selection.labelled else None
 
     def split(self, lines: Records) -> Iterator[Cells | BadRow]:
         lines.check_encoding()
@@ -144,6 +152,7 @@ class _Splitter:
                 found = spans[:rows], self._columns, records[:rows]
                 cells = Cells(text, *found, lines.source, COMMA_UNKNOWN, forms=self._forms)
                 self._refuse_several_labels(cells)
+                self._refuse_lost_base(cells)
                 yield cells
             if status != sparse_lines.FINE:
                 yield lines.bad_row(record, self._problem(status), start)
@@ -155,6 +164,16 @@ class _Splitter:
             place = cells.columns[self._label]
             if (row := sparse_lines.first_holding(cells.text, cells.spans, place, ord(","))) >= 0:
                 raise cells.fault(row, self._label, "which is several labels; a line takes one")
+
+    def _refuse_lost_base(self, cells: Cells) -> None:
+        if self._lost_base is None:
+            return
+        starts, ends = cells.spans[:, self._lost_base].T
+        if len(rows := np.flatnonzero(starts < ends)):
+            raise InputError(
+                f"{cells.source}, record {cells.records[rows[0]]} has a base value, which the "
+                f"model's first rows lacked; train with --offset {BASE!r}"
+            )
 
     def _problem(self, status: int) -> str:
         if status == sparse_lines.TOO_MANY_PIECES:
@@ -201,16 +220,18 @@ def _layout(head: bytes, source: str, selection: Selection, format_: SparseForma
     elif trained.format == format_.name:
         # A row need not have every column, but a file with none of them is another model's.
         wanted = [name for name in trained.names[len(format_.own_columns) :] if name != OTHERS]
+        wanted = [name for name in wanted if name != BASE]
         if names and wanted and not {*names} & {*wanted}:
             raise InputError(f"{source} has no column {excerpt(wanted[0])}, nor any of the model's")
         return trained
     asked = {*selection.names, *selection.ignored}
     names = [name for place, name in enumerate(names) if place < _MAX_NAMED or name in asked]
+    names += [BASE] if format_ is VW else []
     return Layout(format_.name, (*format_.own_columns, *names, *([OTHERS] * bool(format_.names))))
 
 
 def _form(name: str, format_: SparseFormat) -> str | None:
-    if name in format_.own_columns:
+    if name in (*format_.own_columns, BASE):
         return "weighted" if name == PAIRS else None
     return "list" if format_.code == sparse_lines.SLOT and name != OTHERS else "weighted"
 
@@ -223,6 +244,6 @@ def _name_table(columns: Sequence[str], format_: SparseFormat) -> Array:
     """The kernel's table from the ID of a name in the text to its column."""
     first = len(format_.own_columns)
     written = [name.removeprefix("|") if first else name for name in columns[first:-1]]
-    written = ["" if name == _DEFAULT_NAMESPACE else name for name in written]
+    written = [{_DEFAULT_NAMESPACE: "", BASE: "|"}.get(name, name) for name in written]
     ids = cells_of(written, [""], "").ids("").tolist()
     return name_table(ids, range(first, first + len(ids)))

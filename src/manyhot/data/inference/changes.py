@@ -140,7 +140,7 @@ def _in_zone(schema: Schema, zone: str | None) -> Schema:
 
 
 def _refuse_targets(names: Sequence[str], schema: Schema, flag: str) -> None:
-    targets = {folded(name) for name in (schema.label, schema.weight) if name}
+    targets = {*map(folded, schema.special_names)}
     for name in names:
         if folded(name) in targets:
             raise InputError(f"{flag} takes features, but {excerpt(name)} is the label or weight")

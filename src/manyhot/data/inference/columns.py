@@ -9,6 +9,7 @@ from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
 from manyhot.data.features.declared import declared_columns, declared_crosses
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn, digits_order, holds_times, written_zone
+from manyhot.data.formats.sparse_text import BASE
 from manyhot.data.inference import shapes
 from manyhot.data.inference.lists import Lists
 from manyhot.data.inference.numbers import Distinct, range_bits
@@ -17,6 +18,7 @@ from manyhot.data.log import Log
 from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import Selection
 from manyhot.errors import InputError
+from manyhot.options import as_names
 
 _JUDGED_CELLS = 200
 _ROLES_OF_FORMS = {"list": ("multi", "vector", "text", "weighted"), "weighted": ("weighted",)}
@@ -24,21 +26,49 @@ _ROLES_OF_FORMS = {"list": ("multi", "vector", "text", "weighted"), "weighted": 
 
 def infer_schema(log: Log, options: ColumnOptions, loss: str) -> Schema:
     """How to read each column of a log. It has no classes yet."""
-    selection = Selection(options.label, options.weight, ignored=options.ignored)
+    offset = options.offset
+    selection = Selection(
+        options.label,
+        options.weight,
+        as_names(offset),
+        trials=options.trials,
+        ignored=options.ignored,
+    )
     selection.whole = list(options.roles or ())
     sampler = Sampler(log, selection)
-    label, weight = selection.label, selection.weight
-    assert label is not None and selection.layout is not None
-    places, source = sampler.blocks[0].columns, sampler.blocks[0].source
-    if weight is not None and places[weight] == places[label]:
-        raise InputError(f"column {label!r} cannot be both the label and the weight")
-    names = [name for name in selection.names if name not in (label, weight)]
+    assert selection.layout is not None
+    source = sampler.blocks[0].source
+    if selection.layout.format == "vw" and BASE in selection.names:
+        if offset not in (None, BASE):
+            raise InputError(f"{source} has base values, so it takes no other --offset")
+        offset = selection.offset = BASE
+    special = [
+        *(("the label", name) for name in selection.labels),
+        ("the weight", selection.weight),
+        ("the trials", selection.trials),
+        ("the offset", offset),
+    ]
+    _refuse_double_use(special, sampler.blocks[0].columns)
+    taken = {name for _, name in special}
+    names = [name for name in selection.names if name not in taken]
     if not names:
         raise InputError(f"{source} has no column to learn from, besides the label")
     forced = declared_columns(options, names, source)
     crosses = tuple(sorted(declared_crosses(options, names, source)))
     columns = infer_columns(sampler, names, forced, options.zone)
-    return Schema(label, weight, columns, crosses, selection.layout, loss)
+    labels = tuple(selection.labels)
+    schema = Schema(labels, selection.weight, columns, crosses, selection.layout, loss)
+    return replace(schema, trials=options.trials, offset=offset)
+
+
+def _refuse_double_use(uses: Sequence[tuple[str, str | None]], places: Mapping[str, int]) -> None:
+    taken: dict[int, str] = {}
+    for use, name in uses:
+        if name is None:
+            continue
+        if earlier := taken.get(places[name]):
+            raise InputError(f"column {name!r} cannot be both {earlier} and {use}")
+        taken[places[name]] = use
 
 
 def infer_columns(

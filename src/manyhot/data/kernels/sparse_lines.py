@@ -76,8 +76,9 @@ def _list_vw(text: Array, position: int, end: int, names: Array, pieces: Array) 
             count = _add(pieces, count, LABEL + numbers, start, start, position)
             numbers += 1
         elif numbers == 2 and _is_number(text, start, position):
-            # The base has no name. It goes among the others, as the scale of a nameless feature.
-            count = _add(pieces, count, -2, start, start, position)
+            # The base's column is listed under the bar. Without one, it goes among the others.
+            column = column_of(text_id(text, bar, bar + 1), names)
+            count = _add(pieces, count, column if column >= 0 else -2, start, start, position)
             numbers += 1
         else:
             return -1

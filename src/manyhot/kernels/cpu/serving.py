@@ -95,25 +95,29 @@ def score_keys(
     offsets: Array,
     features: tuple[Array, Array, Array],
     rows: Array,
-    bias: float,
-    scale: float,
+    biases: Array,
+    scales: Array,
     outputs: Array,
 ) -> None:
-    """Write `bias` plus `scale` times each example's weighted sum. `rows` gets each ID's row.
+    """Write each output's bias, plus its scale times the example's weighted sum.
 
-    Half-precision weights come as their bits, and `halves` has the value of each.
+    `rows` gets each ID's row. Half-precision weights come as their bits, and `halves` has the
+    value of each.
     """
     starts, keys, weights = index
     fields, ids, values = features
     size = offsets[len(outputs)]
     find_keys(starts, keys, fields[:size], ids[:size], rows[:size])
+    width = len(biases)
     for i in range(min(size, _AHEAD)):
-        prefetch(weights, rows[i])
+        prefetch(weights, rows[i] * width)
+    flat_outputs = outputs.reshape(-1)
     for example in range(len(outputs)):
-        total = 0.0
-        for i in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
-            prefetch(weights, rows[min(i + np.uint64(_AHEAD), np.uint64(size - 1))])
-            if rows[i] >= 0:
-                stored = weights[np.uint64(rows[i]), 0]
-                total += (stored if halves is None else halves[stored]) * np.float64(values[i])
-        outputs[example] = bias + scale * total
+        for k in range(np.uint64(width)):
+            total = 0.0
+            for i in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
+                prefetch(weights, rows[min(i + np.uint64(_AHEAD), np.uint64(size - 1))] * width)
+                if rows[i] >= 0:
+                    stored = weights[np.uint64(rows[i]), k]
+                    total += (stored if halves is None else halves[stored]) * np.float64(values[i])
+            flat_outputs[np.uint64(example * width) + k] = biases[k] + scales[k] * total

@@ -45,11 +45,11 @@ class HashedRows(FunHashLinear):
 
 
 class Perceptron(nn.Module):
-    """Layers with ReLU between them, down to one number for each row."""
+    """Layers with ReLU between them, down to `outputs` numbers for each row, or a bare one."""
 
-    def __init__(self, *widths: int) -> None:
+    def __init__(self, *widths: int, outputs: int = 1) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([*widths, 1]))
+        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([*widths, outputs]))
 
     def forward(self, x: Tensor) -> Tensor:
         *hidden, last = self.layers

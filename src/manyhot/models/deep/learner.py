@@ -24,7 +24,7 @@ from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer
 from manyhot.models.deep.sharded import run_shared
 from manyhot.models.learner import PackedLearner, Pass, Setup
 from manyhot.models.linear.learner import SAMPLE_ROWS
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.losses.baseline import Targets
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
@@ -61,7 +61,7 @@ class DeepLearner:
         settings = setup.settings
         self.setup = setup
         self.shape = dict(shape)
-        self.loss = LOSSES[setup.schema.loss]
+        self.loss = loss_of(setup.schema)
         self.baseline = self.loss.baseline()
         self.ages = Ages()
         self.device = find_device(setup.device)
@@ -98,7 +98,7 @@ class DeepLearner:
         rates = rates_for(setup, first)
         rates = WideRates(*setup.ranks.gather("the rates", rates)[0])
         learner = DeepLearner(design, replace(setup, settings=settings), shape, rates)
-        learner.baseline.begin(first.labels[:SAMPLE_ROWS])
+        learner.baseline.begin(first.slice(0, SAMPLE_ROWS))
         return learner
 
     @staticmethod
@@ -131,11 +131,12 @@ class DeepLearner:
                 raw = self._step(batch, targets)
                 if self.tables:
                     self.ages.mark(self.baseline.rows, self.tables[WEIGHTS].step)
-                yield batch, targets.outputs(raw)
+                yield batch, batch.with_bases(targets.outputs(raw))
 
     def batch_size(self, rows: int) -> int:
         """It grows with the `rows` met: a small log gets many steps, and a large one quick ones."""
-        fitting = _MAX_BATCH_NUMBERS // (self.module.fields * self.module.dim)
+        width = max(self.module.dim, self.loss.output_count)
+        fitting = _MAX_BATCH_NUMBERS // (self.module.fields * width)
         wanted = max(2 * math.isqrt(rows), rows // _ROWS_PER_BATCH_ROW)
         size = max(min(wanted, _MAX_BATCH, fitting), _MIN_BATCH)
         return 1 << (size.bit_length() - 1)
@@ -154,8 +155,7 @@ class DeepLearner:
         with _one_thread(), torch.no_grad():
             raw = torch.cat([self._forward(piece) for piece in pieces])
         scale, offset = self.baseline.scale_and_offset()
-        outputs: Array = raw.double().numpy(force=True) * scale + offset
-        return outputs
+        return batch.with_bases(raw.double().numpy(force=True) * scale + offset)
 
     def shift(self, change: Array | float) -> None:
         self.baseline.shift += change

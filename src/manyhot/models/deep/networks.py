@@ -19,6 +19,7 @@ class WideAndDeep(nn.Module):
     Args:
         fields: how many columns of IDs there are.
         dim: the width of an embedding.
+        outputs: the logits for each row. They share the embeddings.
         entry: when an ID earns its rows. By default it gets a weight at once, and an embedding
             at its second occurrence, since one for an ID seen once only memorises that label.
         max_rows: the most IDs that each table keeps.
@@ -32,6 +33,7 @@ class WideAndDeep(nn.Module):
         fields: int,
         dim: int = 8,
         *,
+        outputs: int = 1,
         entry: Entry | str | None = None,
         max_rows: int | None = None,
         hashed_weights: int | None = None,
@@ -40,27 +42,27 @@ class WideAndDeep(nn.Module):
     ) -> None:
         super().__init__()
         self.fields, self.dim = fields, dim
-        self.bias = nn.Parameter(torch.zeros(1))
+        self.bias = nn.Parameter(torch.zeros(outputs))
         self.wide: nn.Module
         self.embeddings: nn.Module
         if hashed_weights is None:
             shape: dict[str, Any] = {"fields": fields, "max_rows": max_rows}
-            self.wide = DynamicEmbeddingBag(1, entry=entry, init_std=0, **shape)
+            self.wide = DynamicEmbeddingBag(outputs, entry=entry, init_std=0, **shape)
             entry = entry or CountFilterEntry(2)
             self.embeddings = DynamicEmbeddingBag(dim, entry=entry, init_std=init_std, **shape)
         else:
-            self.wide = HashedBag(1, hashed_weights // 2, 0, salts)
+            self.wide = HashedBag(outputs, hashed_weights // 2, 0, salts)
             self.embeddings = HashedBag(dim, hashed_weights - hashed_weights // 2, init_std, salts)
 
     def forward(self, ids: Tensor | Ragged, values: Tensor | None = None) -> Tensor:
         """A logit for each row of `ids`: a tensor or a Ragged of shape `(batch, fields)`.
 
-        `values` has a factor for each ID.
+        `values` has a factor for each ID. Several outputs are the last axis of the result.
         """
         if isinstance(ids, Tensor):
             ids = Ragged(ids.flatten(), torch.arange(ids.numel() + 1, device=ids.device), ids.shape)
             values = None if values is None else values.flatten()
-        wide: Tensor = self.wide(ids, per_sample_weights=values).sum((1, 2))
+        wide: Tensor = self.wide(ids, per_sample_weights=values).sum(1).squeeze(1)
         return self.bias + wide + self.interact(self.embed(ids, values))
 
     def embed(self, ids: Ragged, values: Tensor | None) -> Tensor:
@@ -98,9 +100,13 @@ class FM(WideAndDeep):
         self.pair_scale = pair_scale
         self.register_buffer("apart", torch.ones(fields))
         self.apart[list(mixed)] = 0
+        if (outputs := len(self.bias)) > 1:
+            # Each output weighs the embeddings' dimensions in its own way.
+            self.mixing = nn.Parameter(1 + torch.randn(outputs, dim))
 
     def interact(self, vectors: Tensor) -> Tensor:
-        pairs = vectors.sum(1).square().sum(1) - vectors.square().sum(2) @ self.apart
+        by_dimension = vectors.sum(1).square() - self.apart @ vectors.square()
+        pairs = by_dimension @ self.mixing.T if len(self.bias) > 1 else by_dimension.sum(1)
         return pairs * scorer.pair_scale(self.fields, self.pair_scale)
 
 
@@ -111,7 +117,7 @@ class DeepFM(FM):
         self, fields: int, dim: int = 8, *, hidden: Sequence[int] = (64, 32), **settings: Any
     ) -> None:
         super().__init__(fields, dim, **settings)
-        self.head = Perceptron(fields * dim, *hidden)
+        self.head = Perceptron(fields * dim, *hidden, outputs=len(self.bias))
 
     def interact(self, vectors: Tensor) -> Tensor:
         deep: Tensor = self.head(vectors.flatten(1))
@@ -133,7 +139,7 @@ class DCN(WideAndDeep):
     ) -> None:
         super().__init__(fields, dim, **settings)
         self.crosses = nn.ModuleList(CrossLayer(fields * dim, rank) for _ in range(depth))
-        self.head = Perceptron(fields * dim, *hidden)
+        self.head = Perceptron(fields * dim, *hidden, outputs=len(self.bias))
 
     def interact(self, vectors: Tensor) -> Tensor:
         first = x = vectors.flatten(1)

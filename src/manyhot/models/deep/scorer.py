@@ -17,6 +17,7 @@ from manyhot.data.kernels.examples import sum_into_bags
 from manyhot.kernels.cpu.fun_hash import fun_hash
 from manyhot.models.deep.history import attention_fields
 from manyhot.models.deep.scoring_layers import Layer, Perceptron, numbered
+from manyhot.models.losses import loss_of
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.settings import DEFAULT_DIM, Settings
 from manyhot.table.serving import as_floats
@@ -61,8 +62,8 @@ class DeepScorer(ABC):
         self._fields = shape["fields"]
         self._dim = shape["dim"]
         self._salts = np.array(shape.get("salts") or range(self._fields), np.int64)
-        self._scale = float(dense["scale"])
-        self._offset = float(dense["offset"])
+        self._scale = dense["scale"]
+        self._offset = dense["offset"]
         names = dense.keys() - {"scale", "offset"}
         self._dense = {name: np.asarray(dense[name], np.float32) for name in names}
         self._tables = tables
@@ -71,17 +72,21 @@ class DeepScorer(ABC):
     @classmethod
     def shape_for(cls, schema: Schema, settings: Settings, sample: Batch) -> dict[str, Any]:
         """The shape of a new network. Entries that name a setting hold the number of a column."""
-        return {"fields": len(schema.field_names), "dim": settings.dim or DEFAULT_DIM}
+        return {
+            "fields": len(schema.field_names),
+            "dim": settings.dim or DEFAULT_DIM,
+            "outputs": loss_of(schema).output_count,
+        }
 
     def outputs(self, batch: Batch) -> Array:
-        step = max(_NUMBERS_AT_ONCE // (self._fields * self._dim), 1)
+        biases = self._dense["bias"]
+        step = max(_NUMBERS_AT_ONCE // (self._fields * max(self._dim, len(biases))), 1)
         if len(batch) > step:
             starts = range(0, len(batch), step)
             return np.concatenate([self.outputs(batch.slice(at, at + step)) for at in starts])
-        wide = self._bags("wide", 1, batch, batch.values).sum((1, 2)) + self._dense["bias"]
-        raw = self._add_interactions(wide, self._embed(batch))
-        outputs: Array = raw.astype(np.float64) * self._scale + self._offset
-        return outputs
+        wide = self._bags("wide", len(biases), batch, batch.values).sum(1) + biases
+        raw = self._add_interactions(wide if len(biases) > 1 else wide[:, 0], self._embed(batch))
+        return batch.with_bases(raw.astype(np.float64) * self._scale + self._offset)
 
     @abstractmethod
     def _add_interactions(self, raw: Array, vectors: Array) -> Array:
@@ -124,10 +129,12 @@ class FMScorer(DeepScorer):
 
     def _add_interactions(self, raw: Array, vectors: Array) -> Array:
         whole = np.einsum("bfd->bd", vectors)
-        own = np.einsum("bfd,bfd->bf", vectors, vectors)
-        pairs = np.einsum("bd,bd->b", whole, whole) - np.einsum(
-            "bf,f->b", own, self._dense["apart"]
-        )
+        own = np.einsum("bfd,bfd,f->bd", vectors, vectors, self._dense["apart"])
+        by_dimension = whole * whole - own
+        if (mixing := self._dense.get("mixing")) is None:
+            pairs = by_dimension.sum(1)
+        else:
+            pairs = np.einsum("bd,kd->bk", by_dimension, mixing)
         raw += pairs * pair_scale(self._fields, self._shape.get("pair_scale"))
         return raw
 

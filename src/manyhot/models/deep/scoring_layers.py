@@ -50,7 +50,8 @@ class Perceptron:
         *hidden, last = self._layers
         for layer in hidden:
             x = np.maximum(layer(x), 0)
-        return last(x)[:, 0]
+        outputs = last(x)
+        return outputs if outputs.shape[1] > 1 else outputs[:, 0]
 
 
 def numbered(dense: Mapping[str, Array], pattern: str) -> list[Array]:

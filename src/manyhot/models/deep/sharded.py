@@ -17,7 +17,7 @@ class Shared(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, chosen: Tensor, length: int, ranks: Ranks) -> Tensor:
         ctx.chosen, ctx.size = chosen, ranks.size
-        outputs = np.zeros(length, np.float32)
+        outputs = np.zeros((length, *own.shape[1:]), np.float32)
         outputs[chosen.numpy()] = own.numpy(force=True)
         return torch.from_numpy(ranks.all_reduce(outputs))
 

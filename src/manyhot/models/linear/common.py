@@ -43,8 +43,9 @@ class Common:
         self._is_repeating = False
 
     @staticmethod
-    def for_sample(sample: Batch, loss: Loss, outputs: int, fields: int, l1: float) -> "Common":
-        return Common(outputs, fields, l1, loss.units(sample.labels, outputs), _row_size(sample))
+    def for_sample(sample: Batch, loss: Loss, fields: int, l1: float) -> "Common":
+        units = loss.units(loss.baseline().absorbed(sample).labels)
+        return Common(loss.output_count, fields, l1, units, _row_size(sample))
 
     @property
     def shared(self) -> update.Shared:

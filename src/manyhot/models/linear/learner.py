@@ -18,7 +18,7 @@ from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import LiveScorer
 from manyhot.models.linear.update import Examples, Scratch, update_kernel
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.table.cpu.table import Table
 from manyhot.threads import map_in_order
@@ -44,7 +44,7 @@ class LinearLearner:
     def __init__(self, setup: Setup, common: Common) -> None:
         self.setup = setup
         self.common = common
-        self.loss = loss = LOSSES[setup.schema.loss]
+        self.loss = loss = loss_of(setup.schema)
         self.baseline = loss.baseline()
         self.ages = Ages()
         self._output_count = len(common.outputs)
@@ -61,9 +61,9 @@ class LinearLearner:
         schema = setup.schema
         fields = len(schema.field_names)
         sample = sample.slice(0, SAMPLE_ROWS)
-        common = Common.for_sample(sample, LOSSES[schema.loss], 1, fields, setup.settings.l1)
+        common = Common.for_sample(sample, loss_of(schema), fields, setup.settings.l1)
         learner = cls(setup, common)
-        learner.baseline.begin(sample.labels)
+        learner.baseline.begin(sample)
         return learner
 
     @classmethod
@@ -207,13 +207,15 @@ class LinearLearner:
         self.beliefs.give_back(loan)
         if where.is_first and self.baseline.rows % self._step_rows == 0:
             self._end_step()
-        return self.common.units.outputs(outputs)[:, 0]
+        return self._finished(outputs, batch)
+
+    def _finished(self, raw: Array, batch: Batch) -> Array:
+        return batch.with_bases(self.loss.shaped(self.common.units.outputs(raw)))
 
     def _targets(self, batch: Batch, where: Pass) -> tuple[Array, Array, Array]:
         """The labels, weights and bases of `Examples`."""
-        labels, weights = self.baseline.tamed(batch, first_pass=where.is_first)
+        labels, weights, bases = self.baseline.tamed(batch, first_pass=where.is_first)
         labels = self.common.units.labels(labels.reshape(len(batch), -1))
-        bases = np.full(len(batch), -np.log(self.baseline.negative_rate))
         return labels, weights / (where.number + 1), bases
 
     def _ages(self, rows_before: int, count: int, where: Pass) -> Array:

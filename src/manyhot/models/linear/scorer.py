@@ -13,14 +13,17 @@ from manyhot.models.linear.beliefs import BeliefTable
 from manyhot.models.linear.common import Common
 from manyhot.table.serving import ServingTable
 
+_NUMBERS_AT_ONCE = 1 << 22
+
 
 class LinearScorer:
     """Over a table of weights. Threads may share it."""
 
     def __init__(self, dense: Mapping[str, Array], tables: Mapping[str, ServingTable]) -> None:
         self.table = table = tables["table"]
-        self._bias = dense["bias"].item()
-        self._scale = dense["scale"].item()
+        self._biases = np.array(dense["bias"], np.float64, ndmin=1)
+        self._scales = np.array(dense["scale"], np.float64, ndmin=1)
+        self._shape = _output_shape(self._biases)
         half = table.rows.dtype == np.float16
         self._index = table.starts, table.keys, table.rows.view(np.uint16) if half else table.rows
         self._halves = _half_values() if half else None
@@ -28,24 +31,25 @@ class LinearScorer:
     def outputs(self, batch: Batch) -> Array:
         """For squared loss, the predicted values."""
         features, work = (batch.fields, batch.ids, batch.values), np.empty(len(batch.ids), np.int64)
-        return self.score(len(batch), batch.offsets, features, work)
+        return batch.with_bases(self.score(len(batch), batch.offsets, features, work))
 
     def score(
         self, examples: int, offsets: Array, features: tuple[Array, Array, Array], work: Array
     ) -> Array:
-        """`logits` on bare arrays, which may be longer than the examples need."""
-        outputs = np.empty(examples)
+        """`outputs` without the bases, on arrays that may be longer than the examples need."""
+        outputs = np.empty((examples, *self._shape))
         score_keys(
-            self._index, self._halves, offsets, features, work, self._bias, self._scale, outputs
+            self._index, self._halves, offsets, features, work, self._biases, self._scales, outputs
         )
         return outputs
 
     def weights(self, fields: Array, ids: Array) -> Array:
-        """What each ID adds to the output."""
-        rows, weights = self.table.find(fields, ids), np.zeros(len(ids))
-        weights[rows >= 0] = self.table.rows[rows[rows >= 0], 0]
-        scaled: Array = weights * self._scale
-        return scaled
+        """What each ID adds to the outputs."""
+        rows = self.table.find(fields, ids)
+        weights = np.zeros((len(ids), len(self._biases)))
+        weights[rows >= 0] = self.table.rows[rows[rows >= 0]]
+        scaled: Array = weights * self._scales
+        return scaled.reshape(len(ids), *self._shape)
 
 
 class LiveScorer:
@@ -57,11 +61,14 @@ class LiveScorer:
 
     def outputs(self, batch: Batch) -> Array:
         common = self._common
+        if len(batch.ids) * len(common.outputs) > _NUMBERS_AT_ONCE and len(batch) > 1:
+            halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2, len(batch))
+            return np.concatenate([*map(self.outputs, halves)])
         found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
         evidence, precision = np.hsplit(found, 2)
         weights = common.weights(batch.fields, evidence, precision.clip(min=0))
         outputs: Array = common.biases + sum_rows(batch, weights) * common.units.output_unit
-        return outputs[:, 0]
+        return batch.with_bases(outputs.reshape(len(batch), *_output_shape(common.biases)))
 
     def deviations(self, batch: Batch) -> Array:
         """The standard deviation of each output, which is the root of the update's V."""
@@ -70,7 +77,11 @@ class LiveScorer:
         spreads = common.spreads(batch, np.hsplit(found, 2)[1].clip(min=0))
         variances = common.bias_variances + sum_rows(batch, spreads * batch.values[:, None])
         deviations: Array = np.sqrt(variances) * common.noise
-        return deviations[:, 0]
+        return deviations.reshape(len(batch), *_output_shape(common.biases))
+
+
+def _output_shape(biases: Array) -> tuple[int, ...]:
+    return biases.shape if len(biases) > 1 else ()
 
 
 def sum_rows(batch: Batch, weights: Array) -> Array:

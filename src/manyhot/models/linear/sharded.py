@@ -68,7 +68,7 @@ class ShardedLearner(LinearLearner):
         sums[chosen] = sum_rows(own, weights[keys.places])
         sums = self.setup.ranks.all_reduce(sums)
         outputs: Array = self.common.biases + sums * self.common.units.output_unit
-        return outputs[:, 0]
+        return batch.with_bases(self.loss.shaped(outputs))
 
     def _round_rows(self, rows: int, where: Pass) -> int:
         """A power of two, which ends the round where a step or a stretch ends."""
@@ -123,7 +123,7 @@ class ShardedLearner(LinearLearner):
             self.common.step()
         if where.is_first and self.baseline.rows % self._step_rows == 0:
             self._end_step()
-        return self.common.units.outputs(outputs)[:, 0]
+        return self._finished(outputs, batch)
 
     def _borrow(self, keys: Keys, *, counting: bool) -> _Exchange:
         ranks = self.setup.ranks

@@ -1,30 +1,40 @@
-"""Logistic loss, for two classes."""
+"""Logistic loss, for two classes and for rates."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.cells import Cells
-from manyhot.data.features.labels import LabelReader, TwoClassReader, find_two_classes
-from manyhot.data.features.schema import Classes
+from manyhot.data.features.classes import (
+    SomeClasses,
+    TwoClasses,
+    find_two_classes,
+    is_one_of_many_numbers,
+)
+from manyhot.data.features.label_columns import LabelColumn, Numbers
+from manyhot.data.features.schema import Schema
+from manyhot.data.log import Log
+from manyhot.errors import InputError
 from manyhot.kernels.compiler.elementary import exp
 from manyhot.kernels.compiler.jit import inline, kernel_holding_gil
-from manyhot.models.losses.baseline import Baseline, Sums
-from manyhot.models.losses.loss import Loss
+from manyhot.models.losses.baseline import Baseline, Sums, by_row
+from manyhot.models.losses.loss import Loss, write_derivatives
 
 # Predictions stay within 1.1e-7 of 0 and 1, which float32 still tells apart from them.
 MAX_LOGIT = 16.0
+# Over the log of the strongest thinning, and small enough that its odds stay finite.
+_MAX_BASE = 50.0
 
 
 @inline
 def _derivatives(logits: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
     for k in range(len(logits)):
         chance = 1 / (1 + exp(-min(max(logits[k], -MAX_LOGIT), MAX_LOGIT)))
-        slopes[k] = chance - labels[k]
-        curvatures[k] = chance * (1 - chance)
+        write_derivatives(chance - labels[k], chance * (1 - chance), k, slopes, curvatures)
 
 
 class Logistic(Loss):
@@ -44,20 +54,26 @@ class Logistic(Loss):
     terms = ("loss", "label", "prediction")
     row_derivatives = staticmethod(_derivatives)
 
-    def value(self, outputs: Array, labels: Array) -> Array:
-        against_label = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT) * (1 - 2 * labels)
-        losses: Array = np.log1p(np.exp(against_label))
-        return losses
-
     def link(self, outputs: Array) -> Array:
         return probabilities(outputs)
 
-    def label_reader(self, classes: Classes | None) -> LabelReader:
-        assert classes is not None
-        return TwoClassReader(classes)
-
-    def find_classes(self, blocks: Iterable[Cells], column: str, positive: str | None) -> Classes:
-        return find_two_classes(blocks, column, positive)
+    def with_classes(self, schema: Schema, log: Log, positives: Sequence[str]) -> Schema:
+        if schema.trials is not None:
+            if positives:
+                raise InputError("--positive names a class, but with --trials a label is a count")
+            return replace(schema, classes=(0, 1))
+        label = schema.labels[0]
+        # In a log sorted by label, one class may come much later than the other.
+        blocks = log.repeatable().blocks(schema.selection(labelled=True))
+        first = next(blocks)
+        if len(positives) > 1 or (positives and is_one_of_many_numbers(positives[0], first, label)):
+            return replace(schema, classes=(False, True), positives=tuple(positives))
+        positive = positives[0] if positives else None
+        if len(schema.labels) > 1:
+            # Each column may have its own word for the negatives.
+            return replace(schema, classes=(0, 1) if positive is None else (None, positive))
+        classes = find_two_classes(itertools.chain([first], blocks), label, positive)
+        return replace(schema, classes=classes)
 
     def baseline(self) -> Baseline:
         return _LogOdds()
@@ -73,6 +89,17 @@ class Logistic(Loss):
             "normalized_entropy": means["loss"] / entropy,
             "calibration": np.where(rate > 0, means["prediction"] / rate, np.nan),
         }
+
+    def _values(self, outputs: Array, labels: Array) -> Array:
+        logits = np.clip(outputs, -MAX_LOGIT, MAX_LOGIT)
+        losses: Array = np.log1p(np.exp(logits)) - labels * logits
+        return losses
+
+    def _label_column(self, schema: Schema) -> LabelColumn:
+        if schema.trials is not None:
+            return Numbers(least=0)
+        assert schema.classes is not None
+        return SomeClasses(schema.positives) if schema.positives else TwoClasses(schema.classes)
 
 
 def probabilities(logits: Array) -> Array:
@@ -90,18 +117,12 @@ def write_both_probabilities(logits: Array, out: Array) -> None:
 
 
 class _LogOdds(Baseline):
-    """`sums` are the weights of the positives, and of the negatives before any thinning."""
+    """`sums` are the weights of the positives, and of the negatives as if no row had a base."""
 
-    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
-        return labels
-
-    def _terms(self, labels: Array) -> tuple[Array, Array]:
-        return labels, (1.0 - labels.astype(np.float64)) / self.negative_rate
+    def _terms(self, labels: Array, bases: Array) -> tuple[Array, Array]:
+        odds = np.exp(np.clip(bases, -_MAX_BASE, _MAX_BASE))
+        return labels, (1.0 - labels.astype(np.float64)) * by_row(odds, labels)
 
     def _scale_and_offset(self, sums: Sums) -> tuple[Any, Any]:
         """The odds are as if a row of each class had come first."""
-        one_row = np.where(sums.rows, sums.weight, 1) / np.maximum(sums.rows, 1)
-        return 1.0, np.log((sums.first + one_row) / (sums.second + one_row))
-
-    def _scaled(self, labels: Array, scale: Any, offset: Any) -> tuple[Array, Array | float]:
-        return labels, offset - math.log(self.negative_rate)
+        return 1.0, np.log((sums.first + sums.one_row) / (sums.second + sums.one_row))

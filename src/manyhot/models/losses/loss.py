@@ -1,19 +1,21 @@
 """What every loss has."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.cells import Cells
+from manyhot.data.features.label_columns import LabelColumn
 from manyhot.data.features.labels import LabelReader
-from manyhot.data.features.schema import Classes
+from manyhot.data.features.schema import Schema
+from manyhot.data.log import Log
 from manyhot.errors import InputError
-from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.models.losses.baseline import Baseline
 
 # Sums of such labels still fit in float32.
@@ -58,11 +60,14 @@ class Loss(ABC):
     """How a model's output is held against a label, and all that follows from the choice.
 
     An output is what a model adds up, such as a logit. The `link` makes a prediction of it.
+    Where a model has several, they are the last axis of its outputs.
 
     Attributes:
+        names: those of the outputs, or none if there is one.
         title: the mean of `value`, in words.
         heading: the name of the column that `predict` writes.
-        has_classes: whether labels are classes, which have an AUC and can be thinned.
+        has_classes: whether labels are classes, and predictions their probabilities.
+        has_coupled_outputs: whether all outputs answer to one label, or each to its own.
         metric_titles: the metrics that `eval` gives, in order.
         headline_metrics: those that the summary of a training gives.
         terms: the names of what `row_terms` returns.
@@ -76,6 +81,7 @@ class Loss(ABC):
     title: ClassVar[str]
     heading: ClassVar[str]
     has_classes: ClassVar[bool]
+    has_coupled_outputs: ClassVar[bool] = False
     metric_titles: ClassVar[Mapping[str, str]]
     headline_metrics: ClassVar[tuple[str, ...]]
     terms: ClassVar[tuple[str, ...]]
@@ -83,9 +89,47 @@ class Loss(ABC):
     longest_step: ClassVar[float] = 1.0
     has_dispersion: ClassVar[bool] = False
 
-    @abstractmethod
+    def __init__(self, names: tuple[str, ...] = ()) -> None:
+        self.names = names
+        self.shape = (len(names),) if names else ()
+        self.output_count = len(names) or 1
+        self.has_several_labels = bool(names) and not self.has_coupled_outputs
+        # Only one logit against one label has an AUC, and can be thinned.
+        self.is_binary = self.has_classes and not names and not self.has_coupled_outputs
+        self.of_one_label = type(self)() if self.has_several_labels else self
+
+    def output_names(self, schema: Schema) -> tuple[str, ...]:
+        return schema.labels if len(schema.labels) > 1 else ()
+
+    def for_each_output(self, heading: str) -> list[str]:
+        """The names of the columns that `predict` writes for one kind of figure."""
+        return [f"{heading}_{name}" for name in self.names] or [heading]
+
+    def shaped(self, matrix: Array) -> Array:
+        """Outputs, from a matrix that has a column for each."""
+        return matrix.reshape(len(matrix), *self.shape)
+
     def value(self, outputs: Array, labels: Array) -> Array:
-        """Each row's loss."""
+        """Each row's loss. With several labels, it is the mean over those that the row has."""
+        losses = self._values(outputs, labels)
+        if self.has_several_labels:
+            losses = np.nansum(losses, 1) / np.count_nonzero(~np.isnan(labels), axis=1)
+        return losses
+
+    def by_label(
+        self, outputs: Array, labels: Array, weights: Array
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        """The same three for each label, as `of_one_label` takes them. An empty one weighs 0."""
+        if not self.has_several_labels:
+            yield outputs, labels, weights
+            return
+        for own_outputs, own_labels in zip(outputs.T, labels.T, strict=True):
+            is_known = ~np.isnan(own_labels)
+            yield own_outputs.copy(), np.where(is_known, own_labels, 0), weights * is_known
+
+    @abstractmethod
+    def _values(self, outputs: Array, labels: Array) -> Array:
+        """The loss for each label."""
 
     def derivatives(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
         """The slope and the curvature of each row's loss, in the shape of `outputs`."""
@@ -96,25 +140,27 @@ class Loss(ABC):
         _for_all_rows(self.row_derivatives)(*matrices, slopes, curvatures)
         return slopes.reshape(outputs.shape), curvatures.reshape(outputs.shape)
 
-    def units(self, labels: Array, outputs: int) -> Units:
+    def units(self, labels: Array) -> Units:
         """Those that suit a sample of the labels."""
-        return Units.plain(outputs)
+        return Units.plain(self.output_count)
 
     @abstractmethod
     def link(self, outputs: Array) -> Array:
         """The predictions."""
 
-    @abstractmethod
-    def label_reader(self, classes: Classes | None) -> LabelReader:
+    def label_reader(self, schema: Schema) -> LabelReader:
         """A new reader, for one log."""
+        new_column = functools.partial(self._label_column, schema)
+        return LabelReader(schema, new_column, within_trials=self.has_classes)
 
-    def find_classes(
-        self, blocks: Iterable[Cells], column: str, positive: str | None
-    ) -> Classes | None:
-        """A new model's classes, from as few of its log's `blocks` as will do."""
-        if positive is not None:
+    @abstractmethod
+    def _label_column(self, schema: Schema) -> LabelColumn: ...
+
+    def with_classes(self, schema: Schema, log: Log, positives: Sequence[str]) -> Schema:
+        """A new model's schema, with the classes that its log has."""
+        if positives:
             raise InputError(f"--positive names a class, but --loss {self.name} predicts a number")
-        return None
+        return schema
 
     @abstractmethod
     def baseline(self) -> Baseline:
@@ -127,6 +173,16 @@ class Loss(ABC):
     @abstractmethod
     def metrics(self, means: Mapping[str, Array]) -> dict[str, Array]:
         """All but the AUC, from the weighted means of the `terms`. NaN is undefined."""
+
+
+@inline
+def write_derivatives(
+    slope: float, curvature: float, k: int, slopes: Array, curvatures: Array
+) -> None:
+    """An empty label makes the slope NaN, and its output then learns nothing."""
+    is_known = not math.isnan(slope)
+    slopes[k] = slope if is_known else 0.0
+    curvatures[k] = curvature if is_known else 0.0
 
 
 @functools.cache

@@ -15,11 +15,12 @@ _UNUSUAL_SHARE = 0.02
 
 def usual_range(labels: Array) -> tuple[Array, Array]:
     """The median of a sample, and how far from it all but the most unusual labels lie."""
-    labels = labels.astype(np.float64)
-    median = np.median(labels, 0)
+    # A label that the whole sample lacks counts as 0.
+    labels = np.where(np.isnan(labels).all(0), 0, labels.astype(np.float64))
+    median = np.nanmedian(labels, 0)
     distances = np.abs(labels - median)
-    usual = np.quantile(distances, 1 - _UNUSUAL_SHARE, 0, method="higher")
-    return median, np.where(usual > 0, usual, distances.max(0))
+    usual = np.nanquantile(distances, 1 - _UNUSUAL_SHARE, 0, method="higher")
+    return median, np.where(usual > 0, usual, np.nanmax(distances, 0))
 
 
 def pull_in(labels: Array, baseline: Baseline, *, first_pass: bool) -> Array:

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.features.labels import LabelReader, NumberReader
-from manyhot.data.features.schema import Classes
+from manyhot.data.batch import Batch
+from manyhot.data.features.label_columns import LabelColumn, Numbers
+from manyhot.data.features.schema import Schema
 from manyhot.kernels.compiler.jit import inline
-from manyhot.models.losses.baseline import Baseline, Sums
-from manyhot.models.losses.loss import Loss, Units
+from manyhot.models.losses.baseline import Baseline, Sums, by_row
+from manyhot.models.losses.loss import Loss, Units, write_derivatives
 from manyhot.models.losses.outliers import pull_in, usual_range
 
 
 @inline
 def _derivatives(outputs: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
     for k in range(len(outputs)):
-        slopes[k] = outputs[k] - labels[k]
-        curvatures[k] = 1
+        write_derivatives(outputs[k] - labels[k], 1.0, k, slopes, curvatures)
 
 
 class Squared(Loss):
@@ -36,11 +37,11 @@ class Squared(Loss):
     longest_step = math.inf
     has_dispersion = True
 
-    def value(self, outputs: Array, labels: Array) -> Array:
+    def _values(self, outputs: Array, labels: Array) -> Array:
         squares: Array = np.square(outputs - labels, dtype=np.float64)
         return squares
 
-    def units(self, labels: Array, outputs: int) -> Units:
+    def units(self, labels: Array) -> Units:
         level, spread = usual_range(labels.reshape(len(labels), -1))
         unit = np.where(spread > 0, spread, np.maximum(np.abs(level), 1))
         return Units(level, unit, level, unit)
@@ -48,8 +49,8 @@ class Squared(Loss):
     def link(self, outputs: Array) -> Array:
         return outputs
 
-    def label_reader(self, classes: Classes | None) -> LabelReader:
-        return NumberReader()
+    def _label_column(self, schema: Schema) -> LabelColumn:
+        return Numbers()
 
     def baseline(self) -> Baseline:
         return _Moments()
@@ -67,24 +68,27 @@ class _Moments(Baseline):
     That keeps labels far from zero precise.
     """
 
-    def begin(self, labels: Array) -> None:
-        self.origin, self.record = usual_range(labels)
+    def absorbed(self, batch: Batch) -> Batch:
+        if batch.bases is None:
+            return batch
+        return replace(batch, labels=batch.labels - by_row(batch.bases, batch.labels), bases=None)
+
+    def begin(self, sample: Batch) -> None:
+        self.origin, self.record = usual_range(self.absorbed(sample).labels)
 
     def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
         return pull_in(labels, self, first_pass=first_pass)
 
-    def _terms(self, labels: Array) -> tuple[Array, Array]:
+    def _terms(self, labels: Array, bases: Array) -> tuple[Array, Array]:
         distances = labels - self.origin
         return distances, distances * distances
 
     def _scale_and_offset(self, sums: Sums) -> tuple[Any, Any]:
-        weight = np.where(sums.weight, sums.weight, 1)
+        weight = np.where(sums.known, sums.known, 1)
         mean = sums.first / weight
         return np.sqrt(np.maximum(sums.second / weight - mean**2, 0)), self.origin + mean
 
-    def _scaling_for_labels(self, before: Sums, after: Sums) -> tuple[Any, Any]:
+    def _scaled(self, labels: Array, bases: Array, before: Sums, after: Sums) -> tuple[Array, Any]:
         """A label is scaled by moments that include it, so that none can be far out."""
-        return self._shifted(after)
-
-    def _scaled(self, labels: Array, scale: Any, offset: Any) -> tuple[Array, Array | float]:
+        scale, offset = self._shifted(after)
         return (labels - offset) / np.where(scale > 0, scale, 1), 0.0

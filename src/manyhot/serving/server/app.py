@@ -49,8 +49,7 @@ def make_app(published: Published, statistics: Statistics) -> Starlette:
             "exported_from": served.state.provenance.exported_from,
             "export": served.state.export,
             "loss": served.schema.loss,
-            "label": served.schema.label,
-            "classes": served.schema.classes,
+            **served.schema.describe_targets(),
             "rows": served.state.rows,
             "columns": served.schema.describe(),
         }

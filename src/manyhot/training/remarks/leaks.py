@@ -10,7 +10,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
-from manyhot.models.losses import LOSSES
+from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
 
 _ROWS_PER_SIDE = 1_000
@@ -53,7 +53,7 @@ class BalancedSample:
             rows.ids + rows.fields, return_inverse=True, return_counts=True
         )
         ids = np.where(counts[places] > 1, rows.ids, 0)
-        rows = replace(rows, ids=ids, weights=np.ones(len(rows)))
+        rows = replace(rows, ids=ids, weights=np.ones(len(rows)), bases=None)
         return rows.take(np.random.default_rng(0).permutation(len(rows)))
 
 
@@ -62,7 +62,7 @@ def leaking_columns(schema: Schema, sample: BalancedSample, names: Collection[st
     fields = [field for field, name in enumerate(schema.names) if name in names]
     if not fields or (rows := sample.shuffled()) is None:
         return []
-    has_classes = LOSSES[schema.loss].has_classes
+    has_classes = loss_of(schema).has_classes
     if has_classes and np.bincount(_sides(rows), minlength=2).min() < _LEAST_ROWS_PER_CLASS:
         return []
     constant = _late_loss(schema, _with_fields(rows, []))
@@ -93,5 +93,5 @@ def _late_loss(schema: Schema, rows: Batch) -> float:
     """The progressive loss of a new linear model, on the second half of the rows."""
     learner = LinearLearner.new(Setup(schema, Settings(l1=0.0, entry=None, seed=0)), rows)
     outputs = np.concatenate([outputs for _, outputs in learner.learn([rows], Pass())])
-    losses = LOSSES[schema.loss].value(outputs, rows.labels)
+    losses = loss_of(schema).value(outputs, rows.labels)
     return float(losses[len(rows) // 2 :].mean())

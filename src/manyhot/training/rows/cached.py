@@ -58,7 +58,7 @@ class Rows:
         own = (with_crosses(batch, self.read_as, self.schema) for batch in batches)
         if self.threads > 1:
             own = in_background(own)
-        return in_common(own, self.counts, self.ranks, features=features)
+        return in_common(own, self.counts, self.ranks, self.schema, features=features)
 
     def sample(self, count: int) -> Batch:
         """The first rows, the same on every rank."""

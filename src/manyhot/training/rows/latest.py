@@ -12,7 +12,9 @@ from manyhot.models.losses.loss import Loss
 _SHARE = 0.2
 _MAX_ROWS = 50_000
 _MAX_FEATURES = 1 << 21
-_NEWTON_STEPS = 20
+_MAX_OUTPUTS = 1 << 22
+_NEWTON_STEPS = 40
+_SETTLED = 1e-6
 # A shift within this many standard errors is taken for chance.
 _SIGNIFICANT = 3
 
@@ -52,19 +54,32 @@ class LatestRows:
 
 def needed_shift(loss: Loss, scored: Iterable[tuple[Array, Array, Array]]) -> Array | float:
     """What to add to every output so that it fits some outputs, labels and weights on average."""
-    if not (pieces := list(scored)):
+    pieces: deque[tuple[Array, Array, Array]] = deque()
+    for piece in scored:
+        pieces.append(piece)
+        while sum(outputs.size for outputs, _, _ in pieces) - pieces[0][0].size >= _MAX_OUTPUTS:
+            pieces.popleft()
+    if not pieces:
         return 0.0
     outputs, labels, weights = map(np.concatenate, zip(*pieces, strict=True))
     weights = weights / weights.mean()
-    shift = np.zeros(outputs.shape[1:])
-    for _ in range(_NEWTON_STEPS):
-        slopes, curvatures = loss.derivatives(outputs + shift, labels)
-        information = np.maximum(weights @ curvatures, np.finfo(float).tiny)
-        step = -(weights @ slopes) / information
-        shift = shift + np.clip(step, -loss.longest_step, loss.longest_step)
     # By the errors before the shift, since a few rows of one label leave none after it.
     slopes, _ = loss.derivatives(outputs, labels)
     evidence = (weights @ slopes) ** 2
     noise = _SIGNIFICANT**2 * (weights**2 @ slopes**2)
     kept: Array = np.where(evidence > noise, 1 - noise / np.where(evidence, evidence, 1), 0)
-    return shift * kept
+    return kept * _best_shift(loss, outputs, labels, weights) if kept.any() else 0.0
+
+
+def _best_shift(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:
+    # Coupled outputs all step at once, which would overshoot up to twice.
+    damping = 0.5 if loss.has_coupled_outputs else 1.0
+    shift = np.zeros(outputs.shape[1:])
+    for _ in range(_NEWTON_STEPS):
+        slopes, curvatures = loss.derivatives(outputs + shift, labels)
+        information = np.maximum(weights @ curvatures, np.finfo(float).tiny)
+        step = -damping * (weights @ slopes) / information
+        shift = shift + np.clip(step, -loss.longest_step, loss.longest_step)
+        if (np.abs(step) <= _SETTLED * np.abs(shift)).all():
+            break
+    return shift

@@ -11,11 +11,11 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
+from manyhot.models.losses import loss_of
 from manyhot.ranks import Ranks
 from manyhot.training.remarks.leaks import BalancedSample
 from manyhot.training.rows.hold_out import HoldOut
-from manyhot.training.rows.label_order import LabelOrder
-from manyhot.training.rows.number_order import NumberOrder
+from manyhot.training.rows.orders import Orders
 from manyhot.training.start import StartingModel
 
 _MAX_SAMPLE_FEATURES = 1 << 22
@@ -30,7 +30,7 @@ class RowCounts:
     Attributes:
         skipped: the rows with no label or weight 0.
         kept: those left after skipping and thinning.
-        by_class: the kept rows of each class, if labels are classes.
+        one_sided: the labels of two classes that have had only one of them.
         ends_in_run: whether their last labels are alike beyond chance.
         is_sorted: whether their order would ruin the model.
         sample: some of this rank's kept rows.
@@ -39,7 +39,7 @@ class RowCounts:
     rows: int
     skipped: int
     kept: int
-    by_class: Sequence[int]
+    one_sided: Sequence[str]
     ends_in_run: bool
     is_sorted: bool
     sample: BalancedSample
@@ -61,9 +61,7 @@ class TrainingRows:
         self._kept = 0
         self._sample = BalancedSample()
         earlier = start.earlier.learner["baseline"] if start.earlier else {}
-        self._order: LabelOrder | NumberOrder = NumberOrder()
-        if start.loss.has_classes:
-            self._order = LabelOrder(earlier.get("rows", 0), earlier.get("positives", 0))
+        self._orders = Orders(loss_of(schema), earlier)
 
     def batches(self) -> Iterator[Batch]:
         return (batch for batch, _ in self.with_priorities(None))
@@ -72,7 +70,7 @@ class TrainingRows:
         """The rows, each with the number by which the hold-out will choose."""
         start = self._start
         random = np.random.default_rng([start.settings.unsigned_seed, _THINNING, start.rows])
-        labels = start.loss.label_reader(self._schema.classes)
+        labels = loss_of(self._schema).label_reader(self._schema)
         for cells, batch in self.log.read(
             self._schema, labels, hold_out.columns if hold_out else ()
         ):
@@ -86,16 +84,18 @@ class TrainingRows:
             if len(kept) < len(batch):
                 batch = batch.take(kept)
             self._kept += len(batch)
-            self._order.add(batch.labels)
             self._sample.add(batch)
+            self._orders.add(batch.labels)
+            if self._orders.has_rates and start.is_thinned:
+                raise InputError(
+                    f"--negative-rate and --sampled-at need two classes, but {self.log.name} "
+                    "has labels between 0 and 1"
+                )
             yield batch, hold_out.priorities(cells, kept) if hold_out else np.zeros(len(kept))
 
     def counts(self, ranks: Ranks) -> RowCounts:
         """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
-        order = self._order
-        own = [self.rows, self._skipped, self._kept, order.ends_in_run, order.is_sorted]
-        if isinstance(order, LabelOrder):
-            own += order.counts
+        own = [self.rows, self._skipped, self._kept, *self._orders.findings()]
         totals = ranks.all_reduce(np.array(own, np.int64)).tolist()
         rows, skipped, kept, in_run, in_order, *by_class = totals
         if not rows:
@@ -104,7 +104,9 @@ class TrainingRows:
             raise InputError(
                 f"every row of {self.log.name} has weight 0, so there is nothing to learn"
             )
-        return RowCounts(rows, skipped, kept, by_class, in_run > 0, in_order > 0, self._sample)
+        pairs = zip(self._schema.labels, np.reshape(by_class, (-1, 2)), strict=True)
+        one_sided = [name for name, counts in pairs if not counts.all()]
+        return RowCounts(rows, skipped, kept, one_sided, in_run > 0, in_order > 0, self._sample)
 
 
 def first_rows(rows: RowStream, count: int) -> Batch:

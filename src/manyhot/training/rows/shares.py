@@ -23,7 +23,6 @@ from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 
 _ROWS_PER_RANK = 4096
-_NO_ROWS = Batch(np.zeros(1, "i8"), *(np.empty(0, kind) for kind in ("i4", "i8", "f4", "f8", "f8")))
 
 
 class RankShare(Log):
@@ -88,7 +87,12 @@ class RankShare(Log):
 
 
 def in_common(
-    batches: Iterable[Batch], counts: Sequence[int], ranks: Ranks, *, features: bool = False
+    batches: Iterable[Batch],
+    counts: Sequence[int],
+    ranks: Ranks,
+    schema: Schema,
+    *,
+    features: bool = False,
 ) -> Iterator[Batch]:
     """All ranks' rows, of which rank r has `counts[r]`, mixed so that all run out together.
 
@@ -106,10 +110,16 @@ def in_common(
             (np.arange(start, end) + 0.5) / max(count, 1)
             for start, end, count in zip(starts, ends, counts, strict=True)
         ]
-        own = rows.next(len(places[ranks.rank])) or _NO_ROWS
+        own = rows.next(len(places[ranks.rank])) or no_rows(schema)
         before = sum(map(len, places[: ranks.rank]))
         yield _with_others(own, before, ranks, features).take(_order(places))
         starts = ends
+
+
+def no_rows(schema: Schema) -> Batch:
+    """A batch whose arrays have the shapes of the other ranks'."""
+    labels = np.empty((0, len(schema.labels)) if len(schema.labels) > 1 else 0)
+    return replace(Batch.empty(), labels=labels, bases=np.empty(0) if schema.offset else None)
 
 
 def _order(places: list[Array]) -> Array:
@@ -119,8 +129,11 @@ def _order(places: list[Array]) -> Array:
 def _with_others(own: Batch, before: int, ranks: Ranks, features: bool) -> Batch:
     """All ranks' rows, rank after rank. Earlier ranks have `before` rows."""
     lengths = np.diff(own.offsets) if features else np.ones(len(own))
-    rows = ranks.all_gather("the next rows", np.stack([own.labels, own.weights, lengths], 1))
-    labels, weights, lengths = rows[:, 0], rows[:, 1], rows[:, 2].astype(np.int64)
+    bases = np.zeros(len(own)) if own.bases is None else own.bases
+    table = np.column_stack([lengths, own.weights, bases, own.labels])
+    rows = ranks.all_gather("the next rows", table)
+    lengths, weights = rows[:, 0].astype(np.int64), rows[:, 1]
+    labels = rows[:, 3:].reshape(len(rows), *own.labels.shape[1:])
     columns = own.fields, own.ids, own.values
     if features:
         fields, ids, values = (ranks.all_gather("a sample", column) for column in columns)
@@ -128,4 +141,5 @@ def _with_others(own: Batch, before: int, ranks: Ranks, features: bool) -> Batch
         lengths[before : before + len(own)] = np.diff(own.offsets)
         margins = before, len(rows) - before - len(own)
         fields, ids, values = (np.pad(x, margins, constant_values=ELSEWHERE) for x in columns)
-    return Batch(np.append(0, lengths.cumsum()), fields, ids, values, labels, weights)
+    targets = labels, weights, None if own.bases is None else rows[:, 2]
+    return Batch(np.append(0, lengths.cumsum()), fields, ids, values, *targets)

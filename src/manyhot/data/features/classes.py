@@ -1,0 +1,240 @@
+"""Labels that are classes: find those of a log, and read them as numbers."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.background import wait_for_earlier
+from manyhot.data.cells import Cells, excerpt
+from manyhot.data.features.label_columns import amounts_and_ids, check_rows
+from manyhot.data.features.schema import Class, Classes
+from manyhot.data.kernels.values import FALSE_ID, TRUE_ID
+from manyhot.errors import InputError
+
+MAX_CLASSES = 1000
+_CLASSES_SHOWN = 5
+
+
+class TwoClasses:
+    """Labels of two classes, as 0 and 1. Between a usual 0 and 1, a label may be a rate.
+
+    Both 0 and -1 in one log would be three classes, so the first of them to occur is the negative.
+    So is the first other word, for a model that has met only the positive one.
+    """
+
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+        self._are_usual = _meaning(classes[0]) in (0, -1) and _meaning(classes[1]) == 1
+        self._negative = None if self._are_usual else classes[0]
+
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        if self._are_usual:
+            labels, valid = self._usual_labels(cells, column)
+            problem = (
+                "which is not a label; labels are 0 to 1, -1 and 1, or true and false. "
+                "For two words pass --positive, for more classes --loss softmax, "
+                "and for any number --loss squared"
+            )
+        else:
+            labels, valid = self._words(cells, column, unlabelled)
+            named = [excerpt(str(word)) for word in (self._classes[1], self._negative) if word]
+            problem = f"which is not a label; the positive one is {', the other '.join(named)}"
+        check_rows(valid | unlabelled, cells, column, problem)
+        return labels
+
+    def of_values(self, values: Array) -> Array:
+        if self._are_usual and are_rates(values):
+            return values.astype(np.float32)
+        found, inverse = distinct_labels(values)
+        return np.array([_place_of(label, self._classes) for label in found], np.float32)[inverse]
+
+    def _usual_labels(self, cells: Cells, column: str) -> tuple[Array, Array]:
+        amounts, ids = amounts_and_ids(cells, column)
+        amounts[ids == TRUE_ID] = 1
+        amounts[ids == FALSE_ID] = 0
+        if self._negative is None and len(negatives := amounts[(amounts == 0) | (amounts == -1)]):
+            self._settle_negative(negatives[0])
+        is_positive = (amounts > 0) & (amounts <= 1)
+        labels = np.where(is_positive, amounts, 0).astype(np.float32)
+        return labels, is_positive | (amounts == self._negative)
+
+    def _settle_negative(self, label: Class) -> None:
+        wait_for_earlier()
+        if self._negative is None:
+            self._negative = label
+
+    def _words(self, cells: Cells, column: str, unlabelled: Array) -> tuple[Array, Array]:
+        firsts, inverse = _distinct_cells(cells, column)
+        labels = np.zeros(len(firsts), np.float32)
+        valid = np.zeros(len(firsts), bool)
+        for place in np.argsort(firsts):
+            word = cells.cell(firsts[place], column).strip()
+            if not word or unlabelled[firsts[place]]:
+                continue
+            labels[place] = same_class(word, self._classes[1])
+            if self._negative is None and not labels[place]:
+                self._settle_negative(word)
+            valid[place] = labels[place] or same_class(word, self._negative)
+            if not valid[place]:
+                break
+        return labels[inverse], valid[inverse]
+
+
+class SomeClasses:
+    """Labels that are 1 for the `positives`, and 0 for any other of their kind."""
+
+    def __init__(self, positives: Sequence[Class]) -> None:
+        self._positives = {*map(_meaning, positives)}
+        self._are_numbers = all(isinstance(meaning, float) for meaning in self._positives)
+
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        firsts, inverse = _distinct_cells(cells, column)
+        sides = np.array([self._side_of(cells.cell(row, column)) for row in firsts])[inverse]
+        problem = "which is not a number" if self._are_numbers else "which is not a label"
+        check_rows((sides >= 0) | unlabelled, cells, column, problem)
+        return (sides > 0).astype(np.float32)
+
+    def of_values(self, values: Array) -> Array:
+        """An estimator predicts these classes as false and true, so it takes those too."""
+        if values.dtype == bool:
+            return values.astype(np.float32)
+        found, inverse = distinct_labels(values)
+        sides = np.array([*map(self._side_of, found)], np.float32)
+        if sides.min(initial=0) < 0:
+            raise InputError(f"y holds {found[sides.argmin()]!r}, which is not a label")
+        return sides[inverse]
+
+    def _side_of(self, label: Class) -> int:
+        meaning = _meaning(label)
+        if meaning == "" or (self._are_numbers and not isinstance(meaning, float)):
+            return -1
+        return int(meaning in self._positives)
+
+
+class ManyClasses:
+    """Labels as their places among the `classes`."""
+
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
+        self._by_text = {str(label): place for place, label in enumerate(classes)}
+        self._by_meaning = {_meaning(label): place for place, label in enumerate(classes)}
+
+    def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
+        firsts, inverse = _distinct_cells(cells, column)
+        words = (cells.cell(row, column).strip() for row in firsts.tolist())
+        places = np.array([*map(self._place_of_word, words)], np.float32)[inverse]
+        problem = f"which is none of the model's classes: {_some_of(self._classes)}"
+        check_rows((places >= 0) | unlabelled, cells, column, problem)
+        return places.clip(min=0)
+
+    def of_values(self, values: Array) -> Array:
+        found, inverse = distinct_labels(values)
+        return np.array([_place_of(label, self._classes) for label in found], np.float32)[inverse]
+
+    def _place_of_word(self, word: str) -> int:
+        if word in self._by_text:
+            return self._by_text[word]
+        return self._by_meaning.get(_meaning(word), -1)
+
+
+def find_two_classes(blocks: Iterable[Cells], column: str, positive: str | None) -> Classes:
+    """The classes of a log, which is read up to the first label that is not the positive one."""
+    for cells in blocks:
+        for _, word in distinct_words(cells, column):
+            if same_class(word, 1 if positive is None else positive):
+                continue
+            if positive is not None:
+                return word, positive
+            if word.casefold() == "false":
+                return False, True
+            return (-1 if same_class(word, -1) else 0), 1
+    return (0, 1) if positive is None else (None, positive)
+
+
+def is_one_of_many_numbers(positive: str, cells: Cells, column: str) -> bool:
+    """Whether these labels are a scale, such as ratings, on which the `positive` is one step."""
+    meanings = {_meaning(word) for _, word in distinct_words(cells, column)}
+    meanings.add(_meaning(positive))
+    return len(meanings) > 2 and all(isinstance(meaning, float) for meaning in meanings)
+
+
+def words_with_faults(cells: Cells, column: str) -> list[tuple[str, InputError]]:
+    """Each different label, with the error to raise if it is one class too many."""
+    problem = f"which is a class too many; the limit is {MAX_CLASSES:,}"
+    found = zip(range(MAX_CLASSES + 1), distinct_words(cells, column), strict=False)
+    return [(word, cells.fault(row, column, problem)) for _, (row, word) in found]
+
+
+def gather_classes(found: Iterable[tuple[str, InputError]]) -> Classes:
+    """The classes among `words_with_faults`, spelled as at first, with numbers first."""
+    spellings: dict[Any, str] = {}
+    for word, fault in found:
+        spellings.setdefault(_meaning(word), word)
+        if len(spellings) > MAX_CLASSES:
+            raise fault
+    in_order = sorted(spellings, key=lambda meaning: (isinstance(meaning, str), meaning))
+    words = [spellings[meaning] for meaning in in_order]
+    with contextlib.suppress(ValueError):
+        if all(str(int(word)) == word for word in words):
+            return tuple(map(int, words))
+    return tuple(words)
+
+
+def distinct_words(cells: Cells, column: str) -> Iterator[tuple[int, str]]:
+    """Each different text of a column but the empty one, with the row that first has it."""
+    for row in np.sort(_distinct_cells(cells, column)[0]).tolist():
+        if word := cells.cell(row, column).strip():
+            yield row, word
+
+
+def distinct_labels(values: Array) -> tuple[list[Any], Array]:
+    """The different labels among an estimator's `y`, and each row's place among them."""
+    try:
+        found, inverse = np.unique(values, return_inverse=True)
+    except TypeError:
+        raise InputError("y has missing labels, or labels of several types") from None
+    if any(label is None or label != label for label in found):
+        raise InputError("y has missing labels")
+    return [np.asarray(label).item() for label in found], inverse
+
+
+def are_rates(values: Array) -> bool:
+    return values.dtype.kind == "f" and bool(((values >= 0) & (values <= 1)).all())
+
+
+def same_class(first: Class, second: Class) -> bool:
+    return _meaning(first) == _meaning(second)
+
+
+def _distinct_cells(cells: Cells, column: str) -> tuple[Array, Array]:
+    """The first row of each different cell, and each row's place among those."""
+    _, firsts, inverse = np.unique(cells.ids(column), return_index=True, return_inverse=True)
+    return firsts, inverse
+
+
+def _place_of(label: Class, classes: Classes) -> int:
+    if label in classes:
+        return classes.index(label)
+    for place, known in enumerate(classes):
+        if same_class(label, known):
+            return place
+    raise InputError(f"y holds {label!r}, which is none of the classes: {_some_of(classes)}")
+
+
+def _some_of(classes: Classes) -> str:
+    shown = ", ".join(excerpt(str(label)) for label in classes[:_CLASSES_SHOWN])
+    more = len(classes) - _CLASSES_SHOWN
+    return f"{shown} and {more:,} more" if more > 0 else shown
+
+
+def _meaning(label: Class) -> str | float | None:
+    """Letter case and a closing full stop do not make another class."""
+    if label is None:
+        return None
+    word = str(label).strip().casefold().removesuffix(".")
+    with contextlib.suppress(ValueError):
+        return float(word) if word != "nan" else word
+    return {"true": 1.0, "false": 0.0}.get(word, word)
