@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from logs import assert_same_examples, features, printed, read, refusal, write
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import manyhot as mh
@@ -157,6 +158,14 @@ def test_keys_and_categories_stay_ids(tmp_path, spell):
     assert read_column(tmp_path / "log", [*map(spell, range(300))])[0].role == "id"
 
 
+def test_a_duration_is_its_seconds_and_a_code_is_none(tmp_path):
+    cells = [90, "PT1M30S", "P0DT0H1M30S", "0:01:30", "0 days 00:01:30", "P1M", "PT", "P1DX", "P90"]
+    batch = read_column(tmp_path / "log", cells, roles={"x": "integer"})[1]
+    found = [features(batch, row) for row in range(len(cells))]
+    assert found[:5] == [found[0]] * 5
+    assert [*map(len, found[5:])] == [1] * 4
+
+
 def test_named_values_are_found_unasked(tmp_path):
     assert read_column(tmp_path / "log", ["a:0.5 b:2", "c:1"])[0].role == "weighted"
 
@@ -236,12 +245,25 @@ def test_text_is_its_words_and_their_pairs(tmp_path):
     assert len(ids[3] & ids[4]) == 3
 
 
-def test_free_text_is_learned_unasked():
+@pytest.mark.parametrize("kind", ["linear", "deepfm"])
+def test_free_text_is_learned_unasked(kind):
     texts = [" ".join(RANDOM.choice(WORDS, 5)) for _ in range(3000)]
     labels = np.array(["red shoe" in text or "hat" in text for text in texts])
-    model = mh.Classifier().fit({"query": texts[:2500]}, labels[:2500])
+    model = mh.Classifier(kind, epochs=1).fit({"query": texts[:2500]}, labels[:2500])
     shouted = [{"query": text.upper().replace(" ", ", ")} for text in texts[2500:]]
     assert roc_auc_score(labels[2500:], model.decision_function(shouted)) > 0.97
+
+
+@pytest.mark.parametrize("kind", ["linear", "deepfm"])
+def test_a_vector_is_learned_as_well_as_by_logistic_regression(kind):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(6000, 64))
+    labels = random.logistic(size=6000) < vectors @ random.normal(0, 0.25, 64)
+    peer = LogisticRegression().fit(vectors[:4000], labels[:4000])
+    model = mh.Classifier(kind, epochs=1).fit({"x": list(vectors[:4000])}, labels[:4000])
+    wanted = roc_auc_score(labels[4000:], peer.decision_function(vectors[4000:]))
+    found = roc_auc_score(labels[4000:], model.decision_function({"x": list(vectors[4000:])}))
+    assert found > wanted - 0.005
 
 
 IDS = RANDOM.integers(2**60, 2**62, 50)[RANDOM.integers(50, size=400)]

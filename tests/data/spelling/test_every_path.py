@@ -33,6 +33,7 @@ LISTS = [[*RANDOM.integers(20, size=n % 4 + 1).tolist(), 100 + n] for n in range
 VECTORS = RANDOM.normal(size=(KINDS, 4)).astype(np.float32)
 MAPS = [[(WORDS[n], 1.5), (f"k:{n}", -0.25), ("gone", None)][: n % 3 + 1] for n in range(KINDS)]
 RECORDS = [{"age": n, "home": {"city": WORDS[n]}, "seen": LISTS[n]} for n in range(KINDS)]
+JSON_LINES = {"orient": "records", "lines": True, "date_format": "iso", "double_precision": 15}
 Colour = enum.Enum("Colour", "A B C D E F G H")
 
 
@@ -182,6 +183,8 @@ class Paths:
         self.add("pandas objects", lambda: frame.astype(object))
         self.add_requests("pandas dicts", lambda: frame.to_dict("records"))
         self.add_file("pandas.parquet", frame.to_parquet)
+        self.add_file("pandas.feather", frame.to_feather)
+        self.add_file("pandas.jsonl", lambda path: frame.to_json(path, **JSON_LINES))
         self.add_file("pandas.csv", lambda path: frame.assign(y=0).to_csv(path, index=False))
 
     def add_polars(self, frame):
@@ -189,6 +192,10 @@ class Paths:
         self.add_requests("polars dicts", frame.to_dicts)
         if frame.dtypes[0] not in (pl.Object, pl.Int128):
             self.add_file("polars.parquet", frame.write_parquet)
+            self.add_file("polars.arrow", frame.write_ipc)
+            self.add_file("polars.jsonl", frame.write_ndjson)
+            if not frame.dtypes[0].is_nested():
+                self.add_file("polars.csv", frame.with_columns(y=0).write_csv)
 
 
 def scores(model, form):
@@ -206,7 +213,7 @@ def assert_one_score(forms, picks, *, refused=(), **options):
     assert len(np.unique(wanted)) > len({*picks}) / 2
     for name, form in forms.items():
         if name in refused:
-            with pytest.raises(InputError, match=r"column 'x"):
+            with pytest.raises(InputError, match=r"'x"):
                 scores(model, form)
         else:
             np.testing.assert_allclose(scores(model, form), wanted, atol=1e-5, err_msg=name)
@@ -217,7 +224,9 @@ def picks_of(values):
 
 
 def refused_of(kind):
-    """CSV cannot hold maps and structs."""
+    """CSV cannot hold maps and structs, and JSON gets some values as records or as floats."""
+    if kind in ("cut", "cut left", "qcut", "interval", "enum") or "values=int64" in kind:
+        return ["pandas.jsonl"]
     return ["pandas.csv"] if kind in ("maps", "records") or kind[:4] in ("map<", "stru") else []
 
 
@@ -228,7 +237,9 @@ def changed_on_the_way(kind):
     if kind == pa.list_(pa.list_(pa.int64())):
         return ["pandas.csv"]
     if kind == pa.map_(pa.int64(), pa.int32()):
-        return ["pandas.parquet"]
+        return ["pandas.parquet", "pandas.feather", "pandas.jsonl"]
+    if pa.types.is_map(kind):
+        return ["pandas.jsonl"]
     return ["pandas", "polars"] if kind == pa.bool8() else []
 
 
@@ -257,6 +268,7 @@ def test_arrow_types(tmp_path, values):
     assert_one_score(paths.forms, picks, refused=refused_of(str(kind)))
 
 
+@pytest.mark.filterwarnings("ignore:Period.day")
 @pytest.mark.parametrize("kind", PANDAS)
 def test_pandas_types(tmp_path, kind):
     picks = picks_of(PANDAS[kind])
@@ -265,7 +277,10 @@ def test_pandas_types(tmp_path, kind):
     paths = Paths(tmp_path)
     paths.add_pandas(frame)
     if kind in ("mixed", "dates and times"):
-        del paths.forms["pandas.parquet"]  # Its writer makes all the values of one type.
+        # Arrow makes all the values of one type.
+        del paths.forms["pandas.parquet"], paths.forms["pandas.feather"]
+    if "cut" in kind:
+        del paths.forms["pandas.feather"]  # Once pandas is loaded, Arrow cannot open it.
     assert_one_score(paths.forms, picks, refused=refused_of(kind))
 
 
@@ -274,7 +289,7 @@ def test_polars_types(tmp_path, kind):
     picks = picks_of(POLARS[kind])
     paths = Paths(tmp_path)
     paths.add_polars(pl.DataFrame({"x": POLARS[kind].gather(pl.Series(picks, dtype=pl.UInt32))}))
-    assert_one_score(paths.forms, picks)
+    assert_one_score(paths.forms, picks, refused=["polars.jsonl"] if kind == "entries" else [])
 
 
 @pytest.mark.parametrize("values", ARROW, ids=lambda values: str(values.type))

@@ -28,6 +28,7 @@ MAX_NUMBER_LENGTH = 64
 _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
 _COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
 _DAYS = np.uint64(int.from_bytes(b" day", "little"))
+_ISO_START, _ISO_DAYS, _ISO_CLOCK, _ISO_HOURS, _ISO_MINUTES, _ISO_SECONDS = b"PDTHMS"
 _SECONDS_IN_DAY = 86_400
 # The ways in which tools write a missing value.
 _MISSING_WORDS = b"NA N/A n/a NaN nan NAN NaT null Null NULL None <NA> #N/A \\N".split()
@@ -283,10 +284,38 @@ def write_integer(value: int, out: Array, start: int) -> int:
 
 
 @subroutine
+def _iso_seconds(text: Array, start: int, end: int) -> float:
+    """A duration after its P, as JSON writers give it: `T4M13.5S` or `-1DT23H`. Else NaN."""
+    seconds = np.nan
+    has_clock = False
+    for position in range(start, end):
+        byte = byte_at(text, position)
+        if byte < _ISO_DAYS:
+            continue
+        if byte == _ISO_CLOCK and position == start and not has_clock:
+            has_clock = True
+        else:
+            # Before the clock, M is a month, which has no one length.
+            of_clock = (
+                3600 * (byte == _ISO_HOURS) + 60 * (byte == _ISO_MINUTES) + (byte == _ISO_SECONDS)
+            )
+            unit = of_clock if has_clock else _SECONDS_IN_DAY * (byte == _ISO_DAYS)
+            kind, amount = parse_number(text, start, position, NO)
+            if not unit or (kind != INTEGER and kind != DECIMAL):
+                return np.nan
+            seconds = amount * unit + (0.0 if np.isnan(seconds) else seconds)
+        start = position + 1
+    return seconds if start == end else np.nan
+
+
+@subroutine
 def _duration_seconds(text: Array, start: int, end: int) -> float:
-    """As pandas and Python write it: `-1 days +23:59:57.5`, `2 days` or `0:00:05`. Else NaN."""
+    """Of `-1 days +23:59:57.5`, `2 days`, `0:00:05` or `PT5S`. Else NaN."""
+    is_negative = byte_at(text, start) == _MINUS
+    if byte_at(text, start + is_negative) == _ISO_START:
+        return _iso_seconds(text, start + is_negative + 1, end) * (1 - 2 * is_negative)
     seconds = 0.0
-    stop = _skip_digits(text, start + (byte_at(text, start) == _MINUS), end)
+    stop = _skip_digits(text, start + is_negative, end)
     if word_at(text, stop, min(end - stop, 4)) == _DAYS:
         kind, days = parse_number(text, start, stop, NO)
         seconds = days * _SECONDS_IN_DAY if kind == INTEGER else np.nan
@@ -321,7 +350,7 @@ def read_number(
             kind, length = INTEGER, write_integer(int(amount), spare, 0)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
-    if knows_durations and end - start >= len("1 day"):
+    if knows_durations and end - start >= len("P1D"):
         seconds = _duration_seconds(text, start, end)
         if abs(seconds) < 1e15:
             length = write_integer(int(seconds), spare, 0)
