@@ -73,6 +73,16 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, log):
     assert b"60,000 rows" in shown
 
 
+def test_closed_outputs_are_quiet(model, log):
+    reading, writing = os.pipe()
+    os.close(reading)
+    arguments = [*MANYHOT, "predict", model, log]
+    result = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
+    assert subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *arguments]).returncode == 0
+
+
 def test_help_loads_nothing_heavy():
     result = spawn("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert b"predict" in result.stdout

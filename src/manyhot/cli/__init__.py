@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -21,6 +22,8 @@ from manyhot.cli.train import train
 from manyhot.errors import CheckpointError, InputError
 from manyhot.extras import MissingExtraError
 from manyhot.wording import printable
+
+_CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 
 app = typer.Typer(
     add_completion=False,
@@ -65,7 +68,12 @@ def run(arguments: Sequence[str]) -> int:
         status = command.main(list(arguments or ["--help"]), "manyhot", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:
-        return 141
+        return _CLOSED_PIPE
+    except SystemExit as error:
+        # Typer makes this of a closed pipe, and Python's own exit would then trip over it.
+        if not isinstance(error.__context__, BrokenPipeError):
+            raise
+        return _CLOSED_PIPE
     except KeyboardInterrupt:
         return 130
     except typer.TyperException as error:
@@ -80,6 +88,9 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and OpenBLAS's idle threads spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before the start, as a daemon's may be.
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     logging.basicConfig(format="manyhot: %(message)s")
     status = run(sys.argv[1:])
     # A normal exit can abort while a reader still waits on a pipe, and spends time on teardown.
@@ -91,5 +102,6 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"manyhot: {printable(message)}", file=sys.stderr)
+    with contextlib.suppress(BrokenPipeError):
+        print(f"manyhot: {printable(message)}", file=sys.stderr)
     return status
