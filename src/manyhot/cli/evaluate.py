@@ -57,7 +57,7 @@ def evaluate(
         )
     print_bad_rows(log)
     result["bad_rows"] = log.bad_rows.count
-    if fail_if_worse and result["against"]["interval"] is None:
+    if fail_if_worse and not any(x["interval"] for x in _by_label(result["against"]).values()):
         raise InputError("--fail-if-worse cannot judge by a single row or group")
     if json:
         print_json(result)
@@ -68,15 +68,21 @@ def evaluate(
         raise Exit(_WORSE)
 
 
+def _by_label(figures: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
+    by_label: Mapping[str, Mapping[str, Any]] = figures.get("labels", {"": figures})
+    return by_label
+
+
 def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> None:
+    from manyhot.evaluation.classes import CLASS_TITLES, MEAN_TITLES
     from manyhot.models.losses import LOSSES
 
     skipped = result["skipped_rows"]
     rows = f"{result['rows']:,}" + (f", {skipped:,} with weight 0 or no label" if skipped else "")
     loss = LOSSES[result["loss"]]
-    titles = {**loss.metric_titles, "group_auc": "Group AUC"}
+    titles = {**loss.metric_titles, **MEAN_TITLES, "group_auc": "Group AUC"}
     titles |= {"ndcg": f"NDCG at {at}", "mrr": f"MRR at {at}"}
-    by_label = result.get("labels", {"": result})
+    by_label = _by_label(result)
     first = next(iter(by_label.values()))
     metrics = [
         (title, *(metric_text(figures[name]) for figures in by_label.values()))
@@ -88,6 +94,9 @@ def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> 
         print_table(metrics, ("", *by_label), numbers_from=1)
     else:
         print_table([("Rows", rows), *metrics])
+    if "classes" in result:
+        classes = [{"value": name, **own} for name, own in result["classes"].items()]
+        _print_slices("Class", classes, CLASS_TITLES)
     unseen = [(name, share) for name, share in (result["unseen"] or {}).items() if share]
     if unseen:
         print()
@@ -97,7 +106,8 @@ def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> 
         for label, figures in by_label.items():
             _print_slices(f"{by}, for {label}" if label else by, figures["slices"], titles)
     if "against" in result:
-        _print_comparison(result, result["against"], titles, loss.title)
+        for label, theirs in _by_label(result["against"]).items():
+            _print_comparison(label, by_label[label], theirs, titles, loss.title)
 
 
 def _print_slices(column: str, slices: list[dict[str, Any]], titles: Mapping[str, str]) -> None:
@@ -109,11 +119,15 @@ def _print_slices(column: str, slices: list[dict[str, Any]], titles: Mapping[str
     print()
     print_table(rows, (column, "Rows", *map(titles.__getitem__, names)), numbers_from=1)
     if len(slices) > _SLICES_SHOWN:
-        print(f"and {len(slices) - _SLICES_SHOWN:,} smaller slices, which --json lists")
+        print(f"and {len(slices) - _SLICES_SHOWN:,} smaller ones, which --json lists")
 
 
 def _print_comparison(
-    ours: Mapping[str, Any], theirs: Mapping[str, Any], titles: Mapping[str, str], loss: str
+    label: str,
+    ours: Mapping[str, Any],
+    theirs: Mapping[str, Any],
+    titles: Mapping[str, str],
+    loss: str,
 ) -> None:
     rows = [
         (title, metric_text(ours[name]), metric_text(theirs[name]))
@@ -121,7 +135,9 @@ def _print_comparison(
         if name in theirs
     ]
     print()
-    print_table(rows, ("", "This model", "The other"), numbers_from=1)
+    print_table(rows, (label, "This model", "The other"), numbers_from=1)
+    if theirs["difference"] is None:
+        return
     line = f"Difference in {loss.lower()}: {theirs['difference']:+.4g}"
     if theirs["interval"]:
         low, high = theirs["interval"]

@@ -11,6 +11,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.evaluation.classes import ClassMetrics
 from manyhot.evaluation.comparison import Comparison
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
 from manyhot.evaluation.ranking import Ranking
@@ -51,6 +52,7 @@ def evaluate(
     if group is not None and not loss.of_one_label.is_binary and at is None and against is None:
         raise InputError("--group gives an AUC, which needs two classes; for slices, pass --by")
     metrics = Metrics(loss)
+    classes = ClassMetrics(loss.names) if loss.has_coupled_outputs else None
     unseen = UnseenShares(model.schema)
     breakdowns = [_Breakdown(loss.of_one_label, group, at, by) for _ in metrics.labels]
     comparison = None
@@ -67,6 +69,8 @@ def evaluate(
     skipped = 0
     for block in log.map(model.schema, model.label_reader(), keep, score):
         metrics.add(*block.scored)
+        if classes:
+            classes.add(loss.link(block.scored[0]), *block.scored[1:])
         skipped += int(np.count_nonzero(block.scored[2] == 0))
         unseen.add(block.unseen)
         for breakdown, scored in zip(breakdowns, loss.by_label(*block.scored), strict=True):
@@ -81,6 +85,8 @@ def evaluate(
 
     result: dict[str, Any] = {"loss": loss.name, "rows": metrics.rows, "skipped_rows": skipped}
     result |= metrics.figures()
+    if classes:
+        result |= classes.summary()
     result["unseen"] = None if model.known_ids is None else unseen.summary()
     by_label = result["labels"].values() if loss.has_several_labels else [result]
     for figures, breakdown in zip(by_label, breakdowns, strict=True):

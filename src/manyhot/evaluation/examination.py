@@ -11,6 +11,7 @@ from manyhot.data.features.naming import feature_name
 from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.evaluation.classes import ClassMetrics
 from manyhot.evaluation.columns import SUSPICIOUS, Importance, Sample, strength_alone
 from manyhot.evaluation.curves import calibration_curve, roc_curve
 from manyhot.evaluation.unseen import UnseenShares
@@ -29,6 +30,7 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
     field_names = schema.field_names
     is_additive = saved_kind(model.state.kind).is_additive
     metrics = Metrics(loss)
+    classes = ClassMetrics(loss.names) if loss.has_coupled_outputs else None
     sample = Sample(1 if is_additive else len(field_names))
     unseen = UnseenShares(schema)
     strongest = None
@@ -37,6 +39,8 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
     for cells, batch in log.read(schema, model.label_reader()):
         outputs, rows = model.outputs_and_rows(batch)
         metrics.add(outputs, batch.labels, batch.weights)
+        if classes:
+            classes.add(loss.link(outputs), batch.labels, batch.weights)
         sample.add(batch)
         unseen.add(unseen.count(batch, rows))
         if strongest:
@@ -69,6 +73,9 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
             chances, negatives, positives = label.distribution()
             own["calibration_curve"] = calibration_curve(chances, negatives, positives)
             own["roc_curve"] = roc_curve(negatives, positives)
+    if classes:
+        figures |= classes.summary()
+        figures["calibration_curve"] = calibration_curve(*classes.likeliest.distribution())
     return {
         "name": Path(log.name).name,
         "rows": metrics.rows,

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from manyhot.evaluation.charts import line_chart
+from manyhot.evaluation.classes import CLASS_TITLES, MEAN_TITLES
 from manyhot.models.losses import LOSSES
 from manyhot.wording import metric_text, model_facts, printable, role_text, size_text
 
@@ -30,14 +31,20 @@ def report_page(name: str, found: Mapping[str, Any]) -> str:
     inputs = [PurePath(path).name for path in found["inputs"]]
     body = [f"<h1>{_text(name)}</h1>", _facts(model_facts({**found, "inputs": inputs}))]
     if data:
-        titles = LOSSES[found["loss"]].metric_titles
+        titles = {
+            **LOSSES[found["loss"]].metric_titles,
+            **(MEAN_TITLES if "classes" in data else {}),
+        }
         body += [f"<h2>On {data['rows']:,} rows of {_text(data['name'])}</h2>"]
         for label, figures in _by_label(data).items():
             metrics = [(title, metric_text(figures[name])) for name, title in titles.items()]
             body += [f"<h3>{_text(label)}</h3>"] if label else []
             body.append(_facts(metrics, "metrics"))
         body += _alerts(found)
-    body += [_side_by_side(_charts(found)), _columns(found)]
+    body.append(_side_by_side(_charts(found)))
+    if data and "classes" in data:
+        body.append(_classes(data["classes"]))
+    body.append(_columns(found))
     if data and data["strongest"]:
         body.append(_side_by_side(_strongest(data["strongest"], found["loss"])))
     style = files("manyhot.evaluation").joinpath("report.css").read_text()
@@ -73,6 +80,8 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
         yield _section("Learning curve", note, line_chart(lines, "Rows learned", loss))
     for label, figures in _by_label(data).items():
         of_label = f" of {_text(label)}" if label else ""
+        if "classes" in figures:
+            of_label = " of the likeliest class"
         if points := figures.get("calibration_curve"):
             chart = line_chart({"": points}, "Predicted rate", "Observed rate", diagonal=True)
             note = "True probabilities lie on the dashed line."
@@ -86,6 +95,19 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
 def _by_label(data: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
     by_label: Mapping[str, Mapping[str, Any]] = data.get("labels", {"": data})
     return by_label
+
+
+def _classes(classes: Mapping[str, Mapping[str, Any]]) -> str:
+    rows: list[list[str | _Number]] = [
+        [
+            name,
+            _Number(f"{own['rows']:,}", own["rows"]),
+            *(_Number(metric_text(own[metric])) for metric in CLASS_TITLES),
+        ]
+        for name, own in classes.items()
+    ]
+    header = "Class", "Rows", *CLASS_TITLES.values()
+    return _section("Classes", "Each class against all the others.", _table(header, rows))
 
 
 def _columns(found: Mapping[str, Any]) -> str:
@@ -115,7 +137,7 @@ def _columns(found: Mapping[str, Any]) -> str:
 
 
 def _strongest(entries: Sequence[Mapping[str, Any]], loss: str) -> Iterator[str]:
-    unit = "in log odds " if LOSSES[loss].has_classes else ""
+    unit = {"logistic": "in log odds ", "poisson": "in the log of the mean "}.get(loss, "")
     note = f"Weights {unit}of values that these rows hold."
     for title, sign in (("Values that raise the prediction", 1), ("Values that lower it", -1)):
         rows = [

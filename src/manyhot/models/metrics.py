@@ -10,8 +10,7 @@ from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.losses.logistic import MAX_LOGIT, probabilities
 from manyhot.models.losses.loss import Loss
 
-_BINS = 1 << 19
-_BINS_PER_LOGIT = (_BINS - 1) / (2 * MAX_LOGIT)
+BINS = 1 << 19
 
 
 class Metrics:
@@ -34,7 +33,7 @@ class Metrics:
     @property
     def loss(self) -> float | None:
         """The mean loss."""
-        return _mean(metrics.loss for metrics in self.labels)
+        return mean_of(metrics.loss for metrics in self.labels)
 
     def figures(self) -> dict[str, Any]:
         """Every metric, or None where undefined. Several labels have their own under `labels`."""
@@ -53,7 +52,7 @@ class Metrics:
 
     def _figures(self, names: Collection[str]) -> dict[str, Any]:
         each = [metrics.figures() for metrics in self.labels]
-        figures: dict[str, Any] = {name: _mean(found[name] for found in each) for name in names}
+        figures: dict[str, Any] = {name: mean_of(found[name] for found in each) for name in names}
         if self._loss.has_several_labels:
             own = [{name: found[name] for name in names} for found in each]
             figures["labels"] = dict(zip(self._loss.names, own, strict=True))
@@ -61,13 +60,14 @@ class Metrics:
 
 
 class LabelMetrics:
-    """Those of one label. The AUC counts logits less than 6e-5 apart as ties."""
+    """Those of one label. The AUC counts logits in one of the `bins` as ties: 6e-5 by default."""
 
-    def __init__(self, loss: Loss) -> None:
+    def __init__(self, loss: Loss, bins: int = BINS) -> None:
         self.rows = 0
         self._loss = loss
         self._sums = np.zeros(1 + len(loss.terms))  # of the weights, and of each weighted term
-        self._histogram = np.zeros(2 * _BINS if loss.is_binary else 0)
+        self._histogram = np.zeros(2 * bins if loss.is_binary else 0)
+        self._bins_per_logit = (bins - 1) / (2 * MAX_LOGIT)
 
     def add(self, outputs: Array, labels: Array, weights: Array) -> None:
         self.rows += len(labels)
@@ -75,7 +75,7 @@ class LabelMetrics:
         for place, term in enumerate(self._loss.row_terms(outputs, labels), 1):
             self._sums[place] += (weights * term).sum()
         if self._loss.is_binary:
-            _count_in_bins(outputs, labels, weights, self._histogram)
+            _count_in_bins(outputs, labels, weights, self._bins_per_logit, self._histogram)
 
     @property
     def loss(self) -> float | None:
@@ -96,7 +96,7 @@ class LabelMetrics:
         """The probabilities that occur, rising, and the weight of each label at them."""
         weights = self._histogram.reshape(-1, 2)
         bins = np.flatnonzero(weights[:, 0] + weights[:, 1])
-        logits = (bins + 0.5) / _BINS_PER_LOGIT - MAX_LOGIT
+        logits = (bins + 0.5) / self._bins_per_logit - MAX_LOGIT
         return probabilities(logits), weights[bins, 0], weights[bins, 1]
 
     def to_saved(self) -> dict[str, Array]:
@@ -109,11 +109,13 @@ class LabelMetrics:
 
 
 @kernel
-def _count_in_bins(logits: Array, labels: Array, weights: Array, histogram: Array) -> None:
+def _count_in_bins(
+    logits: Array, labels: Array, weights: Array, per_logit: float, histogram: Array
+) -> None:
     """Each bin is the weight of its negatives, and then that of its positives."""
     for row in range(len(logits)):
         above_least = logits[row] + MAX_LOGIT
-        place = int(min(above_least, 2 * MAX_LOGIT) * _BINS_PER_LOGIT) if above_least > 0 else 0
+        place = int(min(above_least, 2 * MAX_LOGIT) * per_logit) if above_least > 0 else 0
         histogram[2 * place] += weights[row] * (1 - labels[row])
         histogram[2 * place + 1] += weights[row] * labels[row]
 
@@ -149,6 +151,6 @@ def defined(value: float) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
-def _mean(figures: Iterable[float | None]) -> float | None:
+def mean_of(figures: Iterable[float | None]) -> float | None:
     known = [figure for figure in figures if figure is not None]
     return sum(known) / len(known) if known else None

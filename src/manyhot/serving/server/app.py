@@ -27,8 +27,7 @@ from manyhot.serving.server.statistics import Statistics
 
 # A request within these is answered on the event loop, which a thread's round trip would slow.
 _SMALL_BODY = 128 << 10
-_SMALL_ROWS = 1024
-_SMALL_WORK = Allowance(features=1 << 16, copied_bytes=1 << 18)
+_SMALL_WORK = Allowance(features=1 << 16, predictions=1024, copied_bytes=1 << 18)
 # The bodies that are arriving or waiting for their turn, in one worker.
 _MAX_HELD_BYTES = 64 << 20
 
@@ -50,6 +49,7 @@ def make_app(published: Published, statistics: Statistics) -> Starlette:
             "export": served.state.export,
             "loss": served.schema.loss,
             **served.schema.describe_targets(),
+            "outputs": served.loss.for_each_output(served.loss.heading),
             "rows": served.state.rows,
             "columns": served.schema.describe(),
         }
@@ -148,8 +148,6 @@ def _answer_if_small(served: ServedModel, body: bytes) -> tuple[bytes, Array, in
     if len(body) > _SMALL_BODY:
         return None
     question = read_question(body)
-    if len(question.rows) > _SMALL_ROWS:
-        return None
     try:
         return *served.answer(question, _SMALL_WORK), len(question.rows)
     except Refusal:

@@ -25,6 +25,8 @@ _REFUSALS = {
 def openapi(model: ScoringModel) -> dict[str, Any]:
     described = model.schema.describe()[: len(model.schema.columns)]
     columns = {column["name"]: {"description": role_text(column)} for column in described}
+    if model.schema.offset is not None:
+        columns[model.schema.offset] = {"description": "the offset", "type": "number"}
     row = {"$ref": "#/components/schemas/Row"}
     question = {
         "description": Question.__doc__,

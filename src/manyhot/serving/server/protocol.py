@@ -9,6 +9,7 @@ from manyhot.errors import InputError
 MAX_BODY_BYTES = 4 << 20
 MAX_HEAD_BYTES = 64 << 10
 MAX_ROWS = 10_000
+MAX_PREDICTIONS = 1 << 20  # rows times the outputs of each
 MAX_NESTING = 3  # of lists and objects within one value
 MAX_FEATURES = 1 << 21
 MAX_COPIED_BYTES = 16 << 20  # of the context's values that must be read for each row
@@ -46,7 +47,10 @@ class Question(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Answer(msgspec.Struct, omit_defaults=True, kw_only=True):
-    """A prediction for each row or, with top_k, for the rows at `indices`, best first."""
+    """A prediction for each row or, with top_k, for the rows at `indices`, best first.
+
+    With several labels or classes, each is a list in the order of `outputs` in /model.
+    """
 
     predictions: list[float | list[float]]
     indices: list[int] | None = None

@@ -13,6 +13,7 @@ from manyhot.serving.predictor import Predictor, best_first
 from manyhot.serving.server.protocol import (
     MAX_COPIED_BYTES,
     MAX_FEATURES,
+    MAX_PREDICTIONS,
     Answer,
     Question,
     Refusal,
@@ -26,6 +27,7 @@ class Allowance:
     """How much work a request may cause."""
 
     features: int = MAX_FEATURES
+    predictions: int = MAX_PREDICTIONS
     copied_bytes: int = MAX_COPIED_BYTES
 
 
@@ -38,6 +40,7 @@ class ServedModel:
 
     def __init__(self, model: ScoringModel) -> None:
         self.model = model
+        self._loss = model.loss
         self._predictor = Predictor(model)
         self.unseen = UnseenShares(model.schema)
         self._warm_up()
@@ -45,6 +48,9 @@ class ServedModel:
     def answer(self, question: Question, allowance: Allowance) -> tuple[bytes, Array]:
         """The body, and the counts for `unseen`. Any thread may call it."""
         predictor, rows, context = self._predictor, question.rows, question.context
+        if len(rows) * self._loss.output_count > allowance.predictions:
+            limit = f"{allowance.predictions:,} predictions"
+            raise Refusal(413, f"the request asks for more than the limit of {limit}")
         score = _Tally(self, allowance.features)
         if not context:
             outputs = predictor.joined(map(score, predictor.requests.batches(rows)))
@@ -62,21 +68,23 @@ class ServedModel:
         if question.top_k is not None:
             best = best_first(outputs, question.top_k)
             outputs, indices = outputs[best], best.tolist()
-        predictions = self.model.loss.link(outputs).tolist()
+        predictions = self._loss.link(outputs).tolist()
         answer = Answer(predictions=predictions, indices=indices, model=str(self.model.digest))
         return msgspec.json.encode(answer), score.unseen
 
     def _warm_up(self) -> None:
         """Take every way through the code, so that no request waits for a kernel."""
         schema = self.model.schema
-        row = dict.fromkeys(schema.names)
+        row: dict[str, int | None] = dict.fromkeys(schema.names)
+        if schema.offset is not None:
+            row[schema.offset] = 0
         self._predictor.outputs(self._predictor.requests.read([row]))
         self.answer(Question([row]), Allowance())
         # A kernel's variant depends on the roles of the columns that it reads.
         for role in {column.role for column in schema.columns}:
-            context = {column.name: None for column in schema.columns if column.role == role}
-            rest = dict.fromkeys(row.keys() - context.keys())
-            self.answer(Question([rest], context, top_k=1), Allowance())
+            context = {x.name: row[x.name] for x in schema.columns if x.role == role}
+            rest = {name: value for name, value in row.items() if name not in context}
+            self.answer(Question([rest], context), Allowance())
 
 
 class _Tally:
