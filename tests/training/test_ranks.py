@@ -94,6 +94,17 @@ def test_the_linear_model_is_the_same_on_two_and_three_ranks(options, tmp_path):
     np.testing.assert_allclose(three, two, atol=1e-4)
 
 
+def test_the_stack_learns_nearly_what_one_process_learns(tmp_path):
+    log = write(tmp_path / "log.csv", click_rows(2001))
+    options = "--model stack --no-shuffle --epochs 2"
+    alone = as_json(*training([log], tmp_path / "1", options))
+    summary, _ = train(3, [log], tmp_path / "3", options)
+    assert summary["ids"] == alone["ids"]
+    assert summary["valid"]["log_loss"] == pytest.approx(alone["valid"]["log_loss"], abs=0.01)
+    one, three = (predictions(tmp_path / name, log) for name in "13")
+    assert np.abs(one - three).mean() < 0.03
+
+
 @pytest.mark.parametrize("model", ["linear", "deepfm"])
 def test_uneven_files_of_one_label_each_are_read_once_and_mixed(model, tmp_path):
     rows = paired_rows(900)

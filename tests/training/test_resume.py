@@ -47,6 +47,8 @@ def lasting(summary):
         ("--entry probability_entry:0.5 --negative-rate 0.8 --l1 0.1", {"stream"}),
         ("--loss squared --forget-after 600 --max-rows 15", {"stream"}),
         ("--epochs 3 --cross auto", {"search", "refit"}),
+        ("--model stack --epochs 3 --min-count 2", {"search", "refit"}),
+        ("--model stack --epochs 1 --no-shuffle --max-rows 15", {"stream"}),
         ("--model fm --epochs 1 --no-shuffle", {"stream"}),
         ("--model deepfm --epochs 3 --no-refit --max-rows 15", {"search"}),
         ("--model dcn --epochs 2 --hashed-weights 200", {"search", "refit"}),

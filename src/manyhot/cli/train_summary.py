@@ -1,12 +1,15 @@
 """The summary of a training, for the terminal."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from manyhot.cli.printing import print_table
 from manyhot.wording import SPECIAL_COLUMNS, label_names, metric_text, printable, role_text
 
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
+_MOST_CROSSES_LISTED = 16
+# The numbers of rows for which the stack is suggested.
+_LEAST_FOR_STACK, _MOST_FOR_STACK = 1000, 1_000_000
 _REMARKS = {
     "leaking_columns": "may leak the label: by itself it predicts it almost perfectly. "
     "If it is not known when you predict, leave it out with --ignore.",
@@ -20,7 +23,7 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     columns = [(name, "the label") for name in label_names(summary)]
     special = ((summary[name], title.lower()) for name, title in SPECIAL_COLUMNS.items())
     columns += [(name, title) for name, title in special if name]
-    columns += [(column["name"], role_text(column)) for column in summary["columns"]]
+    columns += _roles(summary["columns"])
     columns += [(name or "(no name)", "not used") for name in summary["unused_columns"]]
     print_table(columns, ("Column", "Read as"))
     print()
@@ -28,6 +31,18 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     for key, remark in _REMARKS.items():
         for name in summary[key]:
             print(f"\nColumn {printable(repr(name))} {remark}")
+    if (
+        summary["model"] == "linear"
+        and _LEAST_FOR_STACK <= summary["total_rows"] <= _MOST_FOR_STACK
+    ):
+        print("\nOn a log of this size, --model stack takes seconds and is usually more accurate.")
+
+
+def _roles(columns: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
+    crosses = sum(column["role"] == "cross" for column in columns)
+    if crosses <= _MOST_CROSSES_LISTED:
+        return [(column["name"], role_text(column)) for column in columns]
+    return [*_roles(columns[:-crosses]), (f"{crosses} crosses", "see manyhot inspect")]
 
 
 def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -49,6 +64,9 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         held = f", held out ({valid['hold_out']})" if valid["hold_out"] else ""
         yield "Validation rows", f"{valid['rows']:,}{held}"
         yield from _metrics("Validation", summary["loss"], valid)
+    if "network_percent" in summary:
+        percent = summary["network_percent"]
+        yield "Network", f"{percent}% of its corrections apply" if percent else "left out"
     if settings["hashed_weights"]:
         yield "Hashed weights", f"{settings['hashed_weights']:,}"
     else:

@@ -1,5 +1,6 @@
 """Count off rows, however they are cut into batches."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
 from manyhot.data.batch import Batch
@@ -9,6 +10,9 @@ class RowStream:
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches = (batch for batch in batches if len(batch))
         self._ahead: list[Batch] = []
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.take(sys.maxsize)
 
     def take(self, count: int) -> Iterator[Batch]:
         """The next `count` rows, or as many as are left."""

@@ -25,11 +25,21 @@ class Kind(ABC):
         own_options: those that it takes of the options that not every kind does.
         makes_passes: whether it validates and searches for crosses unasked, or streams once.
         is_additive: whether its output is a sum over the features.
+        hold_out: which rows validate it, unless the user or a column of times says.
+        crosses_freely_up_to: the rows up to which it takes the likeliest crosses untried.
+        streams_from: the rows from which it streams once, though it makes passes on fewer.
     """
 
     own_options: tuple[str, ...] = ()
     makes_passes = False
     is_additive = False
+    hold_out = "random"
+    crosses_freely_up_to = 0
+    streams_from: int | None = None
+
+    def most_passes(self, rows: int) -> int | None:
+        """Its own limit for a log of so many rows, if it has one."""
+        return None
 
     @abstractmethod
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
@@ -81,6 +91,45 @@ class Linear(Kind):
         return LinearScorer(dense, tables)
 
 
+class Stack(Kind):
+    makes_passes = True
+    # Its network finds whatever neighbouring rows give away, which a random hold-out would reward.
+    hold_out = "time"
+    crosses_freely_up_to = 500_000
+    streams_from = 1_000_000
+    _MAX_PASSES = 8
+    _MAX_ROWS_LEARNED = 600_000
+
+    def most_passes(self, rows: int) -> int:
+        return min(max(self._MAX_ROWS_LEARNED // rows, 1), self._MAX_PASSES)
+
+    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
+        from manyhot.models.linear.learner import SAMPLE_ROWS
+        from manyhot.models.stack.learner import StackLearner
+
+        return StackLearner.new(setup, sample(SAMPLE_ROWS))
+
+    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
+        from manyhot.models.stack.learner import StackLearner
+
+        return StackLearner.load(setup, saved)
+
+    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
+        from manyhot.models.stack.fields import with_fields
+
+        return with_fields(saved, change)
+
+    def scorer(
+        self,
+        state: "ModelState",
+        dense: Mapping[str, "Array"],
+        tables: Mapping[str, "ServingTable"],
+    ) -> "Scorer":
+        from manyhot.models.stack.scorer import StackScorer
+
+        return StackScorer.over_tables(dense, tables)
+
+
 @dataclass(frozen=True)
 class Deep(Kind):
     """A network over embeddings. It picks its class from `deep.networks` and from `deep.scorer`."""
@@ -129,6 +178,7 @@ class Deep(Kind):
 DEFAULT_KIND = "linear"
 KINDS: dict[str, Kind] = {
     "linear": Linear(),
+    "stack": Stack(),
     "fm": Deep(lambda networks: networks.FM, lambda scorer: scorer.FMScorer),
     "deepfm": Deep(lambda networks: networks.DeepFM, lambda scorer: scorer.DeepFMScorer),
     "dcn": Deep(lambda networks: networks.DCN, lambda scorer: scorer.DCNScorer),

@@ -1,6 +1,6 @@
 """What training and scoring ask of a kind of model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -38,12 +38,14 @@ class Pass:
         number: counts from 0. Rows of a later pass have been learned before.
         rows, rows_left: in the whole pass and from here on, where the log has been counted.
         may_repeat: whether another pass over these rows may follow.
+        anew: whether the learner has forgotten the passes before this one.
     """
 
     number: int = 0
     rows: int | None = None
     rows_left: int | None = None
     may_repeat: bool = False
+    anew: bool = False
 
     @property
     def is_starting(self) -> bool:
@@ -53,6 +55,17 @@ class Pass:
     @property
     def is_first(self) -> bool:
         return self.number == 0
+
+    @property
+    def repeats(self) -> int:
+        """How often the learner has met these rows before, as far as it knows."""
+        return 0 if self.anew else self.number
+
+    def rows_known(self, rows_met: int) -> int:
+        """How many different rows a learner knows here, if it has met so many in all."""
+        if self.is_first or not self.anew:
+            return rows_met
+        return rows_met - (self.rows_left or 0)
 
 
 @dataclass(frozen=True)
@@ -83,8 +96,20 @@ class Learner(Protocol):
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         """The fewest rows, from `rows` on, after which a pause would not change the result."""
 
+    def tune(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Settle what only validation rows can decide, and return it. All ranks call it."""
+        return {}
+
+    def adopt(self, tuned: Mapping[str, Any]) -> None:
+        """Take over what `tune` has returned for another learner, among other figures."""
+        return
+
     def outputs(self, batch: Batch) -> Array:
         """The present outputs for validation rows. All ranks call it together."""
+
+    def outputs_for_learned(self, batch: Batch) -> Array:
+        """Outputs whose mean is fair for rows that it has learned. All ranks call it together."""
+        return self.outputs(batch)
 
     def shift(self, change: Array | float) -> None:
         """Add this to every output."""

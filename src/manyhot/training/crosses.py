@@ -1,7 +1,11 @@
-"""Find the pairs of columns whose combinations predict what the columns alone do not."""
+"""Find the pairs and triples of columns whose combinations predict what the columns alone do not.
+
+The candidates are ranked on a sample of bounded size, among a bounded number of columns. So apart
+from one look at each column, the search does not grow with the log.
+"""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +14,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.declared import declared_crosses
 from manyhot.data.features.schema import Schema
-from manyhot.data.kernels.examples import cross_gain, cross_ids, first_features
+from manyhot.data.kernels.crosses import append_crosses, cross_gain, first_features, spread_ids
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.losses import loss_of
@@ -19,39 +23,50 @@ from manyhot.progress import Progress
 from manyhot.training.job import Job
 from manyhot.training.start import StartingModel
 
-MAX_CROSSES = 16
 _ROWS_PER_SAMPLED = 16
 _MIN_SAMPLE_ROWS = 65_536
 _MAX_SAMPLE_ROWS = 500_000
+# Without validation rows, the last of this many parts of the sample stands in.
+_PARTS_OF_SAMPLE = 5
+_SINGLE_VALUED = ("id", "integer", "amount", "time")
 _MAX_COLUMNS = 48
-_MAX_MISSES = 5
-_LEAST_GAIN = 3e-4
 _MAX_OUTPUTS = 8
 _RIDGE = 3.0
-_SINGLE_VALUED = ("id", "integer", "amount", "time")
+# The candidates: the best pairs, and the best triples that extend the first few of those.
+_PAIRS = 36
+_PAIRS_EXTENDED = 6
+_TRIPLES = 12
+# Where each must prove itself: how many may, how many may fail in a row, and by how much.
+_MAX_PROVEN = 16
+_MAX_MISSES = 5
+_LEAST_GAIN = 3e-4
 
-Pair = tuple[int, int]
+# The numbers of a cross's columns, in order.
+Members = tuple[int, ...]
+Sampler = Callable[[int], Batch]
 
 
 def search_crosses(
     job: Job,
     start: StartingModel,
     schema: Schema,
-    training: Callable[[int], Batch],
-    valid: Callable[[int], Batch],
+    training: Sampler,
+    valid: Sampler | None,
     training_rows: int,
 ) -> Schema:
     """The schema with the crosses that help. The search takes samples, which grow with the log."""
     rows = min(max(training_rows // _ROWS_PER_SAMPLED, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
     sample = training(rows)
-    trials = itertools.count(1)
-
-    def tick() -> None:
-        job.on_progress(Progress("Trying crosses", next(trials) * len(sample)))
-
-    pairs = _find_pairs(schema, sample, valid(rows), start.settings, tick)
+    trials = _Trials(schema, start.settings, job)
+    if training_rows <= start.kind.crosses_freely_up_to:
+        found = [*_Ranking(schema, sample, trials.learn([], sample)[1]).candidates()]
+    elif valid is None:
+        cut = len(sample) - len(sample) // _PARTS_OF_SAMPLE
+        found = trials.proven(sample.slice(0, cut), sample.slice(cut, len(sample)))
+    else:
+        found = trials.proven(sample, valid(rows))
     # Hosts of different makes may round differently.
-    return _crossed(schema, job.ranks.gather("the crosses", pairs)[0])
+    return _crossed(schema, job.ranks.gather("the crosses", found)[0])
 
 
 def without_searched_crosses(schema: Schema, job: Job, start: StartingModel) -> Schema:
@@ -63,63 +78,133 @@ def without_searched_crosses(schema: Schema, job: Job, start: StartingModel) -> 
 
 
 def with_crosses(batch: Batch, schema: Schema, wider: Schema) -> Batch:
-    """A batch of `schema` as it would have been read by `wider`, which ends with more pairs."""
-    added = wider.crosses[len(schema.crosses) :]
-    pairs = [(schema.names.index(first), schema.names.index(second)) for first, second in added]
-    if not pairs:
-        return batch
-    firsts = _first_ids(batch, schema)
-    crossed = np.array([_cross(firsts[a], firsts[b]) for a, b in pairs]).T
-    offsets = batch.offsets + len(pairs) * np.arange(len(batch) + 1)
-    places, old = offsets[1:, None] - np.arange(len(pairs), 0, -1), np.ones(offsets[-1], bool)
-    old[places] = False
-    fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
-    fields[old], ids[old], values[old] = batch.fields, batch.ids, batch.values
-    fields[places] = len(schema.field_names) + np.arange(len(pairs))
-    ids[places], values[places] = crossed, 1
-    return Batch(offsets, fields, ids, values, batch.labels, batch.weights, batch.bases)
+    """A batch of `schema` as it would have been read by `wider`, which ends with more crosses.
 
-
-def _crossed(schema: Schema, pairs: Sequence[Pair]) -> Schema:
-    added = [(schema.names[first], schema.names[second]) for first, second in pairs]
-    return replace(schema, crosses=(*schema.crosses, *added))
-
-
-def _find_pairs(
-    schema: Schema, sample: Batch, valid: Batch, settings: Settings, tick: Callable[[], None]
-) -> list[Pair]:
-    """Try the most promising pairs in turn, with the linear model.
-
-    One stays if it lowers the loss on `valid`, and also the progressive loss on `sample`.
+    Those are of single-valued columns.
     """
-    plain = Settings(l1=settings.l1, entry=settings.entry, seed=settings.seed)
-
-    def trial(pairs: list[Pair]) -> tuple[Array, Array]:
-        wider = _crossed(schema, pairs)
-        crossed = with_crosses(sample, schema, wider)
-        learner = LinearLearner.new(Setup(wider, plain), crossed)
-        learned = learner.learn([crossed], Pass())
-        outputs = np.concatenate([outputs for _, outputs in learned])
-        checks = (outputs, sample), (learner.outputs(with_crosses(valid, schema, wider)), valid)
-        tick()
-        return outputs, np.array([_loss(schema, *check) for check in checks])
-
-    kept: list[Pair] = []
-    outputs, best = trial(kept)
-    misses = 0
-    for pair in _promising(schema, sample, outputs):
-        losses = trial([*kept, pair])[1]
-        if (losses < best * (1 - _LEAST_GAIN)).all():
-            kept, best, misses = [*kept, pair], losses, 0
-        else:
-            misses += 1
-        if misses == _MAX_MISSES or len(kept) == MAX_CROSSES:
-            break
-    return kept
+    added = wider.crosses[len(schema.crosses) :]
+    if not added:
+        return batch
+    names = {name: place for place, name in enumerate({*itertools.chain(*added)})}
+    places = np.array([names.get(name, -1) for name in schema.names] + [-1] * len(schema.crosses))
+    members = np.full((len(added), max(map(len, added))), -1)
+    for row, cross in zip(members, added, strict=True):
+        row[: len(cross)] = [names[name] for name in cross]
+    offsets = batch.offsets + len(added) * np.arange(len(batch) + 1)
+    fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
+    append_crosses(
+        batch.offsets,
+        (batch.fields, batch.ids, batch.values),
+        _first_ids(batch, places),
+        members,
+        len(places),
+        np.empty((len(added), len(batch)), np.uint64),
+        (fields, ids, values),
+    )
+    return replace(batch, offsets=offsets, fields=fields, ids=ids, values=values)
 
 
-def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
-    """Ranked by what one Newton step for each combination gains, leaving each row out in turn."""
+class _Trials:
+    """The linear model, tried with some crosses."""
+
+    def __init__(self, schema: Schema, settings: Settings, job: Job) -> None:
+        self._schema = schema
+        self._settings = Settings(l1=settings.l1, entry=settings.entry, seed=settings.seed)
+        self._on_progress = job.on_progress
+        self._rows = 0
+
+    def learn(self, crosses: Sequence[Members], sample: Batch) -> tuple[LinearLearner, Array]:
+        """The model, and its progressive outputs."""
+        wider = _crossed(self._schema, crosses)
+        crossed = with_crosses(sample, self._schema, wider)
+        learner = LinearLearner.new(Setup(wider, self._settings), crossed)
+        outputs = np.concatenate([outputs for _, outputs in learner.learn([crossed], Pass())])
+        self._rows += len(sample)
+        self._on_progress(Progress("Trying crosses", self._rows))
+        return learner, outputs
+
+    def proven(self, sample: Batch, valid: Batch) -> list[Members]:
+        """Try the candidates in turn.
+
+        One stays if it lowers the loss on `valid`, and also the progressive loss on `sample`.
+        """
+
+        def losses(learner: LinearLearner, outputs: Array) -> Array:
+            later = learner.outputs(with_crosses(valid, self._schema, learner.setup.schema))
+            return np.array([self._loss(outputs, sample), self._loss(later, valid)])
+
+        kept: list[Members] = []
+        learner, outputs = self.learn(kept, sample)
+        best = losses(learner, outputs)
+        gains = _Ranking(self._schema, sample, outputs).candidates()
+        misses = 0
+        for members in _best(gains, len(gains)):
+            if gains[members] <= 0 or misses == _MAX_MISSES or len(kept) == _MAX_PROVEN:
+                break
+            found = losses(*self.learn([*kept, members], sample))
+            if (found < best * (1 - _LEAST_GAIN)).all():
+                kept, best, misses = [*kept, members], found, 0
+            else:
+                misses += 1
+        return kept
+
+    def _loss(self, outputs: Array, batch: Batch) -> float:
+        losses = loss_of(self._schema).value(outputs, batch.labels)
+        return float(np.average(losses, 0, batch.weights))
+
+
+class _Ranking:
+    """It judges columns by what a Newton step from the linear model gains for each combination.
+
+    Each row takes the step of the other rows with its combination, so memorising gains nothing.
+    """
+
+    def __init__(self, schema: Schema, sample: Batch, outputs: Array) -> None:
+        self._schema = schema
+        self._terms = _newton_terms(schema, sample, outputs)
+        self._sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
+        self._gains: dict[Members, float] = {}
+        single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]
+        places = np.full(len(schema.field_names), -1)
+        places[single] = range(len(single))
+        hashes = np.empty((len(single), len(sample)), np.uint32)
+        spread_ids(_first_ids(sample, places), hashes)
+        self._hashes = dict(zip(single, hashes, strict=True))
+
+    def candidates(self) -> dict[Members, float]:
+        """Each with what it gains beyond the best of its parts, which may be less than nothing."""
+        alone: dict[Members, float] = {(field,): self._gain((field,)) for field in self._hashes}
+        fields = sorted(field for (field,) in _best(alone, _MAX_COLUMNS))
+        pairs = self._beyond_parts(itertools.combinations(fields, 2))
+        extended = itertools.product(_best(pairs, _PAIRS_EXTENDED), fields)
+        triples = self._beyond_parts(
+            tuple(sorted([*pair, field])) for pair, field in extended if field not in pair
+        )
+        chosen = [*_best(pairs, _PAIRS), *_best(triples, _TRIPLES)]
+        gains = pairs | triples
+        return {members: gains[members] for members in chosen}
+
+    def _beyond_parts(self, crosses: Iterable[Members]) -> dict[Members, float]:
+        names, named = self._schema.names, set(self._schema.crosses)
+        gains = {}
+        for members in crosses:
+            if tuple(names[field] for field in members) not in named:
+                parts = itertools.combinations(members, len(members) - 1)
+                gains[members] = self._gain(members) - max(0, *map(self._gain, parts))
+        return gains
+
+    def _gain(self, members: Members) -> float:
+        if members not in self._gains:
+            hashes = self._hashes[members[0]]
+            for field in members[1:]:
+                hashes = hashes ^ self._hashes[field]
+            gains = (cross_gain(hashes, terms, _RIDGE, self._sums) for terms in self._terms)
+            self._gains[members] = sum(gains)
+        return self._gains[members]
+
+
+def _newton_terms(schema: Schema, sample: Batch, outputs: Array) -> Array:
+    """By output and row, the slope and the curvature of the weighted loss."""
     weights = sample.weights / sample.weights.mean()
     loss = loss_of(schema)
     derivatives = loss.derivatives(outputs, sample.labels)
@@ -129,35 +214,21 @@ def _promising(schema: Schema, sample: Batch, outputs: Array) -> list[Pair]:
         noise = np.square(slopes).sum() / (curvatures.sum() or 1) or 1
         level = curvatures.mean() or 1
         slopes, curvatures = slopes / np.sqrt(noise * level), curvatures / level
-    by_output = np.stack([weights * slopes, weights * curvatures], 2).astype(np.float32)
-    sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
-
-    def gain(left: Array, right: Array) -> float:
-        return sum(cross_gain(left, right, terms, _RIDGE, sums) for terms in by_output)
-
-    firsts = _first_ids(sample, schema)
-    single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]
-    alone = {field: gain(firsts[field], firsts[field]) for field in single}
-    fields = sorted(sorted(single, key=lambda field: -alone[field])[:_MAX_COLUMNS])
-    gains = {
-        (a, b): gain(firsts[a], firsts[b]) - max(alone[a], alone[b], 0)
-        for a, b in itertools.combinations(fields, 2)
-        if (schema.names[a], schema.names[b]) not in schema.crosses
-    }
-    return sorted((pair for pair in gains if gains[pair] > 0), key=lambda pair: -gains[pair])
+    return np.ascontiguousarray(np.stack([weights * slopes, weights * curvatures], 2), np.float32)
 
 
-def _first_ids(batch: Batch, schema: Schema) -> Array:
-    firsts = np.zeros((len(schema.columns), len(batch)), np.int64)
-    first_features(batch.offsets, batch.fields, batch.ids, firsts)
+def _best(gains: dict[Members, float], count: int) -> list[Members]:
+    return sorted(gains, key=lambda members: -gains[members])[:count]
+
+
+def _crossed(schema: Schema, crosses: Iterable[Members]) -> Schema:
+    names = schema.names
+    added = [tuple(names[field] for field in members) for members in crosses]
+    return replace(schema, crosses=(*schema.crosses, *added))
+
+
+def _first_ids(batch: Batch, places: Array) -> Array:
+    """Each row's first ID in the fields that have a place, which is their row in the result."""
+    firsts = np.zeros((places.max(initial=-1) + 1, len(batch)), np.int64)
+    first_features(batch.offsets, batch.fields, batch.ids, places, firsts)
     return firsts
-
-
-def _cross(left: Array, right: Array) -> Array:
-    ids = np.empty_like(left)
-    cross_ids(left, right, ids)
-    return ids
-
-
-def _loss(schema: Schema, outputs: Array, batch: Batch) -> float:
-    return float(np.average(loss_of(schema).value(outputs, batch.labels), 0, batch.weights))

@@ -38,6 +38,18 @@ def unit_of_counts(log: Log, schema: Schema) -> float | None:
     return float(weights[0]) if are_whole and counts[-1] >= _LEAST_TOP_COUNT else None
 
 
+def likely_rows(log: Log, schema: Schema) -> float | None:
+    """About how many rows a log has, by the size of its first. A stream gives None."""
+    if log.is_stream:
+        return None
+    rows, share = 0, None
+    for cells in log.blocks(schema.selection(labelled=True)):
+        share = log.share_read(cells)
+        if (rows := rows + len(cells)) >= _ROWS:
+            return rows / share if share else None
+    return rows
+
+
 def hold_out_by_time(log: Log, schema: Schema) -> str | None:
     """How to hold out the end of a log, if it is in order of time."""
     columns = [column for column in schema.columns if column.role == "time"]

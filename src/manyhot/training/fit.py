@@ -8,7 +8,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
-from manyhot.training.crosses import search_crosses, without_searched_crosses
+from manyhot.training.crosses import search_crosses, with_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
 from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan, make_plan
@@ -80,6 +80,7 @@ class _Learning:
         if plan.streams:
             return *self._stream(plan), None
         cached = cache_rows(self.job, self.start, self.schema, plan)
+        plan = replace(plan, hold_out=cached.hold_out)
         if cached.is_shuffled:
             plan = replace(plan, order=Order.SHUFFLED)
         self._check_labels(cached.counts, plan)
@@ -109,8 +110,14 @@ class _Learning:
                 rows.counts(job.ranks)  # This says why there is no row.
             return first_rows(stream, count)
 
+        schema = self.resumed.model.schema if self.resumed else self.schema
+        if plan.searches_crosses and not self.resumed:
+            rows_at_least = self.start.kind.streams_from or 0
+            schema = search_crosses(job, self.start, schema, sample, None, rows_at_least)
+        if schema != self.schema:
+            stream = RowStream(with_crosses(batch, self.schema, schema) for batch in stream)
         state = self._take_resumed() or _begin(
-            self.start.model(self.schema, sample, plan.weight_unit), STREAM, plan
+            self.start.model(schema, sample, plan.weight_unit), STREAM, plan
         )
         self.trainer.stream(state, stream, lambda: rows.share_read)
         state.curve.mark()
@@ -136,6 +143,8 @@ class _Learning:
                 del state.model  # Two tables at once would double the peak memory.
                 best = state.best
                 state.model = Model.restore(best, setup) if best else fresh_model(again=False)
+            if anew:
+                state.model.learner.adopt(position.best_metrics)
             state.best = None
             position.stage = REFIT if anew else TOP_UP
             position.done = 0
@@ -153,7 +162,7 @@ class _Learning:
         pass_rows = len(cached.training)
         passes = plan.passes
         if cached.valid and self.job.options.epochs is None:
-            passes = most_passes(pass_rows)
+            passes = self.start.kind.most_passes(pass_rows) or most_passes(pass_rows)
         limit = passes * pass_rows
         stopping = None
         if cached.valid:
@@ -172,7 +181,7 @@ class _Learning:
             return
         learner, rate = state.model.learner, cached.latest.negative_rate
         scored = (
-            (learner.outputs(batch), batch.labels, unthinned(batch, rate))
+            (learner.outputs_for_learned(batch), batch.labels, unthinned(batch, rate))
             for batch in cached.latest.read()
         )
         learner.shift(needed_shift(state.model.loss, scored))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from manyhot.data.features.schema import Schema
-from manyhot.training.first_look import hold_out_by_time, unit_of_counts
+from manyhot.training.first_look import hold_out_by_time, likely_rows, unit_of_counts
 from manyhot.training.job import Job
 from manyhot.training.position import Position
 from manyhot.training.start import StartingModel
@@ -47,7 +47,9 @@ class Plan:
 def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
     """A run that is `resumed` keeps to the choices that it began with."""
     options = job.options
-    hold_out = _hold_out(job, start, schema)
+    is_long = _is_long(job, start, schema)
+    makes_passes = start.kind.makes_passes and not is_long
+    hold_out = None if is_long else _hold_out(job, start, schema)
     weight_unit = None
     if not start.kind.makes_passes:
         weight_unit = unit_of_counts(job.log, schema)
@@ -57,7 +59,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     one_plain_pass = job.valid is None and hold_out is None and passes == 1
 
     is_by_key = in_shares and hold_out_by_time(job.log, schema) is None
-    order = _order(job, shuffles=start.kind.makes_passes or is_by_key, streams=one_plain_pass)
+    order = _order(job, shuffles=makes_passes or is_by_key, streams=one_plain_pass)
     if resumed and hold_out:
         # Format version 1 did not save its default, which was random.
         hold_out = resumed.hold_out or options.hold_out or "random"
@@ -65,7 +67,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         order = Order.SHUFFLED
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
-        searches_crosses = start.kind.makes_passes
+        searches_crosses = start.kind.makes_passes and (is_long or not one_plain_pass)
     return Plan(
         order=order,
         hold_out=hold_out,
@@ -76,6 +78,15 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         passes=passes,
         weight_unit=weight_unit,
     )
+
+
+def _is_long(job: Job, start: StartingModel, schema: Schema) -> bool:
+    """Whether a kind that makes passes is to stream this log, since nothing else was asked."""
+    options, least = job.options, start.kind.streams_from
+    asked = job.valid, options.hold_out, options.epochs, options.shuffle or None
+    if least is None or job.partial or job.ranks.size > 1 or any(x is not None for x in asked):
+        return False
+    return (likely_rows(job.log, schema) or 0) >= least
 
 
 def _hold_out(job: Job, start: StartingModel, schema: Schema) -> str | None:
@@ -91,7 +102,9 @@ def _hold_out(job: Job, start: StartingModel, schema: Schema) -> str | None:
         makes_passes = options.epochs > 1
     if not makes_passes and not options.searches_crosses:
         return None
-    return hold_out_by_time(job.log, schema) or "random"
+    return hold_out_by_time(job.log, schema) or (
+        "random" if options.shuffle else start.kind.hold_out
+    )
 
 
 def _order(job: Job, *, shuffles: bool, streams: bool) -> Order:

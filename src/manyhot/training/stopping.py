@@ -1,7 +1,10 @@
 """When to validate, and when to stop."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
+from manyhot.data.batch import Batch
 from manyhot.models.metrics import Metrics
 from manyhot.training.position import TrainingState
 from manyhot.training.rows.cached import Rows
@@ -63,6 +66,7 @@ class EarlyStopping:
 
     def check(self) -> None:
         state, position = self._state, self._state.position
+        tuned = state.model.learner.tune(self._valid_rows())
         metrics = self._validate()
         loss = metrics.loss
         assert loss is not None
@@ -81,14 +85,17 @@ class EarlyStopping:
         if loss < best:
             position.best_at = position.done
             position.best_loss = loss
-            position.best_metrics = metrics.headline()
+            position.best_metrics = metrics.headline() | tuned
             if self._keep_best and position.done < self._limit and not self.has_stopped:
                 state.best = state.model.set_aside()
 
     def _validate(self) -> Metrics:
         model = self._state.model
         metrics = Metrics(model.loss)
-        for batch in self._valid.read():
-            weights = unthinned(batch, self._valid.negative_rate)
-            metrics.add(model.learner.outputs(batch), batch.labels, weights)
+        for batch in self._valid_rows():
+            metrics.add(model.learner.outputs(batch), batch.labels, batch.weights)
         return metrics
+
+    def _valid_rows(self) -> Iterator[Batch]:
+        for batch in self._valid.read():
+            yield replace(batch, weights=unthinned(batch, self._valid.negative_rate))

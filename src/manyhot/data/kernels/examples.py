@@ -5,7 +5,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import prefetch
-from manyhot.kernels.cpu.hashing import GOLDEN, combine
+from manyhot.kernels.cpu.hashing import combine
 
 _Features = tuple[Array, Array, Array]
 _AHEAD = 8
@@ -57,37 +57,7 @@ def sum_into_bags(offsets: Array, fields: Array, values: Array, vectors: Array, 
 
 
 @kernel
-def first_features(offsets: Array, fields: Array, ids: Array, out: Array) -> None:
-    """Write the first ID of each field to `out[field, example]`. Later fields are passed over."""
-    for example in range(len(offsets) - 1):
-        for i in range(offsets[example + 1] - 1, offsets[example] - 1, -1):
-            if fields[i] < len(out):
-                out[fields[i], example] = ids[i]
-
-
-@kernel
 def cross_ids(left: Array, right: Array, out: Array) -> None:
     """The ID of each pair, as the encoder gives it to a cross."""
     for i in range(len(out)):
         out[i] = combine(combine(np.uint64(0), left[i]), right[i])
-
-
-@kernel
-def cross_gain(left: Array, right: Array, terms: Array, ridge: float, sums: Array) -> float:
-    """How far the loss falls if each row takes the Newton step of the others with its two IDs.
-
-    `terms` has each row's slope and curvature. `sums` is working space of 2**k such pairs.
-    """
-    mask, gain = np.uint64(len(sums) - 1), 0.0
-    for cell in range(len(sums)):
-        sums[cell, 0] = sums[cell, 1] = 0
-    for row in range(len(terms)):
-        place = combine(np.uint64(left[row]) * GOLDEN, right[row]) & mask
-        sums[place, 0] += terms[row, 0]
-        sums[place, 1] += terms[row, 1]
-    for row in range(len(terms)):
-        place = combine(np.uint64(left[row]) * GOLDEN, right[row]) & mask
-        slope, curvature = terms[row, 0], terms[row, 1]
-        step = (sums[place, 0] - slope) / (sums[place, 1] - curvature + ridge)
-        gain += step * (slope - curvature * step / 2)
-    return gain

@@ -22,7 +22,7 @@ from manyhot.models.deep.networks import WideAndDeep
 from manyhot.models.deep.optimizers import WideRates, optimizers_for, rates_for, set_pace
 from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer
 from manyhot.models.deep.sharded import run_shared
-from manyhot.models.learner import PackedLearner, Pass, Setup
+from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.learner import SAMPLE_ROWS
 from manyhot.models.losses import loss_of
 from manyhot.models.losses.baseline import Targets
@@ -52,7 +52,7 @@ class Design:
     scorer: type[DeepScorer]
 
 
-class DeepLearner:
+class DeepLearner(Learner):
     """A network with its optimizers. `shape` has the network's arguments that the data decides."""
 
     def __init__(

@@ -1,5 +1,6 @@
 """The table of what a linear model believes of each ID's weight, from which rows borrow."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,13 +33,15 @@ class Loan:
 
 
 class BeliefTable:
-    """Evidence and precision by ID, in one process."""
+    """Evidence and precision by ID, in one process. `more` columns are lent along with them."""
 
-    def __init__(self, outputs: int, settings: Settings) -> None:
-        self._columns = {"evidence": outputs, "precision": outputs}
-        self._width = 2 * outputs
+    def __init__(self, outputs: int, settings: Settings, more: Mapping[str, int]) -> None:
+        self.columns = {"evidence": outputs, "precision": outputs, **more}
+        self._width = sum(self.columns.values())
+        self._absent = np.zeros(self._width, np.float32)
+        self._absent[outputs : 2 * outputs] = ABSENT
         self.table = Table(
-            self._columns,
+            self.columns,
             entry=settings.entry_rule(),
             max_rows=settings.max_rows,
             seed=settings.seed,
@@ -66,18 +69,23 @@ class BeliefTable:
 
     def read(self, rows: Array) -> Array:
         beliefs = np.empty((len(rows), self._width), np.float32)
-        _read_rows(self.table.rows, rows, beliefs)
+        _read_rows(self.table.rows, rows, self._absent, beliefs)
         return beliefs
+
+    def split(self, beliefs: Array) -> tuple[Array, Array]:
+        """Their evidence and their precision."""
+        columns = self.table.columns
+        return beliefs[:, columns["evidence"]], beliefs[:, columns["precision"]]
 
     def keep_earlier(self) -> None:
         """Note what is known now, so that `discount` leaves it whole."""
-        self.table.change_columns(self._columns | {EARLIER: self._width}, {})
+        self.table.change_columns(self.columns | {EARLIER: self._width}, {})
         rows = self._used_rows()
         rows[:, self.table.columns[EARLIER]] = rows[:, : self._width]
 
     def drop_earlier(self) -> None:
         if EARLIER in self.table.columns:
-            self.table.change_columns(self._columns, {})
+            self.table.change_columns(self.columns, {})
 
     def discount(self, share: float) -> None:
         """Keep only this share of what the present training has added."""
@@ -96,7 +104,7 @@ class BeliefTable:
 
 
 @kernel
-def _read_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
+def _read_rows(matrix: Array, rows: Array, absent: Array, beliefs: Array) -> None:
     width = beliefs.shape[1]
     for i in range(len(rows)):
         prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
@@ -104,7 +112,7 @@ def _read_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
             if rows[i] >= 0:
                 beliefs[i, column] = matrix[np.uint64(rows[i]), column]
             else:
-                beliefs[i, column] = 0 if column < width // 2 else ABSENT
+                beliefs[i, column] = absent[column]
 
 
 @kernel

@@ -1,7 +1,7 @@
 """A linear model whose weights are Gaussian beliefs, under a prior that each field learns."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import Shard
 from manyhot.data.batch import Batch
 from manyhot.models.ages import Ages
-from manyhot.models.learner import PackedLearner, Pass, Setup
+from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.beliefs import EARLIER, BeliefTable
 from manyhot.models.linear.common import Common
 from manyhot.models.linear.keys import Keys, find_keys
@@ -33,22 +33,25 @@ _STEPS_BEFORE_FORGETTING = 8
 _MAX_ROUND_NUMBERS = 1 << 22
 COMMON = "common"
 
+# It is shown a round's rows and IDs before they are learned, and may change its own columns.
+Watch = Callable[[Examples, Keys, Array], None]
 
-class LinearLearner:
+
+class LinearLearner(Learner):
     """It learns in rounds: borrow the beliefs that some rows need, update them, give them back.
 
     Within a round each row sees all that the rows before it have taught, so the result does not
-    depend on how rows are batched.
+    depend on how rows are batched. An ID has `more` columns for a model that is built on this one.
     """
 
-    def __init__(self, setup: Setup, common: Common) -> None:
+    def __init__(self, setup: Setup, common: Common, more: Mapping[str, int]) -> None:
         self.setup = setup
         self.common = common
         self.loss = loss = loss_of(setup.schema)
         self.baseline = loss.baseline()
         self.ages = Ages()
         self._output_count = len(common.outputs)
-        self.beliefs = BeliefTable(self._output_count, setup.settings)
+        self.beliefs = BeliefTable(self._output_count, setup.settings, more)
         self.table = self.beliefs.table
         self._update = update_kernel(loss.row_derivatives, loss.longest_step, loss.has_dispersion)
         self._step_rows = STEP_ROWS
@@ -57,20 +60,20 @@ class LinearLearner:
             self._step_rows = min(max(wanted, _LEAST_STEP_ROWS), STEP_ROWS)
 
     @classmethod
-    def new(cls, setup: Setup, sample: Batch) -> "LinearLearner":
+    def new(cls, setup: Setup, sample: Batch, **more: int) -> "LinearLearner":
         schema = setup.schema
         fields = len(schema.field_names)
         sample = sample.slice(0, SAMPLE_ROWS)
         common = Common.for_sample(sample, loss_of(schema), fields, setup.settings.l1)
-        learner = cls(setup, common)
+        learner = cls(setup, common, more)
         learner.baseline.begin(sample)
         return learner
 
     @classmethod
-    def load(cls, setup: Setup, saved: SavedModel) -> "LinearLearner":
+    def load(cls, setup: Setup, saved: SavedModel, **more: int) -> "LinearLearner":
         state = saved.state.learner
         (common,) = saved.source.parts(COMMON)
-        learner = cls(setup, Common.from_saved(common, setup.settings.l1))
+        learner = cls(setup, Common.from_saved(common, setup.settings.l1), more)
         learner.baseline.restore(state["baseline"])
         learner.ages = Ages.from_saved(state["ages"])
         table = learner.table
@@ -81,14 +84,20 @@ class LinearLearner:
         restore_share(saved.source, WEIGHTS, state["shards"], table, setup.ranks)
         return learner
 
-    def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
+    def learn(
+        self, batches: Iterable[Batch], where: Pass, watch: Watch | None = None
+    ) -> Iterator[tuple[Batch, Array]]:
         self._enter(where)
         for batch, keys in self._rounds(batches, where):
-            yield batch, self._learn_round(batch, keys, where)
+            yield batch, self._learn_round(batch, keys, where, watch)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         """Learning can pause after any row."""
         return rows
+
+    def beliefs_about(self, keys: Keys) -> Array:
+        """A copy, for validation rows. All ranks call it together."""
+        return self.beliefs.read(self.table.find(keys.fields, keys.ids))
 
     def outputs(self, batch: Batch) -> Array:
         return self.scorer().outputs(batch)
@@ -154,11 +163,11 @@ class LinearLearner:
         self.common.set_repeating(not where.is_first)
         if not where.is_starting:
             return
-        if not where.is_first:
+        if where.repeats:
             share = where.number / (where.number + 1)
             self.beliefs.discount(share)
             self.common.discount(share)
-        elif where.may_repeat and self.baseline.rows:
+        elif where.is_first and where.may_repeat and self.baseline.rows:
             self.beliefs.keep_earlier()
             self.common.keep_earlier()
 
@@ -179,12 +188,14 @@ class LinearLearner:
                 rows += stop - start
                 start = stop
 
-    def _learn_round(self, batch: Batch, keys: Keys, where: Pass) -> Array:
+    def _learn_round(self, batch: Batch, keys: Keys, where: Pass, watch: Watch | None) -> Array:
         rows_before = self.baseline.rows
         labels, weights, bases = self._targets(batch, where)
         loan = self.beliefs.borrow(batch, keys, counting=where.is_first)
         features = batch.offsets, batch.fields, keys.places, loan.values
         examples = Examples(*features, labels, weights, bases)
+        if watch:
+            watch(examples, keys, loan.beliefs)
         ages = self._ages(rows_before, len(batch), where)
         scratch = self._scratch(batch)
         outputs = np.empty((len(batch), self._output_count))
@@ -216,7 +227,7 @@ class LinearLearner:
         """The labels, weights and bases of `Examples`."""
         labels, weights, bases = self.baseline.tamed(batch, first_pass=where.is_first)
         labels = self.common.units.labels(labels.reshape(len(batch), -1))
-        return labels, weights / (where.number + 1), bases
+        return labels, weights / (where.repeats + 1), bases
 
     def _ages(self, rows_before: int, count: int, where: Pass) -> Array:
         if where.is_first:

@@ -65,7 +65,7 @@ class LiveScorer:
             halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2, len(batch))
             return np.concatenate([*map(self.outputs, halves)])
         found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
-        evidence, precision = np.hsplit(found, 2)
+        evidence, precision = self._beliefs.split(found)
         weights = common.weights(batch.fields, evidence, precision.clip(min=0))
         outputs: Array = common.biases + sum_rows(batch, weights) * common.units.output_unit
         return batch.with_bases(outputs.reshape(len(batch), *_output_shape(common.biases)))
@@ -74,7 +74,7 @@ class LiveScorer:
         """The standard deviation of each output, which is the root of the update's V."""
         common = self._common
         found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
-        spreads = common.spreads(batch, np.hsplit(found, 2)[1].clip(min=0))
+        spreads = common.spreads(batch, self._beliefs.split(found)[1].clip(min=0))
         variances = common.bias_variances + sum_rows(batch, spreads * batch.values[:, None])
         deviations: Array = np.sqrt(variances) * common.noise
         return deviations.reshape(len(batch), *_output_shape(common.biases))

@@ -16,7 +16,7 @@ from manyhot.data.batch import Batch, own_rows
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
-from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.linear.learner import LinearLearner, Watch
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import sum_rows
 from manyhot.models.linear.update import Examples
@@ -46,11 +46,15 @@ class _Exchange:
 class ShardedLearner(LinearLearner):
     """It takes batches as `training.rows.shares.in_common` gives them."""
 
-    def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
+    def learn(
+        self, batches: Iterable[Batch], where: Pass, watch: Watch | None = None
+    ) -> Iterator[tuple[Batch, Array]]:
         self._enter(where)
         rows = RowStream(batches)
-        while batch := rows.next(self._round_rows(self.baseline.rows, where)):
-            yield batch, self._learn_together(batch, where)
+        known = where.rows_known(self.baseline.rows)
+        while batch := rows.next(self._round_rows(known, where)):
+            yield batch, self._learn_together(batch, where, watch)
+            known += 0 if where.repeats else len(batch)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         total = 0
@@ -59,10 +63,13 @@ class ShardedLearner(LinearLearner):
             total += self._round_rows(rows_met, where)
         return total
 
+    def beliefs_about(self, keys: Keys) -> Array:
+        return self._borrow(keys, counting=False).beliefs
+
     def outputs(self, batch: Batch) -> Array:
         chosen, own = own_rows(batch)
         keys = find_keys(own)
-        evidence, precision = np.hsplit(self._borrow(keys, counting=False).beliefs, 2)
+        evidence, precision = self.beliefs.split(self.beliefs_about(keys))
         weights = self.common.weights(keys.fields, evidence, precision.clip(min=0))
         sums = np.zeros((len(batch), self._output_count))
         sums[chosen] = sum_rows(own, weights[keys.places])
@@ -74,11 +81,11 @@ class ShardedLearner(LinearLearner):
         """A power of two, which ends the round where a step or a stretch ends."""
         wanted = max(rows // _ROWS_PER_ROUND_ROW, _LEAST_ROUND_ROWS)
         size = min(1 << (wanted.bit_length() - 1), self._step_rows)
-        if not where.is_first:
+        if where.repeats:
             return size
         return min(size - rows % size, self._step_rows - rows % self._step_rows)
 
-    def _learn_together(self, batch: Batch, where: Pass) -> Array:
+    def _learn_together(self, batch: Batch, where: Pass, watch: Watch | None) -> Array:
         rows_before = self.baseline.rows
         labels, weights, bases = self._targets(batch, where)
         ages = self._ages(rows_before, len(batch), where)
@@ -88,6 +95,8 @@ class ShardedLearner(LinearLearner):
         beliefs = exchange.beliefs.copy()
         features = own.offsets, own.fields, keys.places, own.values
         examples = Examples(*features, labels[chosen], weights[chosen], bases[chosen])
+        if watch:
+            watch(examples, keys, beliefs)
         shared = self.common.shared
         before = shared.outputs.copy(), shared.prior_slopes.copy()
         own_outputs = np.empty((len(own), self._output_count))

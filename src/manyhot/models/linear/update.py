@@ -1,6 +1,7 @@
 """The update of Gaussian weights by one row after another. docs/linear.md has the formulas.
 
-A row of `beliefs` has an ID's evidence for each output, and then its precision for each.
+A row of `beliefs` has an ID's evidence for each output, and then its precision for each. Any
+further columns are left alone.
 """
 
 import functools
@@ -171,7 +172,7 @@ def _predict(
         mask = _in_row(at, last)
         places = masked_load(examples.places, at, mask) * np.int32(width) + np.int32(k)
         evidence = gather(beliefs, places, mask)
-        precision = gather(beliefs, places + np.int32(width // 2), mask)
+        precision = gather(beliefs, places + np.int32(len(shared.outputs)), mask)
         prior = gather(shared.prior_precisions[k], masked_load(examples.fields, at, mask), mask)
         counts = mask & (precision >= _ZERO)
         value = where(counts, masked_load(examples.values, at, mask), _ZERO)
@@ -241,7 +242,7 @@ def _change_features(
         store(changes, _PRECISION * room + at, added)
         lent += commonness * move
     # One by one, since an ID may stand in a row twice.
-    evidence, precision = np.uint64(k), np.uint64(k + beliefs.shape[1] // 2)
+    evidence, precision = np.uint64(k), np.uint64(k + len(scratch.features))
     for i in range(np.uint64(last - first)):
         place = np.uint64(examples.places[np.uint64(first) + i])
         beliefs[place, evidence] += changes[_EVIDENCE, i]

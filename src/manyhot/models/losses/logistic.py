@@ -26,6 +26,7 @@ from manyhot.models.losses.loss import Loss, write_derivatives
 
 # Predictions stay within 1.1e-7 of 0 and 1, which float32 still tells apart from them.
 MAX_LOGIT = 16.0
+_LEAST_CHANCE = math.exp(-MAX_LOGIT)
 # Over the log of the strongest thinning, and small enough that its odds stay finite.
 _MAX_BASE = 50.0
 
@@ -56,6 +57,11 @@ class Logistic(Loss):
 
     def link(self, outputs: Array) -> Array:
         return probabilities(outputs)
+
+    def unlink(self, predictions: Array) -> Array:
+        chances = predictions.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        logits: Array = np.log(chances / (1 - chances))
+        return logits
 
     def with_classes(self, schema: Schema, log: Log, positives: Sequence[str]) -> Schema:
         if schema.trials is not None:

@@ -134,7 +134,8 @@ class Loss(ABC):
     def derivatives(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
         """The slope and the curvature of each row's loss, in the shape of `outputs`."""
         matrices = [
-            np.ascontiguousarray(x, np.float64).reshape(len(x), -1) for x in (outputs, labels)
+            np.ascontiguousarray(x, np.float64).reshape(len(x), math.prod(x.shape[1:]))
+            for x in (outputs, labels)
         ]
         slopes, curvatures = np.empty((2, *matrices[0].shape))
         _for_all_rows(self.row_derivatives)(*matrices, slopes, curvatures)
@@ -147,6 +148,10 @@ class Loss(ABC):
     @abstractmethod
     def link(self, outputs: Array) -> Array:
         """The predictions."""
+
+    @abstractmethod
+    def unlink(self, predictions: Array) -> Array:
+        """Finite outputs that give nearly these predictions."""
 
     def label_reader(self, schema: Schema) -> LabelReader:
         """A new reader, for one log."""

@@ -1,5 +1,6 @@
 """Poisson loss, for counts and for amounts that are never negative."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -58,6 +59,10 @@ class Poisson(Loss):
 
     def link(self, outputs: Array) -> Array:
         return _means(outputs)
+
+    def unlink(self, predictions: Array) -> Array:
+        logs: Array = np.log(predictions.clip(min=math.exp(-_MAX_LOG)))
+        return logs
 
     def baseline(self) -> Baseline:
         return _LogMean()

@@ -1,5 +1,6 @@
 """Softmax loss, for one of several classes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,6 +60,10 @@ class Softmax(Loss):
         chances: Array = np.exp(_below_highest(outputs))
         chances /= chances.sum(-1, keepdims=True)
         return chances
+
+    def unlink(self, predictions: Array) -> Array:
+        logits: Array = np.log(predictions.clip(min=math.exp(-_MAX_GAP)))
+        return logits
 
     def with_classes(self, schema: Schema, log: Log, positives: Sequence[str]) -> Schema:
         """Every class needs its output from the start, so all labels are read first."""

@@ -49,6 +49,9 @@ class Squared(Loss):
     def link(self, outputs: Array) -> Array:
         return outputs
 
+    def unlink(self, predictions: Array) -> Array:
+        return predictions
+
     def _label_column(self, schema: Schema) -> LabelColumn:
         return Numbers()
 

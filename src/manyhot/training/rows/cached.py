@@ -74,6 +74,7 @@ class CachedRows:
 
     counts: RowCounts
     is_shuffled: bool
+    hold_out: str | None
     everything: Rows
     training: Rows
     valid: Rows | None
@@ -117,14 +118,32 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     end = LatestRows()
     cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None, end)
     job.log.unread_columns = rows.log.unread_columns
-    if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:
-        shuffles = True
-        pieces, cache = cache.pieces(), RowCache(seed + ranks.rank)
+    must_shuffle = plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted
+    # The end of a log that is sorted by label could judge nothing.
+    must_draw = (
+        plan.hold_out == "time"
+        and not options.hold_out
+        and (counts.is_sorted or counts.ends_in_run)
+    )
+    if must_shuffle or must_draw:
+        shuffles |= must_shuffle
+        pieces, cache = cache.pieces(), RowCache(seed + ranks.rank if shuffles else None)
+        if must_draw:
+            hold_out = drawn = HoldOut("random", schema, seed, ranks)
+            pieces = ((batch, drawn.random_priorities(len(batch))) for batch, _ in pieces)
         cache.fill(pieces)
     everything = whole(cache, options.negative_rate * start.sampled_at)
     is_in_order_of_arrival = not (counts.is_sorted or counts.ends_in_run or plan.is_by_key)
     latest = in_order(end.batches()) if is_in_order_of_arrival else None
-    cached = CachedRows(counts, shuffles, everything, everything, None, latest)
+    cached = CachedRows(
+        counts,
+        shuffles,
+        "random" if must_draw else plan.hold_out,
+        everything,
+        everything,
+        None,
+        latest,
+    )
     if job.valid is not None:
         valid, _ = _read(job, TrainingRows(share_of(job.valid), schema, start))
         return replace(cached, valid=whole(valid, start.sampled_at))

@@ -55,15 +55,21 @@ class HoldOut:
     def priorities(self, cells: Cells, kept: Array) -> Array:
         """The priorities of the rows `kept`, which are the next to be trained on."""
         if self._kind == "random":
-            priorities = self._random.random(len(kept))
-        elif self._column is None and self._ranks.size > 1:
+            return self.random_priorities(len(kept))
+        if self._column is None and self._ranks.size > 1:
             # No rank knows how many rows the others have had, but each knows its place in the log.
             priorities = cells.share_read + cells.records[kept] * _ONE_RECORD
         elif self._column is None:
             priorities = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
         else:
             priorities = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
-        self._rows += len(kept)
+        return self._noted(priorities)
+
+    def random_priorities(self, rows: int) -> Array:
+        return self._noted(self._random.random(rows))
+
+    def _noted(self, priorities: Array) -> Array:
+        self._rows += len(priorities)
         self._highest = np.concatenate([self._highest, priorities])
         if len(self._highest) > 2 * MAX_ROWS:
             self._highest = np.partition(self._highest, -MAX_ROWS)[-MAX_ROWS:]

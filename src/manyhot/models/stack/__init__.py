@@ -1,0 +1,1 @@
+"""The stack: a linear model with crosses, and a small network that corrects it."""
