@@ -195,7 +195,7 @@ class _Learning:
             thinned = " that --negative-rate kept" if job.options.negative_rate < 1 else ""
             raise InputError(
                 f"every row of {name}{thinned} has the same label in {counts.one_sided[0]!r}; "
-                "a model needs rows of both"
+                "a model needs rows of another class too"
             )
         if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:
             raise _SortedByLabelError

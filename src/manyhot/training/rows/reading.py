@@ -102,7 +102,7 @@ class TrainingRows:
             raise self.log.no_rows()
         if skipped == rows:
             raise InputError(
-                f"every row of {self.log.name} has weight 0, so there is nothing to learn"
+                f"every row of {self.log.name} has a weight of zero, so there is nothing to learn"
             )
         pairs = zip(self._schema.labels, np.reshape(by_class, (-1, 2)), strict=True)
         one_sided = [name for name, counts in pairs if not counts.all()]
