@@ -126,7 +126,7 @@ def test_whatever_watches_operators_is_noticed():
 
 def test_leaves_are_mapped_within_their_containers():
     pair = collections.namedtuple("Pair", "first second")
-    mapped = internals.map_leaves(str, {"a": [1, pair(2, 3)]})
+    mapped = internals.map_leaves(str, {"a": [1, pair(2, 3)]}, whole=set)
     assert mapped == {"a": ["1", ("2", "3")]} and type(mapped["a"][1]) is pair
 
 
@@ -284,6 +284,31 @@ def test_a_custom_forward_tells_whether_its_backward_can_come():
             torch.utils.checkpoint.checkpoint(note, leaf(), use_reentrant=True)
             note(leaf())
     assert answers == [True, False, False, False]
+
+
+def test_a_registered_container_passes_through_an_exported_graph():
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    class Double(nn.Module):
+        def forward(self, box):
+            return Box(2 * box.content)
+
+    internals.register_container(Box, ("content",), lambda _: [], lambda parts, _: Box(*parts))
+    exported = torch.export.export(Double(), (Box(torch.zeros(())),)).module()
+    assert exported(Box(torch.ones(()))).content == 2
+    assert internals.map_leaves(type, [Box(1)], whole=Box) == [Box]
+
+
+def test_a_marked_tensor_is_collated_its_own_way_and_passes_no_mark_on():
+    class Marked(internals.MarkedTensor):
+        pass
+
+    internals.register_collation(Marked, torch.cat)
+    sample = torch.ones(2).as_subclass(Marked)
+    (joined,) = torch.utils.data.default_collate([[sample], [sample]])
+    assert joined.shape == (4,) and type(joined) is torch.Tensor
 
 
 def test_each_name_has_a_test():

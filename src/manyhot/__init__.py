@@ -9,6 +9,8 @@ from manyhot.pickled import register_pickled_modules
 if TYPE_CHECKING:
     from manyhot.estimators import Classifier as Classifier
     from manyhot.estimators import Regressor as Regressor
+    from manyhot.frozen import freeze as freeze
+    from manyhot.nn.hashing import hash_ids as hash_ids
     from manyhot.nn.parameter import split_parameters as split_parameters
     from manyhot.ops.attention import csr_attention as csr_attention
     from manyhot.ops.ftrl import sparse_apply_ftrl as sparse_apply_ftrl
@@ -41,6 +43,8 @@ _HOMES = {
     "rows": "manyhot.ops.fuse",
     "sparse_apply_ftrl": "manyhot.ops.ftrl",
     "sparse_matrix_softmax": "manyhot.ops.softmax",
+    "freeze": "manyhot.frozen",
+    "hash_ids": "manyhot.nn.hashing",
     "load": "manyhot.saving",
     "save": "manyhot.saving",
     "split_parameters": "manyhot.nn.parameter",
@@ -48,6 +52,7 @@ _HOMES = {
 _SUBPACKAGES = {
     "deep": "manyhot.models.deep",
     "distributed": "manyhot.distributed",
+    "lightning": "manyhot.lightning",
     "nn": "manyhot.nn",
     "optim": "manyhot.optim",
 }
@@ -58,7 +63,7 @@ register_pickled_modules()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES and name not in _SUBPACKAGES:
         raise AttributeError(f"module 'manyhot' has no attribute {name!r}")
-    with needing("torch"):
+    with needing("torch"), needing("lightning"):
         if name in _SUBPACKAGES:
             return import_module(_SUBPACKAGES[name])
         value = globals()[name] = getattr(import_module(_HOMES[name]), name)

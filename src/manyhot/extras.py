@@ -6,6 +6,7 @@ from collections.abc import Iterator
 # What each extra is for, and the packages that it brings.
 _EXTRAS = {
     "torch": ("tables, operators and the training of deep models need PyTorch", {"torch"}),
+    "lightning": ("the Lightning strategy needs Lightning", {"lightning"}),
     "serve": ("serving needs Uvicorn and more", {"httptools", "msgspec", "starlette", "uvicorn"}),
 }
 

@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -81,9 +82,50 @@ def operators_are_watched() -> bool:
     )
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Apply a function within lists, dicts and registered classes. The public way needs optree."""
-    return _pytree.tree_map(function, nest)
+def map_leaves(function: Callable[[Any], Any], nest: Any, whole: type) -> Any:
+    """Apply a function within lists, dicts and registered classes, but not within a `whole`.
+
+    The public way needs optree.
+    """
+    return _pytree.tree_map(function, nest, is_leaf=lambda x: isinstance(x, whole))
+
+
+def register_container(
+    kind: type,
+    attributes: tuple[str, ...],
+    context_of: Callable[[Any], list[Any]],
+    rebuild: Callable[[list[Any], list[Any]], Any],
+) -> None:
+    """Let an exported graph take and give a class, as the tensors in its `attributes`.
+
+    `rebuild` makes an object of those and its context, which is JSON. The public way takes only
+    dataclasses.
+    """
+
+    def flatten(value: Any) -> tuple[list[Any], Any]:
+        return [getattr(value, name) for name in attributes], context_of(value)
+
+    def flatten_with_keys(value: Any) -> tuple[list[Any], Any]:
+        return [(_pytree.GetAttrKey(x), getattr(value, x)) for x in attributes], context_of(value)
+
+    _pytree.register_pytree_node(
+        kind,
+        flatten,
+        lambda tensors, context: rebuild(list(tensors), context),
+        serialized_type_name=f"manyhot.{kind.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+def register_collation(kind: type, collate: Callable[[list[Any]], Any]) -> None:
+    """Tell a DataLoader how to make a batch of a class. Torch's docs name this private dict."""
+    default_collate_fn_map[kind] = lambda samples, collate_fn_map=None: collate(samples)
+
+
+class MarkedTensor(Tensor):
+    """A tensor whose class is only a mark. Operations on it give plain tensors, at no cost."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
 # Autograd

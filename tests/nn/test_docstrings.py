@@ -13,7 +13,10 @@ import manyhot as mh
 @pytest.mark.parametrize(
     "name",
     [
+        "frozen.layers",
+        "nn.collection",
         "nn.embedding",
+        "nn.hashing",
         "nn.parameter",
         "nn.table",
         "optim.algorithms",

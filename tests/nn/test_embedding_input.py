@@ -44,7 +44,12 @@ def tampered(**attributes):
         ({}, (IDS, offsets(0), IDS), TypeError, "floats"),
         ({"mode": "max"}, (IDS, offsets(0), torch.ones(6)), ValueError, "sum, mean or sqrtn"),
         ({}, (tampered(), offsets(0)), ValueError, "own offsets"),
-        ({}, (tampered(), None, mh.Ragged(IDS / 2, offsets(0, 2, 6))), ValueError, "same offsets"),
+        (
+            {},
+            (tampered(), None, mh.Ragged(IDS / 2, offsets(0, 2, 6))),
+            ValueError,
+            "same shape and row lengths",
+        ),
         ({"fields": 3}, (CUBE,), ValueError, "fields=3"),
         ({"fields": 3}, (CUBE[0],), ValueError, "fields=3"),
         ({"fields": 3}, (tampered(),), ValueError, "fields=3"),

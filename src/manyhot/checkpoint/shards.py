@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
 from manyhot.ranks import Ranks
 from manyhot.table.base import BaseTable
@@ -20,10 +23,12 @@ def restore_share(
     table: Table,
     ranks: Ranks,
     names: Mapping[str, str] | None = None,
+    fields: Array | None = None,
 ) -> None:
     """Fill an empty table with this rank's IDs. `names` chooses arrays and renames them.
 
-    Ranks own ranges of one hash, so a rank reads only the shards whose range meets its own.
+    With `fields`, the IDs of any others are left out. Ranks own ranges of one hash, so a rank reads
+    only the shards whose range meets its own.
     """
     shares = [ranks.share_of(shard, len(sizes)) for shard in range(len(sizes))]
     expected = (
@@ -37,4 +42,7 @@ def restore_share(
             if share < 1:
                 own = ranks.owners(part["field"], part["id"]) == ranks.rank
                 part = {key: array[own] for key, array in part.items()}
+            if fields is not None:
+                wanted = np.isin(part["field"], fields)
+                part = {key: array[wanted] for key, array in part.items()}
             table.restore(part)

@@ -34,11 +34,11 @@ def in_lockstep(batches: Iterable[Item], *, empty: Item | None = None) -> Iterat
         if not going_on.any():
             return
         if is_first and empty is None:
-            empty = None if batch is _ENDED else map_leaves(_emptied, batch)
+            empty = None if batch is _ENDED else map_leaves(_emptied, batch, Ragged)
             if not going_on.all():
                 # A rank with no batch at all cannot know what one looks like.
                 theirs = ranks.broadcast_object(empty, int(going_on.argmax()))
-                empty = map_leaves(_on_own_device, theirs)
+                empty = map_leaves(_on_own_device, theirs, Ragged)
         is_first = False
         yield empty if batch is _ENDED else batch  # type: ignore[misc]
 

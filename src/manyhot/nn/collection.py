@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from manyhot.bags import check_mode
 from manyhot.nn.embedding import TableLayer, storage_folder
-from manyhot.nn.features import Features, by_name, check_names, join_features, read_feature
+from manyhot.nn.features import Features, join_features, read_features
 from manyhot.nn.inputs import whole_number
 from manyhot.nn.lookup import look_up
 from manyhot.nn.store import TableStore
@@ -112,15 +112,12 @@ class EmbeddingCollection(nn.Module):
             count: whether these are occurrences of the IDs.
             partial: whether features may be left out.
         """
-        ids, weights = by_name(features, per_sample_weights)
-        check_names(ids, weights, list(self.owners), partial=partial)
-        check_mode(self.mode, weighted=bool(weights))
-        device = next(iter(self.tables.values())).device
-        given = {name: read_feature(name, x, weights.get(name), device) for name, x in ids.items()}
-        sizes = {name: feature.bagged.samples for name, feature in given.items()}
-        if len(set(sizes.values())) > 1:
-            raise ValueError(f"the features must have one batch size, but have {sizes}")
-
+        known = list(self.tables)
+        device = self.tables[known[0]].device
+        given = read_features(
+            features, per_sample_weights, known, self.mode, device, partial=partial
+        )
+        # All features are joined, which checks their offsets, before any table changes.
         lookups = []
         for key, fields in self._lookups.items():
             if names := [name for name in fields if name in given]:
@@ -133,7 +130,7 @@ class EmbeddingCollection(nn.Module):
                 layer.weight, bagged, self.mode, factors, training=layer.training, count=count
             )
             rows.update(zip(names, pooled.unbind(1), strict=True))
-        return {name: rows[name] for name in self.owners if name in rows}
+        return {name: rows[name] for name in given}
 
     def extra_repr(self) -> str:
         shown = {name: self.tables[name].dim if x == name else x for name, x in self.owners.items()}

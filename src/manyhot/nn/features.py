@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from manyhot.bags import check_offsets
+from manyhot.bags import check_mode, check_offsets
 from manyhot.nn.inputs import bagged_ids, integers, sample_weights
 from manyhot.ragged import Ragged
 from manyhot.table.backend import BaggedIds
@@ -21,10 +21,31 @@ class Feature(NamedTuple):
     weights: Tensor | None
 
 
-def by_name(features: Any, weights: Features | None) -> tuple[Features, Features]:
+def read_features(
+    features: Any,
+    weights: Features | None,
+    known: Sequence[str],
+    mode: str,
+    device: torch.device,
+    *,
+    partial: bool,
+) -> dict[str, Feature]:
+    """The checked features of a batch, in the order of those that are `known`."""
+    ids, weights = _by_name(features, weights)
+    _check_names(ids, weights, known, partial=partial)
+    check_mode(mode, weighted=len(weights) > 0)
+    given = {x: _read_feature(x, ids[x], weights.get(x), device) for x in known if x in ids}
+    sizes = [feature.bagged.samples for feature in given.values()]
+    if any(size != sizes[0] for size in sizes):
+        by_name = dict(zip(given, sizes, strict=True))
+        raise ValueError(f"the features must have one batch size, but have {by_name}")
+    return given
+
+
+def _by_name(features: Any, weights: Features | None) -> tuple[Features, Features]:
     """The IDs and the weights of a dict of features, or of TorchRec's KeyedJaggedTensor."""
     if isinstance(features, Mapping):
-        return features, weights or {}
+        return features, {} if weights is None else weights
     if not hasattr(features, "offset_per_key"):
         raise TypeError(
             f"pass a dict of features or a KeyedJaggedTensor, not {type(features).__name__}"
@@ -48,7 +69,7 @@ def by_name(features: Any, weights: Features | None) -> tuple[Features, Features
     return ids, own_weights
 
 
-def check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
+def _check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
     if unknown := [name for name in ids if name not in known]:
         raise ValueError(f"unknown features {unknown}; the collection has {list(known)}")
     if not partial and (missing := [name for name in known if name not in ids]):
@@ -59,7 +80,7 @@ def check_names(ids: Features, weights: Features, known: Sequence[str], *, parti
         raise ValueError(f"there are weights for {stray}, but no IDs")
 
 
-def read_feature(
+def _read_feature(
     name: str, ids: Any, weights: Tensor | Ragged | None, device: torch.device
 ) -> Feature:
     """A feature is one ID for each sample, a matrix of bags, or a Ragged of them."""
@@ -69,8 +90,9 @@ def read_feature(
             bagged = BaggedIds(integers("IDs", ids, device), (size,), size, fields=1, length=1)
         else:
             bagged = bagged_ids(ids, None, None, False, device)
-        if len(bagged.shape) != 1:
-            raise ValueError(f"a Ragged needs one axis of rows, not {bagged.shape}")
+        if bagged.shape[1:] not in ((), (1,)):
+            raise ValueError(f"a Ragged needs one row for each sample, not {bagged.shape}")
+        bagged.shape = bagged.shape[:1]
         return Feature(bagged, None if weights is None else sample_weights(weights, ids))
     except (TypeError, ValueError) as error:
         raise type(error)(f"feature {name!r}: {error}") from None

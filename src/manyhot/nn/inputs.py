@@ -1,4 +1,7 @@
-"""Check what users pass to a table, and turn it into plain vectors."""
+"""Check what users pass to a table, and turn it into plain vectors.
+
+Frozen layers are traced through here, so sizes come from `shape`: `len` would fix them in a graph.
+"""
 
 import math
 from dataclasses import replace
@@ -57,11 +60,11 @@ def single_ids(input: Tensor | Ragged, fields: int | None, device: torch.device)
     """A lookup that gives one row for each ID."""
     if isinstance(input, Ragged):
         bagged = _ragged(input, fields, device)
-        return replace(bagged, shape=(len(bagged.ids),))
+        return replace(bagged, shape=(bagged.ids.shape[0],))
     ids = integers("IDs", input, device)
     shape = tuple(input.shape)
     if fields is None:
-        return BaggedIds(ids, shape, samples=len(ids), fields=1, length=1)
+        return BaggedIds(ids, shape, samples=ids.shape[0], fields=1, length=1)
     if len(shape) < 2 or shape[1] != fields:
         raise ValueError(f"with fields={fields}, IDs need shape (batch, {fields}), not {shape}")
     return BaggedIds(ids, shape, shape[0], fields, length=math.prod(shape[2:]))
@@ -97,10 +100,10 @@ def bagged_ids(
         )
     bounds = integers("offsets", offsets, device)
     if not include_last_offset:
-        bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
-    if offsets.dim() != 1 or len(bounds) == 0:
+        bounds = torch.cat([bounds, bounds.new_full((1,), ids.shape[0])])
+    if offsets.dim() != 1 or bounds.shape[0] == 0:
         raise ValueError(f"offsets must be a vector of bags' starts, not of shape {offsets.shape}")
-    samples = len(bounds) - 1
+    samples = bounds.shape[0] - 1
     return BaggedIds(ids, (samples,), samples, fields=1, offsets=bounds)
 
 
@@ -108,11 +111,11 @@ def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
     """The weights as a vector, one for each of the checked IDs in `input`."""
     device = input.device
     if isinstance(weights, Ragged):
-        if not isinstance(input, Ragged) or not (
-            weights.offsets is input.offsets
-            or integers("offsets", weights.offsets, device).equal(input.offsets.long())
-        ):
+        if not isinstance(input, Ragged):
             raise ValueError("per_sample_weights must have the same offsets as the IDs")
+        _check_tensor("per_sample_weights", weights.offsets, device)
+        if weights.offsets is not input.offsets:
+            input.reshape(-1).check_same_rows(weights.reshape(-1))
         weights = weights.values
     _check_tensor("per_sample_weights", weights, device)
     if not weights.is_floating_point():
@@ -129,13 +132,13 @@ def _ragged(input: Ragged, fields: int | None, device: torch.device) -> BaggedId
     ids = integers("IDs", input.values, device)
     offsets = integers("offsets", input.offsets, device)
     shape = tuple(input.shape)
-    if input.values.dim() != 1 or len(offsets) != math.prod(shape) + 1:
+    if input.values.dim() != 1 or offsets.shape[0] != math.prod(shape) + 1:
         raise ValueError("a Ragged of IDs needs a vector of values, and offsets that fit its shape")
     if fields is not None and (len(shape) != 2 or shape[1] != fields):
         raise ValueError(
             f"with fields={fields}, a Ragged needs shape (batch, {fields}), not {shape}"
         )
-    samples = (len(offsets) - 1) // (fields or 1)
+    samples = (offsets.shape[0] - 1) // (fields or 1)
     return BaggedIds(ids, shape, samples, fields or 1, offsets=offsets)
 
 

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 from manyhot.ragged.csr import Components, check_structure, join_torch, split_scipy, split_torch
-from manyhot.torch_internals import assert_in_graph, assume
+from manyhot.torch_internals import (
+    MarkedTensor,
+    assert_in_graph,
+    assume,
+    register_collation,
+    register_container,
+)
 
 # The names under which torch hands over `tensor + ragged` and the like, and our methods for them.
 _FROM_TENSORS = {
@@ -139,6 +145,13 @@ class Ragged:
         entries = shifts + torch.arange(shifts.shape[0], device=self.device)
         return _unchecked(self.values[entries], offsets, tuple(starts.shape))
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """The samples that a DataLoader asks for, which its default collation stacks again."""
+        chosen = self[torch.as_tensor(indices, dtype=torch.int64)]
+        if len(self.shape) > 1:
+            return [chosen[place] for place in range(len(chosen))]
+        return [row.as_subclass(_Row) for row in chosen.values.split(chosen.lengths().tolist())]
+
     def _bounds(self, index: Any) -> tuple[Tensor, Tensor]:
         starts, stops = self.offsets[:-1], self.offsets[1:]
         if self.offsets.is_cpu or torch.compiler.is_compiling():
@@ -244,6 +257,23 @@ class Ragged:
         flat = [value for row in rows for value in row]
         values = torch.tensor(flat, dtype=dtype or (None if flat else torch.int64))
         return cls(values, _offsets_from(torch.tensor([*map(len, rows)], dtype=torch.int64)), shape)
+
+    @classmethod
+    def stack(cls, samples: Sequence["Tensor | Ragged"]) -> "Ragged":
+        """Put samples along a new first axis: tensors as rows, or Raggeds of one shape."""
+        raggeds = [x for x in samples if isinstance(x, Ragged)]
+        if not samples or len(raggeds) not in (0, len(samples)):
+            raise ValueError("stack takes one or more tensors, or one or more Raggeds")
+        if not raggeds:
+            values = torch.cat(list(samples))  # type: ignore[arg-type]
+            lengths = torch.tensor([len(row) for row in samples], device=values.device)
+            return cls(values, _offsets_from(lengths))
+        if len({x.shape for x in raggeds}) > 1:
+            raise ValueError("the Raggeds to be stacked must have one shape")
+        offsets = _offsets_from(torch.stack([x.offsets for x in raggeds]).diff().flatten())
+        return cls(
+            torch.cat([x.values for x in raggeds]), offsets, (len(raggeds), *raggeds[0].shape)
+        )
 
     def tolist(self) -> list[Any]:
         check_offsets("offsets", self.offsets, len(self.values))
@@ -371,6 +401,32 @@ def _unchecked(values: Tensor, offsets: Tensor, shape: tuple[int, ...]) -> Ragge
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.offsets, ragged.shape = values, offsets, shape
     return ragged
+
+
+class _Row(MarkedTensor):
+    """A row of a Ragged, on its way through a DataLoader."""
+
+
+def _without_batch(ragged: Ragged) -> list[int | None]:
+    """The shape as an exported graph keeps it. Its first axis is free where offsets can tell it."""
+    first, *rest = ragged.shape
+    return [None if all(rest) else first, *rest]
+
+
+def _rebuilt(parts: list[Any], shape: list[Any]) -> Ragged:
+    values, offsets = parts
+    first, *rest = shape
+    # Torch also fills containers with what is no tensor, such as each tensor's dynamic axes.
+    if first is None and isinstance(offsets, Tensor):
+        first = (offsets.shape[0] - 1) // math.prod(rest)
+    return _unchecked(values, offsets, (first, *rest))
+
+
+register_container(Ragged, ("values", "offsets"), _without_batch, _rebuilt)
+# An exported program keeps its example inputs, and reads them with `weights_only`.
+torch.serialization.add_safe_globals([Ragged])
+register_collation(Ragged, Ragged.stack)
+register_collation(_Row, Ragged.stack)
 
 
 def _size(size: Any) -> Any:

@@ -37,7 +37,7 @@ def test_resuming_in_a_new_process_is_exact_for_every_optimizer(tmp_path):
     run_python(
         """
         import torch, manyhot as mh
-        from test_saving import ENTRIES, OPTIMIZERS, everything, train, trained
+        from saving.test_saving import ENTRIES, OPTIMIZERS, everything, train, trained
 
         results = {}
         for name in OPTIMIZERS:

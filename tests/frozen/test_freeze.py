@@ -1,0 +1,167 @@
+"""A frozen model gives what the model gives in `eval()`, in eager mode and in every graph."""
+
+import io
+
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from table.support import assert_identical
+from torch import nn
+from torch.export import Dim
+
+import manyhot as mh
+from manyhot.bags import MODES, WEIGHTED_MODES
+
+SCATTER = 0x2545F4914F6CDD1D
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+
+
+def ids(*shape, below=60):
+    return torch.randint(below, shape) * SCATTER
+
+
+def ragged(*shape, below=60):
+    return mh.Ragged.from_padded(ids(*shape, 4, below=below), torch.randint(5, shape))
+
+
+class Ranker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        settings = {"init_std": 1, "padding_id": 0}
+        widths = {"user": 4, "item": 8, "history": "item"}
+        self.features = mh.nn.EmbeddingCollection(widths, "mean", **settings)
+        self.fields = mh.nn.DynamicEmbedding(4, fields=2, **settings)
+        self.bags = nn.ModuleList(mh.nn.DynamicEmbeddingBag(4, x) for x in ("max", "first"))
+        for bag in self.bags:
+            bag.weight = self.fields.weight
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(36, 8))
+
+    def forward(self, features, pairs, tags):
+        rows = [*self.features(features).values(), self.fields(pairs).flatten(1)]
+        rows += [bag(tags).sum(1) for bag in self.bags]
+        queries = self.head(torch.cat(rows, 1))
+        return queries, *self.features.tables["item"].topk(queries, 3)
+
+
+def inputs(size, below=60):
+    features = {name: ids(size, below=below) for name in ("user", "item")}
+    features["history"] = ragged(size, below=below)
+    return features, ids(size, 2, below=below), ragged(size, 2, below=below)
+
+
+def dynamic_shapes():
+    batch, entries = Dim("batch"), {0: Dim.DYNAMIC}
+    features = {"user": {0: batch}, "item": {0: batch}, "history": [entries, {0: batch + 1}]}
+    return features, {0: batch}, [entries, {0: 2 * batch + 1}]
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    ranker = Ranker()
+    ranker(*inputs(50, below=40))
+    return ranker
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("padding_id", [None, 0])
+def test_bags_pool_as_in_eval(mode, padding_id):
+    torch.manual_seed(0)
+    bag = mh.nn.DynamicEmbeddingBag(4, mode, padding_id=padding_id, init_std=1)
+    bag(ids(9, 3, below=3))
+    frozen, uneven = mh.freeze(bag), ragged(30, below=5)
+    calls = [(uneven,), (uneven.values, uneven.offsets[:-1]), (ids(30, 2, below=5),), (ids(2, 0),)]
+    if mode in WEIGHTED_MODES:
+        calls.append((uneven, None, uneven.with_values(torch.rand(len(uneven.values)))))
+    for call in calls:
+        torch.testing.assert_close(frozen(*call), bag.eval()(*call))
+
+
+@given(st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(-9, 9).map(lambda x: 105 * x)))
+def test_it_finds_exactly_the_ids_that_have_a_row(values):
+    layer = mh.nn.DynamicEmbedding(2, fields=3, init_std=1)
+    wanted = torch.tensor(values, dtype=torch.int64)
+    layer.table.set(wanted[::2], torch.randn(len(wanted[::2]), 2), field=0)
+    layer.table.set(wanted[1::3], torch.randn(len(wanted[1::3]), 2), field=2)
+    frozen, asked = mh.freeze(layer), wanted[:, None].expand(-1, 3)
+    assert_identical(frozen(asked), layer.eval()(asked))
+    for field in range(3):
+        assert_identical(frozen.table.ids(field), layer.table.ids(field))
+        assert_identical(frozen.table.contains(asked, field), layer.table.contains(asked, field))
+        assert_identical(frozen.table.get(asked, field), layer.table.get(asked, field))
+
+
+def test_the_copy_keeps_hooks_and_sharing_and_leaves_the_model_alone(model, device):
+    model.to(device).fields.register_forward_hook(lambda _, __, rows: 2 * rows)
+    frozen, (features, *others) = mh.freeze(model), inputs(7)
+    call = {name: x.to(device) for name, x in features.items()}, *(x.to(device) for x in others)
+    assert model.training and all(x.requires_grad for x in model.parameters())
+    assert frozen.bags[0].table is frozen.fields.table
+    assert not mh.split_parameters(frozen)[0]
+    with torch.no_grad():
+        expected = model.eval()(*call)
+    model.fields.table.evict(min_count=100)
+    torch.testing.assert_close(frozen(*call), expected)
+
+
+def exported(frozen):
+    program = torch.export.export(frozen, inputs(5), dynamic_shapes=dynamic_shapes())
+    assert "manyhot" not in {getattr(x.target, "namespace", "") for x in program.graph.nodes}
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue())).module(check_guards=False)
+
+
+def compiled(frozen):
+    return torch.compile(frozen, fullgraph=True, dynamic=True, backend="eager")
+
+
+def in_onnx_runtime(frozen):
+    program = torch.onnx.export(frozen, inputs(5), dynamic_shapes=dynamic_shapes(), verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+
+    def run(features, pairs, tags):
+        user, item, history = features.values()
+        tensors = user, item, history.values, history.offsets, pairs, tags.values, tags.offsets
+        feed = {x.name: y.numpy() for x, y in zip(session.get_inputs(), tensors, strict=True)}
+        return tuple(map(torch.from_numpy, session.run(None, feed)))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("graph_of", "dtype"), [(exported, None), (compiled, None), (in_onnx_runtime, torch.int8)]
+)
+def test_a_graph_takes_any_batch(graph_of, dtype, model):
+    frozen = mh.freeze(model, dtype)
+    graph = graph_of(frozen)
+    # The compiler would start anew for a size of 1.
+    for call in (inputs(33), inputs(9 if graph_of is compiled else 1)):
+        torch.testing.assert_close(graph(*call), frozen(*call))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.int8, 1 / 253), (torch.bfloat16, 1 / 256)])
+def test_narrow_rows_err_by_at_most_half_a_level(dtype, error):
+    weight = torch.randn(50, 8) * torch.logspace(-20, 20, 50)[:, None]
+    weight[0] = 0
+    frozen = mh.freeze(mh.nn.DynamicEmbedding.from_pretrained(weight), dtype)
+    rows = frozen(torch.arange(50))
+    assert frozen.table.rows.dtype == dtype and rows.dtype == torch.float32
+    assert ((rows - weight).abs() <= error * weight.abs().amax(1, keepdim=True)).all()
+
+
+def test_what_a_copy_could_not_keep_is_refused():
+    class Scaled(mh.nn.DynamicEmbedding):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    layer = mh.nn.DynamicEmbeddingBag.from_pretrained(torch.full((1, 2), 1e6))
+    with pytest.raises(TypeError, match="forward of its own"):
+        mh.freeze(nn.Sequential(Scaled(2)))
+    with pytest.raises(TypeError, match="int8"):
+        mh.freeze(layer, torch.int32)
+    with pytest.raises(ValueError, match="beyond the range"):
+        mh.freeze(layer, torch.float16)
+    with pytest.raises(ValueError, match="never fall"):
+        mh.freeze(layer)(torch.arange(3), torch.tensor([0, 2, 1]))

@@ -1,0 +1,115 @@
+"""`mh.load(strict=False)`: a model whose features have changed keeps all that it still has."""
+
+import pytest
+import torch
+from distributed.launch import on_ranks
+from table.support import assert_identical, batch
+from torch import nn
+
+import manyhot as mh
+
+BEFORE = {"user": 4, "item": 4, "city": 4, "shop": 8, "page": 2}
+AFTER = {"tags": 3, "item": 4, "brand": 4, "shop": 4, "history": "item", "user": 4}
+
+
+def build(features, library=mh.optim, seed=0):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict()
+    model.features = mh.nn.EmbeddingCollection(features, entry=mh.CountFilterEntry(2))
+    model.head = nn.Linear(len(features), 1)
+    model.scales = nn.ParameterDict([(name, nn.Parameter(torch.ones(2))) for name in features])
+    if torch.distributed.is_initialized():
+        mh.distributed.shard(model, dense=False)
+    tables, dense = mh.split_parameters(model)
+    return model, mh.optim.Adam(tables, lr=0.01), library.Adagrad(dense, lr=0.1)
+
+
+def train(model, *optimizers, steps):
+    """Each feature has a loss of its own, so that the others do not change its course."""
+    for step in steps:
+        rows = model.features({name: batch(step) for name in model.features.tables})
+        rows.pop("history", None)
+        loss = sum((len(x) * model.scales[x].sum() * y - 1).square().sum() for x, y in rows.items())
+        model.zero_grad()
+        (loss + model.head.weight.sum() + model.head.bias.square().sum()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def kept(model):
+    names = "user", "item"
+    rows = [model.features.tables[name].get(range(50)) for name in names]
+    return rows, [model.scales[name].detach() for name in names], model.head.bias.detach()
+
+
+def changed_and_trained(folder, library=mh.optim):
+    changed = build({x: y for x, y in AFTER.items() if x != "history"} | {"extra": 2}, library, 1)
+    changed[0].features.tables["brand"].set(5, torch.ones(4))
+    unmatched = mh.load(folder, *changed, strict=False)
+    sizes = changed[0].features.tables["brand"].get(5), changed[0].features.tables["shop"].get(5)
+    train(*changed, steps=range(2, 4))
+    return unmatched, sizes, kept(changed[0])
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks"), [(mh.optim, 2), (torch.optim, 1)], ids=["mh", "torch"]
+)
+def test_features_come_go_and_move_while_the_others_train_on(library, ranks, tmp_path):
+    original = build(BEFORE, library)
+    train(*original, steps=range(2))
+    original[2].param_groups[0]["lr"] = 0.05
+    mh.save(tmp_path, *original)
+    train(*original, steps=range(2, 4))
+
+    unmatched, rows, actual = changed_and_trained(tmp_path, library)
+    assert_identical(actual, kept(original[0]))
+    assert [row.tolist() for row in rows] == [[1] * 4, [0] * 4]
+    assert unmatched.missing_keys == [
+        *(f"features.tables.{name}" for name in ("brand", "extra", "shop", "tags")),
+        "head.weight",
+        *(f"scales.{name}" for name in ("brand", "extra", "tags")),
+    ]
+    assert unmatched.unexpected_keys == [
+        *(f"features.tables.{name}" for name in ("city", "page", "shop")),
+        "head.weight",
+        *(f"scales.{name}" for name in ("city", "page")),
+    ]
+    if ranks > 1:
+        first, second = on_ranks(loaded_sizes, ranks, tmp_path)
+        assert [x + y for x, y in zip(first, second, strict=True)] == loaded_sizes(tmp_path)
+
+
+def loaded_sizes(folder):
+    changed = build(AFTER)
+    mh.load(folder, *changed, strict=False)
+    table = changed[0].features.widths["4"].table
+    assert len(table) == sum(len(changed[0].features.tables[x]) for x in ("user", "item")) > 0
+    return [len(table), table.waiting]
+
+
+def test_a_strict_load_takes_another_order_but_no_other_feature(tmp_path):
+    original = build(BEFORE)
+    train(*original, steps=range(2))
+    mh.save(tmp_path, *original)
+    moved = build(dict(reversed(BEFORE.items())), seed=1)
+    assert mh.load(tmp_path, *moved) == ([], [])
+    for run in (original, moved):
+        train(*run, steps=[2])
+    assert_identical(kept(moved[0]), kept(original[0]))
+
+    mh.save(tmp_path, original[0].features)
+    renamed = {name.replace("city", "town"): width for name, width in BEFORE.items()}
+    with pytest.raises(ValueError, match=r"tables\.city, tables\.town.*strict=False"):
+        mh.load(tmp_path, mh.nn.EmbeddingCollection(renamed))
+
+
+def test_a_layer_of_another_shape_stays_as_it_is(tmp_path):
+    def layers(fields):
+        pair = nn.ModuleList([mh.nn.DynamicEmbedding(2), mh.nn.DynamicEmbedding(2, fields=fields)])
+        for layer in pair:
+            layer.table.set(fields, torch.ones(2))
+        return pair
+
+    mh.save(tmp_path, layers(2))
+    assert mh.load(tmp_path, model := layers(3), strict=False) == (["1.table"], ["1.table"])
+    assert [layer.table.ids().tolist() for layer in model] == [[2], [3]]
