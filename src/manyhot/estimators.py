@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -31,11 +32,15 @@ from manyhot.models.scoring import ScoringModel
 from manyhot.options import in_keywords
 from manyhot.serving.predictor import Predictor, best_first
 from manyhot.serving.requests import Row
+from manyhot.serving.shared_lock import SharedLock
 from manyhot.serving.uncertainty import check_has_uncertainty, deviations_of
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
 from manyhot.training.start import StartingModel
+
+# Beside the estimators, since scikit-learn lets no prediction add an attribute.
+_LOCKS: WeakKeyDictionary[object, SharedLock] = WeakKeyDictionary()
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +60,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         """Write the folder that `manyhot train` would."""
         model, path = self._trained(), Path(directory)
         source = self._loaded_from[0] if hasattr(self, "_loaded_from") else None
-        with claimed(path):
+        with self._lock.reading(), claimed(path):
             goes_back = (
                 source is not None and (source / MANIFEST).exists() and path.samefile(source)
             )
@@ -92,16 +97,18 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     def explain(self, X: Any) -> Array:
         """The effect of each of `columns_` on each row's logit or number, beyond `base_`."""
         self._check_fitted()
-        effects = self._predictor.explainer.effects
-        return self._predictor.joined(map(effects, self._batches(X)), effects)
+        with self._lock.reading():
+            effects = self._predictor.explainer.effects
+            return self._predictor.joined(map(effects, self._batches(X)), effects)
 
     def uncertainty(self, X: Any) -> Array:
         """The standard deviation of each row's logit or number, for a linear model."""
         self._check_fitted()
         model = self._predictor.model
         check_has_uncertainty(model if isinstance(model, Model) else model.state)
-        deviations = deviations_of(self._trained())
-        return self._predictor.joined(map(deviations, self._batches(X)), deviations)
+        with self._lock.reading():
+            deviations = deviations_of(self._trained())
+            return self._predictor.joined(map(deviations, self._batches(X)), deviations)
 
     @property
     def columns_(self) -> list[str]:
@@ -197,6 +204,11 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     def _classes(self, frame: Frame, given: Any, partial: bool) -> Classes | None:
         return None
 
+    @property
+    def _lock(self) -> SharedLock:
+        """Keeps other threads off the tables that `partial_fit` is changing."""
+        return _LOCKS.get(self) or _LOCKS.setdefault(self, SharedLock())
+
     def _adopt(self, model: Model | ScoringModel) -> None:
         self._model = model if isinstance(model, Model) else None
         self._predictor = Predictor(model)
@@ -225,6 +237,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         if not hasattr(self, "_predictor"):
             self._check_fitted()
         predictor = self._predictor
+        if isinstance(predictor.model, ScoringModel):  # Nothing changes it.
+            return self._score(predictor, X, context)
+        with self._lock.reading():
+            return self._score(self._predictor, X, context)
+
+    def _score(self, predictor: Predictor, X: Any, context: Row | None) -> Array:
         if context is not None:
             return predictor.candidate_outputs(predictor.division(context, X), context, X)
         if _is_request(X):
@@ -253,7 +271,8 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from these rows once, in order. The first call fixes how columns are read."""
-        return self._fit(X, y, sample_weight, partial=True, given_classes=classes)
+        with self._lock.writing():
+            return self._fit(X, y, sample_weight, partial=True, given_classes=classes)
 
     def decision_function(self, X: Any, *, context: Row | None = None) -> Array:
         """The log odds of the positive class, or a logit for each of several classes or labels."""
@@ -325,7 +344,8 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from these rows once, in order. The first call fixes how columns are read."""
-        return self._fit(X, y, sample_weight, partial=True)
+        with self._lock.writing():
+            return self._fit(X, y, sample_weight, partial=True)
 
     def predict(self, X: Any, *, context: Row | None = None) -> Array:
         """`X` may be a list of dicts."""

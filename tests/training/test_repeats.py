@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -114,6 +115,23 @@ def test_a_refused_batch_teaches_nothing(daily, is_loaded):
     estimator.save(daily, overwrite=True)
     for kept in (estimator, mh.Classifier.load(daily), pickle.loads(pickle.dumps(estimator))):
         np.testing.assert_allclose(kept.predict_proba(rows), before, atol=1e-6)
+
+
+def test_other_threads_see_only_whole_batches():
+    def learn(model):
+        seen = [model.decision_function(asked)[0]]
+        for batch in batches:
+            seen.append(model.partial_fit(batch, "click").decision_function(asked)[0])
+        return seen
+
+    asked, batches = click_rows(1), [click_rows(3000, seed) * 10 for seed in range(2)]
+    model = mh.Classifier().fit(click_rows(100), "click")
+    found = set()
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(learn, model)
+        while not learning.done():
+            found.add(model.decision_function(asked)[0])
+    assert found <= set(learning.result())
 
 
 def test_a_model_records_its_date_inputs_and_parent(tmp_path, daily, next_log):

@@ -37,6 +37,7 @@ class Workspace(threading.local):
         self.offsets = np.empty(rows + 1, np.int64)
         fields, ids, values = (np.empty(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
         self.features = fields, ids, values
+        self._labels, self._weights = np.zeros(rows, np.float32), np.ones(rows)
         self.spare_rows = np.empty(_QUICK_FEATURES, np.int64)
         text, spans = np.zeros(_QUICK_BYTES + PADDING, "u1"), np.empty((rows, width, 2), "i4")
         short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)
@@ -56,9 +57,11 @@ class Workspace(threading.local):
         )
 
     def batch(self, rows: int) -> Batch:
-        fields, ids, values = (array[: self.offsets[rows]] for array in self.features)
-        targets = np.zeros(rows, np.float32), np.ones(rows)
-        return Batch(self.offsets[: rows + 1], fields, ids, values, *targets)
+        fields, ids, values = self.features
+        offsets = self.offsets[: rows + 1]
+        end = offsets.item(rows)
+        labels, weights = self._labels[:rows], self._weights[:rows]
+        return Batch(offsets, fields[:end], ids[:end], values[:end], labels, weights)
 
 
 class RequestReader:

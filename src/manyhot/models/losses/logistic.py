@@ -20,7 +20,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.kernels.compiler.elementary import exp
-from manyhot.kernels.compiler.jit import inline, kernel_holding_gil
+from manyhot.kernels.compiler.jit import inline, kernel, kernel_holding_gil
 from manyhot.models.losses.baseline import Baseline, Sums, by_row
 from manyhot.models.losses.loss import Loss, write_derivatives
 
@@ -109,8 +109,15 @@ class Logistic(Loss):
 
 
 def probabilities(logits: Array) -> Array:
-    chances: Array = 1 / (1 + np.exp(-np.clip(logits, -MAX_LOGIT, MAX_LOGIT)))
+    chances = np.empty(logits.shape)
+    _write_probabilities(np.ascontiguousarray(logits, np.float64).ravel(), chances.ravel())
     return chances
+
+
+@kernel
+def _write_probabilities(logits: Array, out: Array) -> None:
+    for i in range(len(logits)):
+        out[i] = 1 / (1 + exp(-min(max(logits[i], -MAX_LOGIT), MAX_LOGIT)))
 
 
 @kernel_holding_gil

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from manyhot.arrays import Array
 from manyhot.errors import InputError
@@ -35,7 +35,7 @@ _JSON = (b"content-type", b"application/json")
 _log = logging.getLogger("manyhot")
 
 
-def make_app(published: Published, statistics: Statistics) -> Starlette:
+def make_app(published: Published, statistics: Statistics) -> ASGIApp:
     async def health(_: Request) -> Response:
         return Response(b'{"status":"ok"}', media_type="application/json")
 
@@ -61,14 +61,22 @@ def make_app(published: Published, statistics: Statistics) -> Starlette:
     async def description(_: Request) -> Response:
         return JSONResponse(openapi(published.current.model))
 
+    predict = _Predict(published, statistics)
     routes = [
-        Route("/predict", _Predict(published, statistics), methods=["POST"]),
+        Route("/predict", predict, methods=["POST"]),
         Route("/health", health),
         Route("/model", model),
         Route("/metrics", metrics),
         Route("/openapi.json", description),
     ]
-    return Starlette(routes=routes)
+    routed = Starlette(routes=routes)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # It words its own errors, and Starlette's layers take half as long as scoring a row.
+        is_prediction = scope["path"] == "/predict" and scope["method"] == "POST"
+        await (predict if is_prediction else routed)(scope, receive, send)
+
+    return app
 
 
 class _Predict:
