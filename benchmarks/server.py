@@ -7,7 +7,6 @@ FOLDER is that of train_speed.py, whose generated logs this reuses.
 
 import argparse
 import json
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,13 +28,17 @@ WORKERS = 2
 
 def rates(server: Server, singles: list[bytes]) -> None:
     def rate(requests: list[bytes]) -> float:
-        return checked(load(server, requests, CONNECTIONS, lambda seconds: seconds < 1)).rate
+        return checked(load(server, requests, CONNECTIONS, lambda seconds: seconds < 0.7)).rate
 
     share = len(singles) // ROUNDS
-    rounds = [(rate([HEALTH]), rate(singles[turn * share :])) for turn in range(ROUNDS)]
-    empty, scoring = np.median(rounds, axis=0)
-    ratio = statistics.median(ours / other for other, ours in rounds)
-    print(f"  /health {empty:,.0f} a second, one row {scoring:,.0f} a second: {ratio:.0%}")
+    no_rows = post({"rows": []})
+    rounds = [
+        (rate([HEALTH]), rate([no_rows]), rate(singles[turn * share :])) for turn in range(ROUNDS)
+    ]
+    *others, ours = np.transpose(rounds)
+    print(f"  one row: {np.median(ours):,.0f} a second")
+    for name, other in zip(("/health", "no rows"), others, strict=True):
+        print(f"    {np.median(ours / other):.0%} of {name}, at {np.median(other):,.0f} a second")
 
 
 def latency(title: str, server: Server, requests: list[bytes]) -> None:

@@ -76,9 +76,16 @@ class RequestReader:
 
     def batches(self, rows: Sequence[Row]) -> Iterable[Batch]:
         """They hold only until this thread's next request."""
-        is_quick = self.read_quickly(rows)
-        batches = [self.workspace.batch(len(rows))] if is_quick else self.read(rows)
-        return with_offsets(batches, self._whole_schema, rows)
+        if (batch := self.quick_batch(rows)) is not None:
+            return [batch]
+        return with_offsets(self.read(rows), self._whole_schema, rows)
+
+    def quick_batch(self, rows: Sequence[Row]) -> Batch | None:
+        """The only one of the `batches`, if the rows can be read quickly."""
+        if not self.read_quickly(rows):
+            return None
+        (batch,) = with_offsets([self.workspace.batch(len(rows))], self._whole_schema, rows)
+        return batch
 
     def read_quickly(self, rows: Sequence[Row]) -> bool:
         """Fill the workspace. Returns False where that takes `read`, which also words errors."""

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 
@@ -5,9 +6,13 @@ import pytest
 from logs import as_json, click_rows, predictions, refusal, write
 from servers import serving
 
+from manyhot.errors import InputError
 from manyhot.serving.server import protocol
+from manyhot.serving.server.published import Published
+from manyhot.serving.server.turns import Turns
 
 ROW = click_rows(1)[0] | {"tags": "t1", "words": "w1"}
+MANY = [f"v{n}" for n in range(700)]
 SECRET = "s3cr3t"
 # Any kernel that is first called while serving is reported.
 WATCHING_KERNELS = """
@@ -60,6 +65,25 @@ def test_predictions_are_those_of_predict(tmp_path, server, model, count):
     assert answer == {"predictions": pytest.approx(wanted, abs=1e-7), "model": server.version()}
 
 
+@pytest.mark.parametrize(
+    "odd", [ROW, {"site": "news"}, ROW | {"tags": MANY[:300], "words": MANY[:300]}]
+)
+def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(model, odd):
+    async def reply(body):
+        try:
+            return await turns.reply(body)
+        except InputError as error:
+            return str(error)
+
+    async def together():
+        return await asyncio.gather(*map(reply, bodies))
+
+    turns = Turns(Published(model))
+    asked = [[odd], *(rows(number % 4, number) for number in range(70))]
+    bodies = [json.dumps({"rows": each}, separators=(",", ":")).encode() for each in asked]
+    assert asyncio.run(together()) == [asyncio.run(reply(body)) for body in bodies]
+
+
 def test_context_and_top_k(server):
     context = {"user": ROW["user"], "tags": ["t1", "t2"], "site": "news"}
     own = [{k: v for k, v in row.items() if k not in ("user", "tags")} for row in rows(20, 1)]
@@ -91,7 +115,6 @@ def test_the_other_pages(server):
     assert described["components"]["schemas"]["Row"]["properties"].keys() == ROW.keys() - {"click"}
 
 
-MANY = [f"v{n}" for n in range(700)]
 BAD = {
     "empty": (b"", 400, "not JSON"),
     "cut": (b'{"rows": [{"user": "' + SECRET.encode(), 400, "not JSON"),

@@ -1,11 +1,9 @@
 """The routes of the server."""
 
-import asyncio
 import json
 import logging
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -13,23 +11,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from manyhot.arrays import Array
 from manyhot.errors import InputError
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
     MAX_BODY_BYTES,
     Refusal,
-    read_question,
 )
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.scoring import Allowance, ServedModel
 from manyhot.serving.server.statistics import Statistics
-
-# A request within these is answered on the event loop, which a thread's round trip would slow.
-_SMALL_BODY = 128 << 10
-_SMALL_WORK = Allowance(features=1 << 16, predictions=1024, copied_bytes=1 << 18)
-# The bodies that are arriving or waiting for their turn, in one worker.
-_MAX_HELD_BYTES = 64 << 20
+from manyhot.serving.server.turns import SMALL_BODY, Turns
 
 _JSON = (b"content-type", b"application/json")
 _log = logging.getLogger("manyhot")
@@ -80,22 +70,17 @@ def make_app(published: Published, statistics: Statistics) -> ASGIApp:
 
 
 class _Predict:
-    """The endpoint, as a bare ASGI application. Large requests take turns on one other thread."""
+    """The endpoint, as a bare ASGI application."""
 
     def __init__(self, published: Published, statistics: Statistics) -> None:
-        self._published = published
+        self._turns = Turns(published)
         self._statistics = statistics
-        self._large = ThreadPoolExecutor(1, "manyhot-large")
-        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
         status, rows = 200, 0
         try:
-            body = await self._body(scope, receive)
-            served = self._published.current
-            answer, unseen, rows = _answer_if_small(served, body) or await self._wait(served, body)
-            served.unseen.add(unseen)
+            answer, rows = await self._turns.reply(await self._body(scope, receive))
         except InputError as error:
             status = error.status if isinstance(error, Refusal) else 422
             answer = json.dumps({"error": str(error)}).encode()
@@ -124,42 +109,16 @@ class _Predict:
         try:
             while message["type"] != "http.disconnect":
                 body += message["body"]
-                self._held_bytes += len(message["body"])
+                self._turns.held_bytes += len(message["body"])
                 _check_size(len(body))
-                if len(body) > _SMALL_BODY:
-                    self._check_room()
+                if len(body) > SMALL_BODY:
+                    self._turns.check_room()
                 if not message["more_body"]:
                     return bytes(body)
                 message = await receive()
             raise Refusal(408, "the request never arrived whole")
         finally:
-            self._held_bytes -= len(body)
-
-    async def _wait(self, served: ServedModel, body: bytes) -> tuple[bytes, Array, int]:
-        def answer() -> tuple[bytes, Array, int]:
-            question = read_question(body)
-            return *served.answer(question, Allowance()), len(question.rows)
-
-        self._check_room()
-        self._held_bytes += len(body)
-        try:
-            return await asyncio.wrap_future(self._large.submit(answer))
-        finally:
-            self._held_bytes -= len(body)
-
-    def _check_room(self) -> None:
-        if self._held_bytes > _MAX_HELD_BYTES:
-            raise Refusal(429, "too many large requests are waiting; try again")
-
-
-def _answer_if_small(served: ServedModel, body: bytes) -> tuple[bytes, Array, int] | None:
-    if len(body) > _SMALL_BODY:
-        return None
-    question = read_question(body)
-    try:
-        return *served.answer(question, _SMALL_WORK), len(question.rows)
-    except Refusal:
-        return None
+            self._turns.held_bytes -= len(body)
 
 
 def _check_size(size: int) -> None:

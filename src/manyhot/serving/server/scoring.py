@@ -1,5 +1,6 @@
 """Answer a request with one model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -7,6 +8,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.errors import InputError
 from manyhot.evaluation.unseen import UnseenShares
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.predictor import Predictor, best_first
@@ -48,10 +50,7 @@ class ServedModel:
     def answer(self, question: Question, allowance: Allowance) -> tuple[bytes, Array]:
         """The body, and the counts for `unseen`. Any thread may call it."""
         predictor, rows, context = self._predictor, question.rows, question.context
-        if len(rows) * self._loss.output_count > allowance.predictions:
-            limit = f"{allowance.predictions:,} predictions"
-            raise Refusal(413, f"the request asks for more than the limit of {limit}")
-        score = _Tally(self, allowance.features)
+        score = self._tally(len(rows), allowance)
         if not context:
             outputs = predictor.joined(map(score, predictor.requests.batches(rows)))
         else:
@@ -71,6 +70,32 @@ class ServedModel:
         predictions = self._loss.link(outputs).tolist()
         answer = Answer(predictions=predictions, indices=indices, model=str(self.model.digest))
         return msgspec.json.encode(answer), score.unseen
+
+    def answer_together(
+        self, questions: Sequence[Question], allowance: Allowance
+    ) -> tuple[list[bytes], Array]:
+        """`answer` for several that have only rows. It raises if any of them needs more care."""
+        rows = [row for question in questions for row in question.rows]
+        score = self._tally(len(rows), allowance)
+        # The slow way of reading could let one request's dates decide how another's are read.
+        if (batch := self._predictor.requests.quick_batch(rows)) is None:
+            raise InputError("some row needs the slow way of reading")
+        predictions = self._loss.link(score(batch)).tolist()
+        version = str(self.model.digest)
+        answers, start = [], 0
+        for question in questions:
+            end = start + len(question.rows)
+            answers.append(
+                msgspec.json.encode(Answer(predictions=predictions[start:end], model=version))
+            )
+            start = end
+        return answers, score.unseen
+
+    def _tally(self, rows: int, allowance: Allowance) -> "_Tally":
+        if rows * self._loss.output_count > allowance.predictions:
+            limit = f"{allowance.predictions:,} predictions"
+            raise Refusal(413, f"the request asks for more than the limit of {limit}")
+        return _Tally(self, allowance.features)
 
     def _warm_up(self) -> None:
         """Take every way through the code, so that no request waits for a kernel."""
