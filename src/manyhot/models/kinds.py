@@ -25,6 +25,7 @@ class Kind(ABC):
         own_options: those that it takes of the options that not every kind does.
         makes_passes: whether it validates and searches for crosses unasked, or streams once.
         is_additive: whether its output is a sum over the features.
+        averages_passes: whether each pass starts anew, and the model is the mean of them.
         hold_out: which rows validate it, unless the user or a column of times says.
         crosses_freely_up_to: the rows up to which it takes the likeliest crosses untried.
         streams_from: the rows from which it streams once, though it makes passes on fewer.
@@ -33,6 +34,7 @@ class Kind(ABC):
     own_options: tuple[str, ...] = ()
     makes_passes = False
     is_additive = False
+    averages_passes = False
     hold_out = "random"
     crosses_freely_up_to = 0
     streams_from: int | None = None
@@ -93,6 +95,7 @@ class Linear(Kind):
 
 class Stack(Kind):
     makes_passes = True
+    averages_passes = True
     # Its network finds whatever neighbouring rows give away, which a random hold-out would reward.
     hold_out = "time"
     crosses_freely_up_to = 500_000

@@ -4,6 +4,7 @@ The candidates are ranked on a sample of bounded size, among a bounded number of
 from one look at each column, the search does not grow with the log.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -36,6 +37,8 @@ _RIDGE = 3.0
 _PAIRS = 36
 _PAIRS_EXTENDED = 6
 _TRIPLES = 12
+# Two crosses count as one unless together they have this many times the combinations of either.
+_LEAST_REFINEMENT = 1.03
 # Where each must prove itself: how many may, how many may fail in a row, and by how much.
 _MAX_PROVEN = 16
 _MAX_MISSES = 5
@@ -164,6 +167,7 @@ class _Ranking:
         self._terms = _newton_terms(schema, sample, outputs)
         self._sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
         self._gains: dict[Members, float] = {}
+        self._counts: dict[Members, int] = {}
         single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]
         places = np.full(len(schema.field_names), -1)
         places[single] = range(len(single))
@@ -175,14 +179,39 @@ class _Ranking:
         """Each with what it gains beyond the best of its parts, which may be less than nothing."""
         alone: dict[Members, float] = {(field,): self._gain((field,)) for field in self._hashes}
         fields = sorted(field for (field,) in _best(alone, _MAX_COLUMNS))
-        pairs = self._beyond_parts(itertools.combinations(fields, 2))
+        pairs = self._best_new(self._beyond_parts(itertools.combinations(fields, 2)), _PAIRS, ())
         extended = itertools.product(_best(pairs, _PAIRS_EXTENDED), fields)
         triples = self._beyond_parts(
             tuple(sorted([*pair, field])) for pair, field in extended if field not in pair
         )
-        chosen = [*_best(pairs, _PAIRS), *_best(triples, _TRIPLES)]
-        gains = pairs | triples
-        return {members: gains[members] for members in chosen}
+        return pairs | self._best_new(triples, _TRIPLES, pairs)
+
+    def _best_new(
+        self, gains: dict[Members, float], count: int, taken: Iterable[Members]
+    ) -> dict[Members, float]:
+        """The best of those that divide the rows in a way of their own."""
+        chosen: dict[Members, float] = {}
+        for members in _best(gains, len(gains)):
+            if len(chosen) == count:
+                break
+            parts = itertools.combinations(members, len(members) - 1)
+            if not any(self._are_alike(members, other) for other in (*parts, *taken, *chosen)):
+                chosen[members] = gains[members]
+        return chosen
+
+    def _are_alike(self, first: Members, second: Members) -> bool:
+        counts = self._combinations(first), self._combinations(second)
+        most = _LEAST_REFINEMENT * min(counts)
+        return max(counts) < most and self._combinations(tuple({*first, *second})) < most
+
+    def _combinations(self, members: Members) -> int:
+        if members not in self._counts:
+            changes = np.diff(np.sort(self._hashed(members)))
+            self._counts[members] = 1 + int(np.count_nonzero(changes))
+        return self._counts[members]
+
+    def _hashed(self, members: Members) -> Array:
+        return functools.reduce(np.bitwise_xor, (self._hashes[field] for field in members))
 
     def _beyond_parts(self, crosses: Iterable[Members]) -> dict[Members, float]:
         names, named = self._schema.names, set(self._schema.crosses)
@@ -195,9 +224,7 @@ class _Ranking:
 
     def _gain(self, members: Members) -> float:
         if members not in self._gains:
-            hashes = self._hashes[members[0]]
-            for field in members[1:]:
-                hashes = hashes ^ self._hashes[field]
+            hashes = self._hashed(members)
             gains = (cross_gain(hashes, terms, _RIDGE, self._sums) for terms in self._terms)
             self._gains[members] = sum(gains)
         return self._gains[members]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from manyhot.data.batch import Batch
+from manyhot.models.kinds import saved_kind
 from manyhot.models.metrics import Metrics
 from manyhot.training.position import TrainingState
 from manyhot.training.rows.cached import Rows
@@ -23,6 +24,8 @@ _MAX_CHECKS_PER_PASS = 8
 _LEARNED_PER_VALIDATED = 2
 # A gain counts from this share of the loss, over the root of the validation rows.
 _LEAST_GAIN = 0.05
+# Where passes are averaged, one more seldom does harm. A loss counts as higher only from this.
+_LEAST_HARM = 0.5
 _LEAST_PATIENCE_ROWS = 20_000
 
 
@@ -48,7 +51,10 @@ class EarlyStopping:
         self._limit = limit
         self._state = state
         self._keep_best = keep_best
-        if pass_rows >= LARGE_LOG:
+        self._averages = saved_kind(state.model.kind).averages_passes
+        if self._averages:
+            checks = patience_passes = 1
+        elif pass_rows >= LARGE_LOG:
             affordable = pass_rows // (_LEARNED_PER_VALIDATED * len(valid))
             checks = min(max(affordable, 1), _MAX_CHECKS_PER_PASS)
             patience_passes = 1
@@ -79,12 +85,16 @@ class EarlyStopping:
             position.mid_pass_loss = loss
             return
         position.mid_pass_loss = None
-        if loss < best * (1 - _LEAST_GAIN / math.sqrt(len(self._valid))):
+        noise = 1 / math.sqrt(len(self._valid))
+        to_gain, to_be_best = best * (1 - _LEAST_GAIN * noise), best
+        if self._averages:
+            to_gain = to_be_best = best * (1 + _LEAST_HARM * noise)
+        if loss < to_gain:
             position.gained_at = position.done
         self.has_stopped = position.done - position.gained_at >= self._patience
-        if loss < best:
+        if loss < to_be_best:
             position.best_at = position.done
-            position.best_loss = loss
+            position.best_loss = min(loss, best)
             position.best_metrics = metrics.headline() | tuned
             if self._keep_best and position.done < self._limit and not self.has_stopped:
                 state.best = state.model.set_aside()

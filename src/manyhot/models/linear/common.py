@@ -30,7 +30,10 @@ class Common:
 
     Attributes:
         outputs: a row for each output, with the columns that `update` names.
+        least_common: see `update.Shared`.
     """
+
+    least_common = 0.0
 
     def __init__(self, outputs: int, fields: int, l1: float, units: Units, row_size: float) -> None:
         self.units = units
@@ -50,7 +53,9 @@ class Common:
     @property
     def shared(self) -> update.Shared:
         priors = self.priors
-        return update.Shared(self.outputs, priors.precisions, priors.slopes, self.thresholds)
+        return update.Shared(
+            self.outputs, priors.precisions, priors.slopes, self.thresholds, self.least_common
+        )
 
     @property
     def biases(self) -> Array:

@@ -75,12 +75,14 @@ class Shared(NamedTuple):
     Attributes:
         prior_precisions, prior_slopes: by field. The kernel adds to the slopes.
         thresholds: the evidence up to which a weight stays zero.
+        least_common: the share of the rows from which a feature is taken to repeat the intercept.
     """
 
     outputs: Array
     prior_precisions: Array
     prior_slopes: Array
     thresholds: Array
+    least_common: float = 0.0
 
 
 class Scratch(NamedTuple):
@@ -181,7 +183,8 @@ def _predict(
         weight = where(absolute(evidence) > threshold, shrunk, _ZERO) * spread
         # The share of the rows that have this feature. That much of it repeats the intercept.
         share = (precision + _UNSEEN_PRECISION) * per_total
-        commonness = where(value == _ONE, where(share < _ONE, share, _ONE), _ZERO)
+        is_common = (value == _ONE) & (share >= np.float32(shared.least_common))
+        commonness = where(is_common, where(share < _ONE, share, _ONE), _ZERO)
         means += value * weight
         variances += value * value * spread * (_ONE - commonness)
         store(kept, _VALUE * room + at - first, value)

@@ -35,6 +35,9 @@ _MAX_ROUND_INPUTS = 1 << 20
 # Likewise a step of the network.
 _ROWS_PER_STEP_ROW = 1024
 _STEP_ROWS = 256, 1024
+# Crosses give a row many fairly common features. Were each to leave its share to the intercept,
+# the errors of doing so would add up. So only features of nearly all rows do.
+_LEAST_COMMON = 0.9
 # The group of what only training needs of the network.
 NETWORK = "network"
 
@@ -45,6 +48,7 @@ class _Round:
 
     batch: Batch
     rows_before: int
+    dispersion: float
     lessons: list[Lesson] = field(default_factory=list)
     tallies: list[Array] = field(default_factory=list)
 
@@ -60,6 +64,7 @@ class StackLearner(Learner):
     ) -> None:
         self.setup = setup
         self.linear = linear
+        linear.common.least_common = _LEAST_COMMON
         self.loss = linear.loss
         self.baseline = linear.baseline
         self.descent = descent
@@ -110,7 +115,7 @@ class StackLearner(Learner):
             bases = np.zeros(len(own)) if own.bases is None else own.bases
             lesson = Lesson(linear, linear, bases, labels, own.weights / one_row)
             slopes += share_slopes(self.loss, lesson, corrections)
-        self.trust = Trust(self.setup.ranks.all_reduce(slopes), is_validated=True)
+        self.trust = Trust(self._in_rows(slopes, self._dispersion()), is_validated=True)
         return {"trust": self.trust.share}
 
     def adopt(self, tuned: Mapping[str, Any]) -> None:
@@ -173,7 +178,7 @@ class StackLearner(Learner):
         if where.is_starting:
             self.orders.begin(where)
         while batch := rows.next(self._round_rows(behind := self._rows_behind(where))):
-            yield self._teach_linear(_Round(batch, behind), where)
+            yield self._teach_linear(_Round(batch, behind, self._dispersion()), where)
             if where.rows_left is not None:
                 where = replace(where, rows_left=where.rows_left - len(batch))
         if where.rows_left == 0:
@@ -207,9 +212,17 @@ class StackLearner(Learner):
 
         raw = self._of_all_ranks(lesson.linear + self.trust.share * corrections, chosen, len(batch))
         if where.is_first:
-            slopes = ranks.all_reduce(share_slopes(self.loss, lesson, corrections))
+            slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), learned.dispersion)
             self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
         return batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
+
+    def _in_rows(self, slopes: Array, dispersion: float) -> Array:
+        """The slopes of the likelihood over all ranks, from those of this rank's loss."""
+        return self.setup.ranks.all_reduce(slopes) / dispersion
+
+    def _dispersion(self) -> float:
+        common = self.linear.common
+        return float(np.square(common.noise / common.units.output_unit).mean())
 
     def _rows_behind(self, where: Pass) -> int:
         return replace(where, anew=True).rows_known(self.baseline.rows)

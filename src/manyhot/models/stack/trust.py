@@ -10,8 +10,11 @@ from manyhot.models.stack.descent import Lesson
 
 # The evidence of a pass covers about the last of this many parts of its rows.
 _MEMORY = 4
-# A bare share counts as much as slopes this far apart, which a few thousand rows give.
-_SLOPE_RANGE = 100.0
+# A few validation rows cannot tell the share. So it has a prior, of this mean and precision.
+_USUAL_SHARE = 0.75
+_PRIOR_PRECISION = 8.0
+# The precision of a share that is taken over from another model. A few thousand rows give it.
+_ADOPTED_PRECISION = 100.0
 
 
 @dataclass
@@ -19,7 +22,7 @@ class Trust:
     """The share of the corrections, from 0 to 1, that suits rows which the model has not learned.
 
     Attributes:
-        slopes: those of these rows' loss in the share, at 0 and at 1.
+        slopes: those of these rows' negative log likelihood in the share, at 0 and at 1.
         is_validated: whether they were held out. The rows being learned then have no say.
     """
 
@@ -29,12 +32,13 @@ class Trust:
     @staticmethod
     def of_share(share: float) -> "Trust":
         """One that was validated."""
-        return Trust(_SLOPE_RANGE * np.array([-share, 1 - share]), is_validated=True)
+        slopes = _slopes_around(share, _ADOPTED_PRECISION) - _prior_slopes()
+        return Trust(slopes, is_validated=True)
 
     @property
     def share(self) -> float:
         """Where a straight line between the slopes crosses zero."""
-        at_none, at_all = self.slopes.tolist()
+        at_none, at_all = (self.slopes + _prior_slopes()).tolist()
         if not at_none < 0:
             return 0.0
         return float(at_none / (at_none - max(at_all, 0)))
@@ -45,6 +49,15 @@ class Trust:
             self.slopes = self.slopes * (1 - rows / rows_so_far) ** (_MEMORY - 1) + slopes
 
 
+def _slopes_around(share: float, precision: float) -> Array:
+    return precision * np.array([-share, 1 - share])
+
+
+def _prior_slopes() -> Array:
+    return _slopes_around(_USUAL_SHARE, _PRIOR_PRECISION)
+
+
 def share_slopes(loss: Loss, lesson: Lesson, corrections: Array) -> Array:
     ends = lesson.slopes(loss, 0.0), lesson.slopes(loss, corrections)
-    return np.nan_to_num([(slopes * corrections).sum() for slopes in ends])
+    in_share: Array = np.nan_to_num([(slopes * corrections).sum() for slopes in ends])
+    return in_share
