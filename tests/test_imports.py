@@ -10,6 +10,7 @@ WITHOUT_TORCH = "cli", "estimators", "serving", "evaluation", "training", "model
 IMPORTED_WHEN_USED = {
     ("manyhot.models.kinds", "manyhot.models.deep.learner"),
     ("manyhot.models.kinds", "manyhot.models.deep.networks"),
+    ("manyhot.models.kinds", "manyhot.models.deep.fields"),
     ("manyhot.models.kinds", "manyhot.models.deep"),
     ("manyhot.training.launch", "manyhot.distributed"),
     ("manyhot.training.launch", "manyhot.distributed.ranks"),

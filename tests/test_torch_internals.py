@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from table.support import run_python
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -319,3 +320,15 @@ def test_each_name_has_a_test():
         if name.isupper() or inspect.getmodule(value) is internals
     ]
     assert [x for x in names if x[0] != "_" and f"internals.{x}" not in own] == []
+
+
+def test_an_optimizer_does_not_import_the_compiler():
+    source = """
+        import torch, manyhot as mh
+        optimizer = mh.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=1)
+        assert isinstance(optimizer, mh.torch_internals.LightOptimizer)
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.zero_grad(set_to_none=False)
+        print("torch._dynamo" in sys.modules)
+        """
+    assert run_python(source) == "False\n"

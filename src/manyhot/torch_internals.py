@@ -265,6 +265,19 @@ def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _without_compiler(method: Any) -> Any:
+    return outside_graphs(method.__wrapped__)
+
+
+class LightOptimizer(torch.optim.Optimizer):
+    """Torch's base class, whose methods would import the compiler just to turn it off."""
+
+    add_param_group = _without_compiler(torch.optim.Optimizer.add_param_group)
+    state_dict = _without_compiler(torch.optim.Optimizer.state_dict)
+    load_state_dict = _without_compiler(torch.optim.Optimizer.load_state_dict)
+    zero_grad = _without_compiler(torch.optim.Optimizer.zero_grad)
+
+
 # Modules
 
 

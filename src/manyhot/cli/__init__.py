@@ -25,6 +25,9 @@ from manyhot.wording import printable
 
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 
+# A thread that comes back from a kernel waits this long for the GIL. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
+
 app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
@@ -92,6 +95,7 @@ def main() -> NoReturn:
         if getattr(sys, name) is None:  # It was closed before the start, as a daemon's may be.
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     logging.basicConfig(format="manyhot: %(message)s")
+    sys.setswitchinterval(_SWITCH_SECONDS)
     status = run(sys.argv[1:])
     # A normal exit can abort while a reader still waits on a pipe, and spends time on teardown.
     atexit._run_exitfuncs()

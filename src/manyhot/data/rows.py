@@ -28,6 +28,13 @@ class RowStream:
         pieces = list(self.take(count))
         return Batch.join(pieces) if len(pieces) > 1 else pieces[0] if pieces else None
 
+    def cut(self, sizes: Iterable[int]) -> Iterator[Batch]:
+        """Batches of these sizes, until the rows end."""
+        for size in sizes:
+            if (batch := self.next(size)) is None:
+                return
+            yield batch
+
     def sample(self, most_rows: int, most_features: int) -> Batch | None:
         """The first rows, which stay in the stream."""
         pieces, features = [], 0

@@ -1,10 +1,17 @@
-"""Which kernels serve a device."""
+"""Which kernels serve a device, and on how many threads."""
 
 import os
 
 import torch
 
+from manyhot.kernels.compiler import parallel
+
 _GPU_TYPE = "cuda"
+
+
+def cpu_threads() -> int:
+    """How many threads a kernel on the CPU may use."""
+    return parallel.own_threads() or torch.get_num_threads()
 
 
 def has_kernels(device: torch.device) -> bool:

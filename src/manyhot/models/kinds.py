@@ -1,5 +1,8 @@
 """The kinds of model. Each imports its code only when it is used, since torch takes seconds."""
 
+import contextlib
+import importlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -42,6 +45,9 @@ class Kind(ABC):
     def most_passes(self, rows: int) -> int | None:
         """Its own limit for a log of so many rows, if it has one."""
         return None
+
+    def start_importing(self) -> None:  # noqa: B027
+        """Begin, on another thread, any slow import that a learner will need."""
 
     @abstractmethod
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
@@ -141,6 +147,14 @@ class Deep(Kind):
     scorer_class: Callable[[Any], Any]
     own_options: tuple[str, ...] = ("dim", "hashed_weights", "device")
     makes_passes = True
+
+    def start_importing(self) -> None:
+        def import_torch() -> None:
+            # The learner's own import reports any fault.
+            with contextlib.suppress(ImportError, OSError):
+                importlib.import_module("torch")
+
+        threading.Thread(target=import_torch).start()
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
         with needing("torch"):

@@ -15,9 +15,22 @@ from torch import Tensor
 from manyhot.ops.arguments import as_int64
 from manyhot.ragged import Ragged
 from manyhot.table.backend import BaggedIds
+from manyhot.table.cpu.bags import find_distinct, uneven_bags
 
 _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
 _INTEGERS = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+
+
+class ListedIds(Ragged):
+    """IDs on the CPU, of shape (batch, fields), whose distinct ones are found once for all tables.
+
+    They must not change afterwards.
+    """
+
+    def __init__(self, values: Tensor, offsets: Tensor, shape: tuple[int, int]) -> None:
+        super().__init__(values, offsets, shape)
+        bags = uneven_bags(offsets.numpy(), shape[1], len(values))
+        self.distinct = find_distinct(values.numpy(), bags, threads=1)
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
@@ -139,7 +152,8 @@ def _ragged(input: Ragged, fields: int | None, device: torch.device) -> BaggedId
             f"with fields={fields}, a Ragged needs shape (batch, {fields}), not {shape}"
         )
     samples = (offsets.shape[0] - 1) // (fields or 1)
-    return BaggedIds(ids, shape, samples, fields or 1, offsets=offsets)
+    distinct = input.distinct if isinstance(input, ListedIds) and fields else None
+    return BaggedIds(ids, shape, samples, fields or 1, offsets=offsets, distinct=distinct)
 
 
 def _check_tensor(name: str, tensor: Any, device: torch.device) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.devices import uses_triton
+from manyhot.kernels.devices import cpu_threads, uses_triton
 from manyhot.kernels.tensors import as_array, as_flat_array
 from manyhot.ops.arguments import check_one_device
 
@@ -116,7 +116,7 @@ def _on_arrays(
                 if not x.is_cpu:
                     raise ValueError(f"tensors must be on one device, not on cpu and {x.device}")
                 converted[place] = convert(x)
-        return launcher(*converted, threads=torch.get_num_threads())
+        return launcher(*converted, threads=cpu_threads())
 
     return launch
 

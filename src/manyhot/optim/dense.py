@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.kernels.devices import has_kernels, uses_triton
+from manyhot.kernels.devices import cpu_threads, has_kernels, uses_triton
 from manyhot.nn.dtensor import is_dtensor, local_part, spread_like
 from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.pooling import MAX_LANES
@@ -112,7 +112,7 @@ def _update_local(
         places = {name: (x.numpy(force=True).reshape(count, -1), 0) for name, x in tensors.items()}
         numbers = None if rows is None else rows.contiguous().numpy()
         grads = grad.to(parameter.dtype).contiguous().numpy(force=True)
-        update.run(numbers, grads, places, settings, torch.get_num_threads(), specialise=False)
+        update.run(numbers, grads, places, settings, cpu_threads(), specialise=False)
         torch.autograd.graph.increment_version(parameter)
     else:
         _update_with_torch(tensors, grad, rows, update, settings)

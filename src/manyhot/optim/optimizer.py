@@ -17,7 +17,7 @@ from manyhot.optim.dense import copy_state, fit_state, update_dense
 from manyhot.optim.torch_state import dense_state, table_state
 from manyhot.table.cpu.update import update_for
 from manyhot.table.state import State
-from manyhot.torch_internals import outside_graphs, with_step_hooks
+from manyhot.torch_internals import LightOptimizer, outside_graphs, with_step_hooks
 
 Group = dict[str, Any]
 
@@ -32,7 +32,7 @@ _ANY_GROUPS_KEYS = frozenset(
 )
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(LightOptimizer):
     """An optimizer whose subclass gives a `rule` and its `states`, which become one kernel.
 
     The rule is NumPy code that updates `weight` and its states in place, given `grad`. Its other
@@ -118,7 +118,8 @@ class Optimizer(torch.optim.Optimizer):
         exported = {} if TABLES_LEFT_OUT.get() else self._export_tables()
         self.state.update(exported)
         try:
-            return super().state_dict()
+            state: dict[str, Any] = super().state_dict()
+            return state
         finally:
             for parameter in exported:
                 del self.state[parameter]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.table.base import BaseTable
+from manyhot.table.cpu.bags import DistinctIds
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
 from manyhot.table.halves import BFLOAT16, FLOAT16
@@ -47,6 +48,7 @@ class BaggedIds:
     There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
     They come sample by sample, unless `offsets` go `by_field`. The result is always by sample.
     `numbers` has the table's own number for each field, if they differ. It never falls.
+    `distinct` is given where the CPU has listed these IDs already.
     """
 
     ids: Tensor
@@ -57,6 +59,7 @@ class BaggedIds:
     offsets: Tensor | None = None
     by_field: bool = False
     numbers: tuple[int, ...] | None = None
+    distinct: DistinctIds | None = None
 
 
 @dataclass

@@ -55,6 +55,7 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
         summary = {"model": start.kind_name, "rows": 0, "total_rows": start.rows}
         return summary | {"skipped_files": new.skipped}
     job.log.keep_only(new.places)
+    start.kind.start_importing()
     model, summary = fit(job, start, checkpoints=checkpoints)
 
     job.on_progress(Progress("Saving", summary["rows"]))

@@ -7,6 +7,7 @@ import torch
 
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.devices import cpu_threads
 
 
 @kernel
@@ -47,3 +48,11 @@ def test_a_forked_worker_runs_after_its_parent_did():
     ((process, is_right),) = torch.utils.data.DataLoader([0], collate_fn=in_worker, **options)
     assert is_right
     assert process != os.getpid()
+
+
+def test_own_threads_do_without_openmp_and_end_with_their_context(monkeypatch):
+    monkeypatch.delattr(parallel, "_launch")
+    with parallel.on_own_threads(3):
+        assert cpu_threads() == 3
+        assert visit(1000, cpu_threads())
+    assert cpu_threads() == torch.get_num_threads()

@@ -2,14 +2,16 @@
 
 After each of its own operations torch's OpenMP workers spin for a while, and any other pool
 would fight them for the cores. So kernels run on those very workers, started from compiled code
-without the GIL. Where no OpenMP runtime is loaded, and in a forked child, where the parent's
-workers are gone, Python threads do the work.
+without the GIL. Python threads do the work where no OpenMP runtime is loaded, in a forked child,
+where the parent's workers are gone, and within `on_own_threads`.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,8 +29,38 @@ from manyhot.kernels.compiler.simd import instruction
 MIN_WORK = 32_768
 # Threads take pieces as they come free, which evens out rows of uneven length.
 _PIECES_PER_THREAD = 8
+# A Python thread needs the GIL for each piece, and is slower to wake.
+_PIECES_PER_OWN_THREAD = 2
+_MIN_WORK_ON_OWN_THREADS = 8 * MIN_WORK
 
 _addresses: dict[tuple[Any, bytes], int] = {}
+
+
+class _Caller(threading.local):
+    own_threads = 0
+
+
+_caller = _Caller()
+
+
+@contextlib.contextmanager
+def on_own_threads(threads: int) -> Iterator[None]:
+    """For a caller that keeps torch to one thread: its kernels use this many Python threads.
+
+    Those sleep when idle and are not waited for when late. OpenMP's spin for each other, which
+    takes ten times as long once other programs want the cores too.
+    """
+    before = _caller.own_threads
+    _caller.own_threads = threads
+    try:
+        yield
+    finally:
+        _caller.own_threads = before
+
+
+def own_threads() -> int:
+    """The number that `on_own_threads` was given, or 0 outside it."""
+    return _caller.own_threads
 
 
 def threads_for(work: int, threads: int) -> int:
@@ -36,7 +68,8 @@ def threads_for(work: int, threads: int) -> int:
 
     Nothing between, because OpenMP ends the workers that a smaller team leaves out.
     """
-    return threads if work >= MIN_WORK else 1
+    least = _MIN_WORK_ON_OWN_THREADS if _caller.own_threads else MIN_WORK
+    return threads if work >= least else 1
 
 
 def run(body: Callable[..., None], count: int, threads: int, *arguments: Any) -> None:
@@ -49,16 +82,32 @@ def run(body: Callable[..., None], count: int, threads: int, *arguments: Any) ->
     if threads <= 1 or count <= 1:
         body(0, count, *arguments)
         return
-    step = -(-count // (threads * _PIECES_PER_THREAD))
-    start_team = _team_starter(os.getpid())
+    start_team = 0 if _caller.own_threads else _team_starter(os.getpid())
     if start_team:
+        step = -(-count // (threads * _PIECES_PER_THREAD))
         _launch(start_team, threads, _address(body, arguments), count, step, arguments)
-        return
+    else:
+        _run_on_pool(body, count, threads, arguments)
 
-    def run_piece(start: int) -> None:
-        body(start, min(start + step, count), *arguments)
 
-    list(_pool(os.getpid(), threads).map(run_piece, range(0, count, step)))
+def _run_on_pool(
+    body: Callable[..., None], count: int, threads: int, arguments: tuple[Any, ...]
+) -> None:
+    step = -(-count // (threads * _PIECES_PER_OWN_THREAD))
+    starts = iter(range(0, count, step))
+
+    def take_pieces() -> None:
+        for start in starts:
+            body(start, min(start + step, count), *arguments)
+
+    pool = _pool(os.getpid(), threads - 1)
+    helpers = [pool.submit(take_pieces) for _ in range(min(threads, count) - 1)]
+    try:
+        take_pieces()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
 @functools.cache

@@ -84,15 +84,18 @@ def _copy_dense(old: DeepLearner, new: DeepLearner, change: FieldChange) -> None
         for name, tensor in weights.items():
             weights[name] = _carried(name, tensor, fresh[name], change)
         new.module.load_state_dict(weights)
-        for source, target in zip(old.optimizers, new.optimizers, strict=True):
-            target.load_state_dict(source.state_dict())
+        new.optimizers.wide.load_state_dict(old.optimizers.wide.state_dict())
+        new.optimizers.embeddings.load_state_dict(old.optimizers.embeddings.state_dict())
     for name, parameter in new.module.named_parameters():
-        moments = new.optimizers.network.state.get(parameter, {})
-        for key, tensor in moments.items():
-            if tensor.ndim:
-                # Adam's first steps on a new field are then of the usual size.
-                usual = tensor.mean() if key == "exp_avg_sq" else 0.0
-                moments[key] = _carried(name, tensor, torch.zeros_like(parameter) + usual, change)
+        moments = old.optimizers.network.state.get(old.module.get_parameter(name), {})
+        for key in moments.keys() - {"step"}:
+            # Adam's first steps on a new field are then of the usual size.
+            usual = moments[key].mean() if key == "exp_avg_sq" else 0.0
+            moments[key] = _carried(name, moments[key], torch.zeros_like(parameter) + usual, change)
+        if moments:
+            # One count stands for all rows, however many there are now.
+            moments["step"] = moments["step"].max()
+    new.optimizers.network.load_state_dict(old.optimizers.network.state_dict())
 
 
 def _carried(name: str, old: Tensor, fresh: Tensor, change: FieldChange) -> Tensor:

@@ -1,6 +1,8 @@
 """Train a deep model on batches from a log."""
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -13,15 +15,17 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
 from manyhot.data.batch import Batch
-from manyhot.data.kernels.examples import sort_into_bags
 from manyhot.data.rows import RowStream
 from manyhot.distributed import shard
 from manyhot.errors import InputError
+from manyhot.kernels.compiler.parallel import on_own_threads
 from manyhot.models.ages import Ages
+from manyhot.models.deep.inputs import Inputs, inputs_for
+from manyhot.models.deep.kernel_layers import use_kernels
 from manyhot.models.deep.networks import WideAndDeep
 from manyhot.models.deep.optimizers import WideRates, optimizers_for, rates_for, set_pace
 from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer
-from manyhot.models.deep.sharded import run_shared
+from manyhot.models.deep.sharded import of_all_ranks
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.learner import SAMPLE_ROWS
 from manyhot.models.losses import loss_of
@@ -30,15 +34,21 @@ from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
 from manyhot.nn.parameter import split_parameters
 from manyhot.nn.store import tables_left_out
-from manyhot.ragged import Ragged
 from manyhot.saving import packed, unpack
 from manyhot.table.cpu.table import Table
+from manyhot.threads import map_in_order
 
 _MIN_BATCH = 32
 _MAX_BATCH = 4096
 _MAX_BATCH_NUMBERS = 1 << 23
 # On a large log, a batch is this share of the rows so far.
 _ROWS_PER_BATCH_ROW = 128
+# In a long pass the first rows count for little, so batches grow sooner, up to a large one.
+_LONG_PASS = 1 << 19
+_ROWS_PER_EARLY_BATCH_ROW = 32
+_LARGE_BATCH = 2048
+# Preparing a batch takes a fifth of the time of its step.
+_MAX_PREPARING_THREADS = 2
 _SAMPLE_ROWS = 65_536
 # The saved model's name for each group that `mh.save` would write.
 _GROUPS = {"dense": "torch"} | {f"table {layer}.table": x for layer, x in TABLE_GROUPS.items()}
@@ -75,6 +85,8 @@ class DeepLearner(Learner):
                 max_rows=settings.max_rows,
                 hashed_weights=settings.hashed_weights,
             ).to(self.device, torch.float32)
+        if self.device.type == "cpu":
+            use_kernels(self.module)
         if setup.ranks.size > 1:
             shard(self.module)
         self.optimizers = optimizers_for(self.module, rates)
@@ -121,39 +133,37 @@ class DeepLearner(Learner):
             table.counting = where.is_first
         self.optimizers.embeddings.param_groups[0]["fresh"] = float(where.is_first)
         self.module.train()
-        rows = RowStream(batches)
+        steps = RowStream(batches).cut(self._batch_sizes(where))
         rows_left = where.rows_left or 0
-        with _one_thread(), torch.enable_grad():
-            while batch := rows.next(self.batch_size(self.baseline.rows)):
+        with self._sharing_cores(), torch.enable_grad():
+            for inputs in self._prepared(steps):
+                batch = inputs.batch
                 targets = self.baseline.targets(batch, first_pass=where.is_first)
                 set_pace(self.optimizers, rows_left / where.rows if where.rows else 1.0)
                 rows_left -= len(batch)
-                raw = self._step(batch, targets)
+                raw = self._step(inputs, targets)
                 if self.tables:
                     self.ages.mark(self.baseline.rows, self.tables[WEIGHTS].step)
                 yield batch, batch.with_bases(targets.outputs(raw))
 
-    def batch_size(self, rows: int) -> int:
+    def batch_size(self, rows: int, least: int = 0) -> int:
         """It grows with the `rows` met: a small log gets many steps, and a large one quick ones."""
         width = max(self.module.dim, self.loss.output_count)
         fitting = _MAX_BATCH_NUMBERS // (self.module.fields * width)
-        wanted = max(2 * math.isqrt(rows), rows // _ROWS_PER_BATCH_ROW)
+        wanted = max(2 * math.isqrt(rows), rows // _ROWS_PER_BATCH_ROW, least)
         size = max(min(wanted, _MAX_BATCH, fitting), _MIN_BATCH)
         return 1 << (size.bit_length() - 1)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
-        total = 0
-        while total < rows:
-            rows_met = self.baseline.rows + (total if where.is_first else 0)
-            total += self.batch_size(rows_met)
-        return total
+        ends = itertools.accumulate(self._batch_sizes(where), initial=0)
+        return next(end for end in ends if end >= rows)
 
     def outputs(self, batch: Batch) -> Array:
         self.module.eval()
         size = self.batch_size(_MAX_BATCH**2)
         pieces = (batch.slice(at, at + size) for at in range(0, len(batch), size))
-        with _one_thread(), torch.no_grad():
-            raw = torch.cat([self._forward(piece) for piece in pieces])
+        with self._sharing_cores(), torch.no_grad():
+            raw = torch.cat([self._forward(inputs) for inputs in self._prepared(pieces)])
         scale, offset = self.baseline.scale_and_offset()
         return batch.with_bases(raw.double().numpy(force=True) * scale + offset)
 
@@ -209,34 +219,56 @@ class DeepLearner(Learner):
         dense["scale"], dense["offset"] = map(np.array, self.baseline.scale_and_offset())
         return dense
 
-    def _step(self, batch: Batch, targets: Targets) -> Array:
-        raw = self._forward(batch)
+    @contextlib.contextmanager
+    def _sharing_cores(self) -> Iterator[None]:
+        """Among the kernels only, since torch's rounding would depend on its number of threads."""
+        # It is 1 where torchrun or joblib has started a process for each core.
+        torch_threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with on_own_threads(min(self.setup.threads, torch_threads)):
+                yield
+        finally:
+            torch.set_num_threads(torch_threads)
+
+    def _step(self, inputs: Inputs, targets: Targets) -> Array:
+        raw = self._forward(inputs)
         found: Array = raw.numpy(force=True).astype(np.float64)
         slopes, _ = self.loss.derivatives(found + targets.bases, targets.labels)
         gradient = torch.from_numpy((slopes * targets.weights).astype(np.float32))
-        torch.autograd.backward(raw, gradient.to(self.device))
+        # Handed the gradient itself, autograd would import SymPy to check its shape.
+        torch.autograd.backward((raw * gradient.to(self.device)).sum())
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
         return found
 
-    def _forward(self, batch: Batch) -> Tensor:
-        def run(rows: Batch) -> Tensor:
-            outputs: Tensor = self.module(*self._inputs(rows))
-            return outputs
+    def _forward(self, inputs: Inputs) -> Tensor:
+        batch, chosen, ids, factors = inputs
+        if ids.device != self.device:
+            ids = ids.to(self.device)
+            factors = None if factors is None else factors.to(self.device)
+        own: Tensor = self.module(ids, factors)
+        return own if chosen is None else of_all_ranks(own, chosen, len(batch), self.setup.ranks)
 
-        ranks = self.setup.ranks
-        return run(batch) if ranks.size == 1 else run_shared(run, batch, ranks)
+    def _prepared(self, batches: Iterable[Batch]) -> Iterator[Inputs]:
+        prepare = functools.partial(
+            inputs_for,
+            fields=self.module.fields,
+            is_shared=self.setup.ranks.size > 1,
+            for_cpu_tables=bool(self.tables) and self.device.type == "cpu",
+        )
+        return map_in_order(prepare, batches, min(self.setup.threads, _MAX_PREPARING_THREADS))
 
-    def _inputs(self, batch: Batch) -> tuple[Ragged, Tensor | None]:
-        fields = self.module.fields
-        bags = np.zeros(len(batch) * fields + 1, np.int64)
-        ids, values = np.empty_like(batch.ids), np.empty_like(batch.values)
-        features = batch.fields, batch.ids, batch.values
-        sort_into_bags(batch.offsets, features, fields, bags, ids, values)
-        ragged = Ragged(torch.from_numpy(ids), torch.from_numpy(bags), (len(batch), fields))
-        factors = None if (values == 1).all() else torch.from_numpy(values).to(self.device)
-        return ragged.to(self.device), factors
+    def _batch_sizes(self, where: Pass) -> Iterator[int]:
+        """Those of the coming steps."""
+        rows_met = self.baseline.rows
+        is_long = (where.rows or 0) >= _LONG_PASS
+        while True:
+            least = min(rows_met // _ROWS_PER_EARLY_BATCH_ROW, _LARGE_BATCH) if is_long else 0
+            size = self.batch_size(rows_met, least)
+            yield size
+            rows_met += size if where.is_first else 0
 
 
 def find_device(name: str) -> torch.device:
@@ -265,14 +297,3 @@ class _TorchPart:
     @property
     def name(self) -> str:
         return self.whole.name
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Steps are too short to share out, and rounding would depend on the number of threads."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

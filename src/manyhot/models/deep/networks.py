@@ -7,7 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from manyhot.models.deep import scorer
-from manyhot.models.deep.layers import Attention, CrossLayer, HashedBag, HashedRows, Perceptron
+from manyhot.models.deep.layers import (
+    Attention,
+    CrossLayer,
+    HashedBag,
+    HashedRows,
+    Perceptron,
+)
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag
 from manyhot.ragged import Ragged
 from manyhot.table.entry import CountFilterEntry, Entry
@@ -104,8 +110,13 @@ class FM(WideAndDeep):
             # Each output weighs the embeddings' dimensions in its own way.
             self.mixing = nn.Parameter(1 + torch.randn(outputs, dim))
 
+    @staticmethod
+    def pairs(vectors: Tensor, apart: Tensor) -> Tensor:
+        """For each dimension, twice the sum of the products of all pairs of a row's vectors."""
+        return vectors.sum(1).square() - apart @ vectors.square()
+
     def interact(self, vectors: Tensor) -> Tensor:
-        by_dimension = vectors.sum(1).square() - self.apart @ vectors.square()
+        by_dimension = self.pairs(vectors, self.apart)
         pairs = by_dimension @ self.mixing.T if len(self.bias) > 1 else by_dimension.sum(1)
         return pairs * scorer.pair_scale(self.fields, self.pair_scale)
 

@@ -12,7 +12,7 @@ from manyhot.models.deep.networks import WideAndDeep
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.settings import Settings
-from manyhot.optim import FTRL, Optimizer, State
+from manyhot.optim import FTRL, Adam, Optimizer, State
 
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
@@ -71,7 +71,7 @@ def rates_for(setup: Setup, sample: Batch) -> WideRates:
 class Optimizers(NamedTuple):
     wide: FTRL
     embeddings: AdagradWithPrior
-    network: torch.optim.Adam
+    network: Adam
 
 
 def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
@@ -84,7 +84,7 @@ def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
     return Optimizers(
         FTRL(parts["wide"], rates.deviation * WIDE_SHARE * crowding, beta=WIDE_BETA),
         AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE * crowding**0.5, EMBEDDING_PRIOR),
-        torch.optim.Adam([{"params": parts["network"]}], NETWORK_RATE, fused=True),
+        Adam([{"params": parts["network"]}], NETWORK_RATE),
     )
 
 

@@ -6,26 +6,21 @@ from collections.abc import Mapping
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.models.products import TILE_WIDTH, multiply
+from manyhot.kernels.cpu.dense import product
 
 
 class Layer:
     """`x @ weight.T + bias`, as `nn.Linear` has them, in float32."""
 
     def __init__(self, weight: Array, bias: Array | None = None) -> None:
-        self._width, inputs = weight.shape
-        padded = -(-self._width // TILE_WIDTH) * TILE_WIDTH
-        self._weight = np.zeros((inputs, padded), np.float32)
-        self._weight[:, : self._width] = weight.T
-        self._bias = np.zeros(padded, np.float32)
-        self._bias[: self._width] = 0 if bias is None else bias
+        self._weight = np.array(weight.T, np.float32, order="C")
+        self._bias = np.zeros(len(weight), np.float32)
+        self._bias[:] = 0 if bias is None else bias
 
     def __call__(self, x: Array) -> Array:
         if x.shape[1] != len(self._weight):
             raise ValueError(f"a layer of {len(self._weight)} inputs was given {x.shape[1]}")
-        out = np.empty((len(x), len(self._bias)), np.float32)
-        multiply(np.ascontiguousarray(x, np.float32), self._weight, self._bias, out)
-        return out[:, : self._width]
+        return product(x, self._weight, self._bias, threads=1)
 
 
 class Perceptron:

@@ -1,13 +1,12 @@
 """A deep model on several ranks. Its steps are those that one process would take on these rows."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.data.batch import Batch, own_rows
+from manyhot.arrays import Array
 from manyhot.ranks import Ranks
 
 
@@ -27,8 +26,7 @@ class Shared(torch.autograd.Function):
         return grad[ctx.chosen] * ctx.size, None, None, None
 
 
-def run_shared(run: Callable[[Batch], Tensor], batch: Batch, ranks: Ranks) -> Tensor:
-    """`run` on this rank's rows of a batch in common, with a result for every row."""
-    chosen, own = own_rows(batch)
-    outputs: Tensor = Shared.apply(run(own), torch.from_numpy(chosen), len(batch), ranks)  # type: ignore[no-untyped-call]
+def of_all_ranks(own: Tensor, chosen: Array, length: int, ranks: Ranks) -> Tensor:
+    """The outputs for a batch in common, given those for the rows `chosen` by this rank."""
+    outputs: Tensor = Shared.apply(own, torch.from_numpy(chosen), length, ranks)  # type: ignore[no-untyped-call]
     return outputs

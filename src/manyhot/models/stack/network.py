@@ -8,7 +8,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import lane_sum, load, multiply_add, splat, store, where
-from manyhot.models.products import multiply
+from manyhot.kernels.cpu.dense import product, transposed_product
 
 HIDDEN = 64
 # A standardised input counts as no further out than this.
@@ -39,16 +39,15 @@ class Layers(NamedTuple):
 
     def forward(self, inputs: Array) -> tuple[Array, Array]:
         """The hidden units and the corrections."""
-        hidden = np.empty((len(inputs), HIDDEN), np.float32)
+        hidden = product(inputs, self.first, self.hidden_biases, threads=1)
         corrections = np.empty((len(inputs), len(self.last)))
-        multiply(inputs, self.first, self.hidden_biases, hidden)
         _finish_forward(hidden, self.last, self.output_biases, corrections)
         return hidden, corrections
 
     def backward(self, inputs: Array, hidden: Array, slopes: Array, gradients: "Layers") -> None:
         """Write the gradients, given the loss's slopes in the corrections. It uses up `hidden`."""
         _begin_backward(hidden, self.last, slopes, *gradients[:-1])
-        multiply(inputs.T, hidden, np.zeros(HIDDEN, np.float32), gradients.first)
+        gradients.first[:] = transposed_product(inputs, hidden, threads=1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu import reading, routing
 from manyhot.kernels.cpu.distinct import Bags, Spaces
 from manyhot.kernels.cpu.index import NO_ROW, READ, padding_array
+from manyhot.kernels.devices import cpu_threads
 from manyhot.table.backend import HALVES, BaggedIds, LocalLookup, RowGradient, weight_type
 from manyhot.table.cpu.bags import (
     DistinctIds,
@@ -72,6 +73,8 @@ class CpuBackend:
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
         ids = bagged.ids.numpy()
+        if distinct := bagged.distinct:
+            return CpuLookup(self.core, ids, distinct.bags, distinct.spaces, padding_id, distinct)
         if bagged.offsets is None:
             bags = even_bags(bagged.samples, bagged.fields, bagged.length)
         else:
@@ -97,7 +100,7 @@ class CpuBackend:
 
     def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
         # This is the backward of a lookup whose IDs are row numbers.
-        threads = torch.get_num_threads()
+        threads = cpu_threads()
         rows = gradient.rows.numpy()
         values = gradient.values.numpy()
         distinct = find_distinct(rows, even_bags(1, 1, len(rows)), threads)
@@ -134,9 +137,7 @@ class CpuBackend:
             routing.find_owners(gradient.fields.numpy(), salted, NOISE_LEVELS, noise_starts)
         rows = gradient.rows.numpy()
         grads = gradient.values.numpy()
-        update.run(
-            rows, grads, places, settings, torch.get_num_threads(), noise_starts=noise_starts
-        )
+        update.run(rows, grads, places, settings, cpu_threads(), noise_starts=noise_starts)
 
 
 class CpuLookup:
@@ -146,13 +147,19 @@ class CpuLookup:
     _rows: Array
 
     def __init__(
-        self, core: Table, ids: Array, bags: Bags, spaces: Spaces, padding_id: int | None
+        self,
+        core: Table,
+        ids: Array,
+        bags: Bags,
+        spaces: Spaces,
+        padding_id: int | None,
+        distinct: DistinctIds | None = None,
     ) -> None:
         self._core = core
         self._ids = ids
         self._bags = bags
         self._spaces = spaces
-        self._positions: Positions | None = None
+        self._positions: Positions | None = distinct
         self._padding_id = padding_id
         self._copies: Array | None = None
 
@@ -162,27 +169,27 @@ class CpuLookup:
         return self._core.weight_matrix if self._copies is None else self._copies
 
     def list_distinct(self) -> DistinctIds:
-        self._distinct = find_distinct(self._ids, self._bags, torch.get_num_threads(), self._spaces)
-        self._positions = self._distinct
+        if not isinstance(self._positions, DistinctIds):
+            self._positions = find_distinct(self._ids, self._bags, cpu_threads(), self._spaces)
+        self._distinct = self._positions
         return self._distinct
 
     def find_rows(self, action: int, *, for_backward: bool) -> None:
         if self._positions is None and action == READ and not for_backward:
-            threads = torch.get_num_threads()
+            threads = cpu_threads()
             rows = self._core.find_each(
                 self._ids, self._bags, self._spaces, self._padding_id, threads
             )
             self._positions = Positions(self._bags, self._spaces, len(self._ids), rows)
             return
-        if self._positions is None:
-            self.list_distinct()
+        distinct = self.list_distinct()
         self._rows = self._core.look_up(
-            self._distinct.fields,
-            self._distinct.ids,
-            self._distinct.repeats,
+            distinct.fields,
+            distinct.ids,
+            distinct.repeats,
             action=action,
             padding_id=self._padding_id,
-            threads=torch.get_num_threads(),
+            threads=cpu_threads(),
         )
 
     def finish(self) -> None:
@@ -213,7 +220,7 @@ class CpuLookup:
             None if weights is None else weights.numpy(),
             shape[-1],
             self._core.dtype,
-            torch.get_num_threads(),
+            cpu_threads(),
         )
         return _as_weights(self._pooling.pool(matrix).reshape(shape), self._core)
 

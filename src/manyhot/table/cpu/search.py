@@ -12,6 +12,7 @@ from torch import Tensor
 from manyhot.arrays import Array
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import search
+from manyhot.kernels.devices import cpu_threads
 from manyhot.table.backend import weight_type
 from manyhot.table.cpu.storage import zeros
 from manyhot.table.cpu.table import Table
@@ -51,7 +52,7 @@ def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tens
             block = weights.index_select(0, torch.from_numpy(rows))
         scores = room[: count * len(rows)].view(count, -1)
         torch.mm(queries, block.to(queries.dtype).T, out=scores)
-        threads = parallel.threads_for(scores.numel(), torch.get_num_threads())
+        threads = parallel.threads_for(scores.numel(), cpu_threads())
         parallel.run(search.keep_best, count, threads, scores.numpy(), rows, best, best_rows)
     scores, order = torch.from_numpy(best).sort(descending=True, stable=True)
     return scores, torch.from_numpy(members.ids_by_row[best_rows]).gather(1, order)

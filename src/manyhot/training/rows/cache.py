@@ -14,6 +14,8 @@ from manyhot.checkpoint.spool import Spool, Ticket
 from manyhot.data.batch import Batch
 
 MEMORY_BYTES = 96 << 20
+# The allocator reuses blocks of this size, while larger ones come as fresh pages each time.
+_LATER_LOADS_IN_MEMORY = 4
 _FIRST_PILES = 64
 _BATCH_FEATURES = 1 << 18
 
@@ -119,14 +121,16 @@ def _deal(loads: Iterable[Piece], piles: list[_Pile], random: np.random.Generato
 
 
 def _in_loads(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Join pieces until they pass the memory limit."""
+    """Join pieces until they pass the memory limit, and from then on a share of it."""
     held: list[Piece] = []
     size = 0
+    limit = MEMORY_BYTES
     for piece in pieces:
         held.append(piece)
-        if (size := size + _size(piece[0])) > MEMORY_BYTES:
+        if (size := size + _size(piece[0])) > limit:
             yield _joined(held)
             size = 0
+            limit = MEMORY_BYTES // _LATER_LOADS_IN_MEMORY
     if size:
         yield _joined(held)
 

@@ -1,0 +1,35 @@
+"""A batch of rows as a network takes it. This needs nothing of the network, so it can run ahead."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manyhot.arrays import Array
+from manyhot.data.batch import Batch, own_rows
+from manyhot.data.kernels.examples import sort_into_bags
+from manyhot.nn.inputs import ListedIds
+from manyhot.ragged import Ragged
+
+
+class Inputs(NamedTuple):
+    """A `batch`, and the arguments of `forward` for those of its rows that are `chosen`, or all."""
+
+    batch: Batch
+    chosen: Array | None
+    ids: Ragged
+    factors: Tensor | None
+
+
+def inputs_for(batch: Batch, fields: int, *, is_shared: bool, for_cpu_tables: bool) -> Inputs:
+    """A batch that `is_shared` has rows of other ranks too."""
+    chosen, own = own_rows(batch) if is_shared else (None, batch)
+    bags = np.zeros(len(own) * fields + 1, np.int64)
+    ids = np.empty_like(own.ids)
+    values = np.empty_like(own.values)
+    sort_into_bags(own.offsets, (own.fields, own.ids, own.values), fields, bags, ids, values)
+    form = ListedIds if for_cpu_tables else Ragged
+    ragged = form(torch.from_numpy(ids), torch.from_numpy(bags), (len(own), fields))
+    factors = None if (values == 1).all() else torch.from_numpy(values)
+    return Inputs(batch, chosen, ragged, factors)
