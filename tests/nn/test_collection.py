@@ -119,7 +119,8 @@ def test_the_field_of_a_name_never_changes():
 def test_a_keyed_jagged_tensor_gives_what_a_dict_does(weighted, device):
     layer = mh.nn.EmbeddingCollection({"tags": 4, "history": 2, "more": "tags"}, device=device)
     given = features(device=device)
-    ids = {"history": given["history"], "more": given["history"], "tags": given["tags"]}
+    even = mh.Ragged(given["pair"].flatten(), torch.arange(7, device=device) * 2)
+    ids = {"history": given["history"], "more": even, "tags": given["tags"]}
     weights = {name: x.values + 0.5 for name, x in ids.items()} if weighted else None
     joined = torch.cat(list(weights.values())) if weighted else None
     assert_identical(layer(keyed_jagged(ids, joined)), layer(ids, weights))

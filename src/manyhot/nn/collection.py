@@ -129,7 +129,7 @@ class EmbeddingCollection(nn.Module):
             pooled = look_up(
                 layer.weight, bagged, self.mode, factors, training=layer.training, count=count
             )
-            rows.update(zip(names, pooled.unbind(1), strict=True))
+            rows.update(zip(names, pooled.unbind(), strict=True))
         return {name: rows[name] for name in given}
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,23 +51,37 @@ def _by_name(features: Any, weights: Features | None) -> tuple[Features, Feature
         raise TypeError(
             f"pass a dict of features or a KeyedJaggedTensor, not {type(features).__name__}"
         )
-    if weights is not None or features.variable_stride_per_key():
-        raise ValueError("a KeyedJaggedTensor must have one batch size, and brings its own weights")
+    if weights is not None:
+        raise ValueError("a KeyedJaggedTensor brings its own weights; pass no others")
+    return _split_by_key(features)
+
+
+def _split_by_key(features: Any) -> tuple[Features, Features]:
+    if features.variable_stride_per_key():
+        raise ValueError("a KeyedJaggedTensor must have one batch size for all its keys")
     names = features.keys()
     if len(set(names)) != len(names):
         raise ValueError("a feature occurs twice in the KeyedJaggedTensor")
     size = features.stride()
-    bounds = features.offset_per_key()
-    all_weights = features.weights_or_none()
-    ids = {}
-    own_weights = {}
-    for number, name in enumerate(names):
-        entries = slice(bounds[number], bounds[number + 1])
-        offsets = features.offsets()[number * size : (number + 1) * size + 1] - entries.start
-        ids[name] = Ragged(features.values()[entries], offsets)
-        if all_weights is not None:
-            own_weights[name] = all_weights[entries]
-    return ids, own_weights
+    offsets = features.offsets()
+    check_offsets("offsets", offsets.numpy() if offsets.is_cpu else offsets, len(features.values()))
+    counts = np.diff(features.offset_per_key()).tolist()
+    lengths = offsets.diff().view(len(names), size)
+    # Bags of one length need no offsets, which makes them much quicker.
+    are_even = (lengths == lengths[:, :1]).all(1).tolist()
+    ids: dict[str, Tensor | Ragged] = {}
+    for number, (name, values) in enumerate(
+        zip(names, features.values().split(counts), strict=True)
+    ):
+        if size and are_even[number]:
+            ids[name] = values.view(size, len(values) // size)
+        else:
+            own = offsets[number * size : (number + 1) * size + 1]
+            ids[name] = Ragged(values, own - own[0])
+    if (all_weights := features.weights_or_none()) is None:
+        return ids, {}
+    pieces = zip(ids.items(), all_weights.split(counts), strict=True)
+    return ids, {name: w.view(x.shape) if isinstance(x, Tensor) else w for (name, x), w in pieces}
 
 
 def _check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
@@ -101,31 +116,18 @@ def _read_feature(
 def join_features(features: Sequence[Feature], numbers: tuple[int, ...]) -> Feature:
     """Features of one batch size as the fields of one lookup, in the table's fields `numbers`."""
     all_bags = [feature.bagged for feature in features]
-    samples = all_bags[0].samples
-    shape = samples, len(features)
-    ids = [bagged.ids for bagged in all_bags]
-    weights = None
-    if any(feature.weights is not None for feature in features):
-        weights = [
-            torch.ones_like(x.ids, dtype=torch.float32) if w is None else w for x, w in features
-        ]
-
+    samples, fields = all_bags[0].samples, len(features)
+    ids = torch.cat([bagged.ids for bagged in all_bags])
+    joined = BaggedIds(ids, (fields, samples), samples, fields, by_field=True, numbers=numbers)
     length = all_bags[0].length
     if length >= 0 and all(bagged.length == length for bagged in all_bags):
-        joined = BaggedIds(_by_sample(ids, samples, length), shape, *shape, length, numbers=numbers)
-        return Feature(joined, None if weights is None else _by_sample(weights, samples, length))
-    offsets = _joined_offsets(all_bags)
-    joined = BaggedIds(
-        torch.cat(ids), shape, *shape, offsets=offsets, by_field=True, numbers=numbers
-    )
-    return Feature(joined, None if weights is None else torch.cat(weights))
-
-
-def _by_sample(vectors: list[Tensor], samples: int, length: int) -> Tensor:
-    if length == 1:
-        # Rows of the stack are long, so this is much quicker than stacking them side by side.
-        return torch.stack(vectors).T.flatten()
-    return torch.stack([vector.view(samples, length) for vector in vectors], 1).view(-1)
+        joined.length = length
+    else:
+        joined.offsets = _joined_offsets(all_bags)
+    if all(feature.weights is None for feature in features):
+        return Feature(joined, None)
+    weights = [torch.ones_like(x.ids, dtype=torch.float32) if w is None else w for x, w in features]
+    return Feature(joined, torch.cat(weights))
 
 
 def _joined_offsets(all_bags: list[BaggedIds]) -> Tensor:

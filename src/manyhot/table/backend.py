@@ -46,7 +46,7 @@ class BaggedIds:
     """The IDs of one lookup, their bags, and the shape of the result without its last axis.
 
     There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
-    They come sample by sample, unless `offsets` go `by_field`. The result is always by sample.
+    They and their rows in the result go sample by sample, unless they go `by_field`.
     `numbers` has the table's own number for each field, if they differ. It never falls.
     `distinct` is given where the CPU has listed these IDs already.
     """

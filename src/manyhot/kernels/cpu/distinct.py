@@ -21,13 +21,17 @@ _SPARSENESS = 8
 
 
 class Bags(NamedTuple):
-    """Either each bag has `length` IDs, or `length` is -1 and the arrays describe the bags."""
+    """Either each bag has `length` IDs, or `length` is -1 and the arrays describe the bags.
+
+    The batch and its result go sample by sample, unless they go `by_field`.
+    """
 
     samples: int
     fields: int
     length: int
     positions: Array
     sources: Array
+    by_field: bool
 
 
 class Spaces(NamedTuple):
@@ -47,9 +51,15 @@ def position_of(bags: Bags, bag: int) -> int:
 
 
 @inline
+def place_in_batch(bags: Bags, field: int, sample: int) -> int:
+    """Which of the batch's bags this is, and so which row of the result."""
+    return field * bags.samples + sample if bags.by_field else sample * bags.fields + field
+
+
+@inline
 def source_of(bags: Bags, field: int, sample: int) -> int:
     if bags.length >= 0:
-        return (sample * bags.fields + field) * bags.length
+        return place_in_batch(bags, field, sample) * bags.length
     return int(bags.sources[np.uint64(field * bags.samples + sample)])
 
 
@@ -109,7 +119,7 @@ def fill_block(
     if bags.length == 1:
         filled = min(len(block), end - sample)
         for i in range(filled):
-            block[i] = ids[np.uint64((sample + i) * bags.fields + field)]
+            block[i] = ids[np.uint64(place_in_batch(bags, field, sample + i))]
         return filled, sample + filled, 0
     filled = 0
     while sample < end and filled < len(block):

@@ -17,7 +17,7 @@ from manyhot.kernels.compiler.access import prefetch_span, read, write
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lane_sum, load, splat, store, where
 from manyhot.kernels.cpu import modes
-from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
+from manyhot.kernels.cpu.distinct import Bags, place_in_batch, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
 
 AHEAD = 64
@@ -90,8 +90,8 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
         for bag in range(start, stop):
             first = position_of(bags, bag)
             source = source_of(bags, field, sample)
-            target = (sample * bags.fields + field) * width + column
-            prefetch_span(out, target + _BAGS_AHEAD * bags.fields * width, lanes)
+            target = place_in_batch(bags, field, sample) * width + column
+            prefetch_span(out, target + place_in_batch(bags, 0, _BAGS_AHEAD) * width, lanes)
             total = zero
             winner = splat(np.int32(-1), lanes)
             has_winner = False
@@ -167,8 +167,8 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     field += 1
                 first = position_of(bags, bag)
                 source = source_of(bags, field, sample)
-                origin = (sample * bags.fields + field) * width + column
-                prefetch_span(grad, origin + _BAGS_AHEAD * bags.fields * width, lanes)
+                origin = place_in_batch(bags, field, sample) * width + column
+                prefetch_span(grad, origin + place_in_batch(bags, 0, _BAGS_AHEAD) * width, lanes)
                 shared = zero if kind == EACH else read(grad, origin, lanes, zero)
                 if len(scales):
                     shared = shared * scales[bag]
@@ -218,7 +218,7 @@ def add_dots(lanes: int, real: type) -> Callable[..., None]:
             first = position_of(bags, bag)
             source = source_of(bags, field, sample)
             shared = read(
-                grad, (sample * bags.fields + field) * grad.shape[1] + column, lanes, zero
+                grad, place_in_batch(bags, field, sample) * grad.shape[1] + column, lanes, zero
             )
             for i in range(position_of(bags, bag + 1) - first):
                 prefetch_span(

@@ -76,7 +76,7 @@ class CpuBackend:
         if distinct := bagged.distinct:
             return CpuLookup(self.core, ids, distinct.bags, distinct.spaces, padding_id, distinct)
         if bagged.offsets is None:
-            bags = even_bags(bagged.samples, bagged.fields, bagged.length)
+            bags = even_bags(bagged.samples, bagged.fields, bagged.length, by_field=bagged.by_field)
         else:
             bags = uneven_bags(
                 bagged.offsets.numpy(), bagged.fields, len(ids), by_field=bagged.by_field

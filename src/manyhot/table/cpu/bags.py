@@ -18,8 +18,8 @@ _WORK_PER_ID = 4
 _UNUSED = np.empty(0, np.int64)
 
 
-def even_bags(samples: int, fields: int, length: int) -> Bags:
-    return Bags(samples, fields, length, _UNUSED, _UNUSED)
+def even_bags(samples: int, fields: int, length: int, *, by_field: bool = False) -> Bags:
+    return Bags(samples, fields, length, _UNUSED, _UNUSED, by_field)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,10 +35,11 @@ def uneven_bags(offsets: Array, fields: int, size: int, *, by_field: bool = Fals
     check_offsets("offsets", offsets, size)
     samples = (len(offsets) - 1) // fields
     if by_field:
-        return Bags(samples, fields, -1, offsets, offsets)
+        return Bags(samples, fields, -1, offsets, offsets, by_field)
     positions = np.zeros(len(offsets), np.int64)
     np.cumsum(np.diff(offsets).reshape(samples, fields).T, out=positions[1:])
-    return Bags(samples, fields, -1, positions, offsets[:-1].reshape(samples, fields).T.flatten())
+    sources = offsets[:-1].reshape(samples, fields).T.flatten()
+    return Bags(samples, fields, -1, positions, sources, by_field)
 
 
 def field_starts(bags: Bags) -> Array:

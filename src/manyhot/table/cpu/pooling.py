@@ -9,7 +9,7 @@ from manyhot.bags import CHOOSING_MODES
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import embedding, modes
 from manyhot.kernels.cpu.embedding import CHOOSE, EACH, SUM, WEIGHTED
-from manyhot.table.cpu.bags import DistinctIds, Positions
+from manyhot.table.cpu.bags import DistinctIds, Positions, even_bags
 from manyhot.table.cpu.storage import aligned
 
 # A wider vector no longer fits in the registers.
@@ -65,6 +65,9 @@ class CpuPooling:
         out = aligned(count, self._width, matrix.dtype)
         bags = self._positions.bags
         if bags.length == 1 and self._mode in (None, "sum") and self._kind != WEIGHTED:
+            if bags.by_field:
+                # The result is then in the order of the positions, as if there were one field.
+                bags = even_bags(self._count, 1, 1)
             source = bags, self._positions.inverse, self._rows, matrix
             for column, lanes in self._column_blocks():
                 body = embedding.copy_rows(lanes, self._real)

@@ -11,16 +11,12 @@ from manyhot.table.backend import BaggedIds
 
 
 class GpuBags(NamedTuple):
-    """The bags' `offsets`, and for each ID its bag's number and its field, below `field_count`.
-
-    Bags that come field by field have the `grid` (fields, samples).
-    """
+    """The bags' `offsets`, and for each ID its bag's number and its field, below `field_count`."""
 
     offsets: Tensor
     numbers: Tensor
     fields: Tensor
     field_count: int
-    grid: tuple[int, int] | None = None
 
 
 def bags_of(bagged: BaggedIds) -> GpuBags:
@@ -34,12 +30,11 @@ def bags_of(bagged: BaggedIds) -> GpuBags:
         offsets = bagged.offsets.clone()
         check_offsets("offsets", offsets, len(entries))
         numbers = torch.searchsorted(offsets[1:], entries, right=True)
-    grid = (bagged.fields, bagged.samples) if bagged.by_field else None
     columns = numbers // max(bagged.samples, 1) if bagged.by_field else numbers % bagged.fields
     if bagged.numbers is None:
-        return GpuBags(offsets, numbers, columns.int(), bagged.fields, grid)
+        return GpuBags(offsets, numbers, columns.int(), bagged.fields)
     fields = uploaded_fields(bagged.numbers, device)[columns]
-    return GpuBags(offsets, numbers, fields, bagged.numbers[-1] + 1, grid)
+    return GpuBags(offsets, numbers, fields, bagged.numbers[-1] + 1)
 
 
 def single_ids(fields: Tensor, field_count: int) -> GpuBags:

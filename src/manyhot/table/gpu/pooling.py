@@ -43,19 +43,16 @@ class GpuPooling:
             out = source.memory.new_empty(shape)
             embedding.gather(source, out.view(-1, width))
             return out
-        grid = self._bags.grid
-        out = source.memory.new_empty(shape if grid is None else (*grid, width), dtype=source.real)
+        out = source.memory.new_empty(shape, dtype=source.real)
         offsets = self._bags.offsets
         size = len(self._bags.numbers)
         self._pooled = pooling.prepare(source, self._weights, offsets, size, width, self._mode)
         pooling.pool_rows(source, self._weights, offsets, size, self._pooled, out.view(-1, width))
-        if grid is None:
-            return out.to(source.memory.dtype)
-        return source.memory.new_empty(shape).copy_(out.transpose(0, 1))
+        return out.to(source.memory.dtype)
 
     def merge(self, grad: Tensor, distinct: SortedIds, count: int) -> Tensor:
         """The gradient of each of the `count` distinct IDs."""
-        grad = self._by_bag(grad)
+        grad = self._as_matrix(grad)
         bags = None if self._mode is None else self._bags.numbers
         starts = distinct.starts[: count + 1]
         merged = grad.new_empty(count, grad.shape[1])
@@ -64,15 +61,12 @@ class GpuPooling:
 
     def weight_gradient(self, source: Source, grad: Tensor) -> Tensor:
         assert self._weights is not None and self._mode is not None
-        grad = self._by_bag(grad)
+        grad = self._as_matrix(grad)
         out = grad.new_empty(len(self._weights))
         pooling.weight_gradient(
             source, self._weights, self._bags.offsets, self._mode, self._pooled.scales, grad, out
         )
         return out if self._padding is None else out.masked_fill_(self._padding, 0)
 
-    def _by_bag(self, grad: Tensor) -> Tensor:
-        """The gradient of the result, as a matrix in the bags' own order."""
-        if self._bags.grid is not None:
-            grad = grad.transpose(0, 1).contiguous()
+    def _as_matrix(self, grad: Tensor) -> Tensor:
         return grad.view(-1, grad.shape[-1]).to(self._dtype)
