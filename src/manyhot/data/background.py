@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -36,6 +37,18 @@ def in_parallel(
 def in_background(items: Iterable[Item]) -> Generator[Item, None, None]:
     """Produce `items` on another thread, a few ahead."""
     return in_parallel(items, lambda item: [item], 1)
+
+
+def one_ahead(items: Iterator[Item], threads: int) -> Generator[Item, None, None]:
+    """For large items: the next is made on another thread, which has ended once this is closed."""
+    if threads == 1:
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
 
 
 def wait_for_earlier() -> None:

@@ -6,6 +6,7 @@ import io
 from types import SimpleNamespace
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,8 +15,9 @@ from hypothesis import strategies as st
 from logs import click_rows, csv_text, read, write
 
 from manyhot.data.formats import parquet, text
+from manyhot.data.formats.source import LocalFile
 from manyhot.data.log import Log
-from manyhot.data.selection import Selection
+from manyhot.data.selection import Layout, Selection
 from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
 from manyhot.training.rows.shares import RankShare
@@ -56,6 +58,41 @@ def test_ranks_take_turns_and_each_row_is_read_once(tmp_path, form):
         assert np.abs(own - np.linspace(0, 900, len(own))).max() < 120
         runs = 1 + np.count_nonzero(np.diff(own) > 1)
         assert runs == 300 if form == "gzip" else runs < 20
+
+
+@pytest.mark.parametrize("form", ["tsv", "csv", "jsonl", "parquet"])
+def test_a_rank_reads_little_more_than_its_share_of_the_bytes(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 1 << 20)
+    path, numbers = tmp_path / "log", np.arange(200_000)
+    texts = np.frombuffer(np.random.default_rng(0).bytes(50 * len(numbers)).hex().encode(), "S100")
+    frame = pl.DataFrame({"n": numbers, "x": pa.array(texts).cast(pa.string())})
+    if form == "parquet":
+        frame.write_parquet(path, row_group_size=10_000)
+    elif form == "jsonl":
+        frame.write_ndjson(path)
+    else:
+        frame.write_csv(path, separator="\t" if form == "tsv" else ",")
+    counts = []
+
+    class Counting(io.FileIO):
+        def readinto(self, buffer):
+            counts.append(super().readinto(buffer))
+            return counts[-1]
+
+        def read(self, size):
+            counts.append(len(content := super().read(size)))
+            return content
+
+    for method in ("_open_file", "open_for_arrow"):
+        monkeypatch.setattr(LocalFile, method, lambda _: Counting(path))
+    layout, own_numbers = Layout("table", ("n", "x")), []
+    for share in shares(path, 4):
+        counts.clear()
+        blocks = share.blocks(Selection("n", None, ["x"], layout=layout))
+        own_numbers.append(np.concatenate([cells.numbers("n")[1] for cells in blocks]))
+        assert 0.2 < sum(counts) / path.stat().st_size < 0.37
+        assert (np.diff(own_numbers[-1]) > 0).all()
+    np.testing.assert_array_equal(np.sort(np.concatenate(own_numbers)), numbers)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)

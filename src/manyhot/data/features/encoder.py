@@ -35,6 +35,7 @@ class Encoder:
         self._schema = schema
         self._labels = labels
         self._names = schema.names
+        self._of_many = [column for column in schema.columns if column.holds_many]
         self._plan, self._crosses, self._tables, self._letters = feature_plan(schema)
         self._most_in_row = features.MAX_PER_CELL * len(schema.columns) + len(schema.crosses)
         if any(column.may_hold_many for column in schema.columns):
@@ -61,7 +62,7 @@ class Encoder:
     def encode(self, cells: Cells) -> Iterator[Batch]:
         if cells.number_style == COMMA_UNKNOWN:
             cells = cells.with_decimal_mark(self._schema.layout.decimal)
-        for own in self._schema.columns:
+        for own in self._schema.columns if cells.forms or cells.float_bits else self._of_many:
             check_cells(own, cells)
         labels, weights = self._targets(cells)
         bases = read_bases(cells, self._schema)
@@ -106,7 +107,7 @@ class Encoder:
 
     def _room(self, rows: int) -> Out:
         """Arrays for fields, IDs and values. A small block must not hold on to a large one's."""
-        size = min((rows + 1) * self._most_in_row, MAX_ROW_FEATURES)
+        size = min((rows + 1) * self._most_in_row + features.SPARE_FEATURES, MAX_ROW_FEATURES)
         memory = recycled((4, size), np.int32)
         return memory[2], memory[:2].reshape(-1).view(np.int64), memory[3].view(np.float32)
 

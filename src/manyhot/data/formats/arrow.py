@@ -1,6 +1,6 @@
 """Turn Arrow columns into the cells that a CSV of the same table would hold."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import Cells, excerpt
-from manyhot.data.kernels.columns import MAX_INTEGER_LENGTH, spell_integers, write_spans
+from manyhot.data.kernels.columns import CODES, COLUMN, INTEGERS, TEXTS, lay_out, write_most_bytes
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection
@@ -30,6 +30,8 @@ _CELLS_PER_BLOCK = 1 << 18
 _CELLS_PER_LIST = 64
 _MAX_BLOCK_ROWS = 1 << 14
 _MAX_BLOCK_BYTES = 2**31 - 1 - PADDING
+_INT32, _INT64, _UINT64 = pa.int32(), pa.int64(), pa.uint64()
+_BINARY, _STRING = pa.binary(), pa.string()
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class ArrowColumns:
         layout = Layout("table", tuple(leaf.name for leaf in leaves), header)
         places = selection.locate(layout, source)
         self._leaves = {name: leaves[place] for name, place in places.items()}
+        self._places = {name: place for place, name in enumerate(places)}
         self._source = source
         self._of_version_1 = selection.of_version_1
         self.stored = list(dict.fromkeys(leaf.stored for leaf in self._leaves.values()))
@@ -83,18 +86,48 @@ class ArrowColumns:
 
     def cells(self, block: Any, *, first_record: int, share_read: float) -> Cells:
         """`block` is a table or a record batch."""
-        columns = {name: self._spelled(name, block) for name in self._leaves}
-        cells = arrow_cells(columns, self._source, first_record=first_record, share_read=share_read)
-        return replace(cells, forms=self._forms, zones=self._zones, float_bits=self._float_bits)
+        return self.cutter(block)(0, len(block), first_record, share_read)
 
-    def _spelled(self, name: str, block: Any) -> Any:
+    def cutter(self, batch: Any) -> Callable[[int, int, int, float], Cells]:
+        """A maker of cells, from a first row, a count of rows, a first record and a share read.
+
+        Columns that need no spelling are looked at here, once for all the blocks of the batch.
+        """
+        described, alive, others = np.zeros(len(self._leaves), COLUMN), [], {}
+        for place, (name, leaf) in enumerate(self._leaves.items()):
+            column = leaf.taken_from(batch)
+            if _is_integer(column.type) or column.type == _STRING or self._is_coded(column):
+                described[place], arrays = _described(self._spelled(name, column))
+                alive.append(arrays)
+            else:
+                others[place] = name, column
+
+        def cut(start: int, rows: int, first_record: int, share_read: float) -> Cells:
+            own, own_alive = described.copy(), alive.copy()
+            own["first"] += start
+            for place, (name, column) in others.items():
+                own[place], arrays = _described(self._spelled(name, column.slice(start, rows)))
+                own_alive.append(arrays)
+            cells = _laid_out(own, rows, self._places, self._source, first_record, share_read)
+            return replace(cells, forms=self._forms, zones=self._zones, float_bits=self._float_bits)
+
+        return cut
+
+    def _is_coded(self, column: Any) -> bool:
+        """Whether it has a dictionary that is less work to spell than a block's rows."""
+        is_dictionary = isinstance(column, pa.DictionaryArray)
+        return is_dictionary and 0 < len(column.dictionary) <= min(len(column), self.block_rows)
+
+    def _spelled(self, name: str, column: Any) -> Any:
         leaf = self._leaves[name]
-        column = leaf.taken_from(block)
         try:
             if name in self._of_version_1:
-                return column if _is_quick(column) else version_1_arrow.column_text(column)
-            if _is_quick(column) and EXTENSION_NAME not in (leaf.field.metadata or ()):
+                return column if _is_integer(column.type) else version_1_arrow.column_text(column)
+            if _is_integer(column.type) and EXTENSION_NAME not in (leaf.field.metadata or ()):
                 return column
+            if self._is_coded(column):
+                entries = column_text(column.dictionary, leaf.field.metadata)
+                return pa.DictionaryArray.from_arrays(column.indices, entries, safe=False)
             return column_text(column, leaf.field.metadata)
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowTypeError):
             raise unreadable(
@@ -122,55 +155,60 @@ def _leaves(column: _Leaf, selection: Selection) -> Iterator[_Leaf]:
         yield from _leaves(inner, selection)
 
 
-def _is_quick(column: Any) -> bool:
-    """Whether it holds integers that the kernel spells."""
-    return bool(pa.types.is_integer(column.type) and column.type != pa.uint64())
+def _is_integer(kind: Any) -> bool:
+    """Whether it is of integers that the kernel spells."""
+    return bool(pa.types.is_integer(kind) and kind != _UINT64)
 
 
 def arrow_cells(
     columns: dict[str, Any], source: str, *, first_record: int, share_read: float
 ) -> Cells:
     """`columns` are Arrow arrays of one length, of integers or of text that is spelled already."""
-    pieces, size, rows = [], 0, len(next(iter(columns.values())))
-    edges = recycled((len(columns), rows + 1), np.int32)
-    shifts = np.empty(len(columns), np.int64)
-    for place, (name, column) in enumerate(columns.items()):
-        is_quick = _is_quick(column)
-        offsets, content = _integer_buffers(column) if is_quick else _buffers(column)
-        first = int(offsets[0])
-        pieces.append(content[first : offsets[-1]])
-        edges[place], shifts[place] = offsets, size - first
-        size += len(pieces[-1])
-        if size > _MAX_BLOCK_BYTES:
-            raise InputError(f"{source}: column {excerpt(name)} has cells too long to read")
-    spans = recycled((rows, len(columns), 2), np.int32)
-    write_spans(edges, shifts, spans)
+    described = [*map(_described, columns.values())]
+    rows, places = len(next(iter(columns.values()))), {x: at for at, x in enumerate(columns)}
+    table = np.array([description for description, _ in described], COLUMN)
+    return _laid_out(table, rows, places, source, first_record, share_read)
+
+
+def _laid_out(
+    columns: Array, rows: int, places: dict[str, int], source: str, first_record: int, share: float
+) -> Cells:
+    sizes = np.empty(len(columns), np.int64)
+    write_most_bytes(columns, rows, sizes)
+    if (size := int(sizes.sum())) > _MAX_BLOCK_BYTES:
+        name = [*places][sizes.argmax()]
+        raise InputError(f"{source}: column {excerpt(name)} has cells too long to read")
     text = recycled((size + PADDING,), np.uint8)
-    np.concatenate([*pieces, np.zeros(PADDING, np.uint8)], out=text)
-    places = {name: place for place, name in enumerate(columns)}
-    records = np.arange(first_record, first_record + len(spans))
-    return Cells(text, spans, places, records, source, COMMA_UNKNOWN, share_read, forms={})
+    spans = recycled((rows, len(columns), 2), np.int32)
+    if not lay_out(columns, text, spans):
+        raise InputError(f"{source} is damaged: a column has a code that its dictionary lacks")
+    records = np.arange(first_record, first_record + rows)
+    return Cells(text, spans, places, records, source, COMMA_UNKNOWN, share, forms={})
 
 
-def _integer_buffers(column: Any) -> tuple[Array, Array]:
-    dtype = np.dtype(str(column.type))
-    values = np.frombuffer(column.buffers()[1], dtype, len(column), dtype.itemsize * column.offset)
-    offsets = np.empty(len(values) + 1, np.int32)
-    text = recycled((len(values) * MAX_INTEGER_LENGTH,), np.uint8)
-    if column.null_count:
-        first_byte, first_bit = divmod(column.offset, 8)
-        bitmap = np.frombuffer(column.buffers()[0], np.uint8)
-        present = bitmap[first_byte : first_byte + len(values) // 8 + 2].copy()
+def _described(column: Any) -> tuple[tuple[int, ...], Any]:
+    """A column as `lay_out` takes it, and the arrays that this points into."""
+    texts = None
+    if isinstance(column, pa.DictionaryArray):
+        kind, texts, column = CODES, column.dictionary, _as(column.indices, _INT32)
+        texts = _as(texts.fill_null(b"") if texts.null_count else texts, _BINARY)
+    elif _is_integer(column.type):
+        kind, column = INTEGERS, _as(column, _INT64)
     else:
-        present, first_bit = np.full(len(values) // 8 + 1, 0xFF, np.uint8), 0
-    spell_integers(values.astype(np.int64), present, first_bit, text, offsets)
-    return offsets, text
+        kind, texts = TEXTS, (column := _as(column, _BINARY))
+    present, values = (_address(buffer) for buffer in column.buffers()[:2])
+    start = kind, present, column.offset, values
+    if texts is None:
+        return (*start, 0, 0, 0, 0), column
+    offsets, text = map(_address, texts.buffers()[1:])
+    if kind == CODES:
+        offsets += _INT32.byte_width * texts.offset
+    return (*start, offsets, text, len(texts), 0), (column, texts)
 
 
-def _buffers(column: Any) -> tuple[Array, Array]:
-    column = column.cast(pa.binary())
-    if column.null_count:
-        column = column.fill_null(b"")
-    _, offsets, content = column.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
-    return bounds, np.frombuffer(content or b"", np.uint8)
+def _as(column: Any, kind: Any) -> Any:
+    return column if column.type == kind else column.cast(kind)
+
+
+def _address(buffer: Any) -> int:
+    return 0 if buffer is None else int(buffer.address)

@@ -4,9 +4,11 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from manyhot.data.cells import Cells
+from manyhot.data.formats.chunks import Chunk
 from manyhot.data.formats.source import Content
 from manyhot.errors import InputError
 
@@ -34,9 +36,20 @@ def naming_damage(source: str) -> Iterator[None]:
         raise InputError(f"{source} is truncated or damaged: {error}") from None
 
 
-def split_block(
-    block: Any, columns: Any, source: str, first_record: int, share: float
-) -> list[Cells]:
-    """The cells of a table or record batch, by its `ArrowColumns`."""
-    with naming_damage(source):
-        return [columns.cells(block, first_record=first_record, share_read=share)]
+def batch_chunks(
+    batch: Any, columns: Any, source: str, done: int, shares: tuple[float, float], is_dealt: bool
+) -> Iterator[Chunk]:
+    """The blocks of a table or record batch, by its `ArrowColumns`.
+
+    `done` rows of the source come before it, and `shares` of it are read before and after.
+    """
+    cut = columns.cutter(batch)
+
+    def split(start: int) -> list[Cells]:
+        rows = min(columns.block_rows, len(batch) - start)
+        share = shares[0] + (shares[1] - shares[0]) * (start + rows) / len(batch)
+        with naming_damage(source):
+            return [cut(start, rows, done + start + 1, share)]
+
+    for start in range(0, len(batch), columns.block_rows):
+        yield Chunk(partial(split, start), is_dealt)

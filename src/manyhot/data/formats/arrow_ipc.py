@@ -1,10 +1,9 @@
 """Read Arrow's IPC format: a file, also called Feather, or a stream."""
 
 from collections.abc import Generator, Iterable, Iterator
-from functools import partial
 from typing import Any
 
-from manyhot.data.formats.arrow_files import naming_damage, random_access, split_block
+from manyhot.data.formats.arrow_files import batch_chunks, naming_damage, random_access
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.source import Content
 
@@ -31,7 +30,7 @@ def read_ipc_file(content: Content, reading: Reading) -> Iterator[Chunk]:
         options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=reading.threads > 1)
         file = pa.ipc.open_file(whole, options=options)
         count = file.num_record_batches
-        batches = ((file.get_batch(n), n / count, (n + 1) / count) for n in range(count))
+        batches = ((file.get_batch(n), (n + 1) / count) for n in range(count))
         yield from _chunks(batches, columns, source, 0)
 
 
@@ -47,36 +46,35 @@ def read_ipc_stream(content: Content, reading: Reading) -> Iterator[Chunk]:
         while stream.peek(1):
             reader = pa.ipc.open_stream(stream)
             columns = ArrowColumns(reader.schema, reading.selection, source)
-            batches = ((batch.select(columns.stored), 0.0, 0.0) for batch in reader)
+            batches = ((batch.select(columns.stored), 0.0) for batch in reader)
             done = yield from _chunks(batches, columns, source, done)
 
 
 def _chunks(
-    batches: Iterable[tuple[Any, float, float]], columns: Any, source: str, done: int
+    batches: Iterable[tuple[Any, float]], columns: Any, source: str, done: int
 ) -> Generator[Chunk, None, int]:
-    """Cut long batches and join short ones. Each comes with the shares read before and after it.
+    """Each batch comes with the share that is read after it. Returns `done` with these rows."""
+    before = 0.0
+    for table, after in _joined(batches, columns.block_rows):
+        yield from batch_chunks(table, columns, source, done, (before, after), False)
+        before = after
+        done += len(table)
+    return done
 
-    Returns the number of rows, with those `done` before.
-    """
+
+def _joined(batches: Iterable[tuple[Any, float]], least_rows: int) -> Iterator[tuple[Any, float]]:
+    """Tables of one long batch, or of several short ones."""
     import pyarrow as pa
 
     waiting: list[Any] = []
     rows, share = 0, 0.0
-
-    def chunk() -> Chunk:
-        block = pa.Table.from_batches(waiting)
-        return Chunk(partial(split_block, block, columns, source, done + 1, share))
-
-    for batch, before, after in batches:
+    for batch, share in batches:
         # Arrow takes offsets as they are stored, and kernels would follow damaged ones anywhere.
         batch.validate(full=True)
-        for start in range(0, len(batch), columns.block_rows):
-            waiting.append(piece := batch.slice(start, columns.block_rows))
-            rows += len(piece)
-            share = before + (after - before) * (start + len(piece)) / len(batch)
-            if rows >= columns.block_rows:
-                yield chunk()
-                waiting, rows, done = [], 0, done + rows
+        waiting.append(batch)
+        rows += len(batch)
+        if rows >= least_rows:
+            yield pa.Table.from_batches(waiting), share
+            waiting, rows = [], 0
     if rows:
-        yield chunk()
-    return done + rows
+        yield pa.Table.from_batches(waiting), share

@@ -65,8 +65,8 @@ class _Splitter:
         records.check_encoding()
         plain = self._split_plain(records)
         for piece in self._split_any(records) if plain is None else [plain]:
-            if isinstance(piece, Cells):
-                piece = replace(piece, number_style=self._marks.style(piece))
+            if isinstance(piece, Cells) and (style := self._marks.style(piece)) != COMMA_UNKNOWN:
+                piece = replace(piece, number_style=style)
             yield piece
 
     def _split_plain(self, records: Records) -> Cells | None:

@@ -84,7 +84,7 @@ def read_chunks(sources: Sequence[Source], reading: Reading) -> Iterator[Chunk]:
             for chunk in _read_one(content, reading):
                 place = _Place(done / total, source.size / total, source.share_read)
                 finish = partial(_in_log, chunk, place, selection.constants, reading)
-                yield replace(chunk, split=finish)
+                yield Chunk(finish, chunk.is_dealt)
         done += source.size
 
 

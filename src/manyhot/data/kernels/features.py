@@ -29,13 +29,23 @@ from manyhot.data.kernels.values import (
     is_plain_word,
     is_rounded_id,
     may_be_interval,
+    parse_number,
     read_number,
     short_count,
     text_id,
     word_id,
 )
-from manyhot.data.kernels.words import ZERO, cell_at, first_bytes, load_word
+from manyhot.data.kernels.words import (
+    BOTH_HALVES,
+    NO,
+    ZERO,
+    cell_at,
+    first_bytes,
+    load_word,
+    store_word,
+)
 from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import bitmask, lane_numbers, load, lowest_bit, splat, store
 from manyhot.kernels.cpu.hashing import combine
 
 MAX_ROW_FEATURES = 1 << 20
@@ -47,13 +57,17 @@ _SETTINGS = "column", "role", "current", "separator", "bits", "with_sizes"
 _TIME_SETTINGS = "time", "order", "has_zone"
 # The column's rows in `tables`, which hold its zone or its vectors' standards.
 _TABLE = "table_start", "table_end"
-# The form of cell that is quick to read here, and the features that crosses take from this row.
-_WORKING_SPACE = "needs", "first", "size"
+# The form of cell that is quick to read here, how many columns of IDs stand side by side from here
+# on, and the features that crosses take from this row.
+_WORKING_SPACE = "needs", "run", "first", "size"
 PLAN = np.dtype([(name, "i8") for name in (*_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE)])
 NO_FAULT = 0
 
 MAX_PER_CELL = 5
-_DAY, _DAYS_IN_YEAR = 86_400, 365.2425
+# Vectors are written whole, and may pass the last feature by this many.
+SPARE_FEATURES = 16
+_LANES = 8
+_DAYS_IN_YEAR = 365.2425
 _DAYS_IN_400_YEARS = 146_097
 # From 1 March of the year 0.
 _DAYS_TO_1970 = 719_468
@@ -73,7 +87,9 @@ def _months_since_1970(days: int) -> int:
 @inline
 def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
     """The hour of the week, which crosses take, the hour of the day, weekday, month and year."""
-    hours, days = int(seconds // 3600), int(seconds // _DAY)
+    # Whole numbers divide many times as fast as floats.
+    hours = int(np.floor(seconds)) // 3600
+    days = hours // 24
     at = put(out, at, field, combine(np.uint64(1), hours % 168), 1.0)
     at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
     at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
@@ -171,6 +187,8 @@ def _put_number(
     kind, amount, id_ = read_number(text, start, end, style, spare, is_current)
     if kind == AMBIGUOUS:
         return AMBIGUOUS_NUMBER
+    if is_current and kind == TEXT and step["role"] == AS_AMOUNT:
+        kind, amount = parse_number(text, start, end, NO)  # Among amounts, 1e3 is no code.
     if is_current and kind == TEXT and is_missing(id_):
         id_ = EMPTY_ID
     if is_current and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
@@ -190,38 +208,81 @@ def _put_number(
 
 @inline
 def _put_short_cells(
-    out: Out, at: int, field: int, plan: Array, short: Array, first_cell: int
+    out: Out, at: int, field: int, plan: Array, short: Array, first_cell: int, is_crossed: bool
 ) -> tuple[int, int]:
-    """Copy the features that `_read_short_cells` made, up to a cell that needs more work."""
+    """Copy the features that `_read_short_cells` made, up to a cell that needs more work.
+
+    More is written than is kept, which spares a branch for each cell.
+    """
+    fields, ids, values = out
+    forms, short_ids, ranges = short[_FORM], short[_ID], short[_RANGE]
+    first = at
     while field < len(plan):
         step = plan[np.uint64(field)]
         cell = np.uint64(first_cell + step["column"])
-        form, needs = short[_FORM, cell], step["needs"]
+        form, needs = forms[cell], step["needs"]
         if form < needs:
             break
-        step["first"] = at
-        # The range is always written, and then kept or not, since empty cells come at random.
-        put(out, at, field, short[_ID, cell], 1.0)
-        put(out, at + 1, field, short[_RANGE, cell], 1.0)
-        at += 1 + (form + needs == _COUNT + _COUNT_OR_EMPTY)
-        field += 1
+        if step["run"] > 1:
+            others = np.uint64(bitmask(load(forms, cell, _LANES) < _WORD))
+            cells = written = min(lowest_bit(others | np.uint64(1 << _LANES)), step["run"])
+            own = splat(np.int32(field), _LANES)
+            store(fields, at, own + lane_numbers(own))
+            store(ids, at, load(short_ids, cell, _LANES))
+        else:
+            cells, written = 1, 1 + (form + needs == _COUNT + _COUNT_OR_EMPTY)
+            store_word(fields, at, np.uint64(field) * BOTH_HALVES)
+            ids[np.uint64(at)], ids[np.uint64(at + 1)] = short_ids[cell], ranges[cell]
+        if is_crossed:
+            for later in range(cells):
+                plan[field + later]["first"] = at + later
+        at += written
+        field += cells
+    while first < at:
+        store(values, first, splat(np.float32(1), SPARE_FEATURES))
+        first += SPARE_FEATURES
     return at, field
 
 
 @inline
+def _prepare(plan: Array) -> None:
+    """Set the plan's working space."""
+    run = next_column = 0
+    for field in range(len(plan) - 1, -1, -1):
+        step = plan[field]
+        is_count = step["role"] == AS_INTEGER and step["bits"] == 0
+        step["needs"] = _WORD if step["role"] == AS_ID else _COUNT_OR_EMPTY if is_count else _NEVER
+        step["size"] = 1
+        run = run * (next_column == step["column"] + 1) + 1 if step["role"] == AS_ID else 0
+        step["run"], next_column = run, step["column"]
+
+
+@inline
 def _read_short_cells(text: Array, spans: Array, size: int, short: Array) -> None:
-    """Read every cell as if it were one plain word. With no branches, this runs on vectors."""
+    """Read every cell as if it were one plain word. With no branches, this runs on vectors.
+
+    One loop would have more constants than there are registers, and take twice as long.
+    """
     forms, ids, ranges = short[_FORM], short[_ID], short[_RANGE]
-    edges = spans.flat
     for cell in range(size):
-        start, end = edges[2 * cell], edges[2 * cell + 1]
-        ids[cell], forms[cell] = load_word(text, start), end - start
+        ids[cell] = load_word(text, np.uint32(load_word(spans, 2 * cell)))
     for cell in range(size):
-        length = forms[cell]
+        length = _length_of(spans, cell)
         word = first_bytes(np.uint64(ids[cell]), length)
         is_count, count = short_count(word, length)
-        forms[cell] = is_plain_word(word, length) * (_WORD + is_count * (1 + (length > 0)))
-        ids[cell], ranges[cell] = word_id(word, length), bucket_id(count, 0)
+        forms[cell] = _WORD + is_count * (1 + (length > 0))
+        ids[cell], ranges[cell] = word, bucket_id(count, 0)
+    for cell in range(size):
+        length = _length_of(spans, cell)
+        word = np.uint64(ids[cell])
+        forms[cell] *= is_plain_word(word, length)
+        ids[cell] = word_id(word, length)
+
+
+@inline
+def _length_of(spans: Array, cell: int) -> int:
+    span = load_word(spans, 2 * cell)
+    return int(np.int64(span >> np.uint64(32)) - np.int64(np.uint32(span)))
 
 
 @kernel
@@ -247,11 +308,8 @@ def write_features(
     `short` is working space, 3 by the cells of some rows. Returns the rows written, and what
     stopped the next one: its field, and NO_FAULT or a code from `lists`.
     """
-    for step in plan:
-        is_count = step["role"] == AS_INTEGER and step["bits"] == 0
-        step["needs"] = _WORD if step["role"] == AS_ID else _COUNT_OR_EMPTY if is_count else _NEVER
-        step["size"] = 1
-    width, room = spans.shape[1], len(out[1]) - MAX_PER_CELL * len(plan)
+    _prepare(plan)
+    width, room = spans.shape[1], len(out[1]) - MAX_PER_CELL * len(plan) - SPARE_FEATURES
     at = offsets[0] = first_cell = cells_read = ZERO
     for row in range(len(spans)):
         if at > room:
@@ -261,7 +319,7 @@ def write_features(
             _read_short_cells(text, spans[row:], cells_read, short)
         field = ZERO
         while True:
-            at, field = _put_short_cells(out, at, field, plan, short, first_cell)
+            at, field = _put_short_cells(out, at, field, plan, short, first_cell, len(crosses) > 0)
             if field == len(plan):
                 break
             step = plan[field]

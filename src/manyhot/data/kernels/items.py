@@ -1,6 +1,7 @@
 """Split a cell into its values, as people, pandas, NumPy, Spark, JSON and Postgres write lists."""
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.lines import find
 from manyhot.data.kernels.words import LIST_MARK, PADDING, byte_at, trimmed
 from manyhot.kernels.compiler.jit import inline, kernel
 
@@ -94,9 +95,7 @@ def open_list(
 @inline
 def plain_item(text: Array, start: int, end: int, separator: int) -> tuple[int, int, int]:
     """Where the value at `start` starts and ends, and where the next one starts."""
-    stop = start
-    while stop < end and byte_at(text, stop) != separator and byte_at(text, stop) != LIST_MARK:
-        stop += 1
+    stop = max(find(text, start, end, separator, LIST_MARK), start)
     left, right = trimmed(text, start, stop)
     following = stop + 1
     while separator == _SPACE and following < end and byte_at(text, following) == _SPACE:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.lines import find
 from manyhot.data.kernels.values import DECIMAL, TEXT, bucket_id, parse_number, text_id
 from manyhot.data.kernels.words import NO, byte_at, word_at
 from manyhot.kernels.compiler.jit import inline, kernel
@@ -51,6 +52,23 @@ def _is_nan(text: Array, start: int, end: int) -> bool:
     return bool(end - start == 3 and word_at(text, start, 3) | _LOWER_CASE == _NAN)
 
 
+@inline
+def _put_names(out: Out, at: int, field: int, text: Array, start: int, end: int) -> int:
+    """The quick way, for tokens with no value and no bar."""
+    for base in range(start, end + 1, 64):
+        gaps = np.uint64(bitmask(load(text, base, 64) <= _SPACE))
+        if end - base < 64:
+            last = np.uint64(1) << np.uint64(end - base)
+            gaps = gaps & (last - np.uint64(1)) | last
+        while gaps:
+            stop = base + lowest_bit(gaps)
+            gaps &= gaps - np.uint64(1)
+            if stop > start:
+                at = put(out, at, field, text_id(text, start, stop), 1.0)
+            start = stop + 1
+    return at
+
+
 @kernel
 def put_tokens(
     out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, is_current: bool
@@ -65,6 +83,8 @@ def put_tokens(
     follow a colon, NaN is 0, an ID that is made with a value takes no scale, and the order of
     nameless values starts over at each bar.
     """
+    if at + end - start <= room and find(text, start, end, _COLON, _BAR) == end:
+        return _put_names(out, at, field, text, start, end)
     salt, scale, colon, value_start, nameless = np.uint64(0), 1.0, -1, 0, 0
     heading = byte_at(text, start) == _COLON
     base = start
@@ -102,8 +122,6 @@ def put_tokens(
                         id_ = combine(id_, text_id(text, value_start, stop))
             if heading:
                 salt, scale = id_ if name_end > start else np.uint64(0), value
-            elif colon < 0 and scale == 1 and salt == 0:
-                at = put(out, at, field, id_, 1.0)
             else:
                 at = _put_value(out, at, field, combine(salt, id_) if salt else id_, value)
         start, colon, heading = stop + 1, -1, byte == _BAR

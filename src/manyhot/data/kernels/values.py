@@ -17,13 +17,14 @@ from manyhot.data.kernels.words import (
     word_at,
 )
 from manyhot.kernels.compiler.jit import inline, kernel, subroutine
-from manyhot.kernels.compiler.simd import bitmask, load
+from manyhot.kernels.compiler.simd import bitmask, load, lowest_bit
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
 
 EMPTY, TEXT, INTEGER, DECIMAL, AMBIGUOUS = range(5)
 # How to read a comma or a point in a number. The first two never take a point for grouping.
 COMMA_UNKNOWN, COMMA_IS_DECIMAL, POINT_GROUPS, COMMA_GROUPS = range(4)
 MAX_NUMBER_LENGTH = 64
+_EXACT_DIGITS = 15
 
 _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
 _COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
@@ -139,10 +140,15 @@ def _without_zero_fraction(text: Array, start: int, end: int) -> tuple[int, int]
 
 
 @inline
-def _skip_digits(text: Array, position: int, end: int) -> int:
-    while position < end and 0 <= byte_at(text, position) - _ZERO <= 9:
-        position += 1
-    return position
+def _skip_digits(text: Array, start: int, end: int) -> int:
+    position = start
+    while position < end:
+        window = load(text, position, 32)
+        others = np.uint64(bitmask((window < _ZERO) | (window > _ZERO + 9)))
+        if others:
+            return min(position + lowest_bit(others), end)
+        position += 32
+    return max(min(position, end), start)
 
 
 @inline
@@ -229,6 +235,23 @@ def _respell(text: Array, start: int, end: int, style: int, out: Array) -> int:
     return length
 
 
+@inline
+def _with_digits(value: float, text: Array, start: int, end: int, exact: int) -> tuple[float, bool]:
+    """`value` with these digits after it, and whether any of them is not 0.
+
+    The first `exact` are taken eight at a time. Later ones are rounded one by one.
+    """
+    all_digits = 0
+    while start < end:
+        length = max(min(end - start, 8, exact), 1)
+        digits = short_count(word_at(text, start, length), length)[1]
+        value = value * _POWERS_OF_TEN[np.uint64(length)] + digits
+        all_digits |= digits
+        start += length
+        exact -= length
+    return value, all_digits != 0
+
+
 @subroutine
 def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[int, float]:
     """With `may_be_code`, spellings that IDs have more often than numbers count as text."""
@@ -256,15 +279,10 @@ def parse_number(text: Array, start: int, end: int, may_be_code: bool) -> tuple[
             exponent = exponent * 10 + byte_at(text, position) - _ZERO
         exponent = -exponent if sign == _MINUS else exponent
 
-    kind = DECIMAL if last < end else INTEGER
-    value = 0.0
-    for position in range(first, last):
-        if position != point:
-            value = value * 10 + (byte_at(text, position) - _ZERO)
-        if position > point:
-            exponent -= 1
-            if byte_at(text, position) != _ZERO:
-                kind = DECIMAL
+    value = _with_digits(0.0, text, first, point, _EXACT_DIGITS)[0]
+    value, has_fraction = _with_digits(value, text, point + 1, last, _EXACT_DIGITS - point + first)
+    kind = DECIMAL if (last < end) | has_fraction else INTEGER
+    exponent -= max(last - point - 1, 0)
     scale = _POWERS_OF_TEN[min(abs(exponent), 308)]
     value = value * scale if exponent >= 0 else value / scale
     return kind, -value if negative else value
@@ -343,6 +361,11 @@ def read_number(
 
     A duration is its number of seconds.
     """
+    if style != POINT_GROUPS:
+        # Most numbers need no respelling.
+        kind, amount = parse_number(text, start, end, YES)
+        if kind == INTEGER or (kind == DECIMAL and amount != np.floor(amount)):
+            return kind, amount, text_id(text, start, end)
     length = _respell(text, start, end, style, spare) if 0 < end - start <= MAX_NUMBER_LENGTH else 0
     if length > 0:
         kind, amount = parse_number(spare, ZERO, length, YES)
@@ -381,8 +404,9 @@ def read_column(
         start, end = cell_at(text, spans, row, column)
         word = word_at(text, start, end - start)
         is_count, count = short_count(word, end - start)
-        if is_count and end > start:
-            kinds[row], amounts[row], ids[row] = INTEGER, count, word_id(word, end - start)
+        if is_count:
+            kinds[row] = INTEGER if end > start else EMPTY
+            amounts[row], ids[row] = count, word_id(word, end - start)
         else:
             found = read_number(text, start, end, style, spare, YES)
             kinds[row], amounts[row], ids[row] = found
