@@ -1,4 +1,4 @@
-"""Generate logs of several shapes, each as a table and, where it can be, as Vowpal Wabbit's text."""
+"""Generate logs of several shapes, as tables and, where they can be, as Vowpal Wabbit's text."""
 
 import contextlib
 from collections.abc import Callable, Iterator
