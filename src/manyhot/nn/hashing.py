@@ -22,7 +22,12 @@ from manyhot.ragged import Ragged
 
 _NAME = "values"
 _SCHEMA = Schema(
-    "label", None, (Column(_NAME, "id", large_ids=True),), (), Layout("table", (_NAME,)), "logistic"
+    ("label",),
+    None,
+    (Column(_NAME, "id", large_ids=True),),
+    (),
+    Layout("table", (_NAME,)),
+    "logistic",
 )
 
 
