@@ -128,6 +128,7 @@ def forms_of(instants, folder):
         "+09:00": [x.isoformat() for x in tokyo],
         "-0500 and -0400": york.strftime("%d/%b/%Y:%H:%M:%S %z"),
         "year last": york.strftime("%a %b %d %H:%M:%S %z %Y"),
+        "EST and EDT": york.strftime("%Y-%m-%d %H:%M:%S %Z"),
         "Z": instants.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "GMT": instants.strftime("%a, %d %b %Y %H:%M:%S GMT"),
         "seconds": unix,

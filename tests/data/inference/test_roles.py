@@ -49,7 +49,7 @@ def role_of(table):
     return mh.Classifier().fit(table, labels).summary_["columns"][0]["role"]
 
 
-@pytest.mark.parametrize("filler", ["", "NA", "null", "?", "n.a."])
+@pytest.mark.parametrize("filler", ["", "NA", "?", "n.a.", 0])
 @pytest.mark.parametrize(
     ("cells", "role"),
     [
@@ -62,7 +62,7 @@ def role_of(table):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_role_comes_from_the_first_real_values(tmp_path, filler, cells, role):
-    if role == "vector" and filler in ("?", "n.a."):
+    if role == "vector" and filler in ("?", "n.a.", 0):
         filler = "None"
     assert read_column(tmp_path / "log", [filler] * 3000 + cells)[0].role == role
 
@@ -128,7 +128,7 @@ def test_lists_in_brackets_are_found_unasked(tmp_path, spell, lists):
     assert_same_examples(wanted, read_column(tmp_path / "log", [*map(spell, lists)])[1])
 
 
-@pytest.mark.parametrize("separator", ["|", ";", ",", ", ", " "])
+@pytest.mark.parametrize("separator", ["|", ";", ",", ", ", " ", "^", "\x02"])
 @pytest.mark.parametrize("prefix", ["", "i"])
 def test_lists_with_a_separator_are_found_unasked(tmp_path, separator, prefix):
     lists = [[f"{prefix}{x}" for x in values] for values in HISTORIES]
@@ -168,6 +168,33 @@ def test_a_duration_is_its_seconds_and_a_code_is_none(tmp_path):
 
 def test_named_values_are_found_unasked(tmp_path):
     assert read_column(tmp_path / "log", ["a:0.5 b:2", "c:1"])[0].role == "weighted"
+
+
+@pytest.mark.parametrize("separator", ["|", ",", "; "])
+def test_named_values_may_have_another_separator(tmp_path, separator):
+    def cells(separator, amount):
+        return [separator.join(f"i{x}:{amount}" for x in values) for values in HISTORIES]
+
+    for amount, options in ((0.5, {}), (2, {"roles": {"x": "weighted"}})):
+        wanted = read_column(tmp_path / "spaces", cells(" ", amount), **options)[1]
+        found = read_column(tmp_path / "log", cells(separator, amount), **options)[1]
+        assert_same_examples(wanted, found)
+    assert read_column(tmp_path / "log", cells(separator, 2))[0].role == "multi"
+
+
+def test_a_percentage_is_its_share(tmp_path):
+    column, found = read_column(tmp_path / "log", ["12.5%", "100%", "-3 %", "0%", "40%", "x%"])
+    assert column.role == "amount"
+    assert_same_examples(found, read_column(tmp_path / "log", [0.125, 1, -0.03, 0, 0.4, "x%"])[1])
+
+
+@pytest.mark.parametrize("trained_on", [[True, False], [1, 0]])
+def test_a_flag_is_the_same_as_a_word_and_as_a_number(trained_on):
+    model = mh.Classifier().fit({"x": trained_on * 20}, [1, 0] * 20)
+    wanted = model.decision_function({"x": trained_on})
+    for flags in ([True, False], [1, 0], [1.0, 0.0], ["TRUE", "False"]):
+        assert model.decision_function({"x": flags}) == pytest.approx(wanted)
+        assert model.decision_function([{"x": x} for x in flags]) == pytest.approx(wanted)
 
 
 def padded(values):

@@ -28,7 +28,7 @@ def feature_plan(schema: Schema) -> tuple[Array, Array, Array, Array | None]:
     columns = schema.columns
     plan = np.zeros(len(columns), features.PLAN)
     plan["column"] = np.arange(len(plan))
-    plan["role"] = [_ROLE_CODES[column.role] for column in columns]
+    plan["role"] = [features.AS_FLAG if x.is_flag else _ROLE_CODES[x.role] for x in columns]
     plan["current"] = [column.version > 1 for column in columns]
     plan["separator"] = [column.mark for column in columns]
     plan["bits"] = [column.bits for column in columns]

@@ -21,6 +21,7 @@ class Column:
             or in brackets.
         bits: sizes fall in 2**bits ranges per doubling. For times, 1 adds month and year.
         zone: that of the clock by which times are read, or None if its times named none.
+        is_flag: whether its IDs are true and false, for which 1 and 0 then stand too.
         large_ids: whether it holds IDs that float32 would round.
         centres: what is taken from each number of a vector.
         scales: what each is then divided by.
@@ -34,6 +35,7 @@ class Column:
     bits: int = 0
     date_order: str | None = None
     zone: str | None = None
+    is_flag: bool = False
     large_ids: bool = False
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
@@ -55,7 +57,8 @@ class Column:
     @property
     def mark(self) -> int:
         """The byte that parts a list's values in text. It is a bar unless training met another."""
-        if self.separator in (None, LIST_SEPARATOR) and self.version > 1:
+        has_own_bars = self.role == "weighted"
+        if self.separator in (None, LIST_SEPARATOR) and self.version > 1 and not has_own_bars:
             return ord("|")
         return ord(self.separator or LIST_SEPARATOR)
 

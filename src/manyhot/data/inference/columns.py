@@ -130,7 +130,9 @@ class _Evidence:
                 f"column {excerpt(name)} holds decimals, each of which would be an ID of its own; "
                 f"give it the role {cure} with --role"
             )
-        return lists.ids() if role == "multi" else column
+        if role == "multi":
+            return lists.ids()
+        return replace(column, separator=shapes.pair_separator(self._texts()))
 
     def _texts(self) -> list[str]:
         rows = self._distinct.rows[:_JUDGED_CELLS]
@@ -138,8 +140,12 @@ class _Evidence:
 
     def _words(self) -> Column:
         name, texts = self._name, self._texts()
+        if {text.lower() for text in texts} <= {"true", "false"}:
+            return Column(name, "id", is_flag=True)
         if shapes.are_named_values(texts):
             return Column(name, "weighted")
+        if shapes.have_decimal_values(texts) and (separator := shapes.pair_separator(texts)):
+            return Column(name, "weighted", separator)
         if separator := shapes.list_separator(texts):
             return Lists(self._sample, name, separator).column()
         is_text = shapes.are_free_text(texts, len(self._distinct.rows), len(self._sample))

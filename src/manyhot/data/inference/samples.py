@@ -11,15 +11,15 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells, cells_of
 from manyhot.data.features.times import is_named_for_time
-from manyhot.data.kernels.values import MISSING_IDS, TEXT
+from manyhot.data.kernels.values import MISSING_IDS
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection
 
 SAMPLE_ROWS = 1_000
 _ENOUGH_VALUES = 100
 _MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
-# A word that fills the first rows may be a placeholder, but is likelier a constant.
-_MAX_ROWS_OF_ONE_WORD = 100_000
+# A value that fills the first rows may be a placeholder, but is likelier a constant.
+_MAX_ROWS_OF_ONE_VALUE = 100_000
 _PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
 _PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
 
@@ -59,8 +59,8 @@ class Sampler:
             sample = samples[name] = _joined(real, name)
             if len(sample) < _ENOUGH_VALUES:
                 searches.append(_Search(name, fillers, _MAX_ROWS))
-            elif (word := _only_word(sample, name)) is not None:
-                searches.append(_Search(name, np.append(fillers, word), _MAX_ROWS_OF_ONE_WORD))
+            elif len(ids := np.unique(sample.ids(name))) == 1:
+                searches.append(_Search(name, np.append(fillers, ids), _MAX_ROWS_OF_ONE_VALUE))
         if self._has_more:
             self._search(searches)
         return samples | {x.name: _joined(x.found, x.name) for x in searches if x.found}
@@ -122,13 +122,6 @@ def _real_cells(cells: Cells, name: str, fillers: Array) -> Cells:
     rows = np.flatnonzero((cells.ids(name) != fillers[:, None]).all(0))
     spans = cells.spans[rows, cells.columns[name]].reshape(-1, 1, 2)
     return replace(cells, spans=spans, columns={name: 0}, records=cells.records[rows])
-
-
-def _only_word(sample: Cells, name: str) -> int | None:
-    ids = sample.ids(name)
-    if (ids != ids[0]).any() or sample.slice(0, 1).numbers(name)[0][0] != TEXT:
-        return None
-    return int(ids[0])
 
 
 def _joined(pieces: Sequence[Cells], name: str) -> Cells:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from manyhot.data.cells import LIST_SEPARATOR
 
-_SEPARATORS = "|;, "
+# Hive parts a list's values by the second.
+_SEPARATORS = "|\x02;,^\t "
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _NUMBER_OR_NONE = re.compile(rf"{_NUMBER}|nan|", re.IGNORECASE)
 _NAMED_VALUE = re.compile(rf"[^\s:|]+:{_NUMBER}")
+_DECIMAL_VALUE = re.compile(r":-?\d*\.\d")
 # Braces round a GUID or a JSON object make no list, and nor does an interval.
 _BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}|\([^]]*\)", re.DOTALL)
 _CODE = re.compile(r"[\w-]*\d[\w-]*")
@@ -53,6 +55,20 @@ def are_named_values(texts: Sequence[str]) -> bool:
     return all(_NAMED_VALUE.fullmatch(token) for text in texts for token in _pieces(text, " "))
 
 
+def pair_separator(texts: Sequence[str]) -> str | None:
+    """What parts `name:value` tokens in these cells, if that is not a space."""
+    for separator in _SEPARATORS.strip():
+        if any(separator in text for text in texts):
+            pieces = (piece for text in texts for piece in _pieces(text, separator) if piece)
+            return separator if all(map(_NAMED_VALUE.fullmatch, pieces)) else None
+    return None
+
+
+def have_decimal_values(texts: Sequence[str]) -> bool:
+    """A whole number after a colon may as well be part of an ID, as in item:7."""
+    return sum(_DECIMAL_VALUE.search(text) is not None for text in texts) > len(texts) / 2
+
+
 def are_free_text(texts: Sequence[str], distinct: int, cells: int) -> bool:
     """Categories of several words repeat, and free text seldom does."""
     if distinct < max(_MANY_CELLS, cells / 10):
@@ -74,7 +90,7 @@ def _are_lists(cells: Sequence[list[str]], separator: str) -> bool:
     length, count = Counter(map(len, cells)).most_common(1)[0]
     if sum(bool(_NUMBER_OR_NONE.fullmatch(piece)) for piece in pieces) >= 0.99 * len(pieces):
         return length > 2 or count < 0.9 * len(cells) or any("." in piece for piece in pieces)
-    if separator != "|":
+    if separator not in "|\x02":
         if len(cells) < _MANY_CELLS:
             return False
         if separator == " " and sum(bool(_CODE.fullmatch(x)) for x in pieces) < 0.9 * len(pieces):

@@ -13,6 +13,7 @@ from manyhot.data.kernels.lists import (
     NO_ROOM,
     ROUNDED_ID,
     put_ids,
+    put_pairs,
     put_sizes,
     put_vector,
 )
@@ -21,8 +22,12 @@ from manyhot.data.kernels.values import (
     AMBIGUOUS,
     DECIMAL,
     EMPTY_ID,
+    FALSE_ID,
     INTEGER,
+    ONE_ID,
     TEXT,
+    TRUE_ID,
+    ZERO_ID,
     bucket_id,
     interval_id,
     is_missing,
@@ -37,6 +42,7 @@ from manyhot.data.kernels.values import (
 )
 from manyhot.data.kernels.words import (
     BOTH_HALVES,
+    LIST_MARK,
     NO,
     ZERO,
     cell_at,
@@ -49,8 +55,8 @@ from manyhot.kernels.compiler.simd import bitmask, lane_numbers, load, lowest_bi
 from manyhot.kernels.cpu.hashing import combine
 
 MAX_ROW_FEATURES = 1 << 20
-AS_ID, AS_INTEGER, AS_AMOUNT, AS_TIME, AS_OPEN = range(5)
-AS_MULTI, AS_SIZES, AS_VECTOR, AS_TEXT, AS_WEIGHTED = range(5, 10)
+AS_ID, AS_FLAG, AS_INTEGER, AS_AMOUNT, AS_TIME, AS_OPEN = range(6)
+AS_MULTI, AS_SIZES, AS_VECTOR, AS_TEXT, AS_WEIGHTED = range(6, 11)
 # A step of the plan has what `Column` says. `current` is 0 for a column of format version 1, and
 # `time` is the column's place among those of times.
 _SETTINGS = "column", "role", "current", "separator", "bits", "with_sizes"
@@ -110,6 +116,8 @@ def _put_id(out: Out, at: int, field: int, step: Any, text: Array, start: int, e
             id_ = interval_id(text, start, end)
         elif step["role"] == AS_TIME and is_missing(id_):
             id_ = EMPTY_ID
+        elif step["role"] == AS_FLAG and np.int64(id_) in (ZERO_ID, ONE_ID):
+            id_ = np.uint64(TRUE_ID if np.int64(id_) == ONE_ID else FALSE_ID)
     return put(out, at, field, id_, 1.0)
 
 
@@ -140,6 +148,8 @@ def _put_many(
     role = step["role"]
     if role == AS_TEXT:
         return put_words(out, at, room, field, text, start, end, letters)
+    if role == AS_WEIGHTED:
+        return put_pairs(out, at, room, field, step, text, start, end)
     if role in (AS_MULTI, AS_OPEN):
         return put_ids(out, at, room, field, step, text, start, end, spare)
     if role == AS_VECTOR:
@@ -191,6 +201,9 @@ def _put_number(
         kind, amount = parse_number(text, start, end, NO)  # Among amounts, 1e3 is no code.
     if is_current and kind == TEXT and is_missing(id_):
         id_ = EMPTY_ID
+    if is_current and step["role"] != AS_OPEN and np.int64(id_) in (FALSE_ID, TRUE_ID):
+        is_true = np.int64(id_) == TRUE_ID
+        kind, amount, id_ = INTEGER, 1.0 * is_true, np.uint64(ONE_ID if is_true else ZERO_ID)
     if is_current and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
         return ROUNDED_ID
     if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
@@ -328,12 +341,12 @@ def write_features(
             role = step["role"]
             if role in (AS_TIME, AS_OPEN) and not math.isnan(times[row, step["time"]]):
                 at = _put_time(out, at, field, step, times[row, step["time"]])
-            elif role in (AS_ID, AS_TIME):
+            elif role in (AS_ID, AS_FLAG, AS_TIME):
                 at = _put_id(out, at, field, step, text, start, end)
             elif letters is None or not _holds_many(text, start, end, step):
                 at = _put_number(out, at, field, step, text, start, end, style, spare)
             else:
-                if role == AS_WEIGHTED:
+                if role == AS_WEIGHTED and step["separator"] == LIST_MARK:
                     start = spans[row, step["column"], 0]  # A leading space tells from a scale.
                     at = put_tokens(out, at, room, field, text, start, end, step["current"] > 0)
                 else:

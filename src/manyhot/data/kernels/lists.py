@@ -7,7 +7,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.kernels.items import PLAIN, next_item, open_list, plain_item, unescape
-from manyhot.data.kernels.tokens import MAX_VALUE, Out, put
+from manyhot.data.kernels.tokens import MAX_VALUE, Out, put, put_tokens
 from manyhot.data.kernels.values import (
     DECIMAL,
     EMPTY_ID,
@@ -82,6 +82,17 @@ def put_ids(
         at = put(out, at, field, EMPTY_ID, 1.0)
     for place in range(first, at):
         out[2][place] = 1 / (at - first)
+    return at
+
+
+@kernel
+def put_pairs(
+    out: Out, at: int, room: int, field: int, step: Any, text: Array, start: int, end: int
+) -> int:
+    """`name:value` tokens with a separator of their own."""
+    while start < end and at >= 0:
+        left, right, start = plain_item(text, start, end, step["separator"])
+        at = put_tokens(out, at, room, field, text, left, right, step["current"] > 0)
     return at
 
 

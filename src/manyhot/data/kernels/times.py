@@ -19,7 +19,31 @@ _MAX_LENGTH = 64
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
 _ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
 _VALUE, _DIGITS, _MARK = range(3)
-_UTC_WORDS = tuple(int.from_bytes(word, "little") for word in (b"Z", b"UT", b"UTC", b"GMT"))
+# The names of zones, by their hours from UTC. CST and IST each stand for several, and are left out.
+_ZONE_NAMES = {
+    -8: "PST",
+    -7: "PDT MST",
+    -6: "MDT",
+    -5: "EST CDT",
+    -4: "EDT",
+    0: "Z UT UTC GMT WET",
+    1: "CET WEST BST",
+    2: "CEST EET",
+    3: "EEST MSK",
+    8: "HKT SGT AWST",
+    9: "JST KST",
+    10: "AEST",
+    11: "AEDT",
+    12: "NZST",
+    13: "NZDT",
+}
+_NAMED_OFFSETS = np.array(
+    [
+        (int.from_bytes(name.encode(), "little"), 3600 * hours)
+        for hours, names in _ZONE_NAMES.items()
+        for name in names.split()
+    ]
+)
 _NO_TIME = np.nan, np.nan, ANY_ORDER
 # Spreadsheets count days.
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
@@ -113,8 +137,10 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
             first, second = byte | 32, byte_at(text, start + 1) | 32
             if position - start == 2 and second == _M and first in (_A, _P):
                 half = first
-            if clock and np.int64(word_at(text, start, position - start)) in _UTC_WORDS:
-                offset = 0.0
+            word = np.int64(word_at(text, start, position - start))
+            for zone in range(len(_NAMED_OFFSETS) * (clock and position - start < 5)):
+                if word == _NAMED_OFFSETS[zone, 0]:
+                    offset = float(_NAMED_OFFSETS[zone, 1])
             for number in range(12 * (position - start >= 3)):
                 same = (first == _MONTHS[3 * number]) & (second == _MONTHS[3 * number + 1])
                 if same and byte_at(text, start + 2) | 32 == _MONTHS[3 * number + 2]:

@@ -30,6 +30,7 @@ _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+
 _COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
 _DAYS = np.uint64(int.from_bytes(b" day", "little"))
 _ISO_START, _ISO_DAYS, _ISO_CLOCK, _ISO_HOURS, _ISO_MINUTES, _ISO_SECONDS = b"PDTHMS"
+_PERCENT = ord("%")
 _SECONDS_IN_DAY = 86_400
 # The ways in which tools write a missing value.
 _MISSING_WORDS = b"NA N/A n/a NaN nan NAN NaT null Null NULL None <NA> #N/A \\N".split()
@@ -52,6 +53,7 @@ def word_id(word: np.uint64, length: int) -> np.uint64:
 
 with np.errstate(over="ignore"):
     TRUE_ID, FALSE_ID = word_id(_TRUE, 4).view(np.int64), word_id(_FALSE, 5).view(np.int64)
+    ZERO_ID, ONE_ID = (word_id(np.uint64(digit), 1).view(np.int64) for digit in b"01")
     EMPTY_ID = word_id(np.uint64(0), 0)
     MISSING_IDS = np.array(
         [word_id(np.uint64(int.from_bytes(x, "little")), len(x)) for x in (b"", *_MISSING_WORDS)]
@@ -354,12 +356,27 @@ def _duration_seconds(text: Array, start: int, end: int) -> float:
 
 
 @subroutine
+def _read_percentage(
+    text: Array, start: int, end: int, style: int, spare: Array
+) -> tuple[int, float]:
+    """The kind and the share of a cell that ends in its sign."""
+    end -= 1 + (byte_at(text, end - 2) == _SPACE)
+    length = _respell(text, start, end, style, spare) if end > start else 0
+    if length <= 0:
+        return (AMBIGUOUS if length < 0 else TEXT), 0.0
+    kind, amount = parse_number(spare, ZERO, length, NO)
+    if kind == TEXT or not abs(amount) < 1e15:
+        return TEXT, 0.0
+    return (DECIMAL if amount % 100 else INTEGER), amount / 100
+
+
+@subroutine
 def read_number(
-    text: Array, start: int, end: int, style: int, spare: Array, knows_durations: bool
+    text: Array, start: int, end: int, style: int, spare: Array, knows_units: bool
 ) -> tuple[int, float, np.uint64]:
     """A trimmed cell's kind, its amount, and its ID. `spare` is room for one padded number.
 
-    A duration is its number of seconds.
+    With `knows_units`, a duration is its number of seconds, and a percentage its share.
     """
     if style != POINT_GROUPS:
         # Most numbers need no respelling.
@@ -373,7 +390,16 @@ def read_number(
             kind, length = INTEGER, write_integer(int(amount), spare, 0)  # as 6.74E+02 is
         if kind != TEXT:
             return kind, amount, text_id(spare, 0, length)
-    if knows_durations and end - start >= len("P1D"):
+    if knows_units and 1 < end - start <= MAX_NUMBER_LENGTH and byte_at(text, end - 1) == _PERCENT:
+        kind, amount = _read_percentage(text, start, end, style, spare)
+        if kind != TEXT:
+            length = write_integer(int(amount), spare, 0)
+            return (
+                kind,
+                amount,
+                text_id(spare, 0, length) if kind == INTEGER else text_id(text, start, end),
+            )
+    if knows_units and end - start >= len("P1D"):
         seconds = _duration_seconds(text, start, end)
         if abs(seconds) < 1e15:
             length = write_integer(int(seconds), spare, 0)
