@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 from criteo_log import write_logs
-from serving import prepare_linear
+from serving import DEEP_ROWS, prepare_linear
 from timing import describe_machine
 from train_speed import MANYHOT, VOWPAL_WABBIT, run
 
@@ -30,14 +30,14 @@ def main() -> None:
     predict = [*MANYHOT, "predict", folder / "linear", logs["tsv"], "--out"]
     commands = {
         "vw -t -p": [*peer, "--link", "logistic", "-p", folder / "predictions.txt"],
-        "predict, CSV": [*predict, folder / "predictions.csv"],
-        "predict, Parquet": [*predict, folder / "predictions.parquet"],
+        "predict": [*predict, folder / "predictions.csv"],
         "vw -t": peer,
         "eval": [*MANYHOT, "eval", folder / "linear", logs["tsv"]],
     }
-    for name, command in commands.items():
-        if not name.startswith("vw"):
-            run(command)  # This compiles what is missing.
+    short_log = write_logs(folder, DEEP_ROWS)["tsv"]
+    for name in ("predict", "eval"):
+        # This compiles what is missing.
+        run([short_log if word == logs["tsv"] else word for word in commands[name]])
     print(describe_machine())
     rounds = [{name: run(x).seconds for name, x in commands.items()} for _ in range(options.rounds)]
     for name in commands:

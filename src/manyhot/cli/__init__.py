@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -23,6 +24,7 @@ from manyhot.errors import CheckpointError, InputError
 from manyhot.extras import MissingExtraError
 from manyhot.wording import printable
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _CLOSED_PIPE = 141  # as if SIGPIPE had ended it
 
 # A thread that comes back from a kernel waits this long for the GIL. Python's default is 5 ms.
@@ -91,6 +93,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and OpenBLAS's idle threads spin on the cores that we need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # At Python's own threshold, looking for cycles takes a fifth of the time that imports do.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed before the start, as a daemon's may be.
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
