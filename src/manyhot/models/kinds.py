@@ -107,10 +107,11 @@ class Stack(Kind):
     crosses_freely_up_to = 500_000
     streams_from = 1_000_000
     _MAX_PASSES = 8
-    _MAX_ROWS_LEARNED = 600_000
+    # The order of the rows matters less, the more there are. From this many on, one will do.
+    _ROWS_FOR_ONE_PASS = 1_200_000
 
     def most_passes(self, rows: int) -> int:
-        return min(max(self._MAX_ROWS_LEARNED // rows, 1), self._MAX_PASSES)
+        return min(max(round((self._ROWS_FOR_ONE_PASS / rows) ** 0.5), 1), self._MAX_PASSES)
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
         from manyhot.models.linear.learner import SAMPLE_ROWS

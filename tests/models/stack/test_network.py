@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from manyhot.models.stack.network import Layers
+from manyhot.models.stack.network import HIDDEN, Layers, Standards, backward, forward
 from manyhot.models.stack.slots import Slots
 
 
@@ -20,9 +20,12 @@ def test_the_gradients_are_the_slopes_of_a_plain_network(rows, width, outputs):
     inputs = random.normal(size=(rows, width)).astype(np.float32)
     slopes = random.normal(size=(rows, outputs))
     layers, gradient = Layers.of(flat, outputs), np.full_like(flat, np.nan)
+    standards = Standards(np.full(width, 1, np.float32), np.full(width, 0.5, np.float32))
+    given = 2 * inputs + 1
+    hidden, corrections = np.empty((rows, HIDDEN), np.float32), np.empty((rows, outputs))
 
-    hidden, corrections = layers.forward(inputs)
-    layers.backward(inputs, hidden, slopes, Layers.of(gradient, outputs))
+    forward(given, standards, layers, hidden, corrections)
+    backward(given, hidden, slopes, layers, Layers.of(gradient, outputs))
 
     np.testing.assert_allclose(corrections, plain_corrections(flat, inputs, outputs), atol=1e-4)
     step = 1e-6

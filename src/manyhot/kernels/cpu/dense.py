@@ -95,10 +95,17 @@ def _tile_rows(top: int, length: int) -> tuple[int, int, int, int]:
 
 @kernel
 def _product(start: int, stop: int, x: Array, matrix: Array, bias: Array, out: Array) -> None:
+    rows = slice(start * _TILE_ROWS, stop * _TILE_ROWS)
+    write_product(x[rows], matrix, bias, out[rows])
+
+
+@inline
+def write_product(x: Array, matrix: Array, bias: Array, out: Array) -> None:
+    """`product`, for a kernel. All arrays are contiguous."""
     depth = x.shape[1]
     zero = splat(np.float32(0), _TILE_WIDTH)
-    for tile in range(start, stop):
-        rows = _tile_rows(tile * _TILE_ROWS, len(x))
+    for top in range(0, len(x), _TILE_ROWS):
+        rows = _tile_rows(top, len(x))
         starts = rows[0] * depth, rows[1] * depth, rows[2] * depth, rows[3] * depth
         for column in range(0, len(bias), _TILE_WIDTH):
             initial = read(bias, column, len(bias) - column, zero)
@@ -107,15 +114,20 @@ def _product(start: int, stop: int, x: Array, matrix: Array, bias: Array, out: A
 
 @kernel
 def _transposed_product(start: int, stop: int, x: Array, y: Array, pieces: Array) -> None:
+    for piece in range(start, stop):
+        rows = slice(piece * _PIECE_ROWS, (piece + 1) * _PIECE_ROWS)
+        write_transposed_product(x[rows], y[rows], pieces[piece])
+
+
+@inline
+def write_transposed_product(x: Array, y: Array, out: Array) -> None:
+    """`transposed_product` in one piece, for a kernel. All arrays are contiguous."""
     height = x.shape[1]
     zero = splat(np.float32(0), _TILE_WIDTH)
-    for piece in range(start, stop):
-        first = piece * _PIECE_ROWS
-        own_x, own_y = x[first : first + _PIECE_ROWS], y[first : first + _PIECE_ROWS]
-        for column in range(0, y.shape[1], _TILE_WIDTH):
-            for top in range(0, height, _TILE_ROWS):
-                rows = _tile_rows(top, height)
-                _write_tile(own_x, rows, height, own_y, column, zero, pieces[piece], rows)
+    for column in range(0, y.shape[1], _TILE_WIDTH):
+        for top in range(0, height, _TILE_ROWS):
+            rows = _tile_rows(top, height)
+            _write_tile(x, rows, height, y, column, zero, out, rows)
 
 
 @kernel

@@ -1,10 +1,12 @@
 """How large each field's weights are expected to be, which the model learns as it goes."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import inline, kernel_holding_gil
 
 # The variance that a row's output is first expected to have.
 _FIRST_OUTPUT_VARIANCE = 2.0
@@ -39,12 +41,7 @@ class Priors:
         self._refresh()
 
     def step(self) -> None:
-        own = np.nan_to_num(self.slopes * self.precisions, posinf=0, neginf=0)
-        slopes = np.column_stack([own, own.sum(1)])
-        self._squares += slopes * slopes
-        self._logs += _RATE * slopes / np.sqrt(self._squares)
-        np.clip(self._logs, -_MAX_LOG_CHANGE, _MAX_LOG_CHANGE, out=self._logs)
-        self.slopes[:] = 0
+        _climb(self.slopes, self.precisions, self._squares, self._logs)
         self._refresh()
 
     def to_saved(self) -> dict[str, Array]:
@@ -63,8 +60,36 @@ class Priors:
         self._refresh()
 
     def _refresh(self) -> None:
-        logs = np.clip(self._logs[:, :-1] + self._logs[:, -1:], -_MAX_LOG_CHANGE, _MAX_LOG_CHANGE)
-        self.precisions[:] = np.exp(-logs) / self._start
+        _write_precisions(self._logs, float(self._start), self.precisions)
+
+
+@kernel_holding_gil
+def _climb(slopes: Array, precisions: Array, squares: Array, logs: Array) -> None:
+    """Take a step up the slopes, and clear them."""
+    fields = slopes.shape[1]
+    for k in range(len(slopes)):
+        total = 0.0
+        for field in range(fields + 1):
+            slope = total
+            if field < fields:
+                slope = slopes[k, field] * precisions[k, field]
+                slope = slope if math.isfinite(slope) else 0.0
+                total += slope
+                slopes[k, field] = 0
+            squares[k, field] += slope * slope
+            logs[k, field] = _bounded(logs[k, field] + _RATE * slope / math.sqrt(squares[k, field]))
+
+
+@kernel_holding_gil
+def _write_precisions(logs: Array, start: float, precisions: Array) -> None:
+    for k in range(len(precisions)):
+        for field in range(precisions.shape[1]):
+            precisions[k, field] = math.exp(-_bounded(logs[k, field] + logs[k, -1])) / start
+
+
+@inline
+def _bounded(log: float) -> float:
+    return min(max(log, -_MAX_LOG_CHANGE), _MAX_LOG_CHANGE)
 
 
 def next_stretch(rows: int) -> tuple[int, bool, bool]:

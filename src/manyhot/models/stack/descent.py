@@ -1,7 +1,9 @@
 """Train the network by AdamW, and keep the running mean of its parameters, which is what scores."""
 
+import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import sqrt, where
 from manyhot.models.losses.loss import Loss
-from manyhot.models.stack.network import Layers, Standards
+from manyhot.models.stack.network import HIDDEN, Layers, Standards, backward, forward
 from manyhot.models.stack.slots import Slots
 from manyhot.ranks import Ranks
 
@@ -100,13 +102,12 @@ class Descent:
         gradient = np.empty_like(self.state[_PARAMETERS])
         gradients = Layers.of(gradient, self.slots.outputs)
         corrections = np.empty_like(lesson.linear)
-        for start, end in zip([0, *ends[:-1]], ends, strict=True):
-            rows = Lesson(*(array[start:end] for array in lesson))
-            standards.apply(rows.inputs)
-            hidden, corrections[start:end] = layers.forward(rows.inputs)
-            slopes = rows.slopes(loss, corrections[start:end])
-            slopes = np.minimum(np.maximum(slopes, -_STEEPEST), _STEEPEST) / step_rows
-            layers.backward(rows.inputs, hidden, slopes, gradients)
+        hidden = np.empty((step_rows, HIDDEN), np.float32)
+        slopes = np.empty((step_rows, self.slots.outputs))
+        room = hidden, slopes, np.empty((2, self.slots.outputs))
+        write_gradients = _gradient_kernel(loss.row_derivatives)
+        for start, end in itertools.pairwise([0, *ends.tolist()]):
+            write_gradients(start, end, lesson, standards, layers, room, corrections, gradients)
             self._step(ranks.all_reduce(gradient))
         return corrections
 
@@ -135,6 +136,36 @@ class Descent:
         kept = 1 - rate * _WEIGHT_DECAY * share
         pull = max((_RECENCY + 1) / (steps + _RECENCY), 1 / _MOST_STEPS_AVERAGED)
         _update(self.state, gradient, rate * unbiased, kept, pull)
+
+
+@functools.cache
+def _gradient_kernel(derivatives: Callable[..., None]) -> Callable[..., None]:
+    @kernel
+    def write_gradients(
+        start: int,
+        end: int,
+        lesson: Lesson,
+        standards: Standards,
+        layers: Layers,
+        room: tuple[Array, Array, Array],
+        corrections: Array,
+        gradients: Layers,
+    ) -> None:
+        """Those of some rows' share of the mean loss over as many rows as there is room for."""
+        hidden, slopes = room[0][: end - start], room[1]
+        outputs, curvatures = room[2][0], room[2][1]
+        inputs = lesson.inputs[start:end]
+        forward(inputs, standards, layers, hidden, corrections[start:end])
+        for row in range(start, end):
+            own = slopes[row - start]
+            for k in range(len(outputs)):
+                outputs[k] = lesson.linear[row, k] + lesson.bases[row] + corrections[row, k]
+            derivatives(outputs, lesson.labels[row], own, curvatures)
+            for k in range(len(outputs)):
+                own[k] = min(max(own[k] * lesson.weights[row], -_STEEPEST), _STEEPEST) / len(slopes)
+        backward(inputs, hidden, slopes, layers, gradients)
+
+    return write_gradients
 
 
 @kernel

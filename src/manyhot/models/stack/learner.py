@@ -28,8 +28,10 @@ from manyhot.models.stack.slots import Slots
 from manyhot.models.stack.trust import Trust, share_slopes
 from manyhot.table.cpu.table import Table
 
-# A round has about this share of the rows before it, within bounds on its rows and inputs.
+# A round has up to this share of the rows before it, or of those of its pass if that is more,
+# within bounds on its rows and inputs.
 _ROWS_PER_ROUND_ROW = 8
+_LEAST_ROUNDS_IN_PASS = 16
 _ROUND_ROWS = 64, 8192
 _MAX_ROUND_INPUTS = 1 << 20
 # Likewise a step of the network.
@@ -101,7 +103,7 @@ class StackLearner(Learner):
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         total = 0
         while total < rows:
-            total += self._round_rows(self._rows_behind(where) + total)
+            total += self._round_rows(self._rows_behind(where) + total, where)
         return total
 
     def tune(self, batches: Iterable[Batch]) -> dict[str, float]:
@@ -177,7 +179,7 @@ class StackLearner(Learner):
     def _rounds(self, rows: RowStream, where: Pass) -> Iterator[_Round]:
         if where.is_starting:
             self.orders.begin(where)
-        while batch := rows.next(self._round_rows(behind := self._rows_behind(where))):
+        while batch := rows.next(self._round_rows(behind := self._rows_behind(where), where)):
             yield self._teach_linear(_Round(batch, behind, self._dispersion()), where)
             if where.rows_left is not None:
                 where = replace(where, rows_left=where.rows_left - len(batch))
@@ -227,10 +229,11 @@ class StackLearner(Learner):
     def _rows_behind(self, where: Pass) -> int:
         return replace(where, anew=True).rows_known(self.baseline.rows)
 
-    def _round_rows(self, rows_behind: int) -> int:
+    def _round_rows(self, rows_behind: int, where: Pass) -> int:
         least, most = _ROUND_ROWS
         most = min(most, max(_MAX_ROUND_INPUTS // self.descent.slots.inputs, least))
-        size = _power_of_two(rows_behind // _ROWS_PER_ROUND_ROW, least, most)
+        wanted = max(rows_behind // _ROWS_PER_ROUND_ROW, (where.rows or 0) // _LEAST_ROUNDS_IN_PASS)
+        size = _power_of_two(wanted, least, most)
         return size - rows_behind % size
 
     def _own_rows(self, batch: Batch) -> tuple[Array, Batch]:

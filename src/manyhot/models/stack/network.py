@@ -1,14 +1,13 @@
 """The network: one hidden layer between a row's inputs and the corrections to its outputs."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lane_sum, load, multiply_add, splat, store, where
-from manyhot.kernels.cpu.dense import product, transposed_product
+from manyhot.kernels.cpu.dense import write_product, write_transposed_product
 
 HIDDEN = 64
 # A standardised input counts as no further out than this.
@@ -31,37 +30,40 @@ class Layers(NamedTuple):
     @staticmethod
     def of(flat: Array, outputs: int) -> "Layers":
         """The inputs' rows come last, so that more of them can be appended."""
-        ends = np.cumsum([HIDDEN, outputs * HIDDEN, outputs])
-        hidden_biases, last, output_biases, first = np.split(flat, ends)
-        return Layers(
-            hidden_biases, last.reshape(-1, HIDDEN), output_biases, first.reshape(-1, HIDDEN)
-        )
-
-    def forward(self, inputs: Array) -> tuple[Array, Array]:
-        """The hidden units and the corrections."""
-        hidden = product(inputs, self.first, self.hidden_biases, threads=1)
-        corrections = np.empty((len(inputs), len(self.last)))
-        _finish_forward(hidden, self.last, self.output_biases, corrections)
-        return hidden, corrections
-
-    def backward(self, inputs: Array, hidden: Array, slopes: Array, gradients: "Layers") -> None:
-        """Write the gradients, given the loss's slopes in the corrections. It uses up `hidden`."""
-        _begin_backward(hidden, self.last, slopes, *gradients[:-1])
-        gradients.first[:] = transposed_product(inputs, hidden, threads=1)
+        last_end = (1 + outputs) * HIDDEN
+        last = flat[HIDDEN:last_end].reshape(-1, HIDDEN)
+        first = flat[last_end + outputs :].reshape(-1, HIDDEN)
+        return Layers(flat[:HIDDEN], last, flat[last_end : last_end + outputs], first)
 
 
-@dataclass(frozen=True)
-class Standards:
+class Standards(NamedTuple):
     """What is taken from each input, and what it is then multiplied by."""
 
     centres: Array
     factors: Array
 
-    def apply(self, inputs: Array) -> None:
-        _standardise(inputs, self.centres, self.factors)
+
+@kernel
+def forward(
+    inputs: Array, standards: Standards, layers: Layers, hidden: Array, corrections: Array
+) -> None:
+    """Standardise the inputs in place, and write the hidden units and the corrections."""
+    _standardise(inputs, standards.centres, standards.factors)
+    write_product(inputs, layers.first, layers.hidden_biases, hidden)
+    _finish_forward(hidden, layers.last, layers.output_biases, corrections)
 
 
 @kernel
+def backward(
+    inputs: Array, hidden: Array, slopes: Array, layers: Layers, gradients: Layers
+) -> None:
+    """Write the gradients, given the loss's slopes in the corrections. It uses up `hidden`."""
+    sums = _back_to_hidden(hidden, layers.last, slopes, gradients.last, gradients.output_biases)
+    store(gradients.hidden_biases, 0, sums)
+    write_transposed_product(inputs, hidden, gradients.first)
+
+
+@inline
 def _standardise(inputs: Array, centres: Array, factors: Array) -> None:
     for row in range(len(inputs)):
         for column in range(inputs.shape[1]):
@@ -70,7 +72,7 @@ def _standardise(inputs: Array, centres: Array, factors: Array) -> None:
             inputs[row, column] = where(standard > -_FARTHEST, standard, -_FARTHEST)
 
 
-@kernel
+@inline
 def _finish_forward(hidden: Array, last: Array, biases: Array, corrections: Array) -> None:
     for row in range(len(hidden)):
         units = load(hidden, row * HIDDEN, HIDDEN)
@@ -80,16 +82,11 @@ def _finish_forward(hidden: Array, last: Array, biases: Array, corrections: Arra
             corrections[row, k] = biases[k] + lane_sum(units * load(last, k * HIDDEN, HIDDEN))
 
 
-@kernel
-def _begin_backward(
-    hidden: Array,
-    last: Array,
-    slopes: Array,
-    of_hidden_biases: Array,
-    of_last: Array,
-    of_output_biases: Array,
-) -> None:
-    """Write the three gradients, and put the slope in each hidden unit in its place."""
+@inline
+def _back_to_hidden(
+    hidden: Array, last: Array, slopes: Array, of_last: Array, of_output_biases: Array
+) -> Any:
+    """Write two gradients, and replace each hidden unit by its slope. Returns their sums."""
     zeros = totals = splat(_ZERO, HIDDEN)
     for k in range(len(last)):
         store(of_last, k * HIDDEN, zeros)
@@ -104,4 +101,4 @@ def _begin_backward(
         back = where(units > _ZERO, back, _ZERO)
         store(hidden, row * HIDDEN, back)
         totals += back
-    store(of_hidden_biases, 0, totals)
+    return totals

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.learner import Pass
+from manyhot.models.linear.beliefs import EARLIER
 from manyhot.models.linear.learner import LinearLearner
 
 _MEAN = "mean_of_orders"
 
 
 def order_columns(outputs: int) -> dict[str, int]:
+    """An ID's last column has the mean of its evidence and precision. Tallies need no mean."""
     return {_MEAN: 2 * outputs}
 
 
@@ -42,18 +45,17 @@ class Orders:
             return
         self.mean = outputs.copy()
         outputs[:] = self.start
-        present, mean = self._of_ids()
-        aside = present.copy()
-        self.linear.beliefs.discount(0)
-        mean[:] = aside
+        table = self.linear.table
+        earlier = table.columns[EARLIER].start if EARLIER in table.columns else None
+        _set_aside(*self._rows_and_span(), earlier)
 
     def end(self, where: Pass) -> None:
         if where.is_first:
             return
-        for present, mean in (self._of_ids(), (self.linear.common.outputs, self.mean)):
-            present -= mean
-            present /= where.number + 1
-            present += mean
+        share = 1 / (where.number + 1)
+        outputs = self.linear.common.outputs
+        outputs[:] = self.mean + share * (outputs - self.mean)
+        _average(*self._rows_and_span(), share)
 
     def to_saved(self) -> dict[str, Array]:
         return {"outputs_at_start": self.start, "mean_outputs": self.mean}
@@ -62,9 +64,26 @@ class Orders:
     def from_saved(linear: LinearLearner, saved: Mapping[str, Array]) -> "Orders":
         return Orders(linear, np.array(saved["outputs_at_start"]), np.array(saved["mean_outputs"]))
 
-    def _of_ids(self) -> tuple[Array, Array]:
-        """The evidence and precision as they stand, and their mean. Tallies depend on no order."""
+    def _rows_and_span(self) -> tuple[Array, int, int]:
+        """The table's rows, and where the mean starts and stops in each."""
         table = self.linear.table
-        rows = table.rows[: table.next_row]
-        mean = rows[:, table.columns[_MEAN]]
-        return rows[:, : mean.shape[1]], mean
+        span = table.columns[_MEAN]
+        return table.rows[: table.next_row], span.start, span.stop
+
+
+@kernel
+def _set_aside(rows: Array, start: int, stop: int, earlier: int | None) -> None:
+    """Keep the beliefs as the mean, and go back to those from column `earlier` on, or to none."""
+    for row in rows:
+        for column in range(stop - start):
+            row[start + column] = row[column]
+        for column in range(start):
+            row[column] = 0 if earlier is None else row[earlier + column]
+
+
+@kernel
+def _average(rows: Array, start: int, stop: int, share: float) -> None:
+    """Let the beliefs count for this share, beside the mean."""
+    for row in rows:
+        for column in range(stop - start):
+            row[column] = row[start + column] + share * (row[column] - row[start + column])

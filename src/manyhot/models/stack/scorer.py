@@ -8,7 +8,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.models.saved import WEIGHTS
-from manyhot.models.stack.network import Layers, Standards
+from manyhot.models.stack.network import HIDDEN, Layers, Standards, forward
 from manyhot.models.stack.slots import Slots
 from manyhot.table.serving import ServingTable
 
@@ -65,8 +65,8 @@ class StackScorer:
             offsets = batch.offsets[start : start + step + 1]
             linear[rows], inputs = self._slots.fill(offsets, features, notes, self._biases)
             if with_network:
-                self._standards.apply(inputs)
-                corrections[rows] = self._layers.forward(inputs)[1]
+                hidden = np.empty((len(inputs), HIDDEN), np.float32)
+                forward(inputs, self._standards, self._layers, hidden, corrections[rows])
         return linear, corrections
 
 
