@@ -57,10 +57,9 @@ class ShardedLearner(LinearLearner):
             known += 0 if where.repeats else len(batch)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
-        total = 0
+        known, total = where.rows_known(self.baseline.rows), 0
         while total < rows:
-            rows_met = self.baseline.rows + (total if where.is_first else 0)
-            total += self._round_rows(rows_met, where)
+            total += self._round_rows(known + (0 if where.repeats else total), where)
         return total
 
     def beliefs_about(self, keys: Keys) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Shard
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch, own_rows
-from manyhot.data.rows import RowStream
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.learner import LinearLearner
@@ -23,20 +22,12 @@ from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.models.stack.descent import Descent, Lesson
 from manyhot.models.stack.notes import Tallies, note_width, tally_columns
 from manyhot.models.stack.orders import Orders, order_columns
+from manyhot.models.stack.rounds import Noted, Round, Schedule
 from manyhot.models.stack.scorer import StackScorer, slots_of
 from manyhot.models.stack.slots import Slots
 from manyhot.models.stack.trust import Trust, share_slopes
 from manyhot.table.cpu.table import Table
 
-# A round has up to this share of the rows before it, or of those of its pass if that is more,
-# within bounds on its rows and inputs.
-_ROWS_PER_ROUND_ROW = 8
-_LEAST_ROUNDS_IN_PASS = 16
-_ROUND_ROWS = 64, 8192
-_MAX_ROUND_INPUTS = 1 << 20
-# Likewise a step of the network.
-_ROWS_PER_STEP_ROW = 1024
-_STEP_ROWS = 256, 1024
 # Crosses give a row many fairly common features. Were each to leave its share to the intercept,
 # the errors of doing so would add up. So only features of nearly all rows do.
 _LEAST_COMMON = 0.9
@@ -44,25 +35,11 @@ _LEAST_COMMON = 0.9
 NETWORK = "network"
 
 
-@dataclass
-class _Round:
-    """Some rows that the linear model has learned, and what it knew of this rank's before that."""
-
-    batch: Batch
-    rows_before: int
-    dispersion: float
-    lessons: list[Lesson] = field(default_factory=list)
-    tallies: list[Array] = field(default_factory=list)
-
-
 class StackLearner(Learner):
-    """It learns in rounds, whose ends depend only on the number of rows before them.
-
-    A row's notes are from the start of its round, so they hold neither its own label nor a later.
-    """
+    """The linear model learns a round of rows, and then the network does, from notes on them."""
 
     def __init__(
-        self, setup: Setup, linear: LinearLearner, descent: Descent, tallies: Tallies
+        self, setup: Setup, linear: LinearLearner, descent: Descent, schedule: Schedule
     ) -> None:
         self.setup = setup
         self.linear = linear
@@ -70,41 +47,43 @@ class StackLearner(Learner):
         self.loss = linear.loss
         self.baseline = linear.baseline
         self.descent = descent
-        self.tallies = tallies
+        self.tallies = Tallies.new(linear.loss)
+        self._schedule = schedule
         self.orders = Orders.new(linear)
         self.trust = Trust()
 
     @staticmethod
     def new(setup: Setup, sample: Batch) -> "StackLearner":
-        linear = learner_class(setup).new(replace(setup, threads=1), sample, **_columns(setup))
+        linear = learner_class(setup).new(setup, sample, **_columns(setup))
         slots = Slots.for_schema(setup.schema, linear.loss.output_count)
         descent = Descent.new(slots, setup.settings.unsigned_seed)
-        return StackLearner(setup, linear, descent, Tallies.new(linear.loss))
+        return StackLearner(setup, linear, descent, Schedule.for_sample(sample, slots))
 
     @staticmethod
     def load(setup: Setup, saved: SavedModel) -> "StackLearner":
-        linear = learner_class(setup).load(replace(setup, threads=1), saved, **_columns(setup))
+        linear = learner_class(setup).load(setup, saved, **_columns(setup))
         (arrays,) = saved.source.parts(NETWORK)
         descent = Descent.from_saved(slots_of(saved.dense()), arrays)
-        tallies = Tallies(linear.loss, np.array(arrays["tally"]))
-        learner = StackLearner(setup, linear, descent, tallies)
+        learner = StackLearner(setup, linear, descent, Schedule(int(arrays["most_round_rows"])))
+        learner.tallies.total[:] = arrays["tally"]
         learner.orders = Orders.from_saved(linear, arrays)
         learner.trust = Trust(np.array(arrays["trust_slopes"]), bool(arrays["is_validated"]))
         return learner
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        rounds = self._rounds(RowStream(batches), replace(where, anew=True))
+        rounds = self._teach_linear(batches, replace(where, anew=True))
         # The linear model never waits for the network. Ranks must talk from one thread, though.
         if self.setup.threads > 1 and self.setup.ranks.size == 1:
             rounds = in_background(rounds)
         for learned in rounds:
-            yield learned.batch, self._teach_network(learned, where)
+            yield self._teach_network(learned, where)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
-        total = 0
+        where = replace(where, anew=True)
+        known, total = where.rows_known(self.baseline.rows), 0
         while total < rows:
-            total += self._round_rows(self._rows_behind(where) + total, where)
-        return total
+            total += self._schedule.next_rows(known + total, where)
+        return self.linear.rows_to_pause(total, where)
 
     def tune(self, batches: Iterable[Batch]) -> dict[str, float]:
         scorer, slopes = self.scorer(), np.zeros(2)
@@ -162,6 +141,7 @@ class StackLearner(Learner):
         network = {
             **self.descent.to_saved(),
             **self.orders.to_saved(),
+            "most_round_rows": np.array(self._schedule.most_rows),
             "tally": self.tallies.total,
             "trust_slopes": self.trust.slopes,
             "is_validated": np.array(self.trust.is_validated),
@@ -176,47 +156,41 @@ class StackLearner(Learner):
             tables = {WEIGHTS: note_width(self.loss.output_count)}
             yield PackedLearner(linear.state, tables, groups)
 
-    def _rounds(self, rows: RowStream, where: Pass) -> Iterator[_Round]:
+    def _teach_linear(self, batches: Iterable[Batch], where: Pass) -> Iterator[Round]:
         if where.is_starting:
             self.orders.begin(where)
-        while batch := rows.next(self._round_rows(behind := self._rows_behind(where), where)):
-            yield self._teach_linear(_Round(batch, behind, self._dispersion()), where)
-            if where.rows_left is not None:
-                where = replace(where, rows_left=where.rows_left - len(batch))
-        if where.rows_left == 0:
+        known = where.rows_known(self.baseline.rows)
+        present = Round(known, self._dispersion())
+
+        def watch(examples: Examples, keys: Keys, beliefs: Array) -> None:
+            present.noted.append(Noted(examples, self._notes(keys.fields, beliefs), self._biases()))
+            self.tallies.add(examples, beliefs, self.setup.ranks)
+
+        rows = 0
+        for batch, _ in self.linear.learn(self._schedule.cut(batches, known, where), where, watch):
+            present.batches.append(batch)
+            rows += len(batch)
+            if len(present) >= self._schedule.next_rows(present.rows_before, where):
+                yield present
+                present = Round(known + rows, self._dispersion())
+        if present.batches:
+            yield present
+        if rows == where.rows_left:
             self.orders.end(where)
 
-    def _teach_linear(self, learned: _Round, where: Pass) -> _Round:
-        def watch(examples: Examples, keys: Keys, beliefs: Array) -> None:
-            features = examples.fields, examples.places, examples.values
-            notes = self._notes(keys.fields, beliefs)
-            slots = self.descent.slots
-            linear, inputs = slots.fill(examples.offsets, features, notes, self._biases())
-            targets = examples.bases, examples.labels, examples.weights
-            learned.lessons.append(Lesson(inputs, linear, *targets))
-            learned.tallies.append(self.tallies.add(examples, beliefs))
-
-        for _ in self.linear.learn([learned.batch], where, watch):
-            pass
-        self.tallies.total[:] += self.setup.ranks.all_reduce(np.sum(learned.tallies, 0))
-        return learned
-
-    def _teach_network(self, learned: _Round, where: Pass) -> Array:
-        """Returns the rows' outputs from before either part had learned them."""
-        batch, ranks = learned.batch, self.setup.ranks
-        lesson = learned.lessons[0]
-        if len(learned.lessons) > 1:
-            lesson = Lesson(*map(np.concatenate, zip(*learned.lessons, strict=True)))
+    def _teach_network(self, learned: Round, where: Pass) -> tuple[Batch, Array]:
+        """Returns the rows, with their outputs from before either part had learned them."""
+        batch, lesson = learned.whole(self.descent.slots)
         chosen, _ = self._own_rows(batch)
-        step_rows = _power_of_two(learned.rows_before // _ROWS_PER_STEP_ROW, *_STEP_ROWS)
+        step_rows = learned.step_rows
         ends = chosen.searchsorted(np.arange(step_rows, len(batch) + step_rows, step_rows))
-        corrections = self.descent.learn(lesson, ends, step_rows, self.loss, ranks)
+        corrections = self.descent.learn(lesson, ends, step_rows, self.loss, self.setup.ranks)
 
         raw = self._of_all_ranks(lesson.linear + self.trust.share * corrections, chosen, len(batch))
-        if where.is_first:
+        if where.is_first and not self.trust.is_validated:
             slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), learned.dispersion)
             self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
-        return batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
+        return batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
 
     def _in_rows(self, slopes: Array, dispersion: float) -> Array:
         """The slopes of the likelihood over all ranks, from those of this rank's loss."""
@@ -225,16 +199,6 @@ class StackLearner(Learner):
     def _dispersion(self) -> float:
         common = self.linear.common
         return float(np.square(common.noise / common.units.output_unit).mean())
-
-    def _rows_behind(self, where: Pass) -> int:
-        return replace(where, anew=True).rows_known(self.baseline.rows)
-
-    def _round_rows(self, rows_behind: int, where: Pass) -> int:
-        least, most = _ROUND_ROWS
-        most = min(most, max(_MAX_ROUND_INPUTS // self.descent.slots.inputs, least))
-        wanted = max(rows_behind // _ROWS_PER_ROUND_ROW, (where.rows or 0) // _LEAST_ROUNDS_IN_PASS)
-        size = _power_of_two(wanted, least, most)
-        return size - rows_behind % size
 
     def _own_rows(self, batch: Batch) -> tuple[Array, Batch]:
         return own_rows(batch) if self.setup.ranks.size > 1 else (np.arange(len(batch)), batch)
@@ -280,8 +244,3 @@ def _columns(setup: Setup) -> dict[str, int]:
     """What an ID holds besides its beliefs."""
     outputs = loss_of(setup.schema).output_count
     return tally_columns(outputs) | order_columns(outputs)
-
-
-def _power_of_two(wanted: int, least: int, most: int) -> int:
-    """The largest up to `wanted`, once that is within the bounds."""
-    return 1 << (min(max(wanted, least), most).bit_length() - 1)

@@ -12,6 +12,7 @@ from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.linear.common import Common
 from manyhot.models.linear.update import Examples
 from manyhot.models.losses.loss import Loss
+from manyhot.ranks import Ranks
 
 # An ID's mean label is as if this many rows at the overall mean had come first.
 _PRIOR_ROWS = np.float32(0.5)
@@ -66,8 +67,8 @@ class Tallies:
         notes[:, -1:] = 1 - 1 / np.sqrt(1 + seen)
         return notes
 
-    def add(self, examples: Examples, beliefs: Array) -> Array:
-        """Add some rows to their IDs' tallies. Returns their own, which `total` still lacks."""
+    def add(self, examples: Examples, beliefs: Array, ranks: Ranks) -> None:
+        """Add this rank's rows to their IDs' tallies, and those of all ranks to the total."""
         outputs = self.loss.output_count
         level = self.loss.unlink(self.means)
         # By way of the slope, a class becomes a 1 among zeros, and an empty label the mean.
@@ -81,8 +82,7 @@ class Tallies:
         added = np.zeros((len(beliefs), outputs + 1), np.float32)
         _add_by_id(examples.offsets, examples.places, examples.values, terms, added)
         _add_columns(added, 2 * outputs, beliefs)
-        own: Array = terms.sum(0, np.float64)
-        return own
+        self.total[:] += ranks.all_reduce(np.einsum("rk->k", terms, dtype=np.float64))
 
 
 @kernel

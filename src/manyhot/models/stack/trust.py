@@ -45,8 +45,7 @@ class Trust:
 
     def follow(self, slopes: Array, rows: int, rows_so_far: int) -> None:
         """Take in the `share_slopes` of rows that were scored before they were learned."""
-        if not self.is_validated:
-            self.slopes = self.slopes * (1 - rows / rows_so_far) ** (_MEMORY - 1) + slopes
+        self.slopes = self.slopes * (1 - rows / rows_so_far) ** (_MEMORY - 1) + slopes
 
 
 def _slopes_around(share: float, precision: float) -> Array:
