@@ -19,7 +19,7 @@ def rows(count, seed):
 
 @pytest.fixture(scope="module", params=KINDS)
 def trained(request):
-    crosses = [("user", "site"), ("seen", "price")]
+    crosses = [("user", "site"), ("seen", "price"), ("user", "visits", "item")]
     estimator = mh.Classifier(request.param, cross=crosses, epochs=1, hold_out="none")
     return estimator.fit(pd.DataFrame(rows(600, 0)), "click")
 

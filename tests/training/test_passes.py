@@ -5,8 +5,8 @@ import pytest
 from logs import assert_same_examples, click_rows, predictions, read, refusal, write
 from training.support import paired_rows, saved, scores, state, table, train, words
 
+from manyhot.data.features.crossing import Crossing
 from manyhot.training import stopping
-from manyhot.training.crosses import with_crosses
 from manyhot.training.rows import cache, hold_out
 
 both_kinds = pytest.mark.parametrize("kind", ["linear", "deepfm"])
@@ -166,6 +166,8 @@ def test_crosses_added_to_the_cache_are_those_that_the_reader_gives(tmp_path):
     log, declared = write(tmp_path / "log.csv", rows), [["at", "price"]]
     schema, batch = read(log, label="click", cross=declared)
     wider, expected = read(
-        log, label="click", cross=[*declared, ["site", "visits"], ["user", "at"]]
+        log,
+        label="click",
+        cross=[*declared, ["site", "visits"], ["user", "at"], ["user", "visits", "at"]],
     )
-    assert_same_examples(expected, with_crosses(batch, schema, wider))
+    assert_same_examples(expected, Crossing(schema, wider)(batch))

@@ -1,6 +1,6 @@
 """Read the values that all rows of a request share once, and not for each row."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -83,15 +83,15 @@ def empty_rows(count: int) -> Batch:
     return Batch(offsets, *features, np.zeros(count, np.float32), np.ones(count))
 
 
-def with_context(shared: Batch, own: Batch, score: Callable[[Batch], Array]) -> Iterator[Array]:
-    """The outputs of the `own` rows, each with the features of the `shared` one among its own."""
+def with_context(shared: Batch, own: Batch) -> Iterator[Batch]:
+    """The `own` rows, each with the features of the `shared` one among its own."""
     step = max(_FEATURES_AT_ONCE // max(len(shared.ids), 1), 1)
     for start in range(0, len(own), step):
         rows = own.slice(start, start + step)
         offsets = rows.offsets + np.arange(len(rows) + 1) * len(shared.ids)
         fields, ids, values = (np.empty(offsets[-1], x.dtype) for x in _features(rows))
         _merge(_features(shared), rows.offsets, _features(rows), (fields, ids, values))
-        yield score(replace(rows, offsets=offsets, fields=fields, ids=ids, values=values))
+        yield replace(rows, offsets=offsets, fields=fields, ids=ids, values=values)
 
 
 def _features(batch: Batch) -> _Features:

@@ -9,6 +9,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.data.features.crossing import Crossing, without_late_crosses
 from manyhot.errors import InputError
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Scorer
@@ -33,8 +34,11 @@ class Predictor:
         self.model = model
         self.schema = model.schema
         self.is_additive = saved_kind(model.kind).is_additive
+        # Crosses are added once a context has joined the rows, so that it is read only once.
+        self._uncrossed = self.schema if self.is_additive else without_late_crosses(self.schema)
+        self._crossing = Crossing(self._uncrossed, self.schema)
         self._kept_division = functools.lru_cache(_DIVISIONS_KEPT)(
-            functools.partial(Division, self.schema)
+            functools.partial(Division, self._uncrossed)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +84,7 @@ class Predictor:
             raise InputError("a context is a dict, and goes with rows that are a list of dicts")
         keys = frozenset(context), frozenset().union(*rows)
         if sum(map(len, keys)) > _MOST_KEYS_KEPT:
-            return Division(self.schema, *keys)
+            return Division(self._uncrossed, *keys)
         return self._kept_division(*keys)
 
     def candidate_outputs(
@@ -90,7 +94,8 @@ class Predictor:
         score = score or self.scorer.outputs
         shared, batches = division.read(context, rows)
         if not self.is_additive:
-            return self.joined(x for own in batches for x in with_context(shared, own, score))
+            whole = (piece for own in batches for piece in with_context(shared, own))
+            return self.joined(score(self._crossing(piece)) for piece in whole)
         # The weight says how many rows this one stands for.
         shared_output = score(replace(shared, weights=shared.weights * len(rows)))[0]
         outputs: Array = self.joined(map(score, batches)) + (shared_output - self.base)

@@ -13,9 +13,10 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.data.features.crossing import Crossing, first_ids, single_valued_fields
 from manyhot.data.features.declared import declared_crosses
 from manyhot.data.features.schema import Schema
-from manyhot.data.kernels.crosses import append_crosses, cross_gain, first_features, spread_ids
+from manyhot.data.kernels.crosses import cross_gain, spread_ids
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.losses import loss_of
@@ -29,7 +30,6 @@ _MIN_SAMPLE_ROWS = 65_536
 _MAX_SAMPLE_ROWS = 500_000
 # Without validation rows, the last of this many parts of the sample stands in.
 _PARTS_OF_SAMPLE = 5
-_SINGLE_VALUED = ("id", "integer", "amount", "time")
 _MAX_COLUMNS = 48
 _MAX_OUTPUTS = 8
 _RIDGE = 3.0
@@ -80,33 +80,6 @@ def without_searched_crosses(schema: Schema, job: Job, start: StartingModel) -> 
     return replace(schema, crosses=schema.crosses[: len(named)])
 
 
-def with_crosses(batch: Batch, schema: Schema, wider: Schema) -> Batch:
-    """A batch of `schema` as it would have been read by `wider`, which ends with more crosses.
-
-    Those are of single-valued columns.
-    """
-    added = wider.crosses[len(schema.crosses) :]
-    if not added:
-        return batch
-    names = {name: place for place, name in enumerate({*itertools.chain(*added)})}
-    places = np.array([names.get(name, -1) for name in schema.names] + [-1] * len(schema.crosses))
-    members = np.full((len(added), max(map(len, added))), -1)
-    for row, cross in zip(members, added, strict=True):
-        row[: len(cross)] = [names[name] for name in cross]
-    offsets = batch.offsets + len(added) * np.arange(len(batch) + 1)
-    fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
-    append_crosses(
-        batch.offsets,
-        (batch.fields, batch.ids, batch.values),
-        _first_ids(batch, places),
-        members,
-        len(places),
-        np.empty((len(added), len(batch)), np.uint64),
-        (fields, ids, values),
-    )
-    return replace(batch, offsets=offsets, fields=fields, ids=ids, values=values)
-
-
 class _Trials:
     """The linear model, tried with some crosses."""
 
@@ -119,7 +92,7 @@ class _Trials:
     def learn(self, crosses: Sequence[Members], sample: Batch) -> tuple[LinearLearner, Array]:
         """The model, and its progressive outputs."""
         wider = _crossed(self._schema, crosses)
-        crossed = with_crosses(sample, self._schema, wider)
+        crossed = Crossing(self._schema, wider)(sample)
         learner = LinearLearner.new(Setup(wider, self._settings), crossed)
         outputs = np.concatenate([outputs for _, outputs in learner.learn([crossed], Pass())])
         self._rows += len(sample)
@@ -133,7 +106,7 @@ class _Trials:
         """
 
         def losses(learner: LinearLearner, outputs: Array) -> Array:
-            later = learner.outputs(with_crosses(valid, self._schema, learner.setup.schema))
+            later = learner.outputs(Crossing(self._schema, learner.setup.schema)(valid))
             return np.array([self._loss(outputs, sample), self._loss(later, valid)])
 
         kept: list[Members] = []
@@ -168,11 +141,11 @@ class _Ranking:
         self._sums = np.empty((2 << len(sample).bit_length(), 2), np.float32)
         self._gains: dict[Members, float] = {}
         self._counts: dict[Members, int] = {}
-        single = [f for f, column in enumerate(schema.columns) if column.role in _SINGLE_VALUED]
+        single = single_valued_fields(schema)
         places = np.full(len(schema.field_names), -1)
         places[single] = range(len(single))
         hashes = np.empty((len(single), len(sample)), np.uint32)
-        spread_ids(_first_ids(sample, places), hashes)
+        spread_ids(first_ids(sample, places), hashes)
         self._hashes = dict(zip(single, hashes, strict=True))
 
     def candidates(self) -> dict[Members, float]:
@@ -252,10 +225,3 @@ def _crossed(schema: Schema, crosses: Iterable[Members]) -> Schema:
     names = schema.names
     added = [tuple(names[field] for field in members) for members in crosses]
     return replace(schema, crosses=(*schema.crosses, *added))
-
-
-def _first_ids(batch: Batch, places: Array) -> Array:
-    """Each row's first ID in the fields that have a place, which is their row in the result."""
-    firsts = np.zeros((places.max(initial=-1) + 1, len(batch)), np.int64)
-    first_features(batch.offsets, batch.fields, batch.ids, places, firsts)
-    return firsts

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from manyhot.data.batch import Batch
+from manyhot.data.features.crossing import Crossing
 from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
-from manyhot.training.crosses import search_crosses, with_crosses, without_searched_crosses
+from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
 from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan, make_plan
@@ -115,7 +116,7 @@ class _Learning:
             rows_at_least = self.start.kind.streams_from or 0
             schema = search_crosses(job, self.start, schema, sample, None, rows_at_least)
         if schema != self.schema:
-            stream = RowStream(with_crosses(batch, self.schema, schema) for batch in stream)
+            stream = RowStream(map(Crossing(self.schema, schema), stream))
         state = self._take_resumed() or _begin(
             self.start.model(schema, sample, plan.weight_unit), STREAM, plan
         )

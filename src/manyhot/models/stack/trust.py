@@ -49,7 +49,7 @@ class Trust:
 
 
 def _slopes_around(share: float, precision: float) -> Array:
-    return precision * np.array([-share, 1 - share])
+    return np.array([-share * precision, (1 - share) * precision])
 
 
 def _prior_slopes() -> Array:

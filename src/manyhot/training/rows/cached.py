@@ -8,13 +8,13 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
+from manyhot.data.features.crossing import Crossing
 from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.progress import Progress
 from manyhot.ranks import Ranks
-from manyhot.training.crosses import with_crosses
 from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan
 from manyhot.training.rows.cache import RowCache
@@ -55,7 +55,7 @@ class Rows:
     def read(self, number: int = 0, *, features: bool = False) -> Iterator[Batch]:
         """The pass of this `number`. `shares.in_common` explains `features`."""
         batches = self.cache.read(number, self.wanted)
-        own = (with_crosses(batch, self.read_as, self.schema) for batch in batches)
+        own: Iterator[Batch] = map(Crossing(self.read_as, self.schema), batches)
         if self.threads > 1:
             own = in_background(own)
         return in_common(own, self.counts, self.ranks, self.schema, features=features)
