@@ -9,9 +9,6 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.kernels.examples import gather_examples
 
-# The field of the one feature that stands in for those of another rank's row.
-ELSEWHERE = -1
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -25,6 +22,7 @@ class Batch:
     labels: Array
     weights: Array  # float64
     bases: Array | None = None  # float64: the offsets, which are added to the rows' outputs
+    is_own: Array | None = None  # Among several ranks, another's row has no features here.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,8 +39,8 @@ class Batch:
     def slice(self, start: int, stop: int) -> "Batch":
         offsets = self.offsets[start : stop + 1]
         features = slice(offsets[0], offsets[-1])
-        per_feature = self.fields[features], self.ids[features], self.values[features]
-        return Batch(offsets - offsets[0], *per_feature, *self._of_rows(slice(start, stop)))
+        fields, ids, values = self.fields[features], self.ids[features], self.values[features]
+        return Batch(offsets - offsets[0], fields, ids, values, *self._of_rows(slice(start, stop)))
 
     def take(self, chosen: Array) -> "Batch":
         offsets = np.zeros(len(chosen) + 1, np.int64)
@@ -56,9 +54,9 @@ class Batch:
         """What the features add up to, plus the rows' offsets."""
         return outputs if self.bases is None else (outputs.T + self.bases).T
 
-    def _of_rows(self, rows: Any) -> tuple[Array, Array, Array | None]:
-        bases = None if self.bases is None else self.bases[rows]
-        return self.labels[rows], self.weights[rows], bases
+    def _of_rows(self, rows: Any) -> tuple[Array, Array, Array | None, Array | None]:
+        bases, is_own = (None if x is None else x[rows] for x in (self.bases, self.is_own))
+        return self.labels[rows], self.weights[rows], bases, is_own
 
     @staticmethod
     def empty() -> "Batch":
@@ -68,16 +66,18 @@ class Batch:
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
         lengths = np.concatenate([[0], *(np.diff(batch.offsets) for batch in batches)])
-        names = ["fields", "ids", "values", "labels", "weights"]
-        if batches[0].bases is not None:
-            names.append("bases")
-        rest = (np.concatenate([getattr(batch, name) for batch in batches]) for name in names)
-        return Batch(np.cumsum(lengths), *rest)
+        joined = {
+            name: np.concatenate([getattr(batch, name) for batch in batches])
+            for name, array in vars(batches[0]).items()
+            if array is not None and name != "offsets"
+        }
+        return Batch(np.cumsum(lengths), **joined)
 
-
-def own_rows(batch: Batch) -> tuple[Array, Batch]:
-    """Which rows of a batch in common are this rank's, and those rows."""
-    is_own = np.ones(len(batch), bool)
-    is_own[batch.offsets.searchsorted(np.flatnonzero(batch.fields == ELSEWHERE), "right") - 1] = 0
-    chosen = np.flatnonzero(is_own)
-    return chosen, batch.take(chosen)
+    def own_rows(self) -> tuple[Array, "Batch"]:
+        """Which rows are this rank's, and those rows."""
+        if self.is_own is None:
+            return np.arange(len(self)), self
+        chosen = np.flatnonzero(self.is_own)
+        offsets = np.append(0, self.offsets[chosen + 1])
+        labels, weights, bases, _ = self._of_rows(chosen)
+        return chosen, Batch(offsets, self.fields, self.ids, self.values, labels, weights, bases)

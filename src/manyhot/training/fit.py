@@ -19,6 +19,7 @@ from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
 from manyhot.training.rows.latest import needed_shift
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows, unthinned
+from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
 from manyhot.training.stopping import EarlyStopping, most_passes
 from manyhot.training.summary import summarise
@@ -102,14 +103,17 @@ class _Learning:
     def _stream(self, plan: Plan) -> tuple[TrainingState, RowCounts]:
         """One pass, straight from the log."""
         job = self.job
-        rows = TrainingRows(job.log, self.schema, self.start, job.options.negative_rate)
+        log = share_of(job.log, job.ranks, keep_order=True)
+        rows = TrainingRows(log, self.schema, self.start, job.options.negative_rate)
         # The model in memory must not have learned half of a batch that is then refused.
         stream = RowStream([*rows.batches()] if job.partial else rows.batches())
 
         def sample(count: int) -> Batch:
-            if stream.sample(1, 1) is None:
+            own, sizes = next_on_all(job.ranks, lambda: first_rows(stream, count))
+            if not any(sizes):
                 rows.counts(job.ranks)  # This says why there is no row.
-            return first_rows(stream, count)
+            every = in_common([own] if own else [], sizes, job.ranks, self.schema, features=True)
+            return first_rows(RowStream(every), count)
 
         schema = self.resumed.model.schema if self.resumed else self.schema
         if plan.searches_crosses and not self.resumed:
@@ -120,7 +124,9 @@ class _Learning:
         state = self._take_resumed() or _begin(
             self.start.model(schema, sample, plan.weight_unit), STREAM, plan
         )
-        self.trainer.stream(state, stream, lambda: rows.share_read)
+        every = RowStream(in_common(stream, None, job.ranks, schema))
+        self.trainer.stream(state, every, lambda: rows.share_read)
+        job.log.unread_columns = log.unread_columns
         state.curve.mark()
         counts = rows.counts(job.ranks)
         self._check_labels(counts, plan)

@@ -72,8 +72,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         order=order,
         hold_out=hold_out,
         searches_crosses=searches_crosses and not start.earlier,
-        # Ranks must know how many rows each has.
-        streams=one_plain_pass and order is not Order.SHUFFLED and job.ranks.size == 1,
+        streams=one_plain_pass and order is not Order.SHUFFLED,
         is_by_key=is_by_key,
         passes=passes,
         weight_unit=weight_unit,

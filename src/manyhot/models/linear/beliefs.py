@@ -1,5 +1,6 @@
 """The table of what a linear model believes of each ID's weight, from which rows borrow."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,29 +18,35 @@ from manyhot.table.cpu.table import Table
 
 # The column in which a training of several passes keeps what was known before it.
 EARLIER = "earlier"
-_AHEAD = 32
+_AHEAD = 64
+_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
-class Loan:
-    """A copy of the beliefs about some rows' IDs, and those rows' values.
+class Claim:
+    """Some rows, their distinct IDs, and those IDs' rows in the table.
 
-    A feature that came before its ID was admitted has the value 0.
+    Among `values`, a feature that came before its ID was admitted has 0.
     """
 
-    beliefs: Array
-    values: Array
+    batch: Batch
+    keys: Keys
     rows: Array
+    values: Array
 
 
 class BeliefTable:
-    """Evidence and precision by ID, in one process. `more` columns are lent along with them."""
+    """Evidence and precision by ID, in one process. `more` columns are lent along with them.
+
+    One thread may `claim` while another reads and writes the rows of earlier claims.
+    """
 
     def __init__(self, outputs: int, settings: Settings, more: Mapping[str, int]) -> None:
         self.columns = {"evidence": outputs, "precision": outputs, **more}
         self._width = sum(self.columns.values())
         self._absent = np.zeros(self._width, np.float32)
         self._absent[outputs : 2 * outputs] = ABSENT
+        self._moving_rows = threading.Lock()
         self.table = Table(
             self.columns,
             entry=settings.entry_rule(),
@@ -47,17 +54,21 @@ class BeliefTable:
             seed=settings.seed,
         )
 
-    def borrow(self, batch: Batch, keys: Keys, *, counting: bool) -> Loan:
-        values = batch.values
-        if counting and self.table.entry is not None:
+    def claim(self, batch: Batch, keys: Keys, *, counting: bool) -> Claim:
+        table, values = self.table, batch.values
+        if counting and (needed := table.next_row + len(keys.ids)) > len(table.rows):
+            with self._moving_rows:
+                table.reserve_rows(int(needed * _GROWTH))
+        if counting and table.entry is not None:
             # One occurrence at a time, so that the result does not depend on the batches.
-            values = values * (self.table.admit(batch.fields, batch.ids) >= 0)
+            values = values * (table.admit(batch.fields, batch.ids) >= 0)
             counting = False
         rows = self.find(keys.fields, keys.ids, keys.repeats, counting=counting)
-        return Loan(self.read(rows), values, rows)
+        return Claim(batch, keys, rows, values)
 
-    def give_back(self, loan: Loan) -> None:
-        _write_rows(self.table.rows, loan.rows, loan.beliefs)
+    def write(self, rows: Array, beliefs: Array) -> None:
+        with self._moving_rows:
+            _write_rows(self.table.rows, rows, beliefs)
 
     def add(self, rows: Array, changes: Array) -> None:
         """The rows need not be distinct."""
@@ -69,7 +80,8 @@ class BeliefTable:
 
     def read(self, rows: Array) -> Array:
         beliefs = np.empty((len(rows), self._width), np.float32)
-        _read_rows(self.table.rows, rows, self._absent, beliefs)
+        with self._moving_rows:
+            _read_rows(self.table.rows, rows, self._absent, beliefs)
         return beliefs
 
     def split(self, beliefs: Array) -> tuple[Array, Array]:

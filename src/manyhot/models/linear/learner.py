@@ -9,10 +9,11 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import Shard
+from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.models.ages import Ages
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
-from manyhot.models.linear.beliefs import EARLIER, BeliefTable
+from manyhot.models.linear.beliefs import EARLIER, BeliefTable, Claim
 from manyhot.models.linear.common import Common
 from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.priors import next_stretch
@@ -88,8 +89,12 @@ class LinearLearner(Learner):
         self, batches: Iterable[Batch], where: Pass, watch: Watch | None = None
     ) -> Iterator[tuple[Batch, Array]]:
         self._enter(where)
-        for batch, keys in self._rounds(batches, where):
-            yield batch, self._learn_round(batch, keys, where, watch)
+        claims = self._claims(batches, where)
+        # Evicting moves rows, so under `max_rows` a round must be learned before the next is found.
+        if self.setup.threads > 1 and self.table.max_rows is None:
+            claims = in_background(claims)
+        for claim in claims:
+            yield claim.batch, self._learn_round(claim, where, watch)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         """Learning can pause after any row."""
@@ -115,7 +120,7 @@ class LinearLearner(Learner):
         self.beliefs.drop_earlier()
         self.table.enforce_max_rows(self.setup.ranks)
         if idle_rows := self.setup.settings.forget_after:
-            self._end_step()
+            self._end_step(self.baseline.rows)
             if (first_step := self.ages.sweep(idle_rows, self.baseline.rows)) is not None:
                 self.table.evict(self.table.step - first_step, None)
 
@@ -171,9 +176,14 @@ class LinearLearner(Learner):
             self.beliefs.keep_earlier()
             self.common.keep_earlier()
 
-    def _rounds(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Keys]]:
-        pieces = self._cut(batches, self.baseline.rows if where.is_first else 0)
-        return map_in_order(lambda batch: (batch, find_keys(batch)), pieces, self.setup.threads)
+    def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[Claim]:
+        rows = self.baseline.rows if where.is_first else 0
+        pieces = self._cut(batches, rows)
+        for batch, keys in map_in_order(lambda x: (x, find_keys(x)), pieces, self.setup.threads):
+            yield self.beliefs.claim(batch, keys, counting=where.is_first)
+            rows += len(batch)
+            if where.is_first and rows % self._step_rows == 0:
+                self._end_step(rows)
 
     def _cut(self, batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
         """So that no round passes the end of a step, or borrows too much."""
@@ -188,14 +198,15 @@ class LinearLearner(Learner):
                 rows += stop - start
                 start = stop
 
-    def _learn_round(self, batch: Batch, keys: Keys, where: Pass, watch: Watch | None) -> Array:
+    def _learn_round(self, claim: Claim, where: Pass, watch: Watch | None) -> Array:
+        batch, keys = claim.batch, claim.keys
         rows_before = self.baseline.rows
         labels, weights, bases = self._targets(batch, where)
-        loan = self.beliefs.borrow(batch, keys, counting=where.is_first)
-        features = batch.offsets, batch.fields, keys.places, loan.values
+        beliefs = self.beliefs.read(claim.rows)
+        features = batch.offsets, batch.fields, keys.places, claim.values
         examples = Examples(*features, labels, weights, bases)
         if watch:
-            watch(examples, keys, loan.beliefs)
+            watch(examples, keys, beliefs)
         ages = self._ages(rows_before, len(batch), where)
         scratch = self._scratch(batch)
         outputs = np.empty((len(batch), self._output_count))
@@ -209,15 +220,13 @@ class LinearLearner(Learner):
                 ends_in_step &= end - rows_before <= stop
                 stop = min(end - rows_before, stop)
             self._update(
-                start, stop, examples, loan.beliefs, shared, ages, tunes_priors, scratch, outputs
+                start, stop, examples, beliefs, shared, ages, tunes_priors, scratch, outputs
             )
             if ends_in_step:
                 self.common.step()
             start = stop
 
-        self.beliefs.give_back(loan)
-        if where.is_first and self.baseline.rows % self._step_rows == 0:
-            self._end_step()
+        self.beliefs.write(claim.rows, beliefs)
         return self._finished(outputs, batch)
 
     def _finished(self, raw: Array, batch: Batch) -> Array:
@@ -236,8 +245,10 @@ class LinearLearner(Learner):
         return np.full(count, np.iinfo(np.int32).max)
 
     def _scratch(self, batch: Batch) -> Scratch:
-        return Scratch.for_rows(self._output_count, int(np.diff(batch.offsets).max(initial=0)))
+        return Scratch.for_rows(
+            self._output_count, int((batch.offsets[1:] - batch.offsets[:-1]).max(initial=0))
+        )
 
-    def _end_step(self) -> None:
+    def _end_step(self, rows: int) -> None:
         self.table.end_step(self.setup.ranks)
-        self.ages.mark(self.baseline.rows, self.table.step)
+        self.ages.mark(rows, self.table.step)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch, own_rows
+from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
@@ -66,7 +66,7 @@ class ShardedLearner(LinearLearner):
         return self._borrow(keys, counting=False).beliefs
 
     def outputs(self, batch: Batch) -> Array:
-        chosen, own = own_rows(batch)
+        chosen, own = batch.own_rows()
         keys = find_keys(own)
         evidence, precision = self.beliefs.split(self.beliefs_about(keys))
         weights = self.common.weights(keys.fields, evidence, precision.clip(min=0))
@@ -88,7 +88,7 @@ class ShardedLearner(LinearLearner):
         rows_before = self.baseline.rows
         labels, weights, bases = self._targets(batch, where)
         ages = self._ages(rows_before, len(batch), where)
-        chosen, own = own_rows(batch)
+        chosen, own = batch.own_rows()
         keys = find_keys(own)
         exchange = self._borrow(keys, counting=where.is_first)
         beliefs = exchange.beliefs.copy()
@@ -130,7 +130,7 @@ class ShardedLearner(LinearLearner):
         if is_step_due:
             self.common.step()
         if where.is_first and self.baseline.rows % self._step_rows == 0:
-            self._end_step()
+            self._end_step(self.baseline.rows)
         return self._finished(outputs, batch)
 
     def _borrow(self, keys: Keys, *, counting: bool) -> _Exchange:

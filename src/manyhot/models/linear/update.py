@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.access import read
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.masked import gather, masked_load
 from manyhot.kernels.compiler.simd import (
     absolute,
     lane_numbers,
@@ -166,21 +166,29 @@ def _predict(
     """The mean and the variance of one output. What the update needs again goes to `kept`."""
     first, last = examples.offsets[row], examples.offsets[row + 1]
     own = shared.outputs[k]
-    width, room = beliefs.shape[1], kept.shape[1]
+    room = kept.shape[1]
     threshold = shared.thresholds[k]
     per_total = _ONE / (np.float32(own[TOTAL_PRECISION]) + _UNSEEN_PRECISION)
+    # One by one, since a gather takes some processors four times as long.
+    evidence_at, precision_at = np.uint64(k), np.uint64(k + len(shared.outputs))
+    priors = shared.prior_precisions[k]
+    for i in range(np.uint64(last - first)):
+        feature = np.uint64(first) + i
+        place = np.uint64(examples.places[feature])
+        kept[_WEIGHT, i] = beliefs[place, evidence_at]
+        kept[_COMMONNESS, i] = beliefs[place, precision_at]
+        kept[_SPREAD, i] = priors[np.uint64(examples.fields[feature])]
     means = variances = splat(_ZERO, LANES)
     for at in range(first, last, LANES):
         mask = _in_row(at, last)
-        places = masked_load(examples.places, at, mask) * np.int32(width) + np.int32(k)
-        evidence = gather(beliefs, places, mask)
-        precision = gather(beliefs, places + np.int32(len(shared.outputs)), mask)
-        prior = gather(shared.prior_precisions[k], masked_load(examples.fields, at, mask), mask)
+        evidence = load(kept, _WEIGHT * room + at - first, LANES)
+        precision = load(kept, _COMMONNESS * room + at - first, LANES)
+        prior = load(kept, _SPREAD * room + at - first, LANES)
         counts = mask & (precision >= _ZERO)
-        value = where(counts, masked_load(examples.values, at, mask), _ZERO)
+        value = where(counts, read(examples.values, at, last - at, splat(_ZERO, LANES)), _ZERO)
         spread = where(counts, _ONE / (precision + prior), _ZERO)
         shrunk = evidence - where(evidence > _ZERO, threshold, -threshold)
-        weight = where(absolute(evidence) > threshold, shrunk, _ZERO) * spread
+        weight = where(counts & (absolute(evidence) > threshold), shrunk, _ZERO) * spread
         # The share of the rows that have this feature. That much of it repeats the intercept.
         share = (precision + _UNSEEN_PRECISION) * per_total
         is_common = (value == _ONE) & (share >= np.float32(shared.least_common))

@@ -9,6 +9,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.kernels.compiler.jit import kernel_holding_gil
 
 _MAX_RELATIVE_WEIGHT = 1e9
 
@@ -181,7 +182,18 @@ def _running(start: Any, terms: Array) -> Array:
     sums = np.empty((len(terms) + 1, *terms.shape[1:]))
     sums[0] = start
     sums[1:] = terms
-    return np.cumsum(sums, 0, out=sums)
+    _accumulate(sums.reshape(len(sums), -1))
+    return sums
+
+
+@kernel_holding_gil
+def _accumulate(sums: Array) -> None:
+    """`cumsum` down the columns, which NumPy is slow at."""
+    for column in range(sums.shape[1]):
+        total = sums[0, column]
+        for row in range(1, len(sums)):
+            total += sums[row, column]
+            sums[row, column] = total
 
 
 def _from_json(value: Any) -> Any:

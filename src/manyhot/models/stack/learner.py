@@ -11,7 +11,7 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Shard
 from manyhot.data.background import in_background
-from manyhot.data.batch import Batch, own_rows
+from manyhot.data.batch import Batch
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.learner import LinearLearner
@@ -90,7 +90,7 @@ class StackLearner(Learner):
         units = self.linear.common.units
         one_row = self.baseline.weight / self.baseline.rows
         for batch in batches:
-            own = self.baseline.absorbed(self._own_rows(batch)[1])
+            own = self.baseline.absorbed(batch.own_rows()[1])
             linear, corrections = scorer.parts(own, *self._shared_notes(own))
             labels = units.labels(own.labels if own.labels.ndim > 1 else own.labels[:, None])
             bases = np.zeros(len(own)) if own.bases is None else own.bases
@@ -104,7 +104,7 @@ class StackLearner(Learner):
 
     def outputs(self, batch: Batch) -> Array:
         scorer = self.scorer()
-        chosen, own = self._own_rows(batch)
+        chosen, own = batch.own_rows()
         raw = scorer.raw(own, *self._shared_notes(own))
         return scorer.finished(self._of_all_ranks(raw, chosen, len(batch)), batch)
 
@@ -181,7 +181,7 @@ class StackLearner(Learner):
     def _teach_network(self, learned: Round, where: Pass) -> tuple[Batch, Array]:
         """Returns the rows, with their outputs from before either part had learned them."""
         batch, lesson = learned.whole(self.descent.slots)
-        chosen, _ = self._own_rows(batch)
+        chosen, _ = batch.own_rows()
         step_rows = learned.step_rows
         ends = chosen.searchsorted(np.arange(step_rows, len(batch) + step_rows, step_rows))
         corrections = self.descent.learn(lesson, ends, step_rows, self.loss, self.setup.ranks)
@@ -199,9 +199,6 @@ class StackLearner(Learner):
     def _dispersion(self) -> float:
         common = self.linear.common
         return float(np.square(common.noise / common.units.output_unit).mean())
-
-    def _own_rows(self, batch: Batch) -> tuple[Array, Batch]:
-        return own_rows(batch) if self.setup.ranks.size > 1 else (np.arange(len(batch)), batch)
 
     def _of_all_ranks(self, own: Array, chosen: Array, rows: int) -> Array:
         everyone = np.zeros((rows, own.shape[1]))

@@ -23,6 +23,7 @@ from manyhot.table.base import (
     slots_of,
 )
 from manyhot.table.cpu.eviction import coldest
+from manyhot.table.cpu.slots import SlotStorage
 from manyhot.table.cpu.storage import storage_for, zeros
 from manyhot.table.entry import Entry
 from manyhot.table.folder import StorageFolder
@@ -65,7 +66,7 @@ class Table(BaseTable):
         super().__init__(columns, entry, max_rows, seed, init_std, half)
         self.folder = folder
         self._storage = storage_for(cells_in(self.columns), dtype, 0, folder)
-        self._slots = zeros(_MIN_SLOTS, SLOT)
+        self._index = SlotStorage(_MIN_SLOTS)
         self._sizes = np.zeros(3, np.int64)
 
     def __len__(self) -> int:
@@ -414,9 +415,11 @@ class Table(BaseTable):
             self.rows[first_new : self.next_row, self.columns[name]] = value
 
     def _resize_index(self, capacity: int) -> None:
-        slots = zeros(max(capacity, _MIN_SLOTS), SLOT)
-        index.place_all(self._slots, slots)
-        self._slots = slots
+        self._index.resize(max(capacity, _MIN_SLOTS))
+
+    @property
+    def _slots(self) -> Array:
+        return self._index.slots
 
 
 def _or_all(field: int | None) -> int:

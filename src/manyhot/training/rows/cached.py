@@ -21,7 +21,7 @@ from manyhot.training.rows.cache import RowCache
 from manyhot.training.rows.hold_out import HoldOut
 from manyhot.training.rows.latest import LatestRows
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
-from manyhot.training.rows.shares import RankShare, in_common
+from manyhot.training.rows.shares import in_common, share_of
 from manyhot.training.start import StartingModel
 
 # Fewer rows than this are all learned, since a fifth of them could judge nothing.
@@ -100,9 +100,8 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     options, ranks, seed = job.options, job.ranks, start.settings.seed
     shuffles = plan.order is Order.SHUFFLED
 
-    def share_of(log: Log) -> Log:
-        keep_order = not shuffles or plan.hold_out == "time"
-        return RankShare(log, ranks, keep_order=keep_order) if ranks.size > 1 else log
+    def own_share(log: Log) -> Log:
+        return share_of(log, ranks, keep_order=not shuffles or plan.hold_out == "time")
 
     def whole(cache: RowCache, negative_rate: float) -> Rows:
         counts = ranks.gather("the numbers of rows", cache.rows)
@@ -114,7 +113,7 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         return whole(cache, options.negative_rate * start.sampled_at)
 
     hold_out = HoldOut(plan.hold_out, schema, seed, ranks) if plan.hold_out else None
-    rows = TrainingRows(share_of(job.log), schema, start, options.negative_rate)
+    rows = TrainingRows(own_share(job.log), schema, start, options.negative_rate)
     end = LatestRows()
     cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None, end)
     job.log.unread_columns = rows.log.unread_columns
@@ -145,7 +144,7 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         latest,
     )
     if job.valid is not None:
-        valid, _ = _read(job, TrainingRows(share_of(job.valid), schema, start))
+        valid, _ = _read(job, TrainingRows(own_share(job.valid), schema, start))
         return replace(cached, valid=whole(valid, start.sampled_at))
     if hold_out is None or len(everything) < (1 if options.hold_out else _LEAST_ROWS_TO_SPLIT):
         return cached
@@ -180,5 +179,4 @@ def _read(
 
     cache = RowCache(seed)
     job.ranks.run_on_all("reading", lambda: cache.fill(announced()), InputError)
-    rows.log.add_up_bad_rows(job.ranks)
     return cache, rows.counts(job.ranks)

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.jit import kernel_holding_gil
 
 # Below these, an order could be chance: standard deviations, and the log of a run's probability.
 _SIGNIFICANT = 5
@@ -17,6 +18,8 @@ _CLUSTERED = 0.5
 # The shares of the rarer label that may stand in one run, and in each of many runs.
 _MOST_IN_ONE_RUN = 1 / 3
 _MOST_IN_EACH_RUN = 1 / 50
+# What is kept of the labels so far. The first two have a place for each label.
+_COUNT, _LONGEST, _CHANGES, _LAST_LABEL, _LAST_RUN, _PLACES = 0, 2, 4, 5, 6, 7
 
 
 class LabelOrder:
@@ -24,29 +27,20 @@ class LabelOrder:
 
     def __init__(self, rows: int = 0, positives: int = 0) -> None:
         self._earlier = (rows - positives, positives)
-        self.counts = [0, 0]
-        self._changes = 0
-        self._longest = [0, 0]
-        self._last_label = 0
-        self._last_run = 0
+        self._seen = np.zeros(_PLACES, np.int64)
 
-    def add(self, labels: Array) -> None:
-        if not len(labels):
-            return
-        starts = np.flatnonzero(np.diff(labels, prepend=np.nan))
-        runs, run_labels = np.diff(starts, append=len(labels)), labels[starts]
-        continues = self._last_run == 0 or labels[0] == self._last_label
-        self._changes += len(runs) - int(continues)
-        for label in (0, 1):
-            self.counts[label] += int(runs[run_labels == label].sum())
-        runs[0] += self._last_run if continues else 0
-        for label in (0, 1):
-            self._longest[label] = int(runs[run_labels == label].max(initial=self._longest[label]))
-        self._last_label, self._last_run = int(labels[-1]), int(runs[-1])
+    def add(self, labels: Array) -> bool:
+        """Returns False, and stops, at a label that is neither 0 nor 1."""
+        return _count_runs(labels, self._seen)
+
+    @property
+    def counts(self) -> list[int]:
+        """The rows of each label."""
+        return [int(self._seen[_COUNT + label]) for label in (0, 1)]
 
     @property
     def ends_in_run(self) -> bool:
-        return self._is_impossible(self._last_label, self._last_run)
+        return self._is_impossible(int(self._seen[_LAST_LABEL]), int(self._seen[_LAST_RUN]))
 
     @property
     def is_sorted(self) -> bool:
@@ -54,7 +48,7 @@ class LabelOrder:
         if 0 in self.counts:
             return self.ends_in_run
         rarer = int(self.counts[1] <= self.counts[0])
-        run = self._longest[rarer]
+        run = int(self._seen[_LONGEST + rarer])
         is_impossible = self._is_impossible(rarer, run)
         is_clustered = self._correlation > _CLUSTERED
         if run > _MOST_IN_ONE_RUN * self.counts[rarer]:
@@ -67,7 +61,7 @@ class LabelOrder:
         rows = sum(self.counts)
         if 0 in self.counts:
             return 0.0
-        correlation = 1 - self._changes / (2 * self.counts[0] * self.counts[1] / rows)
+        correlation = 1 - int(self._seen[_CHANGES]) / (2 * math.prod(self.counts) / rows)
         # With a handful of positives, one chance pair of them would pass the usual test.
         significant = correlation * math.sqrt(rows) > _SIGNIFICANT
         return correlation if significant and correlation * min(self.counts) > 2 else 0.0
@@ -77,3 +71,19 @@ class LabelOrder:
         rows = sum(self.counts) + sum(self._earlier)
         share = (self.counts[label] + self._earlier[label]) / max(rows, 1)
         return run > 0 and run * math.log(share) + math.log(sum(self.counts)) < _IMPOSSIBLE
+
+
+@kernel_holding_gil
+def _count_runs(labels: Array, seen: Array) -> bool:
+    last, run = seen[_LAST_LABEL], seen[_LAST_RUN]
+    for value in labels:
+        label = int(value)
+        if label != value:
+            return False
+        seen[_CHANGES] += (label != last) & (run > 0)
+        run = run * (label == last) + 1
+        last = label
+        seen[_COUNT + label] += 1
+        seen[_LONGEST + label] = max(seen[_LONGEST + label], run)
+    seen[_LAST_LABEL], seen[_LAST_RUN] = last, run
+    return True

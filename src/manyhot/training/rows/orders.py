@@ -33,10 +33,13 @@ class Orders:
     def add(self, labels: Array) -> None:
         for place, column in enumerate(np.atleast_2d(labels.T)):
             known = column[~np.isnan(column)] if labels.ndim > 1 else column
-            if isinstance(self._orders[place], LabelOrder) and (known != known.round()).any():
-                self._orders[place] = NumberOrder()
+            order = self._orders[place]
+            if not isinstance(order, LabelOrder):
+                order.add(known)
+            elif not order.add(known):
                 self.has_rates = True
-            self._orders[place].add(known)
+                self._orders[place] = rates = NumberOrder()
+                rates.add(known)
 
     def findings(self) -> list[int]:
         """Counts that ranks can add up.

@@ -95,6 +95,7 @@ class TrainingRows:
 
     def counts(self, ranks: Ranks) -> RowCounts:
         """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
+        self.log.add_up_bad_rows(ranks)
         own = [self.rows, self._skipped, self._kept, *self._orders.findings()]
         totals = ranks.all_reduce(np.array(own, np.int64)).tolist()
         rows, skipped, kept, in_run, in_order, *by_class = totals

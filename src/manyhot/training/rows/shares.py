@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import ELSEWHERE, Batch
+from manyhot.data.batch import Batch
 from manyhot.data.cells import BadRow, Cells
 from manyhot.data.features.labels import LabelReader
 from manyhot.data.features.schema import Schema
@@ -22,7 +22,11 @@ from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 
-_ROWS_PER_RANK = 4096
+# Ranks exchange about this many rows' labels at a time, which is the linear model's longest round.
+_ROWS_PER_PIECE = 16384
+
+# A rank's next rows, if it has any, and for each rank the places of its rows in the common order.
+_Piece = tuple[Batch | None, list[Array]]
 
 
 class RankShare(Log):
@@ -86,22 +90,56 @@ class RankShare(Log):
             yield Chunk(pieces.copy)
 
 
+def share_of(log: Log, ranks: Ranks, *, keep_order: bool) -> Log:
+    return RankShare(log, ranks, keep_order=keep_order) if ranks.size > 1 else log
+
+
 def in_common(
     batches: Iterable[Batch],
-    counts: Sequence[int],
+    counts: Sequence[int] | None,
     ranks: Ranks,
     schema: Schema,
     *,
     features: bool = False,
 ) -> Iterator[Batch]:
-    """All ranks' rows, of which rank r has `counts[r]`, mixed so that all run out together.
+    """All ranks' rows. Those that were dealt in turn come in their first order.
 
-    Rows that were dealt in turn come in their first order. With `features`, every rank gets all.
+    If rank r is known to have `counts[r]`, they are mixed so that all run out together. With
+    `features`, every rank gets all.
     """
     if ranks.size == 1:
         yield from batches
         return
-    rows, pieces = RowStream(batches), -(-sum(counts) // (_ROWS_PER_RANK * ranks.size))
+    rows = RowStream(batches)
+    pieces = _as_read(rows, ranks) if counts is None else _as_counted(rows, counts, ranks)
+    for own, places in pieces:
+        order = np.concatenate(places).argsort(kind="stable")
+        before = sum(map(len, places[: ranks.rank]))
+        yield _with_others(own or _no_rows(schema), before, order, ranks, features)
+
+
+def next_on_all(ranks: Ranks, read: Callable[[], Batch | None]) -> tuple[Batch | None, list[int]]:
+    """This rank's next rows, and how many each rank has. A fault of one is raised on all."""
+    found = []
+
+    def count() -> int:
+        found.append(read())
+        return len(found[0] or ())
+
+    sizes = ranks.run_on_all("reading", count, InputError)
+    return found[0], sizes
+
+
+def _as_read(rows: RowStream, ranks: Ranks) -> Iterator[_Piece]:
+    while True:
+        own, sizes = next_on_all(ranks, lambda: rows.next(max(_ROWS_PER_PIECE // ranks.size, 1)))
+        if not any(sizes):
+            return
+        yield own, [np.arange(size) for size in sizes]
+
+
+def _as_counted(rows: RowStream, counts: Sequence[int], ranks: Ranks) -> Iterator[_Piece]:
+    pieces = -(-sum(counts) // _ROWS_PER_PIECE)
     starts = [0] * ranks.size
     for piece in range(1, pieces + 1):
         # Row i of n has the place (i + 1/2) / n, and this piece ends at `piece / pieces`.
@@ -110,36 +148,30 @@ def in_common(
             (np.arange(start, end) + 0.5) / max(count, 1)
             for start, end, count in zip(starts, ends, counts, strict=True)
         ]
-        own = rows.next(len(places[ranks.rank])) or no_rows(schema)
-        before = sum(map(len, places[: ranks.rank]))
-        yield _with_others(own, before, ranks, features).take(_order(places))
+        yield rows.next(len(places[ranks.rank])), places
         starts = ends
 
 
-def no_rows(schema: Schema) -> Batch:
+def _no_rows(schema: Schema) -> Batch:
     """A batch whose arrays have the shapes of the other ranks'."""
     labels = np.empty((0, len(schema.labels)) if len(schema.labels) > 1 else 0)
     return replace(Batch.empty(), labels=labels, bases=np.empty(0) if schema.offset else None)
 
 
-def _order(places: list[Array]) -> Array:
-    return np.concatenate(places).argsort(kind="stable")
-
-
-def _with_others(own: Batch, before: int, ranks: Ranks, features: bool) -> Batch:
-    """All ranks' rows, rank after rank. Earlier ranks have `before` rows."""
-    lengths = np.diff(own.offsets) if features else np.ones(len(own))
-    bases = np.zeros(len(own)) if own.bases is None else own.bases
-    table = np.column_stack([lengths, own.weights, bases, own.labels])
+def _with_others(own: Batch, before: int, order: Array, ranks: Ranks, features: bool) -> Batch:
+    """All ranks' rows. `order` takes them from rank after rank, where ours come after `before`."""
+    own_bases = np.zeros(len(own)) if own.bases is None else own.bases
+    table = np.column_stack([np.diff(own.offsets), own.weights, own_bases, own.labels])
     rows = ranks.all_gather("the next rows", table)
     lengths, weights = rows[:, 0].astype(np.int64), rows[:, 1]
     labels = rows[:, 3:].reshape(len(rows), *own.labels.shape[1:])
+    bases = None if own.bases is None else rows[:, 2]
     columns = own.fields, own.ids, own.values
     if features:
         fields, ids, values = (ranks.all_gather("a sample", column) for column in columns)
-    else:
-        lengths[before : before + len(own)] = np.diff(own.offsets)
-        margins = before, len(rows) - before - len(own)
-        fields, ids, values = (np.pad(x, margins, constant_values=ELSEWHERE) for x in columns)
-    targets = labels, weights, None if own.bases is None else rows[:, 2]
-    return Batch(np.append(0, lengths.cumsum()), fields, ids, values, *targets)
+        offsets = np.append(0, lengths.cumsum())
+        return Batch(offsets, fields, ids, values, labels, weights, bases).take(order)
+    is_own = (order >= before) & (order < before + len(own))
+    offsets = np.append(0, (lengths[order] * is_own).cumsum())
+    bases = None if bases is None else bases[order]
+    return Batch(offsets, *columns, labels[order], weights[order], bases, is_own)
