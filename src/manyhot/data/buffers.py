@@ -5,6 +5,7 @@ text that fills it.
 """
 
 import math
+import mmap
 import weakref
 from collections import defaultdict, deque
 
@@ -17,7 +18,7 @@ from manyhot.arrays import Array
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 25
 _MOST_FREE = 8
 
-_free: defaultdict[int, deque[Array]] = defaultdict(lambda: deque(maxlen=_MOST_FREE))
+_free: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_MOST_FREE))
 
 
 def recycled(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -31,9 +32,10 @@ def recycled(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     try:
         memory = free.pop()
     except IndexError:
-        memory = np.empty(size, np.uint8)
-    # Made from a memoryview, this array is the base of all its views, and so outlives them.
-    lease = np.frombuffer(memory.data, dtype, count)
+        # NumPy would ask for huge pages, and a buffer is mostly spare room that is never touched.
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # This array is the base of all its views, and so outlives them.
+    lease = np.frombuffer(memory, dtype, count)
     weakref.finalize(lease, free.append, memory).atexit = False
     return lease.reshape(shape)
 

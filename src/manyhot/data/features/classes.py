@@ -13,6 +13,7 @@ from manyhot.data.features.label_columns import amounts_and_ids, check_rows
 from manyhot.data.features.schema import Class, Classes
 from manyhot.data.kernels.values import FALSE_ID, TRUE_ID
 from manyhot.errors import InputError
+from manyhot.kernels.compiler.jit import kernel_holding_gil
 
 MAX_CLASSES = 1000
 _CLASSES_SHOWN = 5
@@ -53,13 +54,13 @@ class TwoClasses:
 
     def _usual_labels(self, cells: Cells, column: str) -> tuple[Array, Array]:
         amounts, ids = amounts_and_ids(cells, column)
-        amounts[ids == TRUE_ID] = 1
-        amounts[ids == FALSE_ID] = 0
-        if self._negative is None and len(negatives := amounts[(amounts == 0) | (amounts == -1)]):
-            self._settle_negative(negatives[0])
-        is_positive = (amounts > 0) & (amounts <= 1)
-        labels = np.where(is_positive, amounts, 0).astype(np.float32)
-        return labels, is_positive | (amounts == self._negative)
+        if self._negative is None:
+            is_negative = (amounts == 0) | (amounts == -1) | (ids == FALSE_ID)
+            if is_negative.any():
+                self._settle_negative(-1.0 if amounts[is_negative.argmax()] == -1 else 0.0)
+        labels, valid = np.empty(len(ids), np.float32), np.empty(len(ids), bool)
+        _read_usual_labels(amounts, ids, -1.0 if self._negative == -1 else 0.0, labels, valid)
+        return labels, valid
 
     def _settle_negative(self, label: Class) -> None:
         wait_for_earlier()
@@ -207,6 +208,18 @@ def are_rates(values: Array) -> bool:
 
 def same_class(first: Class, second: Class) -> bool:
     return _meaning(first) == _meaning(second)
+
+
+@kernel_holding_gil
+def _read_usual_labels(
+    amounts: Array, ids: Array, negative: float, labels: Array, valid: Array
+) -> None:
+    for row in range(len(ids)):
+        id_ = ids[row]
+        amount = 1.0 if id_ == TRUE_ID else 0.0 if id_ == FALSE_ID else amounts[row]
+        is_positive = (amount > 0) & (amount <= 1)
+        labels[row] = amount if is_positive else 0.0
+        valid[row] = is_positive | (amount == negative)
 
 
 def _distinct_cells(cells: Cells, column: str) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch, own_rows
+from manyhot.data.batch import Batch
 from manyhot.data.kernels.examples import sort_into_bags
 from manyhot.nn.inputs import ListedIds
 from manyhot.ragged import Ragged
@@ -24,7 +24,7 @@ class Inputs(NamedTuple):
 
 def inputs_for(batch: Batch, fields: int, *, is_shared: bool, for_cpu_tables: bool) -> Inputs:
     """A batch that `is_shared` has rows of other ranks too."""
-    chosen, own = own_rows(batch) if is_shared else (None, batch)
+    chosen, own = batch.own_rows() if is_shared else (None, batch)
     bags = np.zeros(len(own) * fields + 1, np.int64)
     ids = np.empty_like(own.ids)
     values = np.empty_like(own.values)

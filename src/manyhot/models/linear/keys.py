@@ -2,20 +2,23 @@
 
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.kernels.compiler.jit import kernel
-from manyhot.kernels.compiler.simd import prefetch
-from manyhot.kernels.cpu.hashing import GOLDEN
+from manyhot.data.buffers import recycled
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import lowest_bit
+from manyhot.kernels.cpu.hashing import GOLDEN, scale_down
 
+_EMPTY = np.iinfo(np.uint32).max
 _BLOCK = 512
-_AHEAD = 16
+# `_missed` marks the features of a group in the bits of one word.
+_GROUP = 64
 # The slots for each feature. Most features repeat, so most slots stay empty.
 _SLOTS_PER_FEATURE = 1.1
-_FOUND = np.dtype([("key", "u8"), ("field", "i4"), ("repeats", "i4")])
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,9 @@ class _Room(threading.local):
 
     def __init__(self) -> None:
         self.slots = np.empty(0, np.uint32)
-        self.found = np.empty(0, _FOUND)
-        self.block = np.empty((2, _BLOCK + _AHEAD), np.uint64)
+        self.keys = np.empty(0, np.uint64)
+        self.fields = np.empty(0, np.int32)
+        self.block = np.empty((2, _BLOCK), np.uint64)
 
 
 _room = _Room()
@@ -45,24 +49,27 @@ def find_keys(batch: Batch) -> Keys:
     slots = int(features * _SLOTS_PER_FEATURE) + 1
     if len(_room.slots) < slots:
         _room.slots = np.empty(2 * slots, np.uint32)
-        _room.found = np.empty(2 * slots, _FOUND)
-    places = np.empty(features, np.int32)
-    room = _room.slots[:slots], _room.found, _room.block
-    count = _number_keys(batch.fields, batch.ids, *room, places)
-    fields, ids, repeats = (np.empty(count, kind) for kind in ("i4", "i8", "i4"))
-    _unpack(_room.found, fields, ids, repeats)
-    return Keys(fields, ids, repeats, places)
+        _room.keys = np.empty(2 * slots, np.uint64)
+        _room.fields = np.empty(2 * slots, np.int32)
+    places = recycled((features,), np.int32)
+    found = _room.keys, _room.fields
+    count = _number_keys(batch.fields, batch.ids, _room.slots[:slots], found, _room.block, places)
+    keys = Keys(np.empty(count, "i4"), np.empty(count, "i8"), np.zeros(count, "i4"), places)
+    _unpack(found, places, keys.fields, keys.ids, keys.repeats)
+    return keys
 
 
 @kernel
 def _number_keys(
-    fields: Array, ids: Array, slots: Array, found: Array, block: Array, places: Array
+    fields: Array, ids: Array, slots: Array, found: tuple[Array, Array], block: Array, places: Array
 ) -> int:
-    """List the keys in order of first occurrence, and return their number.
+    """List the keys and their fields in order of first occurrence, and return their number.
 
     A key is an ID offset by its field. IDs are hashes, so that adds no collisions to speak of.
+    Most features are found at their first slot, which takes no branch. The rest go one by one.
     """
-    slots[:] = np.iinfo(np.uint32).max
+    slots[:] = _EMPTY
+    found_keys, found_fields = found
     keys, homes = block[0], block[1]
     size = np.uint64(0)
     for first in range(0, len(ids), _BLOCK):
@@ -70,31 +77,51 @@ def _number_keys(
         own_fields, own_ids, own_places = fields[first:], ids[first:], places[first:]
         for i in range(length):
             keys[i] = np.uint64(own_ids[i]) + np.uint64(own_fields[i]) * GOLDEN
-            homes[i] = ((keys[i] * GOLDEN) >> np.uint64(32)) * np.uint64(len(slots)) >> np.uint64(
-                32
-            )
+            homes[i] = scale_down(keys[i] * GOLDEN, len(slots))
         for i in range(np.uint64(length)):
-            prefetch(slots, homes[i + np.uint64(_AHEAD)])
-            key, slot = keys[i], homes[i]
-            # Listing the key before knowing that it is new saves an unpredictable branch.
-            spare = found[size]
-            spare["key"], spare["field"], spare["repeats"] = key, own_fields[i], 0
-            while True:
-                place = min(np.uint64(slots[slot]), size)
-                if found[place]["key"] == key:
-                    break
-                slot += np.uint64(1)
-                if slot == np.uint64(len(slots)):
-                    slot = np.uint64(0)
-            slots[slot] = own_places[i] = place
-            found[place]["repeats"] += 1
-            size += np.uint64(place == size)
+            own_places[i] = min(np.uint64(slots[homes[i]]), size)
+        known = size
+        for group in range(0, length, _GROUP):
+            missed = _missed(keys[group:length], own_places[group:], found_keys, known)
+            while missed:
+                at = np.uint64(group + lowest_bit(missed))
+                missed &= missed - np.uint64(1)
+                # Listing the key before knowing that it is new saves an unpredictable branch.
+                found_keys[size], found_fields[size] = keys[at], own_fields[at]
+                place = own_places[at] = _place_of(keys[at], homes[at], slots, found_keys, size)
+                size += np.uint64(place == size)
     return int(np.int64(size))
 
 
+@inline
+def _missed(keys: Array, places: Array, found_keys: Array, known: np.uint64) -> np.uint64:
+    missed = np.uint64(0)
+    for i in range(np.uint64(min(len(keys), _GROUP))):
+        place = np.uint64(places[i])
+        missed |= np.uint64((found_keys[place] != keys[i]) | (place == known)) << i
+    return missed
+
+
+@inline
+def _place_of(key: int, slot: np.uint64, slots: Array, found_keys: Array, new: np.uint64) -> Any:
+    """The key stands at `new`, where an empty slot leads."""
+    while True:
+        place = min(np.uint64(slots[slot]), new)
+        if found_keys[place] == key:
+            slots[slot] = place
+            return place
+        slot += np.uint64(1)
+        if slot == np.uint64(len(slots)):
+            slot = np.uint64(0)
+
+
 @kernel
-def _unpack(found: Array, fields: Array, ids: Array, repeats: Array) -> None:
+def _unpack(
+    found: tuple[Array, Array], places: Array, fields: Array, ids: Array, repeats: Array
+) -> None:
+    found_keys, found_fields = found
     for i in range(len(ids)):
-        fields[i] = found[i]["field"]
-        ids[i] = found[i]["key"] - np.uint64(found[i]["field"]) * GOLDEN
-        repeats[i] = found[i]["repeats"]
+        fields[i] = found_fields[i]
+        ids[i] = found_keys[i] - np.uint64(found_fields[i]) * GOLDEN
+    for place in places:
+        repeats[np.uint64(place)] += 1

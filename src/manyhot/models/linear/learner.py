@@ -26,8 +26,10 @@ from manyhot.threads import map_in_order
 
 # A new model takes the size of a row, and the unit of its labels, from this many rows.
 SAMPLE_ROWS = 1000
-# IDs age, and `max_rows` is enforced, once in this many rows.
+# IDs age, and `max_rows` is enforced, once in this many rows. A step ends a round, so a table
+# without bounds takes fewer.
 STEP_ROWS = 16384
+_UNBOUNDED_STEP_ROWS = 65536
 _LEAST_STEP_ROWS = 64
 _STEPS_BEFORE_FORGETTING = 8
 # A round borrows beliefs for at most this many features, times outputs.
@@ -55,7 +57,7 @@ class LinearLearner(Learner):
         self.beliefs = BeliefTable(self._output_count, setup.settings, more)
         self.table = self.beliefs.table
         self._update = update_kernel(loss.row_derivatives, loss.longest_step, loss.has_dispersion)
-        self._step_rows = STEP_ROWS
+        self._step_rows = STEP_ROWS if setup.settings.max_rows else _UNBOUNDED_STEP_ROWS
         if forget_after := setup.settings.forget_after:
             wanted = forget_after // _STEPS_BEFORE_FORGETTING
             self._step_rows = min(max(wanted, _LEAST_STEP_ROWS), STEP_ROWS)
@@ -179,7 +181,9 @@ class LinearLearner(Learner):
     def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[Claim]:
         rows = self.baseline.rows if where.is_first else 0
         pieces = self._cut(batches, rows)
-        for batch, keys in map_in_order(lambda x: (x, find_keys(x)), pieces, self.setup.threads):
+        # The other threads are reading and learning.
+        threads = self.setup.threads // 2
+        for batch, keys in map_in_order(lambda x: (x, find_keys(x)), pieces, threads):
             yield self.beliefs.claim(batch, keys, counting=where.is_first)
             rows += len(batch)
             if where.is_first and rows % self._step_rows == 0:

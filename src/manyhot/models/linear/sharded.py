@@ -16,7 +16,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
-from manyhot.models.linear.learner import LinearLearner, Watch
+from manyhot.models.linear.learner import STEP_ROWS, LinearLearner, Watch
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import sum_rows
 from manyhot.models.linear.update import Examples
@@ -79,7 +79,7 @@ class ShardedLearner(LinearLearner):
     def _round_rows(self, rows: int, where: Pass) -> int:
         """A power of two, which ends the round where a step or a stretch ends."""
         wanted = max(rows // _ROWS_PER_ROUND_ROW, _LEAST_ROUND_ROWS)
-        size = min(1 << (wanted.bit_length() - 1), self._step_rows)
+        size = min(1 << (wanted.bit_length() - 1), self._step_rows, STEP_ROWS)
         if where.repeats:
             return size
         return min(size - rows % size, self._step_rows - rows % self._step_rows)

@@ -133,8 +133,10 @@ class _LogOdds(Baseline):
     """`sums` are the weights of the positives, and of the negatives as if no row had a base."""
 
     def _terms(self, labels: Array, bases: Array) -> tuple[Array, Array]:
-        odds = np.exp(np.clip(bases, -_MAX_BASE, _MAX_BASE))
-        return labels, (1.0 - labels.astype(np.float64)) * by_row(odds, labels)
+        negatives = np.subtract(1, labels, dtype=np.float64)
+        if bases.any():
+            negatives *= by_row(np.exp(np.clip(bases, -_MAX_BASE, _MAX_BASE)), labels)
+        return labels, negatives
 
     def _scale_and_offset(self, sums: Sums) -> tuple[Any, Any]:
         """The odds are as if a row of each class had come first."""

@@ -29,16 +29,15 @@ from manyhot.table.entry import Entry
 from manyhot.table.folder import StorageFolder
 from manyhot.table.halves import Half
 
-# Between these loads, a slot of 24 bytes costs 30 to 45 bytes per ID.
+# Between these loads, a slot of 24 bytes costs 30 to 40 bytes per ID. An index gets the lower one
+# whenever its size changes.
 _MAX_LOAD = 0.8
-_LOAD_AFTER_GROWTH = 0.535
+_FITTED_LOAD = 0.6
 # Below this load, which removals can bring about, a slot would cost over 48.
 _MIN_LOAD = 0.5
-# An index that is sized for a known number of IDs, or has shrunk, gets this load.
-_FITTED_LOAD = 0.6
 _MIN_SLOTS = 64
 _ROW_GROWTH = 1.25
-_SLOTS_PER_PIECE = 1 << 19
+_SLOTS_PER_PIECE = 1 << 18
 _BYTES_PER_PIECE = 64 << 20
 _BYTES_IN_CACHE = 256 << 10
 # Filling holes reads the whole index, so it waits until they cost either of these.
@@ -337,7 +336,7 @@ class Table(BaseTable):
         needed = min(int(self._sizes[SLOTS_USED]) + count, MAX_IDS)
         self._make_room_for_rows(count)
         if needed > len(self._slots) * _MAX_LOAD:
-            self._resize_index(int(needed / _LOAD_AFTER_GROWTH))
+            self._resize_index(int(needed / _FITTED_LOAD))
 
     def _make_room_for_rows(self, count: int) -> None:
         rows = min(self.next_row + count, MAX_IDS)
@@ -389,7 +388,7 @@ class Table(BaseTable):
                 return rows
             check_size(int(self._sizes.max()) + 1)
             if self._sizes[SLOTS_USED] >= max_slots:
-                self._resize_index(int(max_slots / _LOAD_AFTER_GROWTH))
+                self._resize_index(int(max_slots / _FITTED_LOAD))
             else:
                 self._storage.resize(int(len(self.rows) * _ROW_GROWTH) + 1)
 
