@@ -121,6 +121,20 @@ def test_poisson_fits_counts_and_amounts_in_any_unit(tmp_path, kind, unit):
     assert as_json("eval", model, log)["deviance"] == pytest.approx(wanted, rel=1e-4)
 
 
+def test_rare_and_huge_amounts_leave_poisson_better_than_a_constant():
+    def amounts(frame, means):
+        random = np.random.default_rng(len(frame))
+        return (random.random(len(frame)) < 0.04 * means) * random.lognormal(8, 1.2, len(frame))
+
+    known, wanted = (
+        amounts(TRAIN, world(len(TRAIN), 0)[1]["visits"]),
+        amounts(TEST, TRUTH["visits"]),
+    )
+    means = mh.Regressor(loss="poisson").fit(TRAIN[FEATURES], known).predict(TEST)
+    constant = metrics.mean_poisson_deviance(wanted, np.full(len(TEST), known.mean()))
+    assert metrics.mean_poisson_deviance(wanted, means) < constant
+
+
 @families
 def test_clicks_over_trials_give_the_rate(tmp_path, kind):
     options = "--label", "clicks", "--trials", "shows"

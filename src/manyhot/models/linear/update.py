@@ -29,7 +29,7 @@ LANES = 16
 ABSENT = -1.0
 
 # The columns of `Shared.outputs`: the intercept and its precision, the precision that a feature
-# of every row would have, and the sum and number of squared standardised errors.
+# of every row would have, and the sums of the squared errors and of what they should be.
 BIAS, BIAS_PRECISION, TOTAL_PRECISION, ERROR_SUM, ERROR_COUNT = range(5)
 OUTPUT_COLUMNS = 5
 # The rows of `Scratch.outputs`.
@@ -133,8 +133,10 @@ def update_kernel(
                 continue
 
             weight = np.float64(examples.weights[row])
-            for _ in range(_MAX_NEWTON_STEPS):
+            for attempt in range(_MAX_NEWTON_STEPS):
                 derivatives(work[_SOLUTION], examples.labels[row], work[_SLOPE], work[_CURVATURE])
+                if has_dispersion and attempt == 0:
+                    _note_errors(work, weight, shared.outputs)
                 if _newton_step(work, weight, longest_step) < _SHORT_STEP * longest_step:
                     break
 
@@ -145,7 +147,7 @@ def update_kernel(
                 pull = (work[_SOLUTION, k] - work[_MEAN, k]) / work[_VARIANCE, k]
                 gain = curvature / (1 + work[_VARIANCE, k] * curvature)
                 own = shared.outputs[k]
-                dispersion = _note_error(own, pull, gain) if has_dispersion else 1.0
+                dispersion = own[ERROR_SUM] / own[ERROR_COUNT] if has_dispersion else 1.0
                 lent = _change_features(examples, row, k, pull, gain, beliefs, scratch)
                 _change_bias(own, pull, gain, lent, ages[row])
                 if tunes_priors and dispersion > 0:
@@ -222,11 +224,15 @@ def _newton_step(work: Array, weight: float, longest_step: float) -> float:
 
 
 @inline
-def _note_error(own: Array, pull: float, gain: float) -> float:
-    """Returns the variance of the noise, over that which the loss's curvature stands for."""
-    own[ERROR_SUM] += pull * pull / gain
-    own[ERROR_COUNT] += 1
-    return float(own[ERROR_SUM] / own[ERROR_COUNT])
+def _note_errors(work: Array, weight: float, outputs: Array) -> None:
+    """The ratio of the two sums is the noise's variance, over that which the curvature stands for.
+
+    The errors are those before the row is learned. Those after it vanish under wide priors.
+    """
+    for k in range(work.shape[1]):
+        slope, curvature = weight * work[_SLOPE, k], weight * work[_CURVATURE, k]
+        outputs[k, ERROR_SUM] += slope * slope / (1 + work[_VARIANCE, k] * curvature)
+        outputs[k, ERROR_COUNT] += curvature
 
 
 @inline
