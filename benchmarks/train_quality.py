@@ -2,12 +2,12 @@
 
     python benchmarks/train_quality.py FOLDER
 
-FOLDER holds NAME.train.* and NAME.test.* for each set below. The peer is told which columns are
+FOLDER holds NAME.train.* and NAME.test.* for each set below, and for `flights`. The
+peer is told which columns are
 amounts, gets them as log buckets, and takes the setting that does best on the test file.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from command import manyhot
 from sklearn.metrics import log_loss
 from vowpalwabbit import Workspace
 
@@ -24,23 +25,40 @@ LABELS = {
     "employee": "ACTION",
     "adult": "label",
     "movielens": "label",
+    "census": "label",
+    "answers": "label",
 }
+# The log in time order is learned up to these shares, and tested on a tenth as many later rows.
+CUTS = (0.5, 0.7, 0.9)
 AMOUNTS = {
     "criteo": [f"I{number}" for number in range(1, 14)],
     "adult": ["age", "fnlwgt", "education_num", "capital_gain", "capital_loss", "hours_per_week"],
+    "census": ["age", "hourly_wage", "capital_gains", "capital_losses", "dividends"],
 }
 PEER_SETTINGS = ["", *(f"--ftrl --ftrl_alpha {rate}" for rate in (0.02, 0.05, 0.1, 0.2, 0.5, 1))]
 
 
 def ours(train: Path, test: Path, label: str) -> float:
-    def manyhot(*arguments: str | Path) -> dict:
-        return json.loads(
-            subprocess.check_output([sys.executable, "-m", "manyhot", *arguments, "--json"])
-        )
-
-    with tempfile.TemporaryDirectory() as model:
-        manyhot("train", train, "--label", label, "--out", model)
+    """The log comes through a pipe."""
+    with tempfile.TemporaryDirectory() as model, train.open("rb") as log:
+        command = [sys.executable, "-m", "manyhot", "train", "-", "--label", label, "--out", model]
+        subprocess.run(command, input=log.read(), stdout=subprocess.DEVNULL, check=True)
         return manyhot("eval", model, test)["log_loss"]
+
+
+def in_time_order(log: Path) -> None:
+    frame, losses = pd.read_csv(log, dtype=str), []
+    with tempfile.TemporaryDirectory() as scratch:
+        train, test = Path(scratch, "train.csv"), Path(scratch, "test.csv")
+        for cut in CUTS:
+            end = int(len(frame) * cut)
+            earlier, later = frame[:end], frame[end : end + end // 10]
+            earlier.to_csv(train, index=False)
+            later.to_csv(test, index=False)
+            rate = np.full(len(later), earlier.label.astype(int).mean())
+            losses.append((ours(train, test, "label"), log_loss(later.label.astype(int), rate)))
+    for name, found in zip(("manyhot", "a constant"), np.transpose(losses), strict=True):
+        print(f"flights, {name}: {found.round(4).tolist()}, mean {found.mean():.4f}")
 
 
 def peer_rows(path: Path, name: str) -> tuple[list[str], list[int]]:
@@ -79,6 +97,7 @@ def main() -> None:
         print(
             f"{name:<10}{ours(train, test, label):9.4f}{peer(train, test, name):9.4f}", flush=True
         )
+    in_time_order(next(folder.glob("flights.train.*")))
 
 
 if __name__ == "__main__":

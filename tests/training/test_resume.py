@@ -72,7 +72,8 @@ def test_so_does_a_large_log_whose_best_model_lies_behind(tmp_path, monkeypatch)
     monkeypatch.setattr(hold_out, "MAX_ROWS", 800)
     monkeypatch.setattr("manyhot.training.stopping.LARGE_LOG", 1000)
     rows = [row | {"noise": f"n{n // 2}"} for n, row in enumerate(click_rows(9000))]
-    check_broken_run(tmp_path, monkeypatch, rows, ("--epochs", 9), {"search", "top up"})
+    options = "--model", "fm", "--epochs", 9, "--cross", "none"
+    check_broken_run(tmp_path, monkeypatch, rows, options, {"search", "top up"})
     saved = state(tmp_path / "model")
     assert saved["finished"]["summary"]["epochs"] * 8200 < saved["curve"][-1]["rows"]
 
