@@ -80,6 +80,11 @@ class Cells:
         start, end = self.spans[row, self.columns[column]]
         return str(self.text[start:end].data, "utf-8", "replace")
 
+    def texts(self, rows: Array, column: str) -> list[str]:
+        """`cell` for many rows."""
+        text, spans = self.text.data, self.spans[rows, self.columns[column]].tolist()
+        return [str(text[start:end], "utf-8", "replace") for start, end in spans]
+
     def shown(self, row: int, column: str) -> str:
         return self.cell(row, column).strip(" ").replace(LIST_SEPARATOR, "|")
 

@@ -249,6 +249,14 @@ def test_a_late_point_between_semicolons_gets_the_same_question(tmp_path, monkey
         read(path, label="y", loss="squared")
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONE])
+def test_quotes_within_cells_between_tabs(tmp_path, quoting):
+    texts = ['5" disk', '"Help!"', '"tv', "plain"]
+    style = {"quotechar": None} if quoting == csv.QUOTE_NONE else {}
+    content = csv_text([{"x": x, "y": 1} for x in texts], delimiter="\t", quoting=quoting, **style)
+    assert all_cells(write(tmp_path / "log", content), ["x"]) == [[x] for x in texts]
+
+
 def test_two_words_as_labels(tmp_path, clean):
     rows = [row | {"click": ["no", "Yes."][row["click"]]} for row in ROWS]
     schema, batch = read(write(tmp_path / "log", rows), label="click", positive="yes")

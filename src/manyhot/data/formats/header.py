@@ -18,6 +18,7 @@ _RARE_SEPARATORS = ("::", "\x01")
 _MAX_TITLE_LINES = 30
 _SEPARATING_COMMA = re.compile(rb"\D,|,\D|,\d+,")
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_QUOTED_QUOTE = re.compile(rb'"(?<![^\t\n]")[^"\t\n]*+(?:""[^"\t\n]*+)++"(?![^\t\r\n])')
 # RecBole's atomic files put a type after each name.
 _TYPED_NAME = re.compile(r"(.+):(?:token|float)(?:_seq)?")
 
@@ -51,6 +52,8 @@ def read_header(head: bytes, source: str, selection: Selection, options: InputOp
         header = _find_first_row(head, selection, options)
     if header is None:
         raise InputError(f"{source} is empty")
+    if header.separator == "\t" and not selection.of_version_1 and _doubles_quotes(head):
+        header = replace(header, quoting=True)
     width, given = len(header.names), options.column_names
     if is_written and _holds(header, given):
         return _with_unnamed_column(header, head, selection)
@@ -152,6 +155,11 @@ def _has_quoting(separator: str, first_line: bytes) -> bool:
     """Writers that choose a separator which no text holds quote nothing, or everything."""
     is_unusual = separator in ("\t", "\x01") or len(separator) > 1
     return not is_unusual or first_line.startswith(b'"')
+
+
+def _doubles_quotes(head: bytes) -> bool:
+    """Whether a cell between tabs is quoted as pandas and spreadsheets do it, around a quote."""
+    return b'""' in head and _QUOTED_QUOTE.search(head) is not None
 
 
 def _candidates(lines: list[bytes], separator: str, selection: Selection) -> Iterator[Header]:

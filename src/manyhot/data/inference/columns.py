@@ -136,7 +136,7 @@ class _Evidence:
 
     def _texts(self) -> list[str]:
         rows = self._distinct.rows[:_JUDGED_CELLS]
-        return [self._sample.cell(row, self._name).strip() for row in rows.tolist()]
+        return [text.strip() for text in self._sample.texts(rows, self._name)]
 
     def _words(self) -> Column:
         name, texts = self._name, self._texts()

@@ -12,6 +12,7 @@ from manyhot.arrays import Array
 from manyhot.data.cells import Cells, cells_of
 from manyhot.data.features.times import is_named_for_time
 from manyhot.data.kernels.values import MISSING_IDS
+from manyhot.data.kernels.words import PADDING
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection
 
@@ -130,10 +131,20 @@ def _joined(pieces: Sequence[Cells], name: str) -> Cells:
 
 
 def _copied(pieces: Sequence[Cells], name: str) -> Cells:
-    texts = [piece.cell(row, name) for piece in pieces for row in range(len(piece))]
-    copy = cells_of(texts, [name], "")
+    texts, lengths = zip(*(_column_text(piece, name) for piece in pieces), strict=True)
+    text = np.concatenate([*texts, np.zeros(PADDING, np.uint8)])
+    edges = np.append(0, np.concatenate(lengths).cumsum()).astype(np.int32)
+    spans = np.stack([edges[:-1], edges[1:]], 1).reshape(-1, 1, 2)
     records = np.concatenate([piece.records for piece in pieces])
-    return replace(pieces[0], text=copy.text, spans=copy.spans, records=records)
+    return replace(pieces[0], text=text, spans=spans, records=records)
+
+
+def _column_text(cells: Cells, name: str) -> tuple[Array, Array]:
+    """The bytes of a column's cells, one after another, and their lengths."""
+    starts, ends = cells.spans[:, cells.columns[name]].T
+    lengths = ends - starts
+    moves = (ends - lengths.cumsum(dtype=np.int32)).repeat(lengths)
+    return cells.text[moves + np.arange(len(moves), dtype=np.int32)], lengths
 
 
 def _ids(words: Sequence[str]) -> Array:
