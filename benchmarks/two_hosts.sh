@@ -1,7 +1,7 @@
 #!/bin/sh
 # Run a torchrun job as two hosts: two network namespaces joined by a virtual cable.
 #
-#     sudo benchmarks/two_hosts.sh examples/two_tower.py
+#     sudo benchmarks/two_hosts.sh examples/two_tower.py train.csv test.csv
 #     sudo benchmarks/two_hosts.sh -m manyhot train log.csv --label click --out model
 #
 # It works inside namespaces of its own, so the machine's network is left as it is. Needs Linux.

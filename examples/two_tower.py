@@ -1,70 +1,141 @@
-"""A two-tower recommender on raw 64-bit IDs, in one process or sharded over several.
+"""A two-tower recommender, from a log of string IDs to ONNX Runtime.
 
-    python examples/two_tower.py
-    torchrun --standalone --nproc-per-node 2 examples/two_tower.py
+    python examples/two_tower.py TRAIN TEST
+    torchrun --standalone --nproc-per-node 2 examples/two_tower.py TRAIN TEST
 
-The log is made up: each user likes the items of one of 20 genres, which the model is never told.
+TRAIN and TEST are CSV files with the columns label, user, movie and history. The label is 1 for
+a film that the user liked, and the history has those liked before, separated by `|`. GroupLens's
+MovieLens ratings make such a log. The export needs `pip install onnxruntime onnxscript`.
 """
 
-import os
+import argparse
+import math
+from pathlib import Path
 
+import onnxruntime
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils.data import DataLoader, DistributedSampler, StackDataset
 
 import manyhot as mh
 
-GENRES, BATCH, CANDIDATES, STEPS = 20, 512, 10, 300
+WIDTH, BATCH, NEGATIVES, TOP = 32, 512, 256, 50
 
 
 class TwoTower(nn.Module):
-    def __init__(self, width: int = 16) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        # No vocabulary and no table size: a user seen twice gets a row, within a budget.
-        self.users = mh.nn.DynamicEmbedding(width, entry=mh.CountFilterEntry(2), max_rows=10**6)
-        self.histories = mh.nn.DynamicEmbeddingBag(width, "mean")
-        self.items = mh.nn.DynamicEmbedding(width)
-        self.tower = nn.Sequential(nn.Linear(2 * width, 64), nn.ReLU(), nn.Linear(64, width))
+        # No vocabulary and no table size. A film has one row, as a candidate and in a history.
+        features = {"user": WIDTH, "movie": WIDTH, "history": "movie"}
+        self.features = mh.nn.EmbeddingCollection(features, "mean", init_std=0.05)
+        self.tower = nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, users: torch.Tensor, history: mh.Ragged, items: torch.Tensor) -> torch.Tensor:
-        """A score for each user's candidate items."""
-        query = self.tower(torch.cat([self.users(users), self.histories(history)], dim=1))
-        return (self.items(items) * query[:, None]).sum(dim=2)
+    def forward(self, batch: dict[str, Tensor | mh.Ragged]) -> Tensor:
+        """The loss of telling each liked film from films drawn by their popularity."""
+        rows = self.features(batch)
+        queries = self.queries(rows)
+        drawn, log_chances = self.features.tables["movie"].sample(NEGATIVES, power=0.5)
+        negatives = self.features({"movie": drawn}, partial=True, count=False)["movie"]
+        liked = (queries * rows["movie"]).sum(1, keepdim=True)
+        # Each draw stands for as many films as its chance is small.
+        others = queries @ negatives.T - log_chances - math.log(NEGATIVES)
+        others = others.masked_fill(drawn == batch["movie"][:, None], -torch.inf)
+        return -torch.cat([liked, others], 1).log_softmax(1)[:, 0].mean()
+
+    def queries(self, rows: dict[str, Tensor]) -> Tensor:
+        return self.tower(rows["history"]) + rows["user"]
 
 
-def sample() -> tuple[torch.Tensor, mh.Ragged, torch.Tensor]:
-    """Users, the items each liked before, and candidates of which the first is liked."""
+class Recommender(nn.Module):
+    """What the server runs: the scores and IDs of each user's best films."""
 
-    def items_of(genres: torch.Tensor) -> torch.Tensor:
-        return genres + GENRES * torch.randint(100, genres.shape)
+    def __init__(self, model: TwoTower) -> None:
+        super().__init__()
+        self.model = model
 
-    users, lengths = torch.randint(5000, (BATCH,)), torch.randint(4, (BATCH,))
-    history = items_of((users % GENRES).repeat_interleave(lengths))
-    shifts = torch.randint(1, GENRES, (BATCH, CANDIDATES)) * (torch.arange(CANDIDATES) > 0)
-    candidates = items_of((users[:, None] + shifts) % GENRES)
-    scatter, offsets = 0x2545F4914F6CDD1D, nn.functional.pad(lengths.cumsum(0), (1, 0))
-    return users * scatter, mh.Ragged(history * scatter, offsets), candidates * scatter
+    def forward(self, user: Tensor, history: mh.Ragged) -> tuple[Tensor, Tensor]:
+        features = self.model.features
+        rows = features({"user": user, "history": history}, partial=True)
+        return features.tables["movie"].topk(self.model.queries(rows), TOP)
+
+
+def read_likes(path: Path) -> dict[str, Tensor | mh.Ragged]:
+    as_text = dict.fromkeys(["user", "movie", "history"], pa.string())
+    log = pa.csv.read_csv(path, convert_options=pa.csv.ConvertOptions(column_types=as_text))
+    log = log.filter(pc.field("label") == 1)
+    return {
+        "user": mh.hash_ids(log["user"]),
+        "movie": mh.hash_ids(log["movie"]),
+        "history": mh.hash_ids(pc.split_pattern(log["history"], "|")),
+    }
+
+
+def train(likes: dict[str, Tensor | mh.Ragged], epochs: int, checkpoint: Path) -> None:
+    torch.manual_seed(0)
+    model = TwoTower()
+    rank, ranks = 0, 1
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        model = mh.distributed.shard(model)
+    optimizer = mh.optim.AdamW(model.parameters(), lr=0.02, weight_decay=1.0)
+    samples = StackDataset(**likes)
+    sampler = DistributedSampler(samples, ranks, rank)
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
+        for batch in DataLoader(samples, BATCH // ranks, sampler=sampler):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+    mh.save(checkpoint, model)
+
+
+def recall(recommended: Tensor, liked: Tensor) -> float:
+    return (recommended == liked[:, None]).any(1).float().mean().item()
+
+
+def serve(model: Recommender, user: Tensor, history: mh.Ragged, file: Path) -> Tensor:
+    """Export the model, and give ONNX Runtime's scores. A Ragged is its values and offsets."""
+    batch = Dim("batch")
+    axes = {0: batch}, [{0: Dim("entries")}, {0: batch + 1}]
+    example = user[-8:], history[-8:]
+    torch.onnx.export(mh.freeze(model), example, file, dynamic_shapes=axes, verbose=False)
+    session = onnxruntime.InferenceSession(file)
+    feed = {"user": user, "history_values": history.values, "history_offsets": history.offsets}
+    scores, _ = session.run(None, {name: tensor.numpy() for name, tensor in feed.items()})
+    return torch.from_numpy(scores)
 
 
 def main() -> None:
-    torch.manual_seed(int(os.environ.get("RANK", 0)))
-    model = TwoTower()
-    if dist.is_torchelastic_launched():
-        dist.init_process_group("gloo")
-        model = mh.distributed.shard(model)
-    optimizer = mh.optim.Adam(model.parameters(), lr=0.01)
-
-    for _ in range(STEPS):
-        loss = -model(*sample()).log_softmax(dim=1)[:, 0].mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    with torch.no_grad():
-        hits = (model.eval()(*sample()).argmax(dim=1) == 0).float().mean()
-    print(f"{len(model.users.table):,} users here; the liked item comes first for {hits:.0%}")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("train", type=Path)
+    parser.add_argument("test", type=Path)
+    parser.add_argument("--epochs", type=int, default=16)
+    parser.add_argument("--out", type=Path, default=Path("two_tower"))
+    arguments = parser.parse_args()
+    earlier, later = read_likes(arguments.train), read_likes(arguments.test)
+    train(earlier, arguments.epochs, arguments.out)
     if dist.is_initialized():
+        rank = dist.get_rank()
         dist.destroy_process_group()
+        if rank > 0:
+            return
+
+    model = Recommender(TwoTower()).eval()
+    mh.load(arguments.out, model.model)
+    with torch.no_grad():
+        scores, recommended = model(later["user"], later["history"])
+    movies, counts = earlier["movie"].unique(return_counts=True)
+    popular = movies[counts.topk(TOP).indices]
+    print(f"recall at {TOP}: {recall(recommended, later['movie']):.3f}")
+    print(f"recall of the {TOP} most popular films: {recall(popular, later['movie']):.3f}")
+    served = serve(model, later["user"], later["history"], arguments.out / "model.onnx")
+    print(f"ONNX Runtime's scores differ by at most {(served - scores).abs().max():.1e}")
 
 
 if __name__ == "__main__":
