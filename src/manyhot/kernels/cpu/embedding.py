@@ -15,7 +15,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.access import prefetch_span, read, write
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import lane_sum, load, splat, store, where
+from manyhot.kernels.compiler.simd import lane_sum, splat, where
 from manyhot.kernels.cpu import modes
 from manyhot.kernels.cpu.distinct import Bags, place_in_batch, position_of, source_of
 from manyhot.kernels.cpu.index import PADDING
@@ -35,9 +35,15 @@ def _of_id(per_id: Array | None, inverse: Array, position: int) -> Any:
     return per_id[np.uint32(number)]
 
 
+def _vector_size(lanes: int) -> int:
+    """A power of two, since LLVM takes a vector of any other size apart wherever it branches."""
+    return 1 << (lanes - 1).bit_length()
+
+
 @functools.cache
 def copy_rows(lanes: int, real: type) -> Callable[..., None]:
     """A kernel over samples, for bags of one ID. It writes `out` in order, which is quicker."""
+    size = _vector_size(lanes)
 
     def copy_rows_of_samples(
         start: int,
@@ -51,7 +57,7 @@ def copy_rows(lanes: int, real: type) -> Callable[..., None]:
     ) -> None:
         stride = matrix.shape[1]
         width = out.shape[1]
-        zero = splat(real(0), lanes)
+        zero = splat(real(0), size)
         ahead = -(-AHEAD // bags.fields)
         for sample in range(start, stop):
             for field in range(bags.fields):
@@ -68,6 +74,7 @@ def copy_rows(lanes: int, real: type) -> Callable[..., None]:
 @functools.cache
 def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
     """A kernel over bags. CHOOSE writes the position that each value came from to `winners`."""
+    size = _vector_size(lanes)
 
     def pool_bags(
         start: int,
@@ -85,7 +92,8 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
     ) -> None:
         stride = matrix.shape[1]
         width = out.shape[1]
-        zero = splat(real(0), lanes)
+        zero = splat(real(0), size)
+        no_winner = splat(np.int32(-1), size)
         field, sample = divmod(start, bags.samples)
         for bag in range(start, stop):
             first = position_of(bags, bag)
@@ -93,7 +101,7 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
             target = place_in_batch(bags, field, sample) * width + column
             prefetch_span(out, target + place_in_batch(bags, 0, _BAGS_AHEAD) * width, lanes)
             total = zero
-            winner = splat(np.int32(-1), lanes)
+            winner = no_winner
             has_winner = False
             for i in range(position_of(bags, bag + 1) - first):
                 prefetch_span(
@@ -111,14 +119,14 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     total += value * weights[np.uint64(source + i)]
                 elif not has_winner or mode == modes.LAST:
                     total = value
-                    winner = splat(np.int32(first + i), lanes)
+                    winner = splat(np.int32(first + i), size)
                     has_winner = True
                 elif mode == modes.MAX:
                     wins = modes.beats(value, total)
                     total = where(wins, value, total)
                     winner = where(wins, first + i, winner)
             if kind == CHOOSE:
-                store(winners, bag * width + column, winner)
+                write(winners, bag * width + column, lanes, winner)
             if kind != EACH:
                 write(out, target, lanes, total * scales[bag] if len(scales) else total)
             sample += 1
@@ -137,6 +145,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
     rows lie between its entries in `starts`, in order of first occurrence, and start from zero.
     Any other row is added to.
     """
+    size = _vector_size(lanes)
 
     def merge_gradients(
         start: int,
@@ -154,7 +163,8 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
         merged: Array,
     ) -> None:
         width = grad.shape[1]
-        zero = splat(real(0), lanes)
+        zero = splat(real(0), size)
+        no_winner = splat(np.int32(-1), size)
         for space in range(start, stop):
             unused = starts[space]
             end = starts[space + 1]
@@ -180,7 +190,7 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                         continue
                     # Rows come into use in their order. Zeroing each just then saves a pass.
                     if unused < end:
-                        store(merged, unused * width + column, zero)
+                        write(merged, unused * width + column, lanes, zero)
                     unused += place == unused
                     share = shared
                     if kind == EACH:
@@ -188,10 +198,10 @@ def merge(kind: int, lanes: int, real: type) -> Callable[..., None]:
                     elif kind == WEIGHTED:
                         share = shared * weights[np.uint64(source + i)]
                     elif kind == CHOOSE:
-                        won = load(winners, bag * width + column, lanes) == first + i
+                        won = read(winners, bag * width + column, lanes, no_winner) == first + i
                         share = where(won, shared, zero)
                     target = place * width + column
-                    store(merged, target, load(merged, target, lanes) + share)
+                    write(merged, target, lanes, read(merged, target, lanes, zero) + share)
 
     return kernel(merge_gradients)
 
