@@ -32,6 +32,10 @@ _SAFE_TYPES = (
 )
 
 
+def _are_mappings(rows: Sequence[Any]) -> bool:
+    return all(issubclass(kind, Mapping) for kind in set(map(type, rows)))
+
+
 def columns_of(table: Any) -> tuple[list[str] | None, list[Any]]:
     """The names, if there are any, and the columns."""
     if isinstance(table, Mapping) or hasattr(table, "iloc"):
@@ -48,8 +52,8 @@ def columns_of(table: Any) -> tuple[list[str] | None, list[Any]]:
         return table.column_names, [
             _ArrowColumn(table, place) for place in range(len(table.schema))
         ]
-    if isinstance(table, Sequence) and len(table) and all(isinstance(x, Mapping) for x in table):
-        keys = dict.fromkeys(key for row in table for key in row)
+    if isinstance(table, Sequence) and len(table) and _are_mappings(table):
+        keys = dict.fromkeys(itertools.chain.from_iterable(table))
         return [*map(str, keys)], [[row.get(key) for row in table] for key in keys]
     if names := getattr(getattr(table, "dtype", None), "names", None):
         return list(names), [table[name] for name in names]

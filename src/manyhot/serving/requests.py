@@ -26,7 +26,8 @@ from manyhot.errors import InputError
 Row = Mapping[Any, Any]
 _SOURCE = "the request"
 _QUICK_CELLS, _QUICK_BYTES, _QUICK_FEATURES = 1 << 16, 1 << 20, 1 << 17
-_CELLS_PER_BLOCK = 1 << 18
+# A block fits the workspace even if its cells are long, or hold many values.
+_CELLS_PER_BLOCK = _QUICK_CELLS // 8
 
 
 class Workspace(threading.local):
@@ -94,15 +95,22 @@ class RequestReader:
         return fits and request_features(id(held), len(held), *self.workspace.arguments)
 
     def read(self, rows: Sequence[Row]) -> Iterator[Batch]:
-        """The slow way. Like the workspace, these batches lack the rows' offsets."""
-        encoder, names = Encoder(self._schema), self._schema.names
-        step = max(_CELLS_PER_BLOCK // len(names), 1)
+        """Any rows, in blocks. Like the workspace, these batches lack the rows' offsets."""
+        step = max(_CELLS_PER_BLOCK // len(self._schema.names), 1)
         for start in range(0, len(rows), step):
-            numbered = enumerate(rows[start : start + step], start + 1)
-            texts = [text for number, row in numbered for text in self._texts(row, number)]
-            cells = cells_of(texts, names, _SOURCE)
-            cells.records[:] += start
-            yield from encoder.encode(cells)
+            block = rows[start : start + step]
+            if len(rows) > step and self.read_quickly(block):
+                # The copy outlasts the next block.
+                yield Batch.join([self.workspace.batch(len(block))])
+            else:
+                yield from self._read_slowly(block, start)
+
+    def _read_slowly(self, rows: Sequence[Row], start: int) -> Iterable[Batch]:
+        numbered = enumerate(rows, start + 1)
+        texts = [text for number, row in numbered for text in self._texts(row, number)]
+        cells = cells_of(texts, self._schema.names, _SOURCE)
+        cells.records[:] += start
+        return Encoder(self._schema).encode(cells)
 
     def _texts(self, row: Row, number: int) -> list[str]:
         source = f"row {number} of {_SOURCE}"
