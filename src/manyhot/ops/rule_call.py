@@ -59,7 +59,7 @@ def call_rule(
     forms = tuple([_form_of(name, x, indices) for name, x in arrays.items()])
     signature = rule, absent, tuple(numbers), forms
     call = _prepare(*signature, ())
-    if indices or _spans_meet(call, arrays):
+    if _spans_meet(call, arrays, indices):
         call = _prepare(*signature, _find_aliases(call.plan.program, arrays))
 
     loop = call.plan.loop
@@ -117,13 +117,16 @@ def _prepare(
     return _Call(plan, "float64" if is_double else "float32", spans)
 
 
-def _spans_meet(call: _Call, arrays: Mapping[str, Rows]) -> bool:
+def _spans_meet(call: _Call, arrays: Mapping[str, Rows], indices: list[Tensor]) -> bool:
     """A quick test: whether any argument reaches in between the ends of a written one."""
     for written in call.plan.program.writes:
         start = arrays[written].tensor.data_ptr()
         end = start + call.spanned_bytes[written]
         for name, size in call.spanned_bytes.items():
             if name != written and start - size < arrays[name].tensor.data_ptr() < end:
+                return True
+        for picked in indices:
+            if start - picked.nbytes < picked.data_ptr() < end:
                 return True
     return False
 
