@@ -28,6 +28,7 @@ class Kind(ABC):
         own_options: those that it takes of the options that not every kind does.
         makes_passes: whether it validates and searches for crosses unasked, or streams once.
         is_additive: whether its output is a sum over the features.
+        has_beliefs: whether its weights are Gaussian beliefs, for which a row may count as many.
         averages_passes: whether each pass starts anew, and the model is the mean of them.
         hold_out: which rows validate it, unless the user or a column of times says.
         crosses_freely_up_to: the rows up to which it takes the likeliest crosses untried.
@@ -37,6 +38,7 @@ class Kind(ABC):
     own_options: tuple[str, ...] = ()
     makes_passes = False
     is_additive = False
+    has_beliefs = False
     averages_passes = False
     hold_out = "random"
     crosses_freely_up_to = 0
@@ -70,6 +72,7 @@ class Kind(ABC):
 
 
 class Linear(Kind):
+    has_beliefs = True
     is_additive = True
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
@@ -101,6 +104,7 @@ class Linear(Kind):
 
 class Stack(Kind):
     makes_passes = True
+    has_beliefs = True
     averages_passes = True
     # Its network finds whatever neighbouring rows give away, which a random hold-out would reward.
     hold_out = "time"

@@ -47,12 +47,12 @@ class Plan:
 def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
     """A run that is `resumed` keeps to the choices that it began with."""
     options = job.options
-    is_long = _is_long(job, start, schema)
-    makes_passes = start.kind.makes_passes and not is_long
-    hold_out = None if is_long else _hold_out(job, start, schema)
-    weight_unit = None
-    if not start.kind.makes_passes:
-        weight_unit = unit_of_counts(job.log, schema)
+    weight_unit = unit_of_counts(job.log, schema) if start.kind.has_beliefs else None
+    # Grouped rows are not independent, so those held out could not judge the others.
+    validates_unasked = start.kind.makes_passes and weight_unit is None
+    is_long = validates_unasked and _is_long(job, start, schema)
+    makes_passes = validates_unasked and not is_long
+    hold_out = _hold_out(job, start, schema, unasked=makes_passes)
     in_shares = weight_unit is not None and not job.partial
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes
@@ -67,7 +67,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         order = Order.SHUFFLED
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
-        searches_crosses = start.kind.makes_passes and (is_long or not one_plain_pass)
+        searches_crosses = is_long or (makes_passes and not one_plain_pass)
     return Plan(
         order=order,
         hold_out=hold_out,
@@ -88,7 +88,7 @@ def _is_long(job: Job, start: StartingModel, schema: Schema) -> bool:
     return (likely_rows(job.log, schema) or 0) >= least
 
 
-def _hold_out(job: Job, start: StartingModel, schema: Schema) -> str | None:
+def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) -> str | None:
     """Rows are held out wherever there is something for them to decide."""
     options = job.options
     if job.valid is not None or options.hold_out == "none":
@@ -96,7 +96,7 @@ def _hold_out(job: Job, start: StartingModel, schema: Schema) -> str | None:
     if options.hold_out is not None:
         return options.hold_out
     if options.epochs is None:
-        makes_passes = start.kind.makes_passes and not job.partial
+        makes_passes = unasked and not job.partial
     else:
         makes_passes = options.epochs > 1
     if not makes_passes and not options.searches_crosses:

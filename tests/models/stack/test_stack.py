@@ -1,5 +1,7 @@
 """What the stack learns, and when it leaves its network out."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from logs import as_json, click_rows, fitted, predictions, printed, read, write
@@ -113,6 +115,30 @@ def test_a_network_that_harms_the_validation_rows_is_left_out(tmp_path):
     corners = table(a=["a0", "a0", "a1", "a1"], b=["b0", "b1", "b0", "b1"])
     chances = predictions(tmp_path / "model", write(tmp_path / "corners.csv", corners))
     assert np.log(chances / (1 - chances)) @ [1, -1, -1, 1] == pytest.approx(0, abs=1e-3)
+
+
+def test_grouped_rows_give_what_they_give_the_linear_model(tmp_path):
+    counts = Counter(tuple(row.values()) for row in paired_rows(6000))
+    rows = [dict(zip(("click", *"acb", "n"), (*key, n), strict=True)) for key, n in counts.items()]
+    assert train(tmp_path, rows, *STACK, "--weight", "n")["network_percent"] == 0
+    train(tmp_path, rows, "--weight", "n", name="linear")
+    stack, linear = (predictions(tmp_path / x, tmp_path / "model.csv") for x in ("model", "linear"))
+    np.testing.assert_allclose(stack, linear, atol=1e-5)
+
+
+def test_the_network_does_not_undo_a_shift_of_the_level(tmp_path):
+    log = write(tmp_path / "log.csv", agreeing_rows(2000))
+    learner = fitted(log, label="click", model="stack")[0].learner
+    _, batch = read(log, label="click", cross=learner.setup.schema.crosses)
+    before = learner.outputs(batch)
+    learner.shift(1.5)
+    np.testing.assert_allclose(learner.outputs(batch), before + 1.5, atol=1e-4)
+
+
+def test_a_short_log_that_ends_without_the_rare_label_keeps_its_rate(tmp_path):
+    rows = table(click=[1, *[0] * 19] * 12 + [0] * 60, site=words("s", np.arange(300) % 7))
+    train(tmp_path, rows, *STACK)
+    assert predictions(tmp_path / "model", tmp_path / "model.csv").mean() > 0.02
 
 
 def test_no_pass_sees_the_label_of_a_row_before_it_learns_it(tmp_path):

@@ -111,6 +111,12 @@ class Descent:
             self._step(ranks.all_reduce(gradient))
         return corrections
 
+    def shift_linear(self, change: Array) -> None:
+        """Follow a change of all the linear outputs, so that no correction undoes it."""
+        rows, sums, squares = self.moments[:, : self.slots.outputs]
+        squares += change * (2 * sums + rows * change)
+        sums += rows * change
+
     def with_slots(self, slots: Slots) -> "Descent":
         """For more inputs, which change no output until they have been learned."""
         more = Layers.size(slots.inputs, slots.outputs) - self.state.shape[1]

@@ -71,6 +71,11 @@ class StackLearner(Learner):
         return learner
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
+        if self.baseline.weight_unit:
+            # Where equal rows are grouped, a row's notes are those of its twin with the other
+            # label. The network would learn that, and so it stays at zero.
+            yield from self.linear.learn(batches, where)
+            return
         rounds = self._teach_linear(batches, replace(where, anew=True))
         # The linear model never waits for the network. Ranks must talk from one thread, though.
         if self.setup.threads > 1 and self.setup.ranks.size == 1:
@@ -79,6 +84,8 @@ class StackLearner(Learner):
             yield self._teach_network(learned, where)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
+        if self.baseline.weight_unit:
+            return self.linear.rows_to_pause(rows, where)
         where = replace(where, anew=True)
         known, total = where.rows_known(self.baseline.rows), 0
         while total < rows:
@@ -114,6 +121,7 @@ class StackLearner(Learner):
 
     def shift(self, change: Array | float) -> None:
         self.linear.shift(change)
+        self.descent.shift_linear(change / self.linear.common.units.output_unit)
 
     def host_table(self) -> Table:
         return self.linear.table
@@ -128,7 +136,7 @@ class StackLearner(Learner):
     def sizes(self) -> dict[str, int]:
         sizes = self.linear.sizes()
         sizes["memory_bytes"] += self.descent.state.nbytes
-        return sizes | {"network_percent": round(100 * self.trust.share)}
+        return sizes | {"network_percent": round(100 * self._share)}
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[PackedLearner]:
@@ -192,6 +200,10 @@ class StackLearner(Learner):
             self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
         return batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
 
+    @property
+    def _share(self) -> float:
+        return self.trust.share if self.descent.steps else 0.0
+
     def _in_rows(self, slopes: Array, dispersion: float) -> Array:
         """The slopes of the likelihood over all ranks, from those of this rank's loss."""
         return self.setup.ranks.all_reduce(slopes) / dispersion
@@ -233,7 +245,7 @@ class StackLearner(Learner):
             "centres": standards.centres,
             "factors": standards.factors,
             "network": self.descent.mean_parameters,
-            "trust": np.array(self.trust.share),
+            "trust": np.array(self._share),
         }
 
 

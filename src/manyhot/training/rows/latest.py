@@ -64,9 +64,12 @@ def needed_shift(loss: Loss, scored: Iterable[tuple[Array, Array, Array]]) -> Ar
     outputs, labels, weights = map(np.concatenate, zip(*pieces, strict=True))
     weights = weights / weights.mean()
     # By the errors before the shift, since a few rows of one label leave none after it.
-    slopes, _ = loss.derivatives(outputs, labels)
+    slopes, curvatures = loss.derivatives(outputs, labels)
     evidence = (weights @ slopes) ** 2
     noise = _SIGNIFICANT**2 * (weights**2 @ slopes**2)
+    if not loss.has_dispersion:
+        # Rows that lack the rarer label by chance have tiny errors, all of one sign.
+        noise = np.maximum(noise, _SIGNIFICANT**2 * (weights @ curvatures))
     kept: Array = np.where(evidence > noise, 1 - noise / np.where(evidence, evidence, 1), 0)
     return kept * _best_shift(loss, outputs, labels, weights) if kept.any() else 0.0
 
