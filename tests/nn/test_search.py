@@ -15,8 +15,8 @@ def test_topk_matches_torch_on_a_dense_copy(k, fields, device, monkeypatch):
     monkeypatch.setattr(search, "_NUMBERS_PER_BLOCK", 1)
     monkeypatch.setattr("manyhot.table.gpu.search._NUMBERS_PER_BLOCK", 1)
     layer = mh.nn.DynamicEmbedding(5, fields=fields, init_std=1, seed=0, device=device)
-    table, queries = layer.table, torch.randn(2, 3, 5, generator=torch.manual_seed(0)).to(device)
-    assert table.topk(queries, k)[1].shape == (2, 3, 0)
+    table, queries = layer.table, torch.randn(3, 3, 5, generator=torch.manual_seed(0)).to(device)
+    assert table.topk(queries, k)[1].shape == (3, 3, 0)
     layer(torch.arange(600 * fields, device=device).view(-1, fields) << 40).sum().backward()
     mh.optim.Adagrad(layer.parameters()).step()
     for _ in range(2):
@@ -25,7 +25,15 @@ def test_topk_matches_torch_on_a_dense_copy(k, fields, device, monkeypatch):
         scores, found = table.topk(queries, k, fields - 1)
         assert_close(scores, expected.values)
         assert_identical(found[..., :10], ids[expected.indices[..., :10]])
+        assert_close(table.topk(queries[:, 0], k, fields - 1)[0], scores[:, 0])
         table.remove(found[..., 0], fields - 1)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_topk_reads_half_rows_of_any_width(count):
+    weight, queries = torch.randn(300, 21).bfloat16(), torch.randn(count, 21)
+    scores, _ = mh.nn.DynamicEmbedding.from_pretrained(weight).table.topk(queries, 5)
+    assert_close(scores, (queries @ weight.float().T).topk(5).values)
 
 
 def test_topk_orders_nan_and_infinities_as_torch_does():

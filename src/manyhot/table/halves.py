@@ -55,9 +55,12 @@ class Half:
         It is plain arithmetic, so that it becomes a part of any rule's kernel on any device.
         """
         # The greatest power of two within the value, by Rump's method (2009).
-        scaled = np.minimum(abs(value), _LARGEST_ROUNDED) * (2.0**23 + 1)
+        # Unlike `minimum` and `maximum`, which test for NaN, each `where` is one instruction.
+        size = abs(value)
+        scaled = np.where(size < _LARGEST_ROUNDED, size, _LARGEST_ROUNDED) * (2.0**23 + 1)
         power = scaled - scaled * (1 - 2.0**-24)
-        gap = np.maximum(power * 2.0**-self.fraction_bits, self.least_gap)
+        gap = power * 2.0**-self.fraction_bits
+        gap = np.where(gap > self.least_gap, gap, self.least_gap)
         # Beside this number, float32 itself moves in steps of `gap`.
         lever = gap * (1.5 * 2.0**23)
         return (value + noise * gap + lever) - lever

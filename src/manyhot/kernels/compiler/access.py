@@ -152,6 +152,8 @@ def prefetch_span(array: Any, start: int, count: int) -> None:
     """Prefetch `count` neighbouring elements."""
     for i in range(0, count, _per_line(array)):
         prefetch(array, start + i)
+    # A span that starts within a line ends in one more.
+    prefetch(array, start + count - 1)
 
 
 @instruction

@@ -1,13 +1,20 @@
 """Keep the greatest scores of each query, in a heap whose root is the least of them."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.access import prefetch_span, read
 from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import lane_sum, splat
 from manyhot.kernels.cpu.modes import beats
 
 # Scores are passed over this many at a time, by a loop that has no branch.
 _GROUP = 64
+_LANES = 16
+_ROWS_AHEAD = 16
 
 
 @kernel
@@ -17,6 +24,29 @@ def list_members(slots: Array, field: int, ids: Array, flags: Array) -> None:
             row = np.uint64(slots[i]["row"])
             ids[row] = slots[i]["id"]
             flags[row] = True
+
+
+@functools.cache
+def score_rows(real: type) -> Callable[..., None]:
+    """A kernel over `rows`: their dot products with each query. The `matrix` may hold halves."""
+
+    def score_each_row(
+        start: int, stop: int, matrix: Array, rows: Array, queries: Array, scores: Array
+    ) -> None:
+        stride = matrix.shape[1]
+        width = queries.shape[1]
+        zero = splat(real(0), _LANES)
+        for i in range(start, stop):
+            prefetch_span(matrix, rows[min(i + _ROWS_AHEAD, stop - 1)] * stride, width)
+            first = rows[i] * stride
+            for query in range(len(queries)):
+                total = zero
+                for column in range(0, width, _LANES):
+                    weights = read(matrix, first + column, width - column, zero)
+                    total += weights * read(queries, query * width + column, width - column, zero)
+                scores[query, i] = lane_sum(total)
+
+    return kernel(score_each_row)
 
 
 @kernel

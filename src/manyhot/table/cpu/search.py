@@ -20,6 +20,8 @@ from manyhot.table.cpu.table import Table
 # The most numbers in a block of rows, and in its scores.
 _NUMBERS_PER_BLOCK = 1 << 19
 _FEWEST_ROWS = 256
+# For so few, reading the rows takes all the time, and a matrix product reads them more slowly.
+_FEW_QUERIES = 8
 
 
 class Members(NamedTuple):
@@ -41,18 +43,30 @@ def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tens
     shape = count, min(k, len(members.rows))
     best = np.full(shape, -np.inf, table.dtype)
     best_rows = np.full(shape, -1, np.int32)
-    length = max(_NUMBERS_PER_BLOCK // max(count, width), _FEWEST_ROWS)
-    weights = torch.from_numpy(table.rows).view(weight_type(table))[:, :width]
+    are_few = count <= _FEW_QUERIES
+    score = _score_in_place if are_few else _score_by_product
+    length = max(_NUMBERS_PER_BLOCK // max(count, 1 if are_few else width), _FEWEST_ROWS)
     room = queries.new_empty(count * length)
     for start in range(0, len(members.rows) if count else 0, length):
         rows = members.rows[start : start + length]
-        if rows[-1] - rows[0] == len(rows) - 1:
-            block = weights[rows[0] : rows[-1] + 1]
-        else:
-            block = weights.index_select(0, torch.from_numpy(rows))
         scores = room[: count * len(rows)].view(count, -1)
-        torch.mm(queries, block.to(queries.dtype).T, out=scores)
+        score(table, rows, queries, scores)
         threads = parallel.threads_for(scores.numel(), cpu_threads())
         parallel.run(search.keep_best, count, threads, scores.numpy(), rows, best, best_rows)
     scores, order = torch.from_numpy(best).sort(descending=True, stable=True)
     return scores, torch.from_numpy(members.ids_by_row[best_rows]).gather(1, order)
+
+
+def _score_in_place(table: Table, rows: Array, queries: Tensor, scores: Tensor) -> None:
+    threads = parallel.threads_for(len(rows) * queries.numel(), cpu_threads())
+    arguments = table.weight_matrix, rows, queries.contiguous().numpy(), scores.numpy()
+    parallel.run(search.score_rows(table.dtype.type), len(rows), threads, *arguments)
+
+
+def _score_by_product(table: Table, rows: Array, queries: Tensor, scores: Tensor) -> None:
+    weights = torch.from_numpy(table.rows).view(weight_type(table))[:, : queries.shape[1]]
+    if rows[-1] - rows[0] == len(rows) - 1:
+        block = weights[rows[0] : rows[-1] + 1]
+    else:
+        block = weights.index_select(0, torch.from_numpy(rows))
+    torch.mm(queries, block.to(queries.dtype).T, out=scores)
