@@ -100,7 +100,7 @@ def is_named_for_time(name: str) -> bool:
 def holds_times(name: str, sample: Cells) -> bool:
     # This spares most logs the compiling of the kernel.
     firsts = np.sort(np.unique(sample.ids(name), return_index=True)[1])
-    probed = [sample.cell(row, name).strip() for row in firsts[:_PROBED_ROWS].tolist()]
+    probed = [text.strip() for text in sample.texts(firsts[:_PROBED_ROWS], name)]
     patterns = [_SPELLED, _DIGITS] if is_named_for_time(name) else [_SPELLED]
     if not any(pattern.fullmatch(text) for text in probed for pattern in patterns):
         return False

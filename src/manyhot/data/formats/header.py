@@ -168,10 +168,11 @@ def _candidates(lines: list[bytes], separator: str, selection: Selection) -> Ite
     for number, line in enumerate(lines):
         quoting = _has_quoting(separator, line)
         names, used = _cells(lines, number, separator, quoting)
-        if _filled(names) > most or (_filled(names) > 1 and len(names) not in widths):
+        filled = _filled(names)
+        if filled > most or (filled > 1 and len(names) not in widths):
             end = sum(map(len, lines[: number + used]))
             yield Header(_without_types(names, selection), separator, quoting, end)
-        most = max(most, _filled(names))
+        most = max(most, filled)
         widths.add(len(names))
 
 
@@ -235,4 +236,4 @@ def _cells(lines: list[bytes], number: int, separator: str, quoting: bool) -> tu
 
 
 def _filled(names: list[str]) -> int:
-    return sum(bool(name.strip()) for name in names)
+    return sum(map(bool, map(str.strip, names)))

@@ -142,6 +142,8 @@ class _Evidence:
         name, texts = self._name, self._texts()
         if {text.lower() for text in texts} <= {"true", "false"}:
             return Column(name, "id", is_flag=True)
+        if shapes.are_plain(texts):
+            return Column(name, "id")
         if shapes.are_named_values(texts):
             return Column(name, "weighted")
         if shapes.have_decimal_values(texts) and (separator := shapes.pair_separator(texts)):

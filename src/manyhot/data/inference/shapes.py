@@ -14,12 +14,18 @@ _NAMED_VALUE = re.compile(rf"[^\s:|]+:{_NUMBER}")
 _DECIMAL_VALUE = re.compile(r":-?\d*\.\d")
 # Braces round a GUID or a JSON object make no list, and nor does an interval.
 _BRACKETED = re.compile(r"\[.*\]|\{[^:]*\}|\([^]]*\)", re.DOTALL)
+_PLAIN = re.compile(r"[\w./-]*", re.ASCII)
 _CODE = re.compile(r"[\w-]*\d[\w-]*")
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|(?<!\w)[^\W\d_]\S*")
 # Fewer different cells than this are learned well enough one by one.
 _MANY_CELLS = 20
 _WORDS_IN_FREE_TEXT = 1.5
 _MAX_PIECES = 100
+
+
+def are_plain(texts: Sequence[str]) -> bool:
+    """Whether no cell has a mark that any other shape needs. Most columns of IDs end here."""
+    return _PLAIN.fullmatch("".join(texts)) is not None
 
 
 def list_separator(texts: Sequence[str]) -> str | None:
