@@ -49,11 +49,12 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     options = job.options
     weight_unit = unit_of_counts(job.log, schema) if start.kind.has_beliefs else None
     # Grouped rows are not independent, so those held out could not judge the others.
-    validates_unasked = start.kind.makes_passes and weight_unit is None
+    is_grouped = weight_unit is not None and schema.trials is None
+    validates_unasked = start.kind.makes_passes and not is_grouped
     is_long = validates_unasked and _is_long(job, start, schema)
     makes_passes = validates_unasked and not is_long
     hold_out = _hold_out(job, start, schema, unasked=makes_passes)
-    in_shares = weight_unit is not None and not job.partial
+    in_shares = weight_unit is not None and not job.partial and not validates_unasked
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes
     one_plain_pass = job.valid is None and hold_out is None and passes == 1
@@ -95,9 +96,8 @@ def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) 
         return None
     if options.hold_out is not None:
         return options.hold_out
-    if options.epochs is None:
-        makes_passes = unasked and not job.partial
-    else:
+    makes_passes = unasked and not job.partial
+    if options.epochs is not None:
         makes_passes = options.epochs > 1
     if not makes_passes and not options.searches_crosses:
         return None

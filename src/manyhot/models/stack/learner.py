@@ -71,7 +71,7 @@ class StackLearner(Learner):
         return learner
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        if self.baseline.weight_unit:
+        if self._is_grouped:
             # Where equal rows are grouped, a row's notes are those of its twin with the other
             # label. The network would learn that, and so it stays at zero.
             yield from self.linear.learn(batches, where)
@@ -84,7 +84,7 @@ class StackLearner(Learner):
             yield self._teach_network(learned, where)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
-        if self.baseline.weight_unit:
+        if self._is_grouped:
             return self.linear.rows_to_pause(rows, where)
         where = replace(where, anew=True)
         known, total = where.rows_known(self.baseline.rows), 0
@@ -199,6 +199,11 @@ class StackLearner(Learner):
             slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), learned.dispersion)
             self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
         return batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
+
+    @property
+    def _is_grouped(self) -> bool:
+        """Whether weights count equal rows. A rate is different, since it holds both labels."""
+        return self.baseline.weight_unit > 0 and self.setup.schema.trials is None
 
     @property
     def _share(self) -> float:
