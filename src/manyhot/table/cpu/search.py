@@ -60,7 +60,8 @@ def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tens
 def _score_in_place(table: Table, rows: Array, queries: Tensor, scores: Tensor) -> None:
     threads = parallel.threads_for(len(rows) * queries.numel(), cpu_threads())
     arguments = table.weight_matrix, rows, queries.contiguous().numpy(), scores.numpy()
-    parallel.run(search.score_rows(table.dtype.type), len(rows), threads, *arguments)
+    real: type = table.dtype.type
+    parallel.run(search.score_rows(real), len(rows), threads, *arguments)
 
 
 def _score_by_product(table: Table, rows: Array, queries: Tensor, scores: Tensor) -> None:
