@@ -7,6 +7,8 @@ FOLDER is that of train_speed.py, whose generated logs this reuses.
 
 import argparse
 import json
+import shutil
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,7 +62,7 @@ def megabytes(server: Server) -> float:
     return sum(int(text.partition("\nPss:")[2].split()[0]) for text in rollups) * 1024 / 1e6
 
 
-def swaps(folder: Path, rows: list[dict]) -> None:
+def swaps(folder: Path, scratch: Path, rows: list[dict]) -> None:
     """Publish two exports in turn, and check every answer against the model that it names."""
     exports = [folder / "linear-export", folder / "linear-half"]
     run([*MANYHOT, "export", folder / "linear", "--out", exports[1], "--float16", "--overwrite"])
@@ -68,12 +70,16 @@ def swaps(folder: Path, rows: list[dict]) -> None:
     for export in exports:
         version = json.loads(run([*MANYHOT, "inspect", export, "--json"]).output)["version"]
         wanted[version] = mh.Classifier.load(export).predict_proba(rows)[:, 1]
-    live, link = folder / "live", folder / "link"
+    live, link = scratch / "live", scratch / "link"
     wrong, versions = [], []
 
     def publish(swap: int) -> None:
-        link.symlink_to(exports[swap % 2].name)
+        # Files of its own, so that a model which is kept too long shows in the memory.
+        fresh = shutil.copytree(exports[swap % 2], scratch / str(swap))
+        link.symlink_to(fresh.name)
         link.replace(live)
+        if swap > 1:
+            shutil.rmtree(scratch / str(swap - 2))
 
     def check(number: int, body: bytes) -> None:
         answer = json.loads(body)
@@ -121,7 +127,8 @@ def main() -> None:
             rates(server, singles)
             latency("one row", server, singles)
             latency("500 candidates", server, ranked)
-    swaps(folder, rows[:2000])
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        swaps(folder, Path(scratch), rows[:2000])
 
 
 if __name__ == "__main__":
