@@ -1,5 +1,6 @@
 """Turn a list of dicts into features."""
 
+import mmap
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import cells_of, excerpt, number_room
 from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder
@@ -36,11 +38,12 @@ class Workspace(threading.local):
     def __init__(self, schema: Schema, rows: int) -> None:
         width = len(schema.columns)
         self.offsets = np.empty(rows + 1, np.int64)
-        fields, ids, values = (np.empty(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
+        fields, ids, values = (_untouched(_QUICK_FEATURES, kind) for kind in ("i4", "i8", "f4"))
         self.features = fields, ids, values
         self._labels, self._weights = np.zeros(rows, np.float32), np.ones(rows)
-        self.spare_rows = np.empty(_QUICK_FEATURES, np.int64)
-        text, spans = np.zeros(_QUICK_BYTES + PADDING, "u1"), np.empty((rows, width, 2), "i4")
+        self.spare_rows = _untouched(_QUICK_FEATURES, "i8")
+        text = _untouched(_QUICK_BYTES + PADDING, "u1")
+        spans = _untouched(max(rows, 1) * width * 2, "i4").reshape(-1, width, 2)
         short = np.empty((3, max(CELLS_AT_ONCE // width, 1) * width), np.int64)
         times = time_work = None
         if count := sum(column.holds_times for column in schema.columns):
@@ -63,6 +66,15 @@ class Workspace(threading.local):
         end = offsets.item(rows)
         labels, weights = self._labels[:rows], self._weights[:rows]
         return Batch(offsets, fields[:end], ids[:end], values[:end], labels, weights)
+
+
+def _untouched(count: int, kind: str) -> Array:
+    """Zeros that take memory only where they are written, and give it back when dropped.
+
+    From the allocator, a server's heap would grow with each model that it takes.
+    """
+    memory = mmap.mmap(-1, count * np.dtype(kind).itemsize, flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, kind)
 
 
 class RequestReader:
