@@ -11,14 +11,18 @@ OURS = "manyhot"
 
 
 def measure(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, seconds: float = 0.1
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 5,
+    seconds: float = 0.1,
+    warm_up: bool = True,
 ) -> dict[str, float]:
     """Median seconds per call of each contender.
 
     Contenders take turns, so that a slow spell of the machine hits them all. A turn lasts about
-    `seconds`, and at least one call. One untimed call each comes first, to compile and allocate.
+    `seconds`, and at least one call. To `warm_up` is to make one untimed call each first.
     """
-    for call in contenders.values():
+    for call in contenders.values() if warm_up else ():
         call()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
