@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("older", type=Path)
     parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer-rounds", type=int, default=3, help="those that VW takes part in")
     parser.add_argument("--compiled", action="store_true", help="skip the untimed first runs")
     options = parser.parse_args()
     print(describe_machine())
@@ -81,12 +82,16 @@ def main() -> None:
         for contender in () if options.compiled else (OURS, OLDER):
             found[contender]()
         read_into_cache(shape.paths(options.folder))
-        rounds = [{key: go() for key, go in found.items()} for _ in range(options.rounds)]
+        rounds = []
+        for number in range(options.rounds):
+            has_peer = number < options.peer_rounds
+            rounds.append({key: go() for key, go in found.items() if has_peer or key != PEER})
         line = f"{name:<12}{shape.rows:>11,} rows"
-        for key in found if rounds else ():
-            line += f"   {key} {statistics.median(x[key] for x in rounds):5.2f} s"
+        medians = {key: statistics.median(x[key] for x in rounds if key in x) for key in rounds[0]}
+        for key, seconds in medians.items():
+            line += f"   {key} {seconds:5.2f} s"
             if key != OURS:
-                line += f" ({statistics.median(x[key] / x[OURS] for x in rounds):.2f} times ours)"
+                line += f" ({seconds / medians[OURS]:.2f} times ours)"
         print(line, flush=True)
 
 
