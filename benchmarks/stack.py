@@ -79,7 +79,7 @@ def catboost(folder: Path, name: str) -> Result:
         frame = read_frame(path).drop(columns="id", errors="ignore").astype(object)
         if "time" in frame:
             times = pd.to_datetime(frame.pop("time")).dt
-            frame["hour"], frame["weekday"] = times.hour, times.weekday
+            frame["hour"], frame["weekday"] = times.hour, times.day_of_week
         frame[amounts] = frame[amounts].apply(pd.to_numeric, errors="coerce")
         return frame, frame.pop(LABELS[name]).astype(int)
 

@@ -1,5 +1,8 @@
 """What the stack learns, and when it leaves its network out."""
 
+import subprocess
+import sys
+import textwrap
 from collections import Counter
 
 import numpy as np
@@ -177,6 +180,27 @@ def test_a_long_log_streams_once_with_the_crosses_that_its_first_rows_prove(tmp_
     assert (summary["epochs"], summary["valid"], summary["shuffled"]) == (1, None, False)
     assert [column["name"] for column in summary["columns"]] == ["a", "c", "b", "a:b"]
     assert scores(tmp_path, paired_rows(1000, seed=1))["auc"] > 0.88
+
+
+def test_the_estimator_goes_on_row_by_row_and_loads_no_torch(tmp_path):
+    script = """
+        import sys
+        import manyhot as mh
+        rows = [{"a": f"a{n % 2}", "b": f"b{n // 2 % 2}"} for n in range(400)]
+        labels = [(n + n // 2) % 2 for n in range(400)]
+        model = mh.Classifier(model="stack").fit(rows, labels)
+        model.partial_fit(rows[:1], labels[:1])
+        assert model.predict(rows[:4]).tolist() == labels[:4]
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
+
+
+def test_the_summaries_point_to_the_stack_and_say_what_it_kept(tmp_path):
+    log = write(tmp_path / "log.csv", paired_rows(1000))
+    arguments = "train", log, "--label", "click", "--out", tmp_path / "model", "--overwrite"
+    assert "--model stack" in printed(*arguments)
+    assert "of its corrections apply" in printed(*arguments, *STACK)
 
 
 def test_a_half_precision_export_predicts_nearly_the_same(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.data.buffers import recycled
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.crosses import append_crosses, first_features
 
@@ -33,14 +34,14 @@ class Crossing:
         if not added:
             return batch
         offsets = batch.offsets + added * np.arange(len(batch) + 1)
-        fields, ids, values = (np.empty(offsets[-1], kind) for kind in ("i4", "i8", "f4"))
+        fields, ids, values = (recycled((int(offsets[-1]),), kind) for kind in ("i4", "i8", "f4"))
         append_crosses(
             batch.offsets,
             (batch.fields, batch.ids, batch.values),
             first_ids(batch, self._places),
             self._members,
             len(self._places),
-            np.empty((added, len(batch)), np.uint64),
+            recycled((added, len(batch)), np.uint64),
             (fields, ids, values),
         )
         return replace(batch, offsets=offsets, fields=fields, ids=ids, values=values)

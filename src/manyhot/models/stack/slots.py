@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
 from manyhot.data.features.schema import Column, Schema
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import prefetch
@@ -62,7 +63,7 @@ class Slots:
         """The rows' linear outputs and their inputs."""
         count = len(offsets) - 1
         linear = np.empty((count, self.outputs))
-        inputs = np.empty((count, self.inputs), np.float32)
+        inputs = recycled((count, self.inputs), np.float32)
         _fill_kernel(self.outputs)(offsets, features, notes, self.spans, biases, linear, inputs)
         return linear, inputs
 
