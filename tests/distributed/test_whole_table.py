@@ -1,5 +1,8 @@
 """Searches, samples and deltas of a sharded table cover all ranks."""
 
+import os
+
+import pytest
 import torch
 from distributed.launch import on_ranks
 from distributed.models import assert_alike, build, contents, place, train
@@ -43,3 +46,32 @@ def test_each_rank_gets_the_answers_of_one_process(tmp_path):
         assert_alike(found, [table.topk(queries(rank), k + rank, field=1) for k in (3, 100)])
         assert len(ids) == 2000 + rank
         assert_alike(dict(zip(ids.tolist(), logarithms, strict=True)), expected_chances)
+
+
+def half_collection(backend=None):
+    """Its gradients are small integers, so that their sums over ranks are exact."""
+    if backend:
+        os.environ |= {"MANYHOT_BACKEND": backend, "TRITON_INTERPRET": "1"}
+    rank, size = place()
+    features = {"user": 7, "item": 7, "history": "item"}
+    layer = mh.nn.EmbeddingCollection(features, dtype=torch.bfloat16, seed=0)
+    if size > 1:
+        mh.distributed.shard(layer)
+    optimizer = mh.optim.SGD(layer.parameters(), lr=0.001 * size)
+    ids = torch.arange(8) // 2
+    history = mh.Ragged.from_padded(ids[:, None] + torch.arange(3), ids)
+    for _ in range(2):
+        batch = {"user": ids, "item": ids + 1, "history": history}
+        rows = layer({name: x[rank::size] for name, x in batch.items()})
+        optimizer.zero_grad()
+        sum(x.sum() for x in rows.values()).backward()
+        optimizer.step()
+    tables = layer.tables.values()
+    return [x.get(range(7)) for x in tables], torch.tensor([[*x.stats().values()] for x in tables])
+
+
+@pytest.mark.parametrize("kernels", ["numba", "triton"])
+def test_a_collection_of_half_rows_rounds_and_counts_as_in_one_process(kernels):
+    rows, stats = half_collection()
+    first, second = on_ranks(half_collection, 2, kernels)
+    assert_identical([first[0], second[0], first[1] + second[1]], [rows, rows, stats])
