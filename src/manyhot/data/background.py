@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # These two bound the memory in flight: items beyond one for each thread, and results of one item.
-_SPARE_ITEMS = 2
+_SPARE_ITEMS = 1
 _WAITING_RESULTS = 3
 
 _worker = threading.local()

@@ -8,8 +8,9 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.kernels.compiler.jit import kernel
-from manyhot.kernels.compiler.simd import prefetch
+from manyhot.data.buffers import recycled
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import load, prefetch, store
 from manyhot.kernels.cpu import index
 from manyhot.models.linear.keys import Keys
 from manyhot.models.linear.update import ABSENT
@@ -79,7 +80,7 @@ class BeliefTable:
         return self.table.look_up(fields, ids, repeats, action=action)
 
     def read(self, rows: Array) -> Array:
-        beliefs = np.empty((len(rows), self._width), np.float32)
+        beliefs = recycled((len(rows), self._width), np.float32)
         with self._moving_rows:
             _read_rows(self.table.rows, rows, self._absent, beliefs)
         return beliefs
@@ -117,29 +118,39 @@ class BeliefTable:
 
 @kernel
 def _read_rows(matrix: Array, rows: Array, absent: Array, beliefs: Array) -> None:
-    width = beliefs.shape[1]
     for i in range(len(rows)):
-        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
-        for column in range(np.uint64(width)):
-            if rows[i] >= 0:
-                beliefs[i, column] = matrix[np.uint64(rows[i]), column]
-            else:
-                beliefs[i, column] = absent[column]
+        _prefetch_ahead(matrix, rows, i)
+        _copy(matrix[np.uint64(rows[i])] if rows[i] >= 0 else absent, beliefs[i], len(absent))
 
 
 @kernel
 def _write_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
     for i in range(len(rows)):
-        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
+        _prefetch_ahead(matrix, rows, i)
         if rows[i] >= 0:
-            for column in range(np.uint64(beliefs.shape[1])):
-                matrix[np.uint64(rows[i]), column] = beliefs[i, column]
+            _copy(beliefs[i], matrix[np.uint64(rows[i])], beliefs.shape[1])
 
 
 @kernel
 def _add_to_rows(matrix: Array, rows: Array, changes: Array) -> None:
     for i in range(len(rows)):
-        prefetch(matrix, rows[min(i + _AHEAD, len(rows) - 1)] * matrix.shape[1])
+        _prefetch_ahead(matrix, rows, i)
         if rows[i] >= 0:
             for column in range(np.uint64(changes.shape[1])):
                 matrix[np.uint64(rows[i]), column] += changes[i, column]
+
+
+@inline
+def _prefetch_ahead(matrix: Array, rows: Array, i: int) -> None:
+    width = matrix.shape[1]
+    start = rows[np.uint64(min(i + _AHEAD, len(rows) - 1))] * width
+    prefetch(matrix, start)
+    prefetch(matrix, start + width - 1)
+
+
+@inline
+def _copy(source: Array, target: Array, width: int) -> None:
+    """In pairs, since an evidence has its precision. Rows are too short for the compiler's way."""
+    for at in range(0, width - 1, 2):
+        store(target, at, load(source, at, 2))
+    target[np.uint64(width - 1)] = source[np.uint64(width - 1)]

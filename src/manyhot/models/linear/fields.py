@@ -18,7 +18,8 @@ def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
     """A new field's prior starts from the term that all fields share."""
     (common,) = saved.source.parts(COMMON)
     fresh = Priors(len(common["slopes"]), change.fields, row_size=1.0).to_saved()
-    changed = {"slopes": change.carried(common["slopes"], fresh["slopes"])}
+    by_field = "slopes", "least_precisions"
+    changed = {name: change.carried(common[name], fresh[name]) for name in by_field}
     for name in ("logs", "squares"):
         own = change.carried(common[name][:, :-1], fresh[name][:, :-1])
         changed[name] = np.column_stack([own, common[name][:, -1]])

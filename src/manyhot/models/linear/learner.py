@@ -9,7 +9,7 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import Shard
-from manyhot.data.background import in_background
+from manyhot.data.background import in_background, in_parallel
 from manyhot.data.batch import Batch
 from manyhot.models.ages import Ages
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
@@ -18,11 +18,11 @@ from manyhot.models.linear.common import Common
 from manyhot.models.linear.keys import Keys, find_keys
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import LiveScorer
+from manyhot.models.linear.sliding import SLIDING_PRECISION, sliding_lists
 from manyhot.models.linear.update import Examples, Scratch, update_kernel
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.table.cpu.table import Table
-from manyhot.threads import map_in_order
 
 # A new model takes the size of a row, and the unit of its labels, from this many rows.
 SAMPLE_ROWS = 1000
@@ -68,6 +68,7 @@ class LinearLearner(Learner):
         fields = len(schema.field_names)
         sample = sample.slice(0, SAMPLE_ROWS)
         common = Common.for_sample(sample, loss_of(schema), fields, setup.settings.l1)
+        common.priors.hold(sliding_lists(sample, schema), SLIDING_PRECISION)
         learner = cls(setup, common, more)
         learner.baseline.begin(sample)
         return learner
@@ -181,9 +182,7 @@ class LinearLearner(Learner):
     def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[Claim]:
         rows = self.baseline.rows if where.is_first else 0
         pieces = self._cut(batches, rows)
-        # The other threads are reading and learning.
-        threads = self.setup.threads // 2
-        for batch, keys in map_in_order(lambda x: (x, find_keys(x)), pieces, threads):
+        for batch, keys in _with_keys(pieces, self.setup.threads):
             yield self.beliefs.claim(batch, keys, counting=where.is_first)
             rows += len(batch)
             if where.is_first and rows % self._step_rows == 0:
@@ -256,3 +255,10 @@ class LinearLearner(Learner):
     def _end_step(self, rows: int) -> None:
         self.table.end_step(self.setup.ranks)
         self.ages.mark(rows, self.table.step)
+
+
+def _with_keys(batches: Iterable[Batch], threads: int) -> Iterator[tuple[Batch, Keys]]:
+    if threads == 1:
+        return ((batch, find_keys(batch)) for batch in batches)
+    # The other threads are reading and learning.
+    return in_parallel(batches, lambda batch: [(batch, find_keys(batch))], threads // 2)

@@ -29,6 +29,7 @@ class Priors:
 
     Attributes:
         slopes: what the rows since the last step have added, as the kernel writes it.
+        least_precisions: by field, for those whose likelihood would widen the prior too far.
     """
 
     def __init__(self, outputs: int, fields: int, row_size: float) -> None:
@@ -36,12 +37,17 @@ class Priors:
         self._start = np.array(_FIRST_OUTPUT_VARIANCE / row_size)
         self._logs = np.zeros((outputs, fields + 1))
         self._squares = np.ones((outputs, fields + 1))
+        self.least_precisions = np.zeros(fields)
         self.slopes = np.zeros((outputs, fields))
         self.precisions = np.empty((outputs, fields), np.float32)
         self._refresh()
 
     def step(self) -> None:
-        _climb(self.slopes, self.precisions, self._squares, self._logs)
+        _climb(self.slopes, self.precisions, self.least_precisions, self._squares, self._logs)
+        self._refresh()
+
+    def hold(self, fields: list[int], least_precision: float) -> None:
+        self.least_precisions[fields] = least_precision
         self._refresh()
 
     def to_saved(self) -> dict[str, Array]:
@@ -50,6 +56,7 @@ class Priors:
             "logs": self._logs,
             "squares": self._squares,
             "slopes": self.slopes,
+            "least_precisions": self.least_precisions,
         }
 
     def restore(self, saved: Mapping[str, Array]) -> None:
@@ -57,14 +64,15 @@ class Priors:
         self._logs[:] = saved["logs"]
         self._squares[:] = saved["squares"]
         self.slopes[:] = saved["slopes"]
+        self.least_precisions[:] = saved["least_precisions"]
         self._refresh()
 
     def _refresh(self) -> None:
-        _write_precisions(self._logs, float(self._start), self.precisions)
+        _write_precisions(self._logs, float(self._start), self.least_precisions, self.precisions)
 
 
 @kernel_holding_gil
-def _climb(slopes: Array, precisions: Array, squares: Array, logs: Array) -> None:
+def _climb(slopes: Array, precisions: Array, least: Array, squares: Array, logs: Array) -> None:
     """Take a step up the slopes, and clear them."""
     fields = slopes.shape[1]
     for k in range(len(slopes)):
@@ -73,7 +81,8 @@ def _climb(slopes: Array, precisions: Array, squares: Array, logs: Array) -> Non
             slope = total
             if field < fields:
                 slope = slopes[k, field] * precisions[k, field]
-                slope = slope if math.isfinite(slope) else 0.0
+                is_held = slope > 0 and precisions[k, field] <= least[field]
+                slope = slope if math.isfinite(slope) and not is_held else 0.0
                 total += slope
                 slopes[k, field] = 0
             squares[k, field] += slope * slope
@@ -81,10 +90,11 @@ def _climb(slopes: Array, precisions: Array, squares: Array, logs: Array) -> Non
 
 
 @kernel_holding_gil
-def _write_precisions(logs: Array, start: float, precisions: Array) -> None:
+def _write_precisions(logs: Array, start: float, least: Array, precisions: Array) -> None:
     for k in range(len(precisions)):
         for field in range(precisions.shape[1]):
-            precisions[k, field] = math.exp(-_bounded(logs[k, field] + logs[k, -1])) / start
+            learned = math.exp(-_bounded(logs[k, field] + logs[k, -1])) / start
+            precisions[k, field] = max(learned, least[field])
 
 
 @inline
