@@ -46,8 +46,8 @@ def ours(train: Path, test: Path, label: str) -> float:
         return manyhot("eval", model, test)["log_loss"]
 
 
-def in_time_order(log: Path) -> None:
-    frame, losses = pd.read_csv(log, dtype=str), []
+def in_time_order(logs: list[Path]) -> None:
+    frame, losses = pd.concat(pd.read_csv(log, dtype=str) for log in logs), []
     with tempfile.TemporaryDirectory() as scratch:
         train, test = Path(scratch, "train.csv"), Path(scratch, "test.csv")
         for cut in CUTS:
@@ -97,7 +97,7 @@ def main() -> None:
         print(
             f"{name:<10}{ours(train, test, label):9.4f}{peer(train, test, name):9.4f}", flush=True
         )
-    in_time_order(next(folder.glob("flights.train.*")))
+    in_time_order([next(folder.glob(f"flights.{part}.*")) for part in ("train", "test")])
 
 
 if __name__ == "__main__":

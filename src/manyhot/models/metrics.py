@@ -21,10 +21,14 @@ class Metrics:
         count = loss.output_count if loss.has_several_labels else 1
         self.labels = [LabelMetrics(loss.of_one_label) for _ in range(count)]
 
-    def add(self, outputs: Array, labels: Array, weights: Array) -> None:
+    def add(self, outputs: Array, labels: Array, weights: Array) -> Array:
+        """Returns each row's loss."""
+        if not self._loss.has_several_labels:
+            return self.labels[0].add(outputs, labels, weights)
         separate = self._loss.by_label(outputs, labels, weights)
         for metrics, scored in zip(self.labels, separate, strict=True):
             metrics.add(*scored)
+        return self._loss.value(outputs, labels)
 
     @property
     def rows(self) -> int:
@@ -69,13 +73,16 @@ class LabelMetrics:
         self._histogram = np.zeros(2 * bins if loss.is_binary else 0)
         self._bins_per_logit = (bins - 1) / (2 * MAX_LOGIT)
 
-    def add(self, outputs: Array, labels: Array, weights: Array) -> None:
+    def add(self, outputs: Array, labels: Array, weights: Array) -> Array:
+        """Returns each row's loss."""
         self.rows += len(labels)
         self._sums[0] += weights.sum()
-        for place, term in enumerate(self._loss.row_terms(outputs, labels), 1):
+        terms = self._loss.row_terms(outputs, labels)
+        for place, term in enumerate(terms, 1):
             self._sums[place] += (weights * term).sum()
         if self._loss.is_binary:
             _count_in_bins(outputs, labels, weights, self._bins_per_logit, self._histogram)
+        return terms[0]
 
     @property
     def loss(self) -> float | None:

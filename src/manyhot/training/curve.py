@@ -33,8 +33,9 @@ class Curve:
     def add(self, outputs: Array, labels: Array, weights: Array, *, first_pass: bool) -> None:
         """Adds a point whenever the rows have grown by an eighth."""
         if first_pass:
-            self.progressive.add(outputs, labels, weights)
-        losses = self._loss.value(outputs, labels) * weights
+            losses = self.progressive.add(outputs, labels, weights) * weights
+        else:
+            losses = self._loss.value(outputs, labels) * weights
         while len(losses):
             window = max(self._marked_rows() // _WINDOWS_PER_DOUBLING, _FIRST_WINDOW)
             count = min(window - self._rows, len(losses))
