@@ -20,7 +20,7 @@ VW = "VW"
 
 
 def cases(large: bool, folder: Path) -> Iterator[Case]:
-    frame = shop_log(600_000 if large else 1_000)
+    frame = shop_log(200_000 if large else 1_000)
 
     def process(*command: object) -> Call:
         words = [str(word) for word in command]
