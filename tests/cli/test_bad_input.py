@@ -26,7 +26,7 @@ GOOD = "y,a\n1,p\n0,q\n"
         (GOOD + "-1,p\n", "record 4: column 'y' holds '-1'"),
         ("y,a\nyes,p\nno,q\n", "--positive"),
         ("y,a\n1,p\n1,q\n", "same label"),
-        (gzip.compress((GOOD * 900).encode())[:-12], "truncated"),
+        (gzip.compress((GOOD * 900).encode(), mtime=0)[:-12], "truncated"),
         (b"PAR1\x15" + bytes(100), "truncated"),
     ],
 )
