@@ -67,6 +67,19 @@ def test_one_day_of_rows_predicts_the_next(tmp_path):
     assert predictions(tmp_path / "m", tomorrow).mean() / 0.2 == pytest.approx(1, abs=0.07)
 
 
+@pytest.mark.parametrize("kind", ["linear", "stack", "fm"])
+def test_a_rise_in_the_last_month_lasts_into_the_next(tmp_path, kind):
+    def log(name, rates, first_day, days):
+        seconds = np.linspace(0, days * 86_400, len(rates), endpoint=False).astype("m8[s]")
+        pairs = zip(drifting_rows(rates, days), np.datetime64(first_day) + seconds, strict=True)
+        return write(tmp_path / name, [row | {"at": str(time)} for row, time in pairs])
+
+    earlier = log("earlier.csv", [0.1] * 10_000 + [0.3] * 10_000, "2023-11-01", 60)
+    as_json("train", earlier, "--label", "click", "--model", kind, "--out", tmp_path / "m")
+    later = log("later.csv", [0.3] * 2000, "2024-01-01", 7)
+    assert predictions(tmp_path / "m", later).mean() == pytest.approx(0.3, rel=0.1)
+
+
 def test_a_log_in_time_order_holds_out_its_end(tmp_path):
     rows = hourly_rows(6, 3000, 0)
     mixed = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))]

@@ -85,6 +85,8 @@ def test_a_pipe_is_searched_as_a_file_is_and_loses_no_row(tmp_path):
 )
 def test_past_the_search_each_cell_is_read_by_its_looks(tmp_path, monkeypatch, cells):
     monkeypatch.setattr(samples, "_MAX_ROWS", 2000)
+    # As in a long log, the times have their month and year.
+    monkeypatch.setattr(samples.Sampler, "ends_within", lambda *_: False)
     column, late = read_column(tmp_path / "late", [""] * 2000 + cells)
     assert column.role == "open"
     options = {"multi": {"x": "|"}} if cells[0] == "a|b" else {}

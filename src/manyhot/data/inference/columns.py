@@ -21,6 +21,7 @@ from manyhot.errors import InputError
 from manyhot.options import as_names
 
 _JUDGED_CELLS = 200
+_YEAR = 365 * 86_400
 _ROLES_OF_FORMS = {"list": ("multi", "vector", "text", "weighted"), "weighted": ("weighted",)}
 
 
@@ -178,4 +179,6 @@ class _Evidence:
             reader.seconds(cells)
         if np.isnan(reader.seconds(sample)).all():
             raise sample.fault(0, name, "which is not a time in a spelling that manyhot reads")
-        return replace(column, date_order=reader.order or order)
+        # Within one year, a month is no season. It would take a lasting change for its own effect.
+        is_short = self._sampler.ends_within(name, reader.seconds, _YEAR)
+        return replace(column, bits=0 if is_short else 1, date_order=reader.order or order)

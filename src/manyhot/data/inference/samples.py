@@ -3,7 +3,8 @@
 The bounds count rows and cells, so a file, a pipe and a frame give the same samples.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -46,7 +47,9 @@ class Sampler:
         if not self.blocks:
             raise log.no_rows()
         self._has_more = rows >= SAMPLE_ROWS
-        self._first_rows = list(_up_to(iter(self.blocks), SAMPLE_ROWS))
+        # A wide log has many short blocks, and each would cost time for every column.
+        by_file = itertools.groupby(_up_to(iter(self.blocks), SAMPLE_ROWS), _manner)
+        self._first_rows = [_merged(list(blocks)) for _, blocks in by_file]
 
     def values(self, names: Sequence[str]) -> dict[str, Cells]:
         """Each column's real cells among the first rows, or its first ones if those are few."""
@@ -71,6 +74,23 @@ class Sampler:
         amounts = np.concatenate([cells.numbers(name)[1] for cells in self._ahead([name])])
         return np.unique(amounts[:: max(len(amounts) // SAMPLE_ROWS, 1)])
 
+    def ends_within(self, name: str, seconds_of: Callable[[Cells], Array], span: float) -> bool:
+        """Whether the log ends within the bounds, and all of its times lie within this span."""
+        earliest, latest, rows = np.inf, -np.inf, 0
+        for cells in self._ahead([name]) if self._has_more else self.blocks:
+            seconds = seconds_of(cells)
+            earliest = np.fmin.reduce(seconds, initial=earliest)
+            latest = np.fmax.reduce(seconds, initial=latest)
+            if latest - earliest > span:
+                return False
+            rows += len(cells)
+        return rows < self._most_rows
+
+    @property
+    def _most_rows(self) -> int:
+        assert self._selection.layout is not None
+        return max(min(_MAX_ROWS, _MAX_CELLS // len(self._selection.layout.names)), SAMPLE_ROWS)
+
     def _search(self, searches: list["_Search"]) -> None:
         if not searches:
             return
@@ -80,11 +100,9 @@ class Sampler:
                 break
 
     def _ahead(self, names: Sequence[str]) -> Iterator[Cells]:
-        assert self._selection.layout is not None
-        most_rows = min(_MAX_ROWS, _MAX_CELLS // len(self._selection.layout.names))
         blocks = self._log.repeatable().blocks(self._selection.narrowed(names))
         size = 0
-        for cells in _up_to(blocks, max(most_rows, SAMPLE_ROWS)):
+        for cells in _up_to(blocks, self._most_rows):
             yield cells
             size += int(cells.spans[-1, :, 1].max() - cells.spans[0, :, 0].min())
             if size >= _MAX_BYTES:
@@ -128,6 +146,23 @@ def _real_cells(cells: Cells, name: str, fillers: Array) -> Cells:
 def _joined(pieces: Sequence[Cells], name: str) -> Cells:
     filled = [piece for piece in pieces if len(piece)] or pieces[:1]
     return filled[0] if len(filled) == 1 else _copied(filled, name)
+
+
+def _manner(cells: Cells) -> tuple[object, ...]:
+    """All that blocks must share to be read as one."""
+    types = cells.forms, cells.zones, cells.float_bits
+    return cells.source, cells.columns, cells.spans.shape[1], cells.number_style, *types
+
+
+def _merged(blocks: Sequence[Cells]) -> Cells:
+    if len(blocks) == 1:
+        return blocks[0]
+    texts = [cells.text[: cells.spans.max(initial=0) + PADDING] for cells in blocks]
+    starts = np.cumsum([0, *map(len, texts[:-1])]).tolist()
+    spans = [cells.spans + start for cells, start in zip(blocks, starts, strict=True)]
+    records = np.concatenate([cells.records for cells in blocks])
+    text = np.concatenate(texts)
+    return replace(blocks[0], text=text, spans=np.concatenate(spans), records=records)
 
 
 def _copied(pieces: Sequence[Cells], name: str) -> Cells:
