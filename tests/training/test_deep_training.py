@@ -103,7 +103,7 @@ def test_the_summary_reads_well(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--model forest", "one of linear, fm, deepfm, dcn, din"),
+        ("--model forest", "one of linear, stack, fm, deepfm, dcn, din"),
         ("--hashed-weights 100", "--hashed-weights is for deep models"),
         ("--model fm --hashed-weights 3", "from 16"),
         ("--model fm --hashed-weights 100 --max-rows 5", "--max-rows bounds a table"),

@@ -17,8 +17,9 @@ from manyhot.optim import FTRL, Adam, Optimizer, State
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
-# The weights' rate, over the deviation that the linear model finds them to have.
-WIDE_SHARE = 0.7
+# The weights' rate, over the deviation that the linear model finds them to have. At a higher one
+# they overfit before the network has learned anything.
+WIDE_SHARE = 0.15
 WIDE_BETA = 1.0
 # The steps of a row's features add up, so rates shrink for a row with more features than this.
 WIDEST = 64
