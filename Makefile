@@ -10,8 +10,9 @@ GPU_WORKERS ?= 8
 demo: $(VENV)/.package
 	$(BIN)/manyhot demo
 
+# The two workers share the cores, so idle threads must not spin.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # These two install nothing: $(PYTHON) brings its own CUDA build of torch.
 test-gpu:

@@ -82,9 +82,8 @@ def main() -> None:
         each = " ".join(f"{r[name].seconds:.2f}" for r in rounds)
         print(f"{name:<28}{seconds:6.2f} s {ratio:5.2f} times VW {peak:6.0f} MB   ({each})")
 
-    for kind in ("tsv", "parquet"):
-        tenfold = train(*[logs[kind]] * 10)
-        print(f"{kind} ten times over: {tenfold.seconds:.1f} s, {tenfold.peak_bytes / 1e6:.0f} MB")
+    tenfold = train(*[logs["tsv"]] * 10)
+    print(f"the TSV ten times over: {tenfold.seconds:.1f} s, {tenfold.peak_bytes / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as empty:
         print(f"demo, compiling: {run([*MANYHOT, 'demo'], NUMBA_CACHE_DIR=empty).seconds:.1f} s")
     print(f"--help: {statistics.median(run([*MANYHOT, '--help']).seconds for _ in range(5)):.2f} s")
