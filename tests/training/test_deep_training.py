@@ -144,3 +144,20 @@ def test_din_takes_no_second_history_for_the_item(tmp_path):
     for row, other in zip(rows, history_rows(200, seed=1), strict=True):
         row |= {"item": row["item"] % 4, "skipped": other["seen"]}
     assert train(tmp_path, rows, "--model", "din", "--epochs", 1)["settings"]["item"] == "item"
+
+
+@pytest.mark.parametrize("options", [("--epochs", 1), ("--hold-out", "none")])
+def test_a_single_pass_learns_the_weights_nearly_as_well_as_linear(tmp_path, options):
+    effects = np.random.default_rng(0).normal(size=300)
+
+    def rows(seed):
+        random = np.random.default_rng(seed)
+        users = random.integers(len(effects), size=6000)
+        click = random.logistic(size=len(users)) < effects[users]
+        return table(click=click.astype(int), user=[f"u{user}" for user in users])
+
+    losses = []
+    for model in ("linear", "fm"):
+        train(tmp_path, rows(1), "--model", model, "--overwrite", *options)
+        losses.append(scores(tmp_path, rows(2))["log_loss"])
+    assert losses[1] < losses[0] + 0.02

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from manyhot.arrays import Array
@@ -17,17 +17,18 @@ from manyhot.table.cpu.table import Table
 
 @dataclass(frozen=True)
 class Setup:
-    """What a learner is made for, and where it runs."""
+    """What a learner is made for, and where it runs. A learner can serve any equal setup.
+
+    Attributes:
+        passes: the most that a new learner will make, or None if it goes on while it gains.
+    """
 
     schema: Schema
     settings: Settings
     device: str = "cpu"
     ranks: Ranks = SINGLE_PROCESS
-    threads: int = 1
-
-    def suits(self, other: "Setup") -> bool:
-        """Whether a learner that was made for the `other` can serve as it is."""
-        return replace(self, threads=other.threads) == other
+    threads: int = field(default=1, compare=False)
+    passes: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

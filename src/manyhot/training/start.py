@@ -83,8 +83,10 @@ class StartingModel:
         return self._job.options.negative_rate * self.sampled_at < 1
 
     def setup(self, schema: Schema) -> Setup:
-        job = self._job
-        return Setup(schema, self.settings, job.options.device, job.ranks, job.log.threads)
+        job, options = self._job, self._job.options
+        validates = job.valid is not None or not (job.partial or options.hold_out == "none")
+        passes = options.epochs or (None if validates else 1)
+        return Setup(schema, self.settings, options.device, job.ranks, job.log.threads, passes)
 
     def model(
         self,
@@ -97,7 +99,7 @@ class StartingModel:
         """The model before its first row. With `again`, it can be asked for once more."""
         options, setup = self._job.options, self.setup(schema)
         held = self._in_memory
-        if isinstance(held, Model) and (again or not setup.suits(held.learner.setup)):
+        if isinstance(held, Model) and (again or setup != held.learner.setup):
             held = self._in_memory = held.set_aside()
         if isinstance(held, Model):
             model = held

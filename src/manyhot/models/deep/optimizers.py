@@ -17,9 +17,11 @@ from manyhot.optim import FTRL, Adam, Optimizer, State
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
-# The weights' rate, over the deviation that the linear model finds them to have. At a higher one
-# they overfit before the network has learned anything.
-WIDE_SHARE = 0.15
+# The weights' rate, over the deviation that the linear model finds them to have. Over many passes
+# the higher one overfits before the network has learned anything.
+WIDE_SHARE = 0.7
+WIDE_SHARE_IN_MANY_PASSES = 0.15
+FEW_PASSES = 5
 WIDE_BETA = 1.0
 # The steps of a row's features add up, so rates shrink for a row with more features than this.
 WIDEST = 64
@@ -49,9 +51,9 @@ class AdagradWithPrior(Optimizer):
 
 
 class WideRates(NamedTuple):
-    """How large a log's weights are, and a mean row's sum of |values|."""
+    """The weights' rate in a row of few features, and a mean row's sum of |values|."""
 
-    deviation: float = 0.0
+    rate: float = 0.0
     row_size: float = 1.0
 
 
@@ -66,7 +68,9 @@ def rates_for(setup: Setup, sample: Batch) -> WideRates:
     # A network learns labels over their own scale.
     scale, _ = linear.baseline.scale_and_offset()
     deviations = np.sqrt(variances) * common.noise / np.where(scale > 0, scale, common.noise)
-    return WideRates(float(deviations.mean()), float(sizes.sum()) / len(sample))
+    is_short = setup.passes is not None and setup.passes <= FEW_PASSES
+    share = WIDE_SHARE if is_short else WIDE_SHARE_IN_MANY_PASSES
+    return WideRates(share * float(deviations.mean()), float(sizes.sum()) / len(sample))
 
 
 class Optimizers(NamedTuple):
@@ -83,7 +87,7 @@ def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
     for name, parameter in model.named_parameters():
         parts[homes.get(name.partition(".")[0], "network")].append(parameter)
     return Optimizers(
-        FTRL(parts["wide"], rates.deviation * WIDE_SHARE * crowding, beta=WIDE_BETA),
+        FTRL(parts["wide"], rates.rate * crowding, beta=WIDE_BETA),
         AdagradWithPrior(parts["embeddings"], EMBEDDING_RATE * crowding**0.5, EMBEDDING_PRIOR),
         Adam([{"params": parts["network"]}], NETWORK_RATE),
     )
