@@ -31,8 +31,6 @@ SLOTS_USED, ROWS_USED, HOLES = range(3)
 _AHEAD = 96
 # The slots of this many IDs stay in the cache between `locate` and their use.
 LOCATED_AT_ONCE = 512
-# So many slots stay in the cache while `spread` moves them.
-_PIECE = 1 << 13
 # `admit` marks the IDs of a group in the bits of one word.
 _GROUP = 64
 # One over the deviation of the sum that `_normal` makes.
@@ -298,41 +296,6 @@ def place_all(source: Array, slots: Array) -> int:
             added += slots[place]["tag"] == 0
             slots[place] = source[i]
     return added
-
-
-@kernel
-def spread(slots: Array, old_length: int, first_piece: Array, piece: Array) -> None:
-    """Move the IDs of an index that has been lengthened to their new places.
-
-    A home only rises with the length. So if pieces are cut at empty slots and moved from the end
-    back, none lands on one that has yet to move. The first piece may hold IDs that wrapped round,
-    and may get such IDs, so it is taken out before the others and put back after them. Both
-    arrays are working space, as long as the old index, of which only the start is touched.
-    """
-    first_end = min(_PIECE, old_length)
-    while first_end < old_length and slots[first_end]["tag"] != 0:
-        first_end += 1
-    first_size = _take_out(slots[:first_end], first_piece)
-    end = old_length
-    while end > first_end:
-        start = max(end - _PIECE, first_end)
-        while slots[start]["tag"] != 0:
-            start -= 1
-        place_all(piece[: _take_out(slots[start:end], piece)], slots)
-        end = start
-    place_all(first_piece[:first_size], slots)
-
-
-@inline
-def _take_out(slots: Array, used: Array) -> int:
-    """Move the used slots to `used`, and return their number."""
-    size = 0
-    for i in range(len(slots)):
-        slot = slots[i]
-        used[np.uint64(size)] = slot
-        size += slot["tag"] != 0
-        slot["id"] = slot["tag"] = slot["row"] = slot["count"] = slot["step"] = 0
-    return size
 
 
 @kernel

@@ -6,7 +6,7 @@ Fresh memory costs the system more than moving the slots costs, and a copy would
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu import index
+from manyhot.kernels.cpu import growth, index
 from manyhot.kernels.cpu.index import SLOT
 from manyhot.table.cpu.storage import RowStorage, zeros
 
@@ -26,6 +26,7 @@ class SlotStorage:
             self._memory, self.slots = smaller._memory, smaller.slots
             return
         pieces = zeros(old_length, SLOT), zeros(old_length, SLOT)
+        vacant = growth.all_vacant(length)
         del self.slots
         try:
             self._memory.resize(length * SLOT.itemsize)
@@ -33,7 +34,7 @@ class SlotStorage:
             self.slots = self._view(old_length)
             raise
         self.slots = self._view(length)
-        index.spread(self.slots, old_length, *pieces)
+        growth.spread(self.slots, old_length, vacant, *pieces)
 
     def _view(self, length: int) -> Array:
         return self._memory.array[: length * SLOT.itemsize, 0].view(SLOT)
