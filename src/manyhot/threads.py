@@ -1,5 +1,7 @@
-"""Run work on several threads, and keep its order."""
+"""Run work on several threads."""
 
+import contextlib
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,3 +26,19 @@ def map_in_order(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+@contextlib.contextmanager
+def starting_patient_threads() -> Iterator[None]:
+    """A thread that is started in here never interrupts a running one when it wakes, on Linux."""
+    try:
+        is_usual = os.sched_getscheduler(0) == os.SCHED_OTHER
+        if is_usual:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except (AttributeError, OSError):
+        is_usual = False
+    try:
+        yield
+    finally:
+        if is_usual:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from manyhot.arrays import Array
 from manyhot.ranks import Ranks
 from manyhot.table.cpu.storage import aligned
+from manyhot.threads import starting_patient_threads
 from manyhot.torch_internals import timeout_of
 
 _GREETING = np.dtype([("count", "i8"), ("occasion", "S120")])
@@ -44,8 +45,11 @@ class GlooRanks(Ranks):
         self.size = world.size()
         self.bytes_sent = 0
         timeout = timeout_of(world)
+        # Gloo's polling thread would else interrupt one that holds its lock, and spin on that.
+        with starting_patient_threads():
+            group = dist.new_group(backend="gloo", timeout=timeout)
         # Held weakly, so that `destroy_process_group` closes it.
-        self._held = weakref.ref(dist.new_group(backend="gloo", timeout=timeout))
+        self._held = weakref.ref(group)
 
     @property
     def _group(self) -> Any:
