@@ -18,7 +18,7 @@ from manyhot.models.stack.slots import Slots
 from manyhot.ranks import Ranks
 
 _RATE = 0.002
-_WEIGHT_DECAY = 1.0
+_WEIGHT_DECAY = 0.1
 _MOMENTUM = np.float32(0.9)
 _SQUARES_KEPT = np.float32(0.999)
 # It keeps Adam's divisor from zero, and its moments from slow, subnormal numbers.

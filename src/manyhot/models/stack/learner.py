@@ -31,6 +31,8 @@ from manyhot.table.cpu.table import Table
 # Crosses give a row many fairly common features. Were each to leave its share to the intercept,
 # the errors of doing so would add up. So only features of nearly all rows do.
 _LEAST_COMMON = 0.9
+# Counts from a smaller share of the rows are too rough to be projected further.
+_LEAST_FULLNESS = 0.01
 # The group of what only training needs of the network.
 NETWORK = "network"
 
@@ -168,10 +170,18 @@ class StackLearner(Learner):
         if where.is_starting:
             self.orders.begin(where)
         known = where.rows_known(self.baseline.rows)
-        present = Round(known, self._dispersion())
+
+        def round_after(rows: int) -> Round:
+            fullness = 1.0
+            if where.rows_left:
+                fullness = (known + rows) / (known + where.rows_left)
+            return Round(known + rows, self._dispersion(), max(fullness, _LEAST_FULLNESS))
+
+        present = round_after(0)
 
         def watch(examples: Examples, keys: Keys, beliefs: Array) -> None:
-            present.noted.append(Noted(examples, self._notes(keys.fields, beliefs), self._biases()))
+            notes = self._notes(keys.fields, beliefs, present.fullness)
+            present.noted.append(Noted(examples, notes, self._biases()))
             self.tallies.add(examples, beliefs, self.setup.ranks)
 
         rows = 0
@@ -180,7 +190,7 @@ class StackLearner(Learner):
             rows += len(batch)
             if len(present) >= self._schedule.next_rows(present.rows_before, where):
                 yield present
-                present = Round(known + rows, self._dispersion())
+                present = round_after(rows)
         if present.batches:
             yield present
         if rows == where.rows_left:
@@ -192,7 +202,9 @@ class StackLearner(Learner):
         chosen, _ = batch.own_rows()
         step_rows = learned.step_rows
         ends = chosen.searchsorted(np.arange(step_rows, len(batch) + step_rows, step_rows))
-        corrections = self.descent.learn(lesson, ends, step_rows, self.loss, self.setup.ranks)
+        # The later a row is in its pass, the more its notes are like those that will be scored.
+        stressed = lesson._replace(weights=lesson.weights * learned.fullness)
+        corrections = self.descent.learn(stressed, ends, step_rows, self.loss, self.setup.ranks)
 
         raw = self._of_all_ranks(lesson.linear + self.trust.share * corrections, chosen, len(batch))
         if where.is_first and not self.trust.is_validated:
@@ -225,8 +237,8 @@ class StackLearner(Learner):
     def _biases(self) -> Array:
         return self.linear.common.outputs[:, BIAS].copy()
 
-    def _notes(self, fields: Array, beliefs: Array) -> Array:
-        return self.tallies.notes(self.linear.common, fields, beliefs)
+    def _notes(self, fields: Array, beliefs: Array, fullness: float = 1.0) -> Array:
+        return self.tallies.notes(self.linear.common, fields, beliefs, fullness)
 
     def _own_notes(self, batch: Batch) -> tuple[Array, Array]:
         """From this process's table, which is left as it is."""

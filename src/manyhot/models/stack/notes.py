@@ -15,9 +15,9 @@ from manyhot.models.losses.loss import Loss
 from manyhot.ranks import Ranks
 
 # An ID's mean label is as if this many rows at the overall mean had come first.
-_PRIOR_ROWS = np.float32(0.5)
+_PRIOR_ROWS = np.float32(0.3)
 # Below these, a spread in a weight, a mean label and a familiarity is taken for noise.
-_LEAST_SPREADS = 0.075, 0.6, 0.3
+_LEAST_SPREADS = 0.075, 0.6, 1.5
 
 
 def tally_columns(outputs: int) -> dict[str, int]:
@@ -54,8 +54,12 @@ class Tallies:
         means: Array = self.total[:-1] / self.total[-1]
         return means
 
-    def notes(self, common: Common, fields: Array, beliefs: Array) -> Array:
-        """A note for each ID. That of an ID with no rows is all zeros."""
+    def notes(self, common: Common, fields: Array, beliefs: Array, fullness: float) -> Array:
+        """A note for each ID. That of an ID with no rows is all zeros.
+
+        `fullness` is the share of all rows that is in the tallies so far. Counts are projected to
+        the end, so that they mean the same in training and in scoring.
+        """
         outputs = self.loss.output_count
         evidence, precision, sums = (beliefs[:, n * outputs :][:, :outputs] for n in range(3))
         seen = beliefs[:, 3 * outputs, None]
@@ -64,7 +68,7 @@ class Tallies:
         notes = np.empty((len(beliefs), note_width(outputs)), np.float32)
         notes[:, :outputs] = common.weights(fields, evidence, np.maximum(precision, 0))
         notes[:, outputs:-1] = self.loss.unlink(own_means) - self.loss.unlink(means)
-        notes[:, -1:] = 1 - 1 / np.sqrt(1 + seen)
+        notes[:, -1:] = np.log1p(seen / np.float32(fullness))
         return notes
 
     def add(self, examples: Examples, beliefs: Array, ranks: Ranks) -> None:

@@ -49,10 +49,12 @@ class Round:
 
     Attributes:
         dispersion: the variance of the noise, over that which the loss's curvature stands for.
+        fullness: the share of the rows that comes before it, out of those by the end of its pass.
     """
 
     rows_before: int
     dispersion: float
+    fullness: float
     batches: list[Batch] = field(default_factory=list)
     noted: list[Noted] = field(default_factory=list)
 

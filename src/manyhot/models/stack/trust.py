@@ -12,7 +12,7 @@ from manyhot.models.stack.descent import Lesson
 _MEMORY = 4
 # A few validation rows cannot tell the share. So it has a prior, of this mean and precision.
 _USUAL_SHARE = 0.75
-_PRIOR_PRECISION = 8.0
+_PRIOR_PRECISION = 12.0
 # The precision of a share that is taken over from another model. A few thousand rows give it.
 _ADOPTED_PRECISION = 100.0
 
