@@ -236,3 +236,15 @@ def test_ids_find_their_new_ranks_when_a_column_is_dropped(model, tmp_path):
     later, _ = train(2, logs[1:], tmp_path / "next", options)
     assert later["ids"] == first["ids"] - 8
     assert later["changed_columns"] == []
+
+
+def test_ranks_end_at_the_rate_of_the_newest_rows_that_came_first(tmp_path):
+    random = np.random.default_rng(0)
+    newest = np.datetime64("2024-09-01T00:00")
+    rows = [
+        {"click": int(random.random() < rate), "time": str(newest - 11 * place)}
+        for place, rate in enumerate([0.4] * 3000 + [0.1] * 6000)
+    ]
+    log = write(tmp_path / "log.csv", rows)
+    train(2, [log], tmp_path / "model")
+    assert predictions(tmp_path / "model", log).mean() == pytest.approx(0.4, abs=0.04)

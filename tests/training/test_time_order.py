@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from logs import as_json, predictions, refusal, write
 
+from manyhot.training import first_look
+from manyhot.training.rows import latest
+
 
 def drifting_rows(rates, seed):
     random = np.random.default_rng(seed)
@@ -42,6 +45,29 @@ def test_a_model_ends_at_the_latest_rate(drift, tmp_path, options):
     options = ["--valid", later] if options is None else options
     summary = as_json("train", earlier, "--label", "click", "--out", tmp_path / "m", *options)
     assert summary["shuffled"] == ("fm" in options)
+    assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
+
+
+def timed_rows(rates, first_minute):
+    rows = drifting_rows(rates, first_minute)
+    start = np.datetime64("2024-03-04T00:00") + first_minute
+    # Every part of the log has all hours of the week, so that no time explains the rate.
+    return [row | {"time": str(start + 11 * place)} for place, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--epochs", 1, "--hold-out", "random"], ["--model=stack"]]
+)
+@pytest.mark.parametrize("parts", [1, 10], ids=["all of it", "each part"])
+def test_so_it_does_if_the_newest_rows_come_first(tmp_path, monkeypatch, parts, options):
+    monkeypatch.setattr(first_look, "_ROWS", 1000)
+    monkeypatch.setattr(latest, "_MAX_ROWS", 3000)
+    rows = timed_rows([0.1] * 12_000 + [0.3] * 8000, 0)
+    falling = [row for part in np.array_split(rows, parts) for row in part[::-1]]
+    log = write(tmp_path / "falling.csv", falling)
+    later = write(tmp_path / "later.csv", timed_rows([0.3] * 5000, 11 * len(rows)))
+    summary = as_json("train", log, "--label", "click", "--out", tmp_path / "m", *options)
+    assert not summary["shuffled"]
     assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
 
 

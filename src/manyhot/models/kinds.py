@@ -30,6 +30,7 @@ class Kind(ABC):
         is_additive: whether its output is a sum over the features.
         has_beliefs: whether its weights are Gaussian beliefs, for which a row may count as many.
         averages_passes: whether each pass starts anew, and the model is the mean of them.
+        follows_time: whether its passes keep the order of a log that is in order of time.
         hold_out: which rows validate it, unless the user or a column of times says.
         crosses_freely_up_to: the rows up to which it takes the likeliest crosses untried.
         streams_from: the rows from which it streams once, though it makes passes on fewer.
@@ -40,6 +41,7 @@ class Kind(ABC):
     is_additive = False
     has_beliefs = False
     averages_passes = False
+    follows_time = False
     hold_out = "random"
     crosses_freely_up_to = 0
     streams_from: int | None = None
@@ -106,13 +108,15 @@ class Stack(Kind):
     makes_passes = True
     has_beliefs = True
     averages_passes = True
+    # Shuffled, a row's notes would tell of the hours after it, as they never can in use.
+    follows_time = True
     # Its network finds whatever neighbouring rows give away, which a random hold-out would reward.
     hold_out = "time"
     crosses_freely_up_to = 500_000
     streams_from = 1_000_000
     _MAX_PASSES = 8
     # The order of the rows matters less, the more there are. From this many on, one will do.
-    _ROWS_FOR_ONE_PASS = 1_200_000
+    _ROWS_FOR_ONE_PASS = 3_000_000
 
     def most_passes(self, rows: int) -> int:
         return min(max(round((self._ROWS_FOR_ONE_PASS / rows) ** 0.5), 1), self._MAX_PASSES)

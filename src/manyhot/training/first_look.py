@@ -1,5 +1,7 @@
 """What the first rows of a log say about how to learn it."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from manyhot.arrays import Array
@@ -17,6 +19,19 @@ _LEAST_TOP_COUNT = 10
 _ROUNDING = 1e-6
 # Rows are in order of time if their times' ranks correlate this well with the sorted ones.
 _LEAST_CORRELATION = 0.9
+
+
+@dataclass(frozen=True)
+class TimeOrder:
+    """How a log is in order of time. There is no `column` if its first rows are all of one time."""
+
+    column: Column | None = None
+    is_newest_first: bool = False
+
+    @property
+    def hold_out(self) -> str:
+        """How to hold out the latest rows."""
+        return "time" if self.column is None else f"time:{self.column.name}"
 
 
 def unit_of_counts(log: Log, schema: Schema) -> float | None:
@@ -50,8 +65,8 @@ def likely_rows(log: Log, schema: Schema) -> float | None:
     return rows
 
 
-def hold_out_by_time(log: Log, schema: Schema) -> str | None:
-    """How to hold out the end of a log, if it is in order of time."""
+def find_time_order(log: Log, schema: Schema) -> TimeOrder | None:
+    """None if no column of times is in order."""
     columns = [column for column in schema.columns if column.role == "time"]
     for column, seconds in zip(columns, _first_times(log, schema, columns), strict=True):
         seconds = seconds[~np.isnan(seconds)]
@@ -60,9 +75,11 @@ def hold_out_by_time(log: Log, schema: Schema) -> str | None:
         if not np.ptp(seconds):
             # A long log's first rows may all be of one day.
             if len(seconds) >= _ROWS:
-                return "time"
-        elif _is_ordered(seconds):
-            return f"time:{column.name}"
+                return TimeOrder()
+        elif _is_rising(seconds):
+            return TimeOrder(column)
+        elif _is_rising(seconds[::-1]):
+            return TimeOrder(column, is_newest_first=True)
     return None
 
 
@@ -80,10 +97,8 @@ def _first_times(log: Log, schema: Schema, columns: list[Column]) -> list[Array]
     return [*np.hstack(pieces)[:, :_ROWS]]
 
 
-def _is_ordered(seconds: Array) -> bool:
-    """Whether times rise or fall through the rows, give or take some that came late."""
+def _is_rising(seconds: Array) -> bool:
+    """Whether times rise through the rows, give or take some that came late."""
     ordered = np.sort(seconds)
     ranks = ordered.searchsorted(seconds, "left") + ordered.searchsorted(seconds, "right")
-    correlation = np.corrcoef(ranks, np.sort(ranks))[0, 1]
-    reverse = np.corrcoef(ranks[::-1], np.sort(ranks))[0, 1]
-    return bool(max(correlation, reverse) > _LEAST_CORRELATION)
+    return bool(np.corrcoef(ranks, np.sort(ranks))[0, 1] > _LEAST_CORRELATION)

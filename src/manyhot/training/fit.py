@@ -1,5 +1,6 @@
 """Train a model on a log: settle the columns, choose the order of rows, learn, validate."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, T
 from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
-from manyhot.training.rows.latest import needed_shift
+from manyhot.training.rows.latest import NewestRows, needed_shift
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows, unthinned
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
@@ -97,14 +98,15 @@ class _Learning:
             )
             cached = cached.crossed(crossed)
         state = self._search_and_refit(cached, plan)
-        self._follow_latest_rows(state, cached)
+        self._follow_latest_rows(state, cached, plan)
         return state, cached.counts, cached
 
     def _stream(self, plan: Plan) -> tuple[TrainingState, RowCounts]:
         """One pass, straight from the log."""
         job = self.job
         log = share_of(job.log, job.ranks, keep_order=True)
-        rows = TrainingRows(log, self.schema, self.start, job.options.negative_rate)
+        newest = NewestRows(plan.falling_times) if plan.falling_times else None
+        rows = TrainingRows(log, self.schema, self.start, job.options.negative_rate, newest)
         # The model in memory must not have learned half of a batch that is then refused.
         stream = RowStream([*rows.batches()] if job.partial else rows.batches())
 
@@ -130,6 +132,9 @@ class _Learning:
         state.curve.mark()
         counts = rows.counts(job.ranks)
         self._check_labels(counts, plan)
+        if newest is not None:
+            own = map(Crossing(self.schema, schema), newest.batches())
+            _take_level_of(in_common(own, None, job.ranks, schema), state.model)
         return state, counts
 
     def _search_and_refit(self, cached: CachedRows, plan: Plan) -> TrainingState:
@@ -178,20 +183,16 @@ class _Learning:
         state.curve.mark()
         state.position.best_at = state.position.best_at or state.position.done
 
-    def _follow_latest_rows(self, state: TrainingState, cached: CachedRows) -> None:
-        """Unless the order was kept throughout, or the user has said that it means nothing."""
+    def _follow_latest_rows(self, state: TrainingState, cached: CachedRows, plan: Plan) -> None:
+        """Unless they were learned last, or the user has said that it means nothing."""
         options = self.job.options
         made_passes = state.position.best_at > len(cached.training)
         was_mixed = cached.is_shuffled or cached.held_out > 0 or made_passes
+        were_last = not was_mixed and plan.falling_times is None
         is_as_validated = cached.valid is not None and not options.refit
-        if not was_mixed or is_as_validated or options.shuffle or cached.latest is None:
+        if were_last or is_as_validated or options.shuffle or cached.latest is None:
             return
-        learner, rate = state.model.learner, cached.latest.negative_rate
-        scored = (
-            (learner.outputs_for_learned(batch), batch.labels, unthinned(batch, rate))
-            for batch in cached.latest.read()
-        )
-        learner.shift(needed_shift(state.model.loss, scored))
+        _take_level_of(cached.latest.read(), state.model)
 
     def _check_labels(self, counts: RowCounts, plan: Plan) -> None:
         job, name = self.job, self.job.log.name
@@ -215,6 +216,16 @@ class _Learning:
     def _take_resumed(self) -> TrainingState | None:
         resumed, self.resumed = self.resumed, None
         return resumed
+
+
+def _take_level_of(latest: Iterable[Batch], model: Model) -> None:
+    learner = model.learner
+    rate = learner.baseline.negative_rate
+    scored = (
+        (learner.outputs_for_learned(batch), batch.labels, unthinned(batch, rate))
+        for batch in latest
+    )
+    learner.shift(needed_shift(model.loss, scored))
 
 
 def _begin(model: Model, stage: str, plan: Plan) -> TrainingState:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from manyhot.data.features.schema import Schema
-from manyhot.training.first_look import hold_out_by_time, likely_rows, unit_of_counts
+from manyhot.data.features.schema import Column, Schema
+from manyhot.training.first_look import TimeOrder, find_time_order, likely_rows, unit_of_counts
 from manyhot.training.job import Job
 from manyhot.training.position import Position
 from manyhot.training.start import StartingModel
@@ -31,6 +31,7 @@ class Plan:
         hold_out: how validation rows are taken from the log, if they are.
         streams: whether the rows are learned as they are read, without a cache.
         is_by_key: whether the rows were grouped, so that their order is that of their values.
+        falling_times: the column that shows the newest rows to come first, if one does.
         passes: how many there are if nothing is validated.
         weight_unit: the weight of one row, if weights count rows and the model can use that.
     """
@@ -40,6 +41,7 @@ class Plan:
     searches_crosses: bool
     streams: bool
     is_by_key: bool
+    falling_times: Column | None
     passes: int
     weight_unit: float | None
 
@@ -53,14 +55,17 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     validates_unasked = start.kind.makes_passes and not is_grouped
     is_long = validates_unasked and _is_long(job, start, schema)
     makes_passes = validates_unasked and not is_long
-    hold_out = _hold_out(job, start, schema, unasked=makes_passes)
+    time_order = find_time_order(job.log, schema)
+    hold_out = _hold_out(job, start, time_order, unasked=makes_passes)
     in_shares = weight_unit is not None and not job.partial and not validates_unasked
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes
     one_plain_pass = job.valid is None and hold_out is None and passes == 1
 
-    is_by_key = in_shares and hold_out_by_time(job.log, schema) is None
-    order = _order(job, shuffles=makes_passes or is_by_key, streams=one_plain_pass)
+    is_by_key = in_shares and time_order is None
+    follows_time = start.kind.follows_time and time_order is not None
+    shuffles = is_by_key or (makes_passes and not follows_time)
+    order = _order(job, shuffles=shuffles, streams=one_plain_pass)
     if resumed and hold_out:
         # Format version 1 did not save its default, which was random.
         hold_out = resumed.hold_out or options.hold_out or "random"
@@ -69,12 +74,16 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
         searches_crosses = is_long or (makes_passes and not one_plain_pass)
+    falling_times = None
+    if time_order is not None and time_order.is_newest_first and not job.partial:
+        falling_times = time_order.column
     return Plan(
         order=order,
         hold_out=hold_out,
         searches_crosses=searches_crosses and not start.earlier,
         streams=one_plain_pass and order is not Order.SHUFFLED,
         is_by_key=is_by_key,
+        falling_times=falling_times,
         passes=passes,
         weight_unit=weight_unit,
     )
@@ -89,7 +98,9 @@ def _is_long(job: Job, start: StartingModel, schema: Schema) -> bool:
     return (likely_rows(job.log, schema) or 0) >= least
 
 
-def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) -> str | None:
+def _hold_out(
+    job: Job, start: StartingModel, time_order: TimeOrder | None, *, unasked: bool
+) -> str | None:
     """Rows are held out wherever there is something for them to decide."""
     options = job.options
     if job.valid is not None or options.hold_out == "none":
@@ -101,9 +112,9 @@ def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) 
         makes_passes = options.epochs > 1
     if not makes_passes and not options.searches_crosses:
         return None
-    return hold_out_by_time(job.log, schema) or (
-        "random" if options.shuffle else start.kind.hold_out
-    )
+    if time_order is not None:
+        return time_order.hold_out
+    return "random" if options.shuffle else start.kind.hold_out
 
 
 def _order(job: Job, *, shuffles: bool, streams: bool) -> Order:

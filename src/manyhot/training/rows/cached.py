@@ -19,7 +19,7 @@ from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan
 from manyhot.training.rows.cache import RowCache
 from manyhot.training.rows.hold_out import HoldOut
-from manyhot.training.rows.latest import LatestRows
+from manyhot.training.rows.latest import LatestRows, NewestRows
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, share_of
 from manyhot.training.start import StartingModel
@@ -113,9 +113,9 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         return whole(cache, options.negative_rate * start.sampled_at)
 
     hold_out = HoldOut(plan.hold_out, schema, seed, ranks) if plan.hold_out else None
-    rows = TrainingRows(own_share(job.log), schema, start, options.negative_rate)
-    end = LatestRows()
-    cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None, end)
+    end = NewestRows(plan.falling_times) if plan.falling_times else LatestRows()
+    rows = TrainingRows(own_share(job.log), schema, start, options.negative_rate, end)
+    cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None)
     job.log.unread_columns = rows.log.unread_columns
     must_shuffle = plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted
     # The end of a log that is sorted by label could judge nothing.
@@ -168,13 +168,10 @@ def _read(
     rows: TrainingRows,
     hold_out: HoldOut | None = None,
     seed: int | None = None,
-    end: LatestRows | None = None,
 ) -> tuple[RowCache, RowCounts]:
     def announced() -> Iterator[tuple[Batch, Array]]:
         for piece in rows.with_priorities(hold_out):
             job.on_progress(Progress("Reading", rows.rows, rows.share_read))
-            if end is not None:
-                end.add(piece[0])
             yield piece
 
     cache = RowCache(seed)

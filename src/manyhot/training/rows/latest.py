@@ -1,4 +1,4 @@
-"""Give a model the overall rate of its log's latest rows, which shuffling has mixed away."""
+"""Give a model the overall rate of its log's latest rows, where it has not learned them last."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -7,6 +7,9 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.data.cells import Cells
+from manyhot.data.features.schema import Column
+from manyhot.data.features.times import TimeColumn
 from manyhot.models.losses.loss import Loss
 
 _SHARE = 0.2
@@ -28,7 +31,8 @@ class LatestRows:
         self._rows = 0
         self._features = 0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, cells: Cells, kept: Array) -> None:
+        """The batch has the rows `kept` of the `cells`."""
         self._batches.append(batch)
         self._rows_seen += len(batch)
         self._rows += len(batch)
@@ -50,6 +54,49 @@ class LatestRows:
         wanted = min(int(self._rows_seen * _SHARE), _MAX_ROWS)
         first_fitting = int(held.offsets.searchsorted(len(held.ids) - _MAX_FEATURES))
         return [held.slice(max(len(held) - wanted, first_fitting), len(held))]
+
+
+class NewestRows(LatestRows):
+    """Those with the latest times. A log that starts newest first may yet go on with later days."""
+
+    def __init__(self, column: Column) -> None:
+        super().__init__()
+        self._column = TimeColumn(column)
+        self._times: list[Array] = []
+        self._earliest = -np.inf
+
+    def add(self, batch: Batch, cells: Cells, kept: Array) -> None:
+        self._rows_seen += len(batch)
+        times = self._column.seconds(cells)[kept]
+        late = np.flatnonzero(times > self._earliest)
+        if not len(late):
+            return
+        self._batches.append(own := batch.take(late))
+        self._times.append(times[late])
+        self._rows += len(own)
+        self._features += len(own.ids)
+        if self._rows > 2 * _MAX_ROWS or self._features > 2 * _MAX_FEATURES:
+            self._keep_newest()
+
+    def batches(self) -> list[Batch]:
+        if self._rows:
+            self._keep_newest()
+            self._batches[0] = self._batches[0].take(np.arange(self._rows)[::-1])
+            self._times[0] = self._times[0][::-1]
+        return super().batches()
+
+    def _keep_newest(self) -> None:
+        """Leave one batch, newest first."""
+        rows, times = Batch.join(self._batches), np.concatenate(self._times)
+        # Of equal times, the row that was read first is the newer.
+        order = (-times).argsort(kind="stable")[:_MAX_ROWS]
+        fitting = np.diff(rows.offsets)[order].cumsum().searchsorted(_MAX_FEATURES, "right")
+        order = order[: max(fitting, 1)]
+        if len(order) < len(rows):
+            self._earliest = times[order[-1]]
+        self._batches = deque([own := rows.take(order)])
+        self._times = [times[order]]
+        self._rows, self._features = len(own), len(own.ids)
 
 
 def needed_shift(loss: Loss, scored: Iterable[tuple[Array, Array, Array]]) -> Array | float:

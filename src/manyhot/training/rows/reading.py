@@ -15,6 +15,7 @@ from manyhot.models.losses import loss_of
 from manyhot.ranks import Ranks
 from manyhot.training.remarks.leaks import BalancedSample
 from manyhot.training.rows.hold_out import HoldOut
+from manyhot.training.rows.latest import LatestRows
 from manyhot.training.rows.orders import Orders
 from manyhot.training.start import StartingModel
 
@@ -46,10 +47,18 @@ class RowCounts:
 
 
 class TrainingRows:
-    """One reading of a log. It leaves out rows of weight 0, and thins the negatives."""
+    """One reading of a log. It leaves out rows of weight 0, and thins the negatives.
+
+    `latest` is shown the rows that are left.
+    """
 
     def __init__(
-        self, log: Log, schema: Schema, start: StartingModel, negative_rate: float = 1.0
+        self,
+        log: Log,
+        schema: Schema,
+        start: StartingModel,
+        negative_rate: float = 1.0,
+        latest: LatestRows | None = None,
     ) -> None:
         self.log = log
         self.rows = 0
@@ -57,6 +66,7 @@ class TrainingRows:
         self._schema = schema
         self._start = start
         self._negative_rate = negative_rate
+        self._latest = latest
         self._skipped = 0
         self._kept = 0
         self._sample = BalancedSample()
@@ -85,6 +95,8 @@ class TrainingRows:
                 batch = batch.take(kept)
             self._kept += len(batch)
             self._sample.add(batch)
+            if self._latest is not None:
+                self._latest.add(batch, cells, kept)
             self._orders.add(batch.labels)
             if self._orders.has_rates and start.is_thinned:
                 raise InputError(
