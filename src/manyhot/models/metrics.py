@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import prefetch
 from manyhot.models.losses.logistic import MAX_LOGIT, probabilities
 from manyhot.models.losses.loss import Loss
 
 BINS = 1 << 19
+_AHEAD = 32
 
 
 class Metrics:
@@ -121,10 +123,16 @@ def _count_in_bins(
 ) -> None:
     """Each bin is the weight of its negatives, and then that of its positives."""
     for row in range(len(logits)):
-        above_least = logits[row] + MAX_LOGIT
-        place = int(min(above_least, 2 * MAX_LOGIT) * per_logit) if above_least > 0 else 0
+        prefetch(histogram, 2 * _bin_of(logits[min(row + _AHEAD, len(logits) - 1)], per_logit))
+        place = _bin_of(logits[row], per_logit)
         histogram[2 * place] += weights[row] * (1 - labels[row])
         histogram[2 * place + 1] += weights[row] * labels[row]
+
+
+@inline
+def _bin_of(logit: float, per_logit: float) -> int:
+    above_least = logit + MAX_LOGIT
+    return int(min(above_least, 2 * MAX_LOGIT) * per_logit) if above_least > 0 else 0
 
 
 def weighted_terms(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:

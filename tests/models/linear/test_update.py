@@ -76,6 +76,25 @@ def test_the_kernel_follows_the_formulas(log, l1):
     assert logits == pytest.approx(wanted, abs=1e-3)
 
 
+@pytest.mark.parametrize("count", [3, 16, 19])
+def test_each_of_several_labels_is_learned_as_it_would_be_alone(log, count):
+    schema, batch = log
+    random = np.random.default_rng(0)
+    labels = (random.random((len(batch), count)) < random.random(count)).astype(batch.labels.dtype)
+
+    def logits_of(chosen):
+        rows = replace(batch, labels=labels[:, chosen].squeeze().copy())
+        named = replace(schema, labels=tuple(map(str, chosen)))
+        return progressive(named, [rows], rows, l1=0.1)[1].reshape(len(batch), -1)
+
+    together = logits_of(range(count))
+    order = random.permutation(count)
+    assert logits_of(order) == pytest.approx(together[:, order], abs=1e-9)
+    # Newton's steps go on until all outputs have settled, so there are more of them together.
+    alone = np.hstack([logits_of([label]) for label in range(count)])
+    assert np.abs(together - alone).mean() < 0.02
+
+
 def test_a_row_is_scored_before_its_label_is_seen_however_rows_are_batched(log):
     schema, batch = log
     _, whole = progressive(schema, [batch], batch)

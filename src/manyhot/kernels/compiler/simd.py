@@ -220,6 +220,22 @@ def spread(_: Any, x: Any, model: Any) -> Any:
 
 
 @instruction
+def tile(_: Any, x: Any, model: Any) -> Any:
+    """Repeat all of `x`, up to the lanes of `model`."""
+    lanes = [lane % x.lanes for lane in range(model.lanes)]
+    return model(x, model), lambda _, builder, __, v: _pick(builder, v[0], lanes)
+
+
+@instruction
+def tile_sums(_: Any, x: Any, model: Any) -> Any:
+    """Add the pieces of `x` that have the lanes of `model`, in the order of `lane_sum`."""
+    by_lane = sorted(range(x.lanes), key=lambda lane: lane % model.lanes)
+    return model(x, model), lambda _, builder, __, v: _fold(
+        builder, _pick(builder, v[0], by_lane), model.lanes, builder.fadd
+    )
+
+
+@instruction
 def lane_numbers(_: Any, model: Any) -> Any:
     """0, 1, 2 and so on, in the type of `model`."""
     numbers = [model.dtype.cast_python_value(lane).item() for lane in range(model.lanes)]

@@ -63,8 +63,8 @@ def rates_for(setup: Setup, sample: Batch) -> WideRates:
     for _ in linear.learn([sample], Pass()):
         pass
     common = linear.common
-    sizes = np.bincount(sample.fields, np.abs(sample.values), common.priors.precisions.shape[1])
-    variances = (1 / common.priors.precisions.astype(np.float64)) @ sizes / (sizes.sum() or 1)
+    sizes = np.bincount(sample.fields, np.abs(sample.values), len(common.priors.precisions))
+    variances = sizes @ (1 / common.priors.precisions.astype(np.float64)) / (sizes.sum() or 1)
     # A network learns labels over their own scale.
     scale, _ = linear.baseline.scale_and_offset()
     deviations = np.sqrt(variances) * common.noise / np.where(scale > 0, scale, common.noise)

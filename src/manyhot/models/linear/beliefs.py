@@ -13,7 +13,7 @@ from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import load, prefetch, store
 from manyhot.kernels.cpu import index
 from manyhot.models.linear.keys import Keys
-from manyhot.models.linear.update import ABSENT
+from manyhot.models.linear.layout import ABSENT
 from manyhot.models.settings import Settings
 from manyhot.table.cpu.table import Table
 

@@ -6,16 +6,17 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.models.linear import update
-from manyhot.models.linear.priors import Priors
-from manyhot.models.linear.update import (
+from manyhot.models.linear.layout import (
     BIAS,
-    BIAS_MEMORY,
     BIAS_PRECISION,
     ERROR_COUNT,
     ERROR_SUM,
+    OUTPUT_COLUMNS,
     TOTAL_PRECISION,
+    Shared,
 )
+from manyhot.models.linear.priors import Priors
+from manyhot.models.linear.update import BIAS_MEMORY, BIAS_PRIOR_PRECISION
 from manyhot.models.losses.loss import Loss, Units
 
 # In a mean row's size, a row counts as at most this many times as large as nine in ten are.
@@ -29,8 +30,8 @@ class Common:
     """The part of a model that every row touches, and of which every rank has a copy.
 
     Attributes:
-        outputs: a row for each output, with the columns that `update` names.
-        least_common: see `update.Shared`.
+        outputs: a row for each output, with the columns that `layout` names.
+        least_common: see `Shared`.
     """
 
     least_common = 0.0
@@ -38,7 +39,7 @@ class Common:
     def __init__(self, outputs: int, fields: int, l1: float, units: Units, row_size: float) -> None:
         self.units = units
         self.priors = Priors(outputs, fields, row_size)
-        self.outputs = np.zeros((outputs, update.OUTPUT_COLUMNS))
+        self.outputs = np.zeros((outputs, OUTPUT_COLUMNS))
         self.thresholds = np.full(outputs, l1, np.float32)
         self._l1 = l1
         self._dispersions = np.ones(outputs)
@@ -51,9 +52,9 @@ class Common:
         return Common(loss.output_count, fields, l1, units, _row_size(sample))
 
     @property
-    def shared(self) -> update.Shared:
+    def shared(self) -> Shared:
         priors = self.priors
-        return update.Shared(
+        return Shared(
             self.outputs, priors.precisions, priors.slopes, self.thresholds, self.least_common
         )
 
@@ -71,12 +72,12 @@ class Common:
         """The means of some IDs' weights, in `units`. Each array has a column for each output."""
         if self._l1:
             evidence = evidence - np.clip(evidence, -self.thresholds, self.thresholds)
-        weights: Array = evidence / (precision + self.priors.precisions.T.take(fields, 0))
+        weights: Array = evidence / (precision + self.priors.precisions.take(fields, 0))
         return weights
 
     @property
     def bias_variances(self) -> Array:
-        variances: Array = 1 / (self.outputs[:, BIAS_PRECISION] + update.BIAS_PRIOR_PRECISION)
+        variances: Array = 1 / (self.outputs[:, BIAS_PRECISION] + BIAS_PRIOR_PRECISION)
         return variances
 
     def spreads(self, batch: Batch, precision: Array) -> Array:
@@ -84,7 +85,7 @@ class Common:
         totals = np.maximum(self.outputs[:, TOTAL_PRECISION], np.finfo(np.float32).tiny)
         commonness = np.minimum(precision / totals, 1) * (batch.values == 1)[:, None]
         spreads: Array = (1 - commonness) / (
-            precision + self.priors.precisions.T.take(batch.fields, 0)
+            precision + self.priors.precisions.take(batch.fields, 0)
         )
         return spreads
 
@@ -122,7 +123,7 @@ class Common:
             "noise": self.noise,
             "bias_precision": self.outputs[:, BIAS_PRECISION].copy(),
             "total_precision": self.outputs[:, TOTAL_PRECISION].copy(),
-            "prior_precisions": self.priors.precisions,
+            "prior_precisions": self.priors.precisions.T.copy(),
         }
 
     def to_saved(self) -> dict[str, Array]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from manyhot.models.fields import DROPPED, ChangedParts, FieldChange, one_shard
+from manyhot.models.linear.layout import BIAS_PRECISION
 from manyhot.models.linear.learner import COMMON
 from manyhot.models.linear.priors import Priors
-from manyhot.models.linear.update import BIAS_PRECISION
 from manyhot.models.saved import WEIGHTS, SavedModel
 
 # A dropped field takes its mean effect with it, so the intercept must be free to move.

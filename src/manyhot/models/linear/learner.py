@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from manyhot.models.ages import Ages
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.beliefs import EARLIER, BeliefTable, Claim
 from manyhot.models.linear.common import Common
+from manyhot.models.linear.features import Scratch
 from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.layout import Examples
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import LiveScorer
 from manyhot.models.linear.sliding import SLIDING_PRECISION, sliding_lists
-from manyhot.models.linear.update import Examples, Scratch, update_kernel
+from manyhot.models.linear.update import WORK_ROWS, update_kernel
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.table.cpu.table import Table
@@ -40,6 +43,15 @@ COMMON = "common"
 Watch = Callable[[Examples, Keys, Array], None]
 
 
+class Targets(NamedTuple):
+    """The labels, weights and bases of `Examples`, and how many rows were met before them."""
+
+    rows_before: int
+    labels: Array
+    weights: Array
+    bases: Array
+
+
 class LinearLearner(Learner):
     """It learns in rounds: borrow the beliefs that some rows need, update them, give them back.
 
@@ -56,7 +68,7 @@ class LinearLearner(Learner):
         self._output_count = len(common.outputs)
         self.beliefs = BeliefTable(self._output_count, setup.settings, more)
         self.table = self.beliefs.table
-        self._update = update_kernel(loss.row_derivatives, loss.longest_step, loss.has_dispersion)
+        self._update = update_kernel(loss)
         self._step_rows = STEP_ROWS if setup.settings.max_rows else _UNBOUNDED_STEP_ROWS
         if forget_after := setup.settings.forget_after:
             wanted = forget_after // _STEPS_BEFORE_FORGETTING
@@ -96,8 +108,8 @@ class LinearLearner(Learner):
         # Evicting moves rows, so under `max_rows` a round must be learned before the next is found.
         if self.setup.threads > 1 and self.table.max_rows is None:
             claims = in_background(claims)
-        for claim in claims:
-            yield claim.batch, self._learn_round(claim, where, watch)
+        for claim, targets in claims:
+            yield claim.batch, self._learn_round(claim, targets, where, watch)
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         """Learning can pause after any row."""
@@ -179,11 +191,14 @@ class LinearLearner(Learner):
             self.beliefs.keep_earlier()
             self.common.keep_earlier()
 
-    def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[Claim]:
+    def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Claim, Targets]]:
         rows = self.baseline.rows if where.is_first else 0
         pieces = self._cut(batches, rows)
         for batch, keys in _with_keys(pieces, self.setup.threads):
-            yield self.beliefs.claim(batch, keys, counting=where.is_first)
+            yield (
+                self.beliefs.claim(batch, keys, counting=where.is_first),
+                self._targets(batch, where),
+            )
             rows += len(batch)
             if where.is_first and rows % self._step_rows == 0:
                 self._end_step(rows)
@@ -201,10 +216,11 @@ class LinearLearner(Learner):
                 rows += stop - start
                 start = stop
 
-    def _learn_round(self, claim: Claim, where: Pass, watch: Watch | None) -> Array:
+    def _learn_round(
+        self, claim: Claim, targets: Targets, where: Pass, watch: Watch | None
+    ) -> Array:
         batch, keys = claim.batch, claim.keys
-        rows_before = self.baseline.rows
-        labels, weights, bases = self._targets(batch, where)
+        rows_before, labels, weights, bases = targets
         beliefs = self.beliefs.read(claim.rows)
         features = batch.offsets, batch.fields, keys.places, claim.values
         examples = Examples(*features, labels, weights, bases)
@@ -235,11 +251,11 @@ class LinearLearner(Learner):
     def _finished(self, raw: Array, batch: Batch) -> Array:
         return batch.with_bases(self.loss.shaped(self.common.units.outputs(raw)))
 
-    def _targets(self, batch: Batch, where: Pass) -> tuple[Array, Array, Array]:
-        """The labels, weights and bases of `Examples`."""
+    def _targets(self, batch: Batch, where: Pass) -> Targets:
+        rows_before = self.baseline.rows
         labels, weights, bases = self.baseline.tamed(batch, first_pass=where.is_first)
         labels = self.common.units.labels(labels.reshape(len(batch), -1))
-        return labels, weights / (where.repeats + 1), bases
+        return Targets(rows_before, labels, weights / (where.repeats + 1), bases)
 
     def _ages(self, rows_before: int, count: int, where: Pass) -> Array:
         if where.is_first:
@@ -247,10 +263,10 @@ class LinearLearner(Learner):
         # These rows are no newer than those of the pass before, so the intercept forgets none.
         return np.full(count, np.iinfo(np.int32).max)
 
-    def _scratch(self, batch: Batch) -> Scratch:
-        return Scratch.for_rows(
-            self._output_count, int((batch.offsets[1:] - batch.offsets[:-1]).max(initial=0))
-        )
+    def _scratch(self, batch: Batch) -> tuple[Array, Scratch]:
+        count = self._output_count
+        widest = int((batch.offsets[1:] - batch.offsets[:-1]).max(initial=0))
+        return np.empty((WORK_ROWS, count)), Scratch.for_rows(count, widest)
 
     def _end_step(self, rows: int) -> None:
         self.table.end_step(self.setup.ranks)

@@ -28,6 +28,7 @@ class Priors:
     shared term is the last column of `_logs`.
 
     Attributes:
+        precisions: by field and output.
         slopes: what the rows since the last step have added, as the kernel writes it.
         least_precisions: by field, for those whose likelihood would widen the prior too far.
     """
@@ -39,7 +40,7 @@ class Priors:
         self._squares = np.ones((outputs, fields + 1))
         self.least_precisions = np.zeros(fields)
         self.slopes = np.zeros((outputs, fields))
-        self.precisions = np.empty((outputs, fields), np.float32)
+        self.precisions = np.empty((fields, outputs), np.float32)
         self._refresh()
 
     def step(self) -> None:
@@ -80,8 +81,8 @@ def _climb(slopes: Array, precisions: Array, least: Array, squares: Array, logs:
         for field in range(fields + 1):
             slope = total
             if field < fields:
-                slope = slopes[k, field] * precisions[k, field]
-                is_held = slope > 0 and precisions[k, field] <= least[field]
+                slope = slopes[k, field] * precisions[field, k]
+                is_held = slope > 0 and precisions[field, k] <= least[field]
                 slope = slope if math.isfinite(slope) and not is_held else 0.0
                 total += slope
                 slopes[k, field] = 0
@@ -91,10 +92,10 @@ def _climb(slopes: Array, precisions: Array, least: Array, squares: Array, logs:
 
 @kernel_holding_gil
 def _write_precisions(logs: Array, start: float, least: Array, precisions: Array) -> None:
-    for k in range(len(precisions)):
-        for field in range(precisions.shape[1]):
+    for k in range(len(logs)):
+        for field in range(len(precisions)):
             learned = math.exp(-_bounded(logs[k, field] + logs[k, -1])) / start
-            precisions[k, field] = max(learned, least[field])
+            precisions[field, k] = max(learned, least[field])
 
 
 @inline

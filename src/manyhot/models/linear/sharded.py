@@ -16,10 +16,10 @@ from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.layout import Examples
 from manyhot.models.linear.learner import STEP_ROWS, LinearLearner, Watch
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import sum_rows
-from manyhot.models.linear.update import Examples
 
 # A round has this share of the rows before it. At an eighth, learning diverges.
 _ROWS_PER_ROUND_ROW = 64
@@ -85,8 +85,7 @@ class ShardedLearner(LinearLearner):
         return min(size - rows % size, self._step_rows - rows % self._step_rows)
 
     def _learn_together(self, batch: Batch, where: Pass, watch: Watch | None) -> Array:
-        rows_before = self.baseline.rows
-        labels, weights, bases = self._targets(batch, where)
+        rows_before, labels, weights, bases = self._targets(batch, where)
         ages = self._ages(rows_before, len(batch), where)
         chosen, own = batch.own_rows()
         keys = find_keys(own)

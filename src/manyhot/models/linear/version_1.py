@@ -11,7 +11,8 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.models.linear.common import Common
-from manyhot.models.linear.update import BIAS_MEMORY, BIAS_PRECISION, TOTAL_PRECISION
+from manyhot.models.linear.layout import BIAS_PRECISION, TOTAL_PRECISION
+from manyhot.models.linear.update import BIAS_MEMORY
 from manyhot.models.losses.loss import Units
 
 # A row teaches one of its IDs about this share of the loss's curvature; the others take the rest.
@@ -54,7 +55,7 @@ class LinearMigration:
             return keys
         weight = (part["weight"] @ self._blend.astype(np.float32))[:, None]
         precision = (part["count"] * self._gain_per_row).astype(np.float32)[:, None]
-        prior = self.common.priors.precisions.T.take(part["field"], 0)
+        prior = self.common.priors.precisions.take(part["field"], 0)
         # A model of a constant label has the scale 0, which silences its weights.
         counted = weight if self._scale else np.zeros_like(weight)
         evidence = counted * (precision + prior) + np.sign(counted) * np.float32(self._l1)

@@ -14,9 +14,9 @@ from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.layout import BIAS, Examples
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.linear.sharded import learner_class
-from manyhot.models.linear.update import BIAS, Examples
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.models.stack.descent import Descent, Lesson

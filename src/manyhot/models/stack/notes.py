@@ -10,7 +10,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.linear.common import Common
-from manyhot.models.linear.update import Examples
+from manyhot.models.linear.layout import Examples
 from manyhot.models.losses.loss import Loss
 from manyhot.ranks import Ranks
 

@@ -13,7 +13,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass
-from manyhot.models.linear.update import Examples
+from manyhot.models.linear.layout import Examples
 from manyhot.models.stack.descent import Lesson
 from manyhot.models.stack.slots import Slots
 

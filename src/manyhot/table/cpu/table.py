@@ -154,7 +154,7 @@ class Table(BaseTable):
             if min_count == 0 and chance == 1 and not self.waiting:
                 self._make_room(len(new))
             rows[new] = self._admit(
-                fields[new], ids[new], 0, repeats[new], min_count, chance, threads
+                fields.take(new), ids.take(new), 0, repeats.take(new), min_count, chance, threads
             )
         self.lookups += 1
         return rows
