@@ -33,7 +33,7 @@ def train(
 ) -> None:
     """Train a model on a log."""
     from manyhot.data.log import Log
-    from manyhot.training import launch, run
+    from manyhot.training import launch, rehearsal, run
     from manyhot.training.job import Job
 
     if "-" in files and "-" in (valid or ()):
@@ -42,7 +42,8 @@ def train(
     valid_log = Log(valid, reading, options.threads) if valid else None
     with launch.launched_ranks() as ranks, progress_bar(hidden=ranks.rank > 0) as on_progress:
         job = Job(log, options, valid_log, ranks=ranks, on_progress=on_progress)
-        summary = run.fit_and_save(job, out, saving)
+        with rehearsal.rehearsing(log.threads if ranks.size == 1 else 1):
+            summary = run.fit_and_save(job, out, saving)
     if ranks.rank > 0:
         return
     for read in job.logs:

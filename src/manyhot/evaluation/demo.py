@@ -16,6 +16,7 @@ from manyhot.models.losses.logistic import Logistic
 from manyhot.progress import OnProgress
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
+from manyhot.training.rehearsal import rehearsing
 from manyhot.training.run import fit_and_save
 
 TRAINING_ROWS = 500_000
@@ -42,8 +43,9 @@ def run_demo(
         rate = write_synthetic_log(first, TRAINING_ROWS, day=1)[1].mean()
         true_logits, labels = write_synthetic_log(second, HELD_OUT_ROWS, day=2)
         job = Job(Log([first]), TrainOptions(label="click"), on_progress=on_progress)
-        summary = fit_and_save(job, model, SaveOptions())
-        loss = evaluate(model, Log([second]), on_progress)["log_loss"]
+        with rehearsing(job.log.threads):
+            summary = fit_and_save(job, model, SaveOptions())
+            loss = evaluate(model, Log([second]), on_progress)["log_loss"]
     constant = np.full(len(labels), np.log(rate / (1 - rate)))
     return summary, HeldOutLosses(_log_loss(constant, labels), loss, _log_loss(true_logits, labels))
 
