@@ -144,6 +144,28 @@ def test_copies_and_deltas_of_single_features():
         other.load_state_dict(layer.state_dict())
 
 
+@pytest.mark.parametrize(
+    "declared", [FEATURES, {"history": "item", "item": 8}, FEATURES | {"shop": 8}]
+)
+def test_each_feature_of_a_copy_catches_up_from_its_own_step(declared, tmp_path):
+    layer = mh.nn.EmbeddingCollection(FEATURES)
+    optimizer = mh.optim.SGD(layer.parameters(), lr=1)
+    served = mh.nn.EmbeddingCollection(declared)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(layer(features(step))).backward()
+        optimizer.step()
+        if step == 0:
+            mh.save(tmp_path, layer)
+            mh.load(tmp_path, served, strict=False)
+            continue
+        for name in sorted(declared.keys() & FEATURES.keys()):
+            source, table = layer.tables[name], served.tables[name]
+            table.apply(source.changes(since=table.step))
+            assert table.step == source.step
+            assert torch.equal(table.get(torch.arange(9)), source.get(torch.arange(9)))
+
+
 def test_an_empty_batch_gives_empty_rows(device):
     rows = mh.nn.EmbeddingCollection(FEATURES, device=device)(features(size=0, device=device))
     loss_of(rows).backward()

@@ -19,7 +19,7 @@ from manyhot.torch_internals import outside_graphs
 class FeatureTable(TableView):
     """The rows of one feature: a field of the table that the features of its width share.
 
-    `max_rows`, `nbytes`, `step` and `counting` are that whole table's.
+    `max_rows`, `nbytes` and `counting` are that whole table's.
     """
 
     _only: int

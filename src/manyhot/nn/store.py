@@ -132,6 +132,11 @@ class TableStore:
 
     # Deltas, of one field or with None of all
 
+    def step(self, field: int | None) -> int:
+        """In a copy, a field stays behind the others until it has taken its own delta."""
+        step, _ = self._chain.place(self.core, field)
+        return step
+
     def changes(self, since: int, field: int | None) -> dict[str, Array]:
         numbers = self.header() | {"serial": next(self._chain.serials)}
         arrays = take_delta(self.core, self._removals, since, field, self.ranks)
@@ -144,8 +149,12 @@ class TableStore:
         numbers = integers_of(delta, (*DELTA_NUMBERS, *HEADER))
         self._chain.check(core, numbers, field)
         delta = own_share(delta, self.ranks)
+        fields = self.fields
+        if field is not None:
+            fields = np.array([field])
+            # A feature is known by its name, whatever others share its table here or there.
+            numbers["num_fields"] = len(self.fields)
         incoming = self.blank(numbers)
-        fields = self.fields if field is None else np.array([field])
         restore_snapshot(incoming, delta, fields)
         replaced = (
             core.find(np.ascontiguousarray(delta["fields"]), np.ascontiguousarray(delta["ids"]))

@@ -81,7 +81,7 @@ class TableView(ABC):
     @property
     def step(self) -> int:
         """The number of optimizer steps so far, by which IDs age."""
-        return self.store.core.step
+        return self.store.step(self._only)
 
     @property
     def waiting(self) -> int:

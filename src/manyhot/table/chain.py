@@ -15,8 +15,12 @@ class DeltaChain:
         # The step and serial of the last delta for each field, or for None, the whole table.
         self._applied: dict[int | None, tuple[int, int]] = {}
 
+    def place(self, table: BaseTable, field: int | None) -> tuple[int, int]:
+        """The step that the field is at, and the serial of the delta that took it there, or -1."""
+        return self._applied.get(field) or self._applied.get(None) or (table.step, -1)
+
     def check(self, table: BaseTable, numbers: Mapping[str, int], field: int | None) -> None:
-        step, serial = self._applied.get(field) or self._applied.get(None) or (table.step, -1)
+        step, serial = self.place(table, field)
         is_blank = step == 0 and table.size(field, admitted=True) == 0
         if numbers["seed"] != table.seed and not is_blank:
             raise ValueError("this delta is for another table: their seeds differ")
