@@ -151,6 +151,29 @@ def test_narrow_rows_err_by_at_most_half_a_level(dtype, error):
     assert ((rows - weight).abs() <= error * weight.abs().amax(1, keepdim=True)).all()
 
 
+@pytest.mark.parametrize(
+    ("network", "settings"),
+    [(mh.deep.DeepFM, {}), (mh.deep.DCN, {}), (mh.deep.DIN, {"history": 2, "item": 1})],
+)
+def test_the_deep_networks_can_be_exported(network, settings):
+    model = network(fields=3, **settings)
+    model(ragged(200, 3))
+    frozen = mh.freeze(model)
+    program = torch.export.export(frozen, (ids(5, 3),), dynamic_shapes=[{0: Dim("batch")}])
+    later = ids(9, 3)
+    torch.testing.assert_close(program.module()(later), model.eval()(later))
+
+
+@pytest.mark.parametrize("stored", [None, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_tables_change_their_type_with_the_rest_of_the_model(model, stored, dtype):
+    frozen = mh.freeze(model.half(), stored)
+    call = inputs(7)
+    expected = frozen(*call)[0]
+    queries = frozen.to(dtype)(*call)[0]
+    torch.testing.assert_close(queries, expected.to(dtype), atol=0.05, rtol=0)
+
+
 def test_what_a_copy_could_not_keep_is_refused():
     class Scaled(mh.nn.DynamicEmbedding):
         def forward(self, input):

@@ -31,12 +31,13 @@ class FrozenTable(nn.Module):
     starts: Tensor
     first_buckets: Tensor
     bucket_counts: Tensor
+    # Only its type counts. As a buffer, it follows `half()` and `float()` with the other layers.
+    result: Tensor
 
     def __init__(self, store: TableStore, fields: Array, stored: torch.dtype | None) -> None:
         super().__init__()
         self.dim = store.dim
-        self.dtype = store.dtype
-        self.real = store.real
+        self.register_buffer("result", torch.zeros((), dtype=store.dtype), persistent=False)
         self.padding_id = store.padding_id
         only = int(fields[0]) if len(fields) == 1 else None
         with store.lock:
@@ -68,6 +69,15 @@ class FrozenTable(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.keys.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.result.dtype
+
+    @property
+    def real(self) -> torch.dtype:
+        """The type of the arithmetic."""
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
 
     def extra_repr(self) -> str:
         return f"{self._bounds[-1] - 1:,} rows of {self.dim}, {self.rows.dtype}"

@@ -196,11 +196,13 @@ class DIN(DeepFM):
         items = ids.offsets[self.item : -1 : self.fields][has_item]
         past = _ragged(ids.values[in_history], lengths[:, self.history])
         rows = self.items(torch.cat([ids.values[items], past.values]))
-        query = rows.new_zeros(len(ids), self.dim).index_put((has_item,), rows[: len(items)])
-        candidates = ids.values.new_zeros(len(ids)).index_put((has_item,), ids.values[items])
+        # `len` would make constants of these sizes, which `torch.export` refuses.
+        batch, found = lengths.shape[0], items.shape[0]
+        query = rows.new_zeros(batch, self.dim).index_put((has_item,), rows[:found])
+        candidates = ids.values.new_zeros(batch).index_put((has_item,), ids.values[items])
         owners = bags[in_history] // self.fields
         same = (has_item[owners] & (candidates[owners] == past.values)).to(rows.dtype)
-        interest = self.attention(query, past.with_values(rows[len(items) :]), same)
+        interest = self.attention(query, past.with_values(rows[found:]), same)
 
         rest = ~in_history
         rest[items] = False
