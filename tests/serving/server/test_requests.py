@@ -84,6 +84,22 @@ def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(mod
     assert asyncio.run(together()) == [asyncio.run(reply(body)) for body in bodies]
 
 
+@pytest.mark.parametrize("body", [[ROW], ROW, {}])
+def test_a_body_of_another_form_is_shown_the_right_one(server, body):
+    status, answer = server.post(json.dumps(body))
+    assert status == 422
+    assert 'a request is {"rows": [' in answer["error"]
+
+
+@pytest.mark.parametrize(("path", "status"), [("/", 404), ("/predict", 405)])
+def test_a_wrong_path_or_method_gets_an_error_in_json(server, path, status):
+    with server.connect() as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        assert response.status == status
+        assert "POST rows to /predict" in json.load(response)["error"]
+
+
 def test_context_and_top_k(server):
     context = {"user": ROW["user"], "tags": ["t1", "t2"], "site": "news"}
     own = [{k: v for k, v in row.items() if k not in ("user", "tags")} for row in rows(20, 1)]

@@ -6,6 +6,7 @@ import time
 import traceback
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -59,7 +60,7 @@ def make_app(published: Published, statistics: Statistics) -> ASGIApp:
         Route("/metrics", metrics),
         Route("/openapi.json", description),
     ]
-    routed = Starlette(routes=routes)
+    routed = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # It words its own errors, and Starlette's layers take half as long as scoring a row.
@@ -67,6 +68,13 @@ def make_app(published: Published, statistics: Statistics) -> ASGIApp:
         await (predict if is_prediction else routed)(scope, receive, send)
 
     return app
+
+
+async def _no_route(_: Request, error: Exception) -> Response:
+    """An unknown path or method gets the same form of error as a bad request."""
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail.lower()}; POST rows to /predict, or GET /openapi.json"
+    return JSONResponse({"error": message}, error.status_code, error.headers)
 
 
 class _Predict:

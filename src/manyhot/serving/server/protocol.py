@@ -16,6 +16,7 @@ MAX_COPIED_BYTES = 16 << 20  # of the context's values that must be read for eac
 ARRIVAL_SECONDS = 10
 
 _MAX_MESSAGE = 300
+_FORM = '{"rows": [{"COLUMN": VALUE}]}'
 
 
 class Refusal(InputError):
@@ -76,4 +77,6 @@ def _worded(message: str) -> str:
     if message.startswith("Expected `bool | int | float | str | null`"):
         place = message.rpartition(" - ")[2]
         return f"a value passes the limit of {MAX_NESTING} levels of nesting, {place}"
+    if " - at `$" not in message:  # The fault is in the outermost object.
+        return f"{message[:_MAX_MESSAGE]}; a request is {_FORM}, and may have context and top_k"
     return message[:_MAX_MESSAGE]
