@@ -1,11 +1,13 @@
 """Whatever the source imports is declared, and the pins lie within what is declared."""
 
 import ast
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -42,6 +44,17 @@ def test_every_import_is_declared():
         if declared.isdisjoint(map(canonicalize_name, distributions.get(package, [package])))
     ]
     assert undeclared == []
+
+
+@pytest.mark.parametrize(("absent", "shown"), [("torch", "Classifier"), ("lightning", "Ragged")])
+def test_help_works_without_an_extra(absent, shown):
+    code = f"""if True:
+        import inspect, sys
+        import manyhot, scipy.stats
+        sys.modules[{absent!r}] = None
+        assert {shown!r} in dict(inspect.getmembers(manyhot))
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_pinned_compiler_is_one_that_users_may_install():

@@ -1,6 +1,7 @@
 """Learning from features too many to list."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from manyhot.extras import needing
@@ -56,6 +57,7 @@ _SUBPACKAGES = {
     "nn": "manyhot.nn",
     "optim": "manyhot.optim",
 }
+_WITHOUT_TORCH = "Classifier", "Regressor", "CountFilterEntry", "Entry", "ProbabilityEntry"
 
 register_pickled_modules()
 
@@ -71,4 +73,10 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, *_SUBPACKAGES])
+    """Only what can be imported, since `help` and other tools get every name that is listed."""
+    if find_spec("torch") is None:
+        return sorted(_WITHOUT_TORCH)
+    names = {*_HOMES, *_SUBPACKAGES}
+    if find_spec("lightning") is None:
+        names.remove("lightning")
+    return sorted(names)
