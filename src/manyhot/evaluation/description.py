@@ -8,6 +8,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.evaluation.effects import column_effects
+from manyhot.models.model import own_weights
 from manyhot.models.saved import WEIGHTS, SavedModel, open_model
 from manyhot.table.serving import as_floats
 
@@ -30,6 +31,8 @@ def describe(directory: Path) -> dict[str, Any]:
             if group == WEIGHTS:
                 counts["waiting_ids" if weights is None else "ids"] += per_field
             if weights is not None:
+                if group == WEIGHTS:
+                    weights = own_weights(weights, schema)
                 nonzero = np.bincount(fields, np.count_nonzero(weights, axis=1), size)
                 counts["nonzero_weights"] += nonzero.astype(np.int64)
     columns = schema.describe()

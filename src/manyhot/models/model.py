@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Shard
 from manyhot.data.features.schema import Schema
@@ -98,13 +99,14 @@ class Model:
         finished: dict[str, Any] | None = None,
         source: Path | None = None,
     ) -> int:
-        """Returns the number of IDs whose weight is not zero, which are counted on the way out."""
+        """Returns the number of weights that are not zero, which are counted on the way out."""
         ranks = self.learner.setup.ranks
         nonzero = []
 
         def counted(parts: Iterable[Part]) -> Iterator[Part]:
             for part in parts:
-                nonzero.append(int(np.count_nonzero(part.get("weight", 0))))
+                if "weight" in part:
+                    nonzero.append(int(np.count_nonzero(own_weights(part["weight"], self.schema))))
                 yield part
 
         with self.packed() as packed:
@@ -121,6 +123,11 @@ class Model:
         with self.packed() as packed:
             groups = {name: list(parts) for name, parts in packed.groups.items()}
         return Model.restore, (PackedModel(packed.state, groups),)
+
+
+def own_weights(rows: Array, schema: Schema) -> Array:
+    """Each ID's weight for each output, from rows of `WEIGHTS`. A stack's go on with notes."""
+    return rows[:, : loss_of(schema).output_count]
 
 
 def check_trainable(saved: SavedModel) -> None:

@@ -203,6 +203,12 @@ def test_the_summaries_point_to_the_stack_and_say_what_it_kept(tmp_path):
     assert "of its corrections apply" in printed(*arguments, *STACK)
 
 
+def test_notes_are_not_counted_as_weights(tmp_path):
+    summary = train(tmp_path, agreeing_rows(1000), *STACK, "--l1", 1)
+    assert 0 < summary["nonzero_weights"] < summary["ids"]
+    assert as_json("inspect", tmp_path / "model")["nonzero_weights"] == summary["nonzero_weights"]
+
+
 def test_a_half_precision_export_predicts_nearly_the_same(tmp_path):
     train(tmp_path, agreeing_rows(4000), *STACK)
     printed("export", tmp_path / "model", "--out", tmp_path / "small", "--int8")
