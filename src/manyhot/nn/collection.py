@@ -51,7 +51,9 @@ class _FeaturesOfWidth(TableLayer):
 
 
 class EmbeddingCollection(nn.Module):
-    """Named features of raw IDs, each pooled to a row. It takes the keywords of bags, but `fields`.
+    """Named features of raw IDs, each pooled to a row.
+
+    It takes the keywords of bags, but for `fields` and `include_last_offset`.
 
     Args:
         features: each name's width, or the name of another feature whose rows it shares.
