@@ -19,7 +19,7 @@ from manyhot.torch_internals import outside_graphs
 class FeatureTable(TableView):
     """The rows of one feature: a field of the table that the features of its width share.
 
-    `max_rows`, `nbytes`, `step` and `counting` are that whole table's.
+    `max_rows`, `nbytes` and `counting` are that whole table's.
     """
 
     _only: int
@@ -51,7 +51,9 @@ class _FeaturesOfWidth(TableLayer):
 
 
 class EmbeddingCollection(nn.Module):
-    """Named features of raw IDs, each pooled to a row. It takes the keywords of bags, but `fields`.
+    """Named features of raw IDs, each pooled to a row.
+
+    It takes the keywords of bags, but for `fields` and `include_last_offset`.
 
     Args:
         features: each name's width, or the name of another feature whose rows it shares.
