@@ -103,6 +103,28 @@ def test_the_features_do_not_depend_on_the_order(tmp_path):
     assert in_order == shuffled
 
 
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "parquet"])
+@pytest.mark.parametrize("order", ["rising", "falling", "mixed"])
+@pytest.mark.parametrize(("days", "has_months"), [(200, False), (700, True)])
+def test_a_long_log_has_months_only_if_it_spans_a_year(
+    tmp_path, monkeypatch, suffix, order, days, has_months
+):
+    monkeypatch.setattr(samples, "_MAX_ROWS", 50_000)
+    seconds = np.linspace(0, days * 86_400, 300_000).astype("m8[s]")
+    orders = {"rising": seconds, "falling": seconds[::-1], "mixed": RANDOM.permutation(seconds)}
+    table = pd.DataFrame({"y": 1, "at": np.datetime64("2021-01-01") + orders[order]})
+    path = tmp_path / f"log.{suffix}"
+    if suffix == "parquet":
+        table.to_parquet(path)
+    else:
+        table.to_csv(path, index=False)
+    assert read(path, label="y")[0].columns[0].bits == has_months
+
+
+def test_a_stray_time_gives_a_short_log_no_months(tmp_path):
+    assert read_column(tmp_path / "log", ["1970-01-01 00:00:00", *TIMES])[0].bits == 0
+
+
 def test_the_words_for_a_missing_number_are_an_empty_cell(tmp_path):
     for real in (1.5, 7, TIMES[0]):
         batch = read_column(tmp_path / "log", ["", "NA", "NaN", "null", "\\N", real])[1]

@@ -22,6 +22,7 @@ _ENOUGH_VALUES = 100
 _MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
 # A value that fills the first rows may be a placeholder, but is likelier a constant.
 _MAX_ROWS_OF_ONE_VALUE = 100_000
+_STRAY_TIMES = 0.02  # their share at each end
 _PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
 _PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
 
@@ -75,16 +76,22 @@ class Sampler:
         return np.unique(amounts[:: max(len(amounts) // SAMPLE_ROWS, 1)])
 
     def ends_within(self, name: str, seconds_of: Callable[[Cells], Array], span: float) -> bool:
-        """Whether the log ends within the bounds, and all of its times lie within this span."""
-        earliest, latest, rows = np.inf, -np.inf, 0
-        for cells in self._ahead([name]) if self._has_more else self.blocks:
-            seconds = seconds_of(cells)
-            earliest = np.fmin.reduce(seconds, initial=earliest)
-            latest = np.fmax.reduce(seconds, initial=latest)
-            if latest - earliest > span:
-                return False
-            rows += len(cells)
-        return rows < self._most_rows
+        """Whether the log's times lie within this span.
+
+        Past the bounds, a file is taken to go on as it began, and a stream to add nothing.
+        """
+        if _span_of(np.concatenate([seconds_of(cells) for cells in self._first_rows])) > span:
+            return False
+        pieces, share = [], None
+        for cells in self._blocks_ahead([name]) if self._has_more else self.blocks:
+            pieces.append(seconds_of(cells))
+            share = self._log.share_read(cells)
+        seconds = np.concatenate(pieces)
+        seen = _span_of(seconds)
+        # Rows in no order show their whole span by half way, so only its growth is carried on.
+        growth = seen - _span_of(seconds[: len(seconds) // 2])
+        halves_left = 2 * (1 - share) / share if share and self._has_more else 0
+        return seen + growth * halves_left <= span
 
     @property
     def _most_rows(self) -> int:
@@ -100,12 +107,16 @@ class Sampler:
                 break
 
     def _ahead(self, names: Sequence[str]) -> Iterator[Cells]:
-        blocks = self._log.repeatable().blocks(self._selection.narrowed(names))
-        size = 0
-        for cells in _up_to(blocks, self._most_rows):
+        return _up_to(self._blocks_ahead(names), self._most_rows)
+
+    def _blocks_ahead(self, names: Sequence[str]) -> Iterator[Cells]:
+        """Whole blocks, up to the one that passes a bound."""
+        rows = size = 0
+        for cells in self._log.repeatable().blocks(self._selection.narrowed(names)):
             yield cells
+            rows += len(cells)
             size += int(cells.spans[-1, :, 1].max() - cells.spans[0, :, 0].min())
-            if size >= _MAX_BYTES:
+            if rows >= self._most_rows or size >= _MAX_BYTES:
                 return
 
 
@@ -127,6 +138,15 @@ class _Search:
         self.rows_left -= len(cells)
         self.values_left -= len(real)
         return self.rows_left > 0 and self.values_left > 0
+
+
+def _span_of(seconds: Array) -> float:
+    """The time from the first to the last, without strays such as 1970-01-01."""
+    known = seconds[~np.isnan(seconds)]
+    if not len(known):
+        return 0.0
+    first, last = np.quantile(known, [_STRAY_TIMES, 1 - _STRAY_TIMES], method="nearest")
+    return float(last - first)
 
 
 def _up_to(blocks: Iterator[Cells], rows: int) -> Iterator[Cells]:
