@@ -6,7 +6,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.features.schema import Column, Schema
-from manyhot.data.features.times import TimeColumn
+from manyhot.data.features.times import TimeColumn, is_rising
 from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.models.losses import loss_of
@@ -17,8 +17,6 @@ _MAX_FEATURES = 1 << 22
 _LEAST_DISTINCT_COUNTS = 5
 _LEAST_TOP_COUNT = 10
 _ROUNDING = 1e-6
-# Rows are in order of time if their times' ranks correlate this well with the sorted ones.
-_LEAST_CORRELATION = 0.9
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,9 @@ def find_time_order(log: Log, schema: Schema) -> TimeOrder | None:
             # A long log's first rows may all be of one day.
             if len(seconds) >= _ROWS:
                 return TimeOrder()
-        elif _is_rising(seconds):
+        elif is_rising(seconds):
             return TimeOrder(column)
-        elif _is_rising(seconds[::-1]):
+        elif is_rising(seconds[::-1]):
             return TimeOrder(column, is_newest_first=True)
     return None
 
@@ -95,10 +93,3 @@ def _first_times(log: Log, schema: Schema, columns: list[Column]) -> list[Array]
         if (rows := rows + len(cells)) >= _ROWS:
             break
     return [*np.hstack(pieces)[:, :_ROWS]]
-
-
-def _is_rising(seconds: Array) -> bool:
-    """Whether times rise through the rows, give or take some that came late."""
-    ordered = np.sort(seconds)
-    ranks = ordered.searchsorted(seconds, "left") + ordered.searchsorted(seconds, "right")
-    return bool(np.corrcoef(ranks, np.sort(ranks))[0, 1] > _LEAST_CORRELATION)

@@ -52,10 +52,36 @@ def test_every_spelling_gives_the_same_features(tmp_path, iso, spelling):
 
 
 @pytest.mark.parametrize("unit", [1, 1.0, 10**3, 10**6, 10**9])
-def test_unix_time_counts_only_in_a_column_named_for_time(tmp_path, iso, unit):
+def test_unix_time_counts_in_a_column_named_for_time(tmp_path, iso, unit):
     cells = [int(x.timestamp()) * unit for x in MOMENTS]
     assert_same_examples(iso, read_times(tmp_path / "log", cells, "created_at")[1])
     assert read_times(tmp_path / "log", cells, "user")[0].columns[0].role == "integer"
+
+
+@pytest.mark.parametrize("unit", [1, 1.0, 10**3, 10**6])
+@pytest.mark.parametrize("name", ["t", "4", "zeitpunkt"])
+def test_so_it_does_under_any_name_if_it_is_in_order(tmp_path, iso, name, unit):
+    cells = [int(x.timestamp()) * unit for x in MOMENTS]
+    assert_same_examples(iso, read_times(tmp_path / "log", cells, name)[1])
+    assert read_times(tmp_path / "log", cells[::-1], name)[0].columns[0].role == "time"
+
+
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        *((name, "time") for name in ("created", "created_utc", "ctime", "posted_on")),
+        *((name, "integer") for name in ("account", "created_by", "playtime")),
+    ],
+)
+def test_digits_in_no_order_go_by_their_name(tmp_path, name, role):
+    cells = np.random.default_rng(0).permutation([int(x.timestamp()) for x in MOMENTS])
+    assert read_times(tmp_path / "log", cells, name)[0].columns[0].role == role
+
+
+@pytest.mark.parametrize(("name", "first"), [("account", 1_000_000_000), ("adId", 1_700_000_000)])
+def test_ids_in_order_are_no_times(tmp_path, name, first):
+    cells = range(first, first + 100)
+    assert read_times(tmp_path / "log", cells, name)[0].columns[0].role == "integer"
 
 
 def test_a_spreadsheets_serial_days(tmp_path, iso):

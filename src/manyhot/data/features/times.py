@@ -30,8 +30,15 @@ _DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+e\+1[58]|\d\d?:\d\d.*")
 # Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
-    r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"
+    r"|(?i:timestamp|tstamp|_at$|ed_on$)|[a-z](Date|Time|At$)"
+    r"|(?i:(^|[^a-z])((c|m|log|event|click|unix)time|(created|updated|modified)(at|_utc)?$))"
 )
+_ID_NAME = re.compile(r"(?i:id$|(^|[^a-z])(id|key|user|item)s?$)")
+# Under any other name, Unix time in s, ms or µs is known by its order. Counters start near 1e9.
+_UNIX_TIME = re.compile(r"1[3-9]\d{8}(\d{3}){0,2}(\.\d+)?")
+_LEAST_UNIX_TIMES = 10
+# Rows are in order of time if their times' ranks correlate this well with the sorted ones.
+_LEAST_CORRELATION = 0.9
 _PROBED_ROWS = 50
 _DAY = 86_400
 
@@ -103,8 +110,23 @@ def holds_times(name: str, sample: Cells) -> bool:
     probed = [text.strip() for text in sample.texts(firsts[:_PROBED_ROWS], name)]
     patterns = [_SPELLED, _DIGITS] if is_named_for_time(name) else [_SPELLED]
     if not any(pattern.fullmatch(text) for text in probed for pattern in patterns):
-        return False
+        return _are_unix_times_in_order(name, sample, probed)
     return _misses(name, sample, digits_order(name, sample)) <= 0.05
+
+
+def is_rising(seconds: Array) -> bool:
+    """Whether times rise through the rows, give or take some that came late."""
+    ordered = np.sort(seconds)
+    ranks = ordered.searchsorted(seconds, "left") + ordered.searchsorted(seconds, "right")
+    return bool(np.corrcoef(ranks, np.sort(ranks))[0, 1] > _LEAST_CORRELATION)
+
+
+def _are_unix_times_in_order(name: str, sample: Cells, probed: list[str]) -> bool:
+    """As whole numbers, their ranges would take up every change of the rate, and never recur."""
+    if len(probed) < _LEAST_UNIX_TIMES or not all(map(_UNIX_TIME.fullmatch, probed)):
+        return False
+    amounts = sample.numbers(name)[1]
+    return not _ID_NAME.search(name) and (is_rising(amounts) or is_rising(amounts[::-1]))
 
 
 def digits_order(name: str, sample: Cells) -> str | None:
