@@ -71,6 +71,56 @@ def test_so_it_does_if_the_newest_rows_come_first(tmp_path, monkeypatch, parts, 
     assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
 
 
+def daily_rows(rates, first_day, rows_a_day):
+    days = np.datetime64("2024-03-04") + first_day + np.arange(len(rates)) // rows_a_day
+    pairs = zip(drifting_rows(rates, first_day), days, strict=True)
+    return [row | {"day": str(day)} for row, day in pairs]
+
+
+@pytest.mark.parametrize("options", [[], ["--model=stack"]])
+def test_and_if_its_first_rows_all_have_one_date(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(first_look, "_ROWS", 300)
+    rows = daily_rows([0.1] * 14_000 + [0.3] * 7000, 0, 500)
+    log = write(tmp_path / "falling.csv", rows[::-1])
+    later = write(tmp_path / "later.csv", daily_rows([0.3] * 3500, 42, 500))
+    as_json("train", log, "--label", "click", "--out", tmp_path / "m", *options)
+    assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
+
+
+def test_files_are_learned_in_order_of_time_whatever_their_names(tmp_path):
+    rows = timed_rows([0.1] * 3000 + [0.3] * 3000, 0)
+    logs = tmp_path / "logs"
+    logs.mkdir()
+    for name, part in zip(["jan", "feb", "mar", "apr"], np.array_split(rows, 4), strict=True):
+        write(logs / f"{name}.csv", list(part))
+    whole = write(tmp_path / "whole.csv", rows)
+    for name, log, options in (("a", whole, []), ("b", logs, []), ("c", logs, ["--no-shuffle"])):
+        as_json("train", log, "--label", "click", "--out", tmp_path / name, *options)
+    wanted = pytest.approx(predictions(tmp_path / "a", whole))
+    assert predictions(tmp_path / "b", whole) == wanted
+    assert predictions(tmp_path / "c", whole) != wanted
+
+
+def test_files_whose_times_overlap_keep_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(first_look, "_ROWS", 1000)
+    days = [timed_rows([0.1] * 2000, 50), timed_rows([0.3] * 2000, 0)]
+    logs = [write(tmp_path / f"{number}.csv", rows) for number, rows in enumerate(days)]
+    for name, options in (("a", []), ("b", ["--no-shuffle"])):
+        as_json("train", *logs, "--label", "click", "--out", tmp_path / name, *options)
+    assert (predictions(tmp_path / "a", logs[0]) == predictions(tmp_path / "b", logs[0])).all()
+
+
+@pytest.mark.parametrize("kind", ["linear", "stack"])
+def test_a_log_sorted_by_key_and_then_by_time_ends_at_the_latest_rate(tmp_path, kind):
+    rows = timed_rows([0.1] * 12_000 + [0.3] * 8000, 0)
+    log = write(tmp_path / "by_ad.csv", sorted(rows, key=lambda row: row["ad"]))
+    later = write(tmp_path / "later.csv", timed_rows([0.3] * 5000, 11 * len(rows)))
+    as_json("train", log, "--label", "click", "--model", kind, "--out", tmp_path / "m")
+    chances = predictions(tmp_path / "m", later)
+    assert chances.mean() == pytest.approx(0.3, rel=0.1)
+    assert chances.std() < 0.05  # No ad is better than another.
+
+
 @pytest.mark.parametrize("rates", [[0.1] * 3000 + [0.3] * 3000, [0.3] * 3000 + [0] * 600])
 def test_a_file_and_a_pipe_give_one_model(tmp_path, rates):
     log = write(tmp_path / "log.csv", drifting_rows(rates, 2))

@@ -53,7 +53,7 @@ class Log:
         self._readings = [BadRows()]
 
     def keep_only(self, places: Sequence[int]) -> None:
-        """Leave out all sources but those at these places."""
+        """Keep just the sources at these places, in this order."""
         self._take([self.sources[place] for place in places])
 
     def _take(self, sources: list[Source]) -> None:

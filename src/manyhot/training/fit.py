@@ -12,6 +12,7 @@ from manyhot.errors import InputError
 from manyhot.models.model import Model
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
+from manyhot.training.first_look import sort_files_by_time
 from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan, make_plan
 from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
@@ -44,6 +45,8 @@ def fit(
         schema = without_searched_crosses(resumed.model.schema, job, start)
     else:
         schema = start.settle_columns()
+    if job.options.shuffle is None and not job.partial:
+        sort_files_by_time(job.log, schema)
     plan = make_plan(job, start, schema, resumed.position if resumed else None)
     trainer = Trainer(job.on_progress, checkpoints.saving if checkpoints else None)
     learning = _Learning(job, start, schema, trainer, resumed)
@@ -105,7 +108,7 @@ class _Learning:
         """One pass, straight from the log."""
         job = self.job
         log = share_of(job.log, job.ranks, keep_order=True)
-        newest = NewestRows(plan.falling_times) if plan.falling_times else None
+        newest = NewestRows(plan.newest_by) if plan.newest_by else None
         rows = TrainingRows(log, self.schema, self.start, job.options.negative_rate, newest)
         # The model in memory must not have learned half of a batch that is then refused.
         stream = RowStream([*rows.batches()] if job.partial else rows.batches())
@@ -188,7 +191,7 @@ class _Learning:
         options = self.job.options
         made_passes = state.position.best_at > len(cached.training)
         was_mixed = cached.is_shuffled or cached.held_out > 0 or made_passes
-        were_last = not was_mixed and plan.falling_times is None
+        were_last = not was_mixed and plan.newest_by is None
         is_as_validated = cached.valid is not None and not options.refit
         if were_last or is_as_validated or options.shuffle or cached.latest is None:
             return

@@ -31,7 +31,7 @@ class Plan:
         hold_out: how validation rows are taken from the log, if they are.
         streams: whether the rows are learned as they are read, without a cache.
         is_by_key: whether the rows were grouped, so that their order is that of their values.
-        falling_times: the column that shows the newest rows to come first, if one does.
+        newest_by: the column of times that tells the newest rows, if they are not the last.
         passes: how many there are if nothing is validated.
         weight_unit: the weight of one row, if weights count rows and the model can use that.
     """
@@ -41,7 +41,7 @@ class Plan:
     searches_crosses: bool
     streams: bool
     is_by_key: bool
-    falling_times: Column | None
+    newest_by: Column | None
     passes: int
     weight_unit: float | None
 
@@ -53,9 +53,11 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     # Grouped rows are not independent, so those held out could not judge the others.
     is_grouped = weight_unit is not None and schema.trials is None
     validates_unasked = start.kind.makes_passes and not is_grouped
-    is_long = validates_unasked and _is_long(job, start, schema)
-    makes_passes = validates_unasked and not is_long
     time_order = find_time_order(job.log, schema)
+    # The intercept would follow each group's drift, and the key's weights would make up for it.
+    starts_anew = time_order is not None and time_order.is_within_groups
+    is_long = validates_unasked and not starts_anew and _is_long(job, start, schema)
+    makes_passes = validates_unasked and not is_long
     hold_out = _hold_out(job, start, time_order, unasked=makes_passes)
     in_shares = weight_unit is not None and not job.partial and not validates_unasked
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
@@ -64,7 +66,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
 
     is_by_key = in_shares and time_order is None
     follows_time = start.kind.follows_time and time_order is not None
-    shuffles = is_by_key or (makes_passes and not follows_time)
+    shuffles = is_by_key or starts_anew or (makes_passes and not follows_time)
     order = _order(job, shuffles=shuffles, streams=one_plain_pass)
     if resumed and hold_out:
         # Format version 1 did not save its default, which was random.
@@ -74,16 +76,16 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
         searches_crosses = is_long or (makes_passes and not one_plain_pass)
-    falling_times = None
-    if time_order is not None and time_order.is_newest_first and not job.partial:
-        falling_times = time_order.column
+    newest_by = None
+    if time_order is not None and not time_order.ends_with_latest and not job.partial:
+        newest_by = time_order.column
     return Plan(
         order=order,
         hold_out=hold_out,
         searches_crosses=searches_crosses and not start.earlier,
         streams=one_plain_pass and order is not Order.SHUFFLED,
         is_by_key=is_by_key,
-        falling_times=falling_times,
+        newest_by=newest_by,
         passes=passes,
         weight_unit=weight_unit,
     )

@@ -113,7 +113,7 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         return whole(cache, options.negative_rate * start.sampled_at)
 
     hold_out = HoldOut(plan.hold_out, schema, seed, ranks) if plan.hold_out else None
-    end = NewestRows(plan.falling_times) if plan.falling_times else LatestRows()
+    end = NewestRows(plan.newest_by) if plan.newest_by else LatestRows()
     rows = TrainingRows(own_share(job.log), schema, start, options.negative_rate, end)
     cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None)
     job.log.unread_columns = rows.log.unread_columns
