@@ -160,6 +160,22 @@ def test_lists_with_a_separator_are_found_unasked(tmp_path, separator, prefix):
     assert_same_examples(wanted, read_column(tmp_path / "log", [*map(separator.join, lists)])[1])
 
 
+@pytest.mark.parametrize("separator", "|,; ")
+@pytest.mark.parametrize("prefix", ["", "i"])
+@pytest.mark.parametrize("start", [[], [""] * 2000], ids=["single", "empty"])
+def test_so_are_lists_that_start_with_one_value_each(tmp_path, separator, prefix, start):
+    singles = [f"{prefix}{items[0]}" for items in HISTORIES] * 10
+    lists = [separator.join(f"{prefix}{item}" for item in items) for items in HISTORIES] * 10
+    column = read_column(tmp_path / "log", start + singles + lists)[0]
+    assert (column.role, column.separator) == ("multi", separator)
+
+
+@pytest.mark.parametrize("later", ["{},000,000", "{},5", "US|{}", "New York {}"])
+def test_later_marks_alone_make_no_list(tmp_path, later):
+    cells = [*range(2000), *map(later.format, range(1, 900))]
+    assert read_column(tmp_path / "log", cells)[0].role == "integer"
+
+
 def test_the_summary_shows_a_list(tmp_path):
     rows = [{"y": n % 2, "x": "|".join(map(str, own))} for n, own in enumerate(HISTORIES)]
     shown = printed("train", write(tmp_path / "log", rows), "--label", "y", "--out", tmp_path / "m")

@@ -22,6 +22,8 @@ from manyhot.options import as_names
 
 _JUDGED_CELLS = 200
 _YEAR = 365 * 86_400
+# What a list looks like while it holds one value.
+_ROLES_OF_ONE_ITEM = ("id", "integer")
 _ROLES_OF_FORMS = {"list": ("multi", "vector", "text", "weighted"), "weighted": ("weighted",)}
 
 
@@ -95,6 +97,23 @@ class _Evidence:
     def column(self, forced: Column | None) -> Column:
         if forced:
             return self._forced(forced)
+        column = self._found()
+        if column.role in _ROLES_OF_ONE_ITEM:
+            return self._later_list() or column
+        return column
+
+    def _later_list(self) -> Column | None:
+        """The column as a list, if that is what it holds past its first rows."""
+        later = self._sampler.later_values(self._name)
+        if later is None:
+            return None
+        evidence = _Evidence(self._name, later, self._sampler, self._zone)
+        if evidence._distinct.role != "id":
+            return None
+        column = evidence._words()
+        return column if column.role == "multi" else None
+
+    def _found(self) -> Column:
         name, sample = self._name, self._sample
         if self._form == "weighted":
             return Column(name, "weighted")

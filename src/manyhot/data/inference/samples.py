@@ -3,7 +3,9 @@
 The bounds count rows and cells, so a file, a pipe and a frame give the same samples.
 """
 
+import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +24,8 @@ _ENOUGH_VALUES = 100
 _MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
 # A value that fills the first rows may be a placeholder, but is likelier a constant.
 _MAX_ROWS_OF_ONE_VALUE = 100_000
+# Histories are short at the start of a log, and show only later that they are lists.
+_MAX_LATER_ROWS, _MAX_LATER_CELLS = 100_000, 1 << 20
 _STRAY_TIMES = 0.02  # their share at each end
 _PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
 _PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
@@ -69,6 +73,31 @@ class Sampler:
         if self._has_more:
             self._search(searches)
         return samples | {x.name: _joined(x.found, x.name) for x in searches if x.found}
+
+    def later_values(self, name: str) -> Cells | None:
+        """A column's cells from well past the first rows, last first. Typed numbers have none."""
+        fillers = MISSING_IDS.view(np.int64)
+        real = [_real_cells(x, name, fillers) for x in self._later_rows if name in x.columns]
+        return _joined(real, name) if any(map(len, real)) else None
+
+    @functools.cached_property
+    def _later_rows(self) -> list[Cells]:
+        assert self._selection.layout is not None
+        reach = min(_MAX_LATER_ROWS, _MAX_LATER_CELLS // len(self._selection.layout.names))
+        first = self.blocks[0]
+        typed = {*first.float_bits, *(first.forms or ())}
+        names = [name for name in self._selection.names if name not in typed]
+        if not self._has_more or reach <= SAMPLE_ROWS or not names:
+            return []
+        last: deque[Cells] = deque()
+        for cells in _up_to(self._blocks_ahead(names), reach):
+            last.appendleft(replace(cells, spans=cells.spans[::-1], records=cells.records[::-1]))
+            while sum(map(len, last)) - len(last[-1]) >= SAMPLE_ROWS:
+                last.pop()
+        return [
+            replace(cells, spans=np.ascontiguousarray(cells.spans))
+            for cells in _up_to(iter(last), SAMPLE_ROWS)
+        ]
 
     def spread_amounts(self, name: str) -> Array:
         """Distinct amounts from all the rows within the bounds, for a column that is sorted."""
