@@ -29,6 +29,14 @@ SPELLINGS = [
     "%a, %d %b %Y %H:%M:%S GMT",
     "%a %b %d %H:%M:%S %Y",
     "%d/%b/%Y:%H:%M:%S -0500",
+    "[%d/%b/%Y:%H:%M:%S +0000]",
+    "%Y%m%dT%H%M%SZ",
+    "%Y%m%dT%H%M%S+0900",
+    "%Y%m%d %H:%M:%S",
+    "%Y-%m-%d_%H-%M-%S",
+    "%Y-%m-%d-%H.%M.%S.%f",
+    "%d-%b-%y %I.%M.%S.%f %p",
+    "%d%b%Y:%H:%M:%S",
     "%Y%m%d%H%M%S",
     "%Y%m%d%H",
     "%y%m%d%H",
@@ -82,6 +90,12 @@ def test_digits_in_no_order_go_by_their_name(tmp_path, name, role):
 def test_ids_in_order_are_no_times(tmp_path, name, first):
     cells = range(first, first + 100)
     assert read_times(tmp_path / "log", cells, name)[0].columns[0].role == "integer"
+
+
+@pytest.mark.parametrize("spelling", ["%Y%m%d-%H%M%S", "%Y%m%d_%H", "%Y-%m-%d-00%M%H"])
+def test_a_code_that_starts_with_a_date_is_no_time(tmp_path, spelling):
+    cells = [f"{x:{spelling}}" for x in MOMENTS]
+    assert read_times(tmp_path / "log", cells, "order")[0].columns[0].role == "id"
 
 
 def test_a_spreadsheets_serial_days(tmp_path, iso):

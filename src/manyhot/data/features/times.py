@@ -21,8 +21,10 @@ from manyhot.data.kernels.times import (
 
 _ORDERS = {None: ANY_ORDER, "dmy": DAY_FIRST, "mdy": MONTH_FIRST, "ymdh": WITH_HOUR}
 _SPELLED = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T,].*)?"
-    r"|([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- /][a-z]{3,9}|[a-z]{3,9}\.? +\d\d?(st|nd|rd|th)?)"
+    r"\[?\d{1,4}([-/.])\d\d?\1\d{1,4}([ T,].*|[-_]\d\d[-.:]\d\d[-.:]\d\d.*)?"
+    r"|\d{8}[ T](\d\d:\d\d|\d{6}).*"
+    r"|\d\d[a-z]{3}\d{4}(:.*)?"
+    r"|\[?([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- /][a-z]{3,9}|[a-z]{3,9}\.? +\d\d?(st|nd|rd|th)?)"
     r"[-,/. ]+\d\d.*",
     re.IGNORECASE,
 )

@@ -16,8 +16,11 @@ ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR, NO_DIGITS = range(5)
 NEEDS_ORDER = 3
 MAX_PARTS = 12
 _MAX_LENGTH = 64
+# As in 20240305T134500.
+_DIGITS_OF_DATE, _DIGITS_OF_CLOCK = 8, 6
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
 _ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
+_T, _SPACE = b"T "
 _VALUE, _DIGITS, _MARK = range(3)
 # The names of zones, by their hours from UTC. CST and IST each stand for several, and are left out.
 _ZONE_NAMES = {
@@ -130,6 +133,7 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
             value, position = _digits_at(text, position, end)
             parts[count, _VALUE], parts[count, _DIGITS] = value, position - start
             parts[count, _MARK] = mark
+            clock |= count > 0 and position - start == _DIGITS_OF_CLOCK
             count, mark = count + 1, 0
         elif _A <= byte | 32 <= _Z:
             while position < end and _A <= byte_at(text, position) | 32 <= _Z:
@@ -148,6 +152,29 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
         else:
             mark, position = byte, position + 1
     return count, month, half, offset
+
+
+@inline
+def _is_gap(text: Array, position: int) -> bool:
+    """Other marks after eight digits make a code, such as an order's number."""
+    return (byte_at(text, position) == _T) | (byte_at(text, position) == _SPACE)
+
+
+@inline
+def _clock_at(parts: Array, first: int, count: int) -> tuple[int, int, int]:
+    """The hour, minute and second in the parts from `first` on. The hour is -1 for no clock."""
+    left = count - first
+    if left <= 0:
+        return 0, 0, 0
+    value, digits = parts[first, _VALUE], parts[first, _DIGITS]
+    mark = parts[first + 1, _MARK] if left > 1 else 0
+    has_seconds = left > 2 and parts[first + 2, _MARK] == mark
+    if mark == _COLON or (has_seconds and digits <= 2 and mark in (_POINT, _DASH)):
+        return value, parts[first + 1, _VALUE], parts[first + 2, _VALUE] if has_seconds else 0
+    # After a dash or the like, six digits are likelier a serial number.
+    if digits == _DIGITS_OF_CLOCK and parts[first, _MARK] in (0, _SPACE):
+        return value // 10**4, value // 100 % 100, value % 100
+    return value if left == 1 and digits <= 2 else -1, 0, 0
 
 
 @inline
@@ -179,6 +206,8 @@ def _read_time(
     shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
     if mark == _COLON and count >= 2 and digits <= 2 and not month and order != NO_DIGITS:
         year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
+    elif digits == _DIGITS_OF_DATE and count >= 2 and not month and _is_gap(text, start + digits):
+        year, month, day, year_digits, clock = a // 10**4, a // 100 % 100, a % 100, 4, 1
     elif count < clock:
         return _NO_TIME
     elif month:
@@ -203,15 +232,9 @@ def _read_time(
     if year_digits == 2:
         year += 2000 if year < 69 else 1900
 
-    hour = minute = second = 0
-    if count > clock:
-        hour = parts[clock, _VALUE]
-        if count > clock + 1 and parts[clock + 1, _MARK] == _COLON:
-            minute = parts[clock + 1, _VALUE]
-            if count > clock + 2 and parts[clock + 2, _MARK] == _COLON:
-                second = parts[clock + 2, _VALUE]
-        elif count > clock + 1 or parts[clock, _DIGITS] > 2:
-            return _NO_TIME
+    hour, minute, second = _clock_at(parts, clock, count)
+    if hour < 0:
+        return _NO_TIME
     if half:
         hour = hour % 12 + 12 * (half == _P)
     seconds = _seconds(year, month, day, hour, minute, second)
