@@ -58,6 +58,9 @@ class Cells:
     def slice(self, start: int, stop: int | None = None) -> "Cells":
         return replace(self, spans=self.spans[start:stop], records=self.records[start:stop])
 
+    def take(self, rows: Array) -> "Cells":
+        return replace(self, spans=self.spans[rows], records=self.records[rows])
+
     def with_decimal_mark(self, mark: str | None) -> "Cells":
         """Typed cells, with this mark in their text. Their floats keep a point for decimals."""
         if mark is None or self.forms is None:

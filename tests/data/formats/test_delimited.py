@@ -335,3 +335,17 @@ def test_fuzz_reads_or_refuses(tmp_path, noise, header):
     else:
         assert set(batch.labels) <= {0, 1}
         assert batch.offsets[-1] == len(batch.ids)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_files_that_were_joined_repeat_their_header(tmp_path, encoding, quoting):
+    parts = [pd.DataFrame(rows, columns=[*ROWS[0]]) for rows in (ROWS[:100], [], ROWS[100:], [])]
+    texts = [part.to_csv(index=False, quoting=quoting) for part in parts]
+    joined = write(tmp_path / "joined", b"".join(x.encode(encoding) for x in texts))
+    clean = write(tmp_path / "clean", CLEAN)
+    assert_same_examples(read(clean, label="click")[1], read(joined, label="click")[1])
+
+
+def test_a_row_that_is_only_partly_like_the_header_stays(tmp_path):
+    assert len(read(write(tmp_path / "log", "a,b,y\na,b,1\nc,d,0\n"), label="y")[1]) == 2

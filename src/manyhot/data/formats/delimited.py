@@ -7,11 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
-from manyhot.data.cells import BadRow, Cells, excerpt
+from manyhot.data.cells import BadRow, Cells, cells_of, excerpt
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.decimal_marks import DecimalMarks
-from manyhot.data.formats.header import read_header
+from manyhot.data.formats.header import Header, read_header
 from manyhot.data.formats.text import Records, Text
 from manyhot.data.kernels import records as kernels
 from manyhot.data.kernels.values import COMMA_UNKNOWN
@@ -37,6 +38,17 @@ def read_delimited(file: Text, reading: Reading) -> Iterator[Chunk]:
         yield Chunk(partial(splitter.split, records), file.is_dealt)
 
 
+def _ids_of_header(header: Header) -> dict[int, Array]:
+    """The IDs of each place's name in a repeated header. There are none if a row may equal it."""
+    names = {place: name.strip() for place, name in enumerate(header.names) if name.strip()}
+    if not header.is_written or len(names) < 2 or all(map(str.isdecimal, names.values())):
+        return {}
+    # Quotes after a byte-order mark stay in their cell.
+    spellings = [x for name in names.values() for x in (name, f"\ufeff{name}", f'\ufeff"{name}"')]
+    ids = cells_of(spellings, [""], "").ids("")
+    return dict(zip(names, ids.reshape(len(names), -1), strict=True))
+
+
 class _Splitter:
     """Splits one file's records into cells."""
 
@@ -53,6 +65,7 @@ class _Splitter:
                 raise
             raise InputError(f"{error}. If it has no header, pass --no-header") from None
         self._width = len(names)
+        self._header_ids = _ids_of_header(header)
         self._separator = header.separator.encode()
         word = int.from_bytes(self._separator, "little")
         self._dialect = word, len(self._separator), header.quoting, selection.labelled
@@ -65,9 +78,22 @@ class _Splitter:
         records.check_encoding()
         plain = self._split_plain(records)
         for piece in self._split_any(records) if plain is None else [plain]:
-            if isinstance(piece, Cells) and (style := self._marks.style(piece)) != COMMA_UNKNOWN:
-                piece = replace(piece, number_style=style)
-            yield piece
+            if isinstance(piece, BadRow):
+                yield piece
+            elif len(cells := self._without_headers(piece)):
+                style = self._marks.style(cells)
+                yield cells if style == COMMA_UNKNOWN else replace(cells, number_style=style)
+
+    def _without_headers(self, cells: Cells) -> Cells:
+        """Files that were joined, as by `cat`, repeat their header."""
+        headers = cells
+        for place, spellings in self._header_ids.items():
+            ids = replace(headers, columns={"": place}).ids("")
+            is_name = (ids == spellings[:, None]).any(0)
+            if not is_name.any():
+                return cells
+            headers = headers.take(is_name)
+        return cells.take(~np.isin(cells.records, headers.records)) if self._header_ids else cells
 
     def _split_plain(self, records: Records) -> Cells | None:
         """The quick way, for what most logs are: whole rows without quotes."""
