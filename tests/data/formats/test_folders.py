@@ -78,3 +78,10 @@ def test_a_table_with_a_log_of_its_own_is_refused_from_above_and_within(tmp_path
 def test_a_url_of_another_kind_is_refused_without_its_password():
     with pytest.raises(InputError, match=r"cannot read ftp://127\.0\.0\.1/log: .*s3://"):
         Log(["ftp://me:se/cret@127.0.0.1/log?token=1"])
+
+
+def test_a_link_to_a_file_of_the_folder_adds_no_rows(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    (logs / "latest.csv").symlink_to(write(logs / "1.csv", "y,x\n1,a\n"))
+    (logs / "2.csv").symlink_to(write(tmp_path / "outside.csv", "y,x\n0,b\n"))
+    assert read(logs, label="y")[1].labels.tolist() == [1, 0]

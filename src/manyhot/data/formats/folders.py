@@ -76,7 +76,7 @@ def _files(path: str) -> list[_Found]:
         return [_Found(source, _folders_above(place), 0)]
     _refuse_part_of_table(place)
     files = []
-    for part in _parts(place):
+    for part in _without_second_names(list(_parts(place))):
         source = part.source() if isinstance(part, RemotePath) else LocalFile(str(part))
         if source.size:
             depth = len(part.parts) - len(place.parts) - 1
@@ -84,6 +84,16 @@ def _files(path: str) -> list[_Found]:
     if not files:
         raise InputError(f"the folder {place} holds no files with rows")
     return files
+
+
+def _without_second_names(files: list[Place]) -> list[Place]:
+    """A link such as `latest.csv` to another of the files would have its rows read twice."""
+    links = {x: os.path.realpath(x) for x in files if isinstance(x, Path) and x.is_symlink()}
+    if not links:
+        return files
+    present = {os.path.realpath(x) for x in files if isinstance(x, Path) and x not in links}
+    repeated: set[Place] = {link for link, target in links.items() if target in present}
+    return [file for file in files if file not in repeated]
 
 
 def _is_folder(place: Place) -> bool:
