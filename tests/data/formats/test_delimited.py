@@ -349,3 +349,8 @@ def test_files_that_were_joined_repeat_their_header(tmp_path, encoding, quoting)
 
 def test_a_row_that_is_only_partly_like_the_header_stays(tmp_path):
     assert len(read(write(tmp_path / "log", "a,b,y\na,b,1\nc,d,0\n"), label="y")[1]) == 2
+
+
+def test_a_typed_header_between_tabs_is_no_slot_text(tmp_path):
+    content = "user:token\tseen:token_seq\tlabel:float\n7\t1 2\t1\n8\t3\t0\n"
+    assert read(write(tmp_path / "log", content), label="label")[0].names == ["user", "seen"]

@@ -108,7 +108,8 @@ SLOT = SparseFormat(
     sparse_lines.SLOT,
     own_columns=(),
     names=rb"(?<!\S)([^\s:]+):",
-    line=rb"\s*+([^\s:,;]++:[^\s:,;]*+(\s++|$)){2,}+$",
+    # RecBole's header, `user:token<TAB>label:float`, is a table's.
+    line=rb"(?!(\s*+[^\s:]++:(token|float)(_seq)?\b)++\s*$)\s*+([^\s:,;]++:[^\s:,;]*+(\s++|$)){2,}+$",
     shape="slot:value ...",
 )
 
