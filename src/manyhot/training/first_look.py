@@ -96,7 +96,7 @@ def find_time_order(log: Log, schema: Schema) -> TimeOrder | None:
             is_falling = _next_time(log, schema, column, seconds[0]) < seconds[0]
             return TimeOrder(column, is_newest_first=True) if is_falling else TimeOrder()
     for column, seconds in varied.items():
-        if _starts_anew(seconds):
+        if _may_reorder(column) and _starts_anew(seconds):
             return TimeOrder(column, is_within_groups=True)
     return None
 
@@ -108,7 +108,7 @@ def sort_files_by_time(log: Log, schema: Schema) -> None:
     the parts of one day do, keep their order.
     """
     places = list(range(len(log.sources)))
-    columns = _time_columns(schema)
+    columns = list(filter(_may_reorder, _time_columns(schema)))
     if len(places) < 2 or not columns or log.is_stream:
         return
     ranges = np.empty((len(columns), len(places), 2))
@@ -157,6 +157,11 @@ def _starts_anew(seconds: Array) -> bool:
 
 def _time_columns(schema: Schema) -> list[Column]:
     return [column for column in schema.columns if column.role == "time"]
+
+
+def _may_reorder(column: Column) -> bool:
+    """A checkpoint of format version 1 has counted its rows in the order that they were given."""
+    return column.version > 1
 
 
 def _known(seconds: Array) -> Array:
