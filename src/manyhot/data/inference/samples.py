@@ -3,7 +3,9 @@
 The bounds count rows and cells, so a file, a pipe and a frame give the same samples.
 """
 
+import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +24,9 @@ _ENOUGH_VALUES = 100
 _MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
 # A value that fills the first rows may be a placeholder, but is likelier a constant.
 _MAX_ROWS_OF_ONE_VALUE = 100_000
+# Histories are short at the start of a log, and show only later that they are lists.
+_MAX_LATER_ROWS, _MAX_LATER_CELLS = 100_000, 1 << 20
+_STRAY_TIMES = 0.02  # their share at each end
 _PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
 _PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
 
@@ -69,22 +74,53 @@ class Sampler:
             self._search(searches)
         return samples | {x.name: _joined(x.found, x.name) for x in searches if x.found}
 
+    def later_values(self, name: str) -> Cells | None:
+        """A column's cells from well past the first rows, last first. Typed numbers have none."""
+        fillers = MISSING_IDS.view(np.int64)
+        real = [_real_cells(x, name, fillers) for x in self._later_rows if name in x.columns]
+        return _joined(real, name) if any(map(len, real)) else None
+
+    @functools.cached_property
+    def _later_rows(self) -> list[Cells]:
+        assert self._selection.layout is not None
+        reach = min(_MAX_LATER_ROWS, _MAX_LATER_CELLS // len(self._selection.layout.names))
+        first = self.blocks[0]
+        typed = {*first.float_bits, *(first.forms or ())}
+        names = [name for name in self._selection.names if name not in typed]
+        if not self._has_more or reach <= SAMPLE_ROWS or not names:
+            return []
+        last: deque[Cells] = deque()
+        for cells in _up_to(self._blocks_ahead(names), reach):
+            last.appendleft(replace(cells, spans=cells.spans[::-1], records=cells.records[::-1]))
+            while sum(map(len, last)) - len(last[-1]) >= SAMPLE_ROWS:
+                last.pop()
+        return [
+            replace(cells, spans=np.ascontiguousarray(cells.spans))
+            for cells in _up_to(iter(last), SAMPLE_ROWS)
+        ]
+
     def spread_amounts(self, name: str) -> Array:
         """Distinct amounts from all the rows within the bounds, for a column that is sorted."""
         amounts = np.concatenate([cells.numbers(name)[1] for cells in self._ahead([name])])
         return np.unique(amounts[:: max(len(amounts) // SAMPLE_ROWS, 1)])
 
     def ends_within(self, name: str, seconds_of: Callable[[Cells], Array], span: float) -> bool:
-        """Whether the log ends within the bounds, and all of its times lie within this span."""
-        earliest, latest, rows = np.inf, -np.inf, 0
-        for cells in self._ahead([name]) if self._has_more else self.blocks:
-            seconds = seconds_of(cells)
-            earliest = np.fmin.reduce(seconds, initial=earliest)
-            latest = np.fmax.reduce(seconds, initial=latest)
-            if latest - earliest > span:
-                return False
-            rows += len(cells)
-        return rows < self._most_rows
+        """Whether the log's times lie within this span.
+
+        Past the bounds, a file is taken to go on as it began, and a stream to add nothing.
+        """
+        if _span_of(np.concatenate([seconds_of(cells) for cells in self._first_rows])) > span:
+            return False
+        pieces, share = [], None
+        for cells in self._blocks_ahead([name]) if self._has_more else self.blocks:
+            pieces.append(seconds_of(cells))
+            share = self._log.share_read(cells)
+        seconds = np.concatenate(pieces)
+        seen = _span_of(seconds)
+        # Rows in no order show their whole span by half way, so only its growth is carried on.
+        growth = seen - _span_of(seconds[: len(seconds) // 2])
+        halves_left = 2 * (1 - share) / share if share and self._has_more else 0
+        return seen + growth * halves_left <= span
 
     @property
     def _most_rows(self) -> int:
@@ -100,12 +136,16 @@ class Sampler:
                 break
 
     def _ahead(self, names: Sequence[str]) -> Iterator[Cells]:
-        blocks = self._log.repeatable().blocks(self._selection.narrowed(names))
-        size = 0
-        for cells in _up_to(blocks, self._most_rows):
+        return _up_to(self._blocks_ahead(names), self._most_rows)
+
+    def _blocks_ahead(self, names: Sequence[str]) -> Iterator[Cells]:
+        """Whole blocks, up to the one that passes a bound."""
+        rows = size = 0
+        for cells in self._log.repeatable().blocks(self._selection.narrowed(names)):
             yield cells
+            rows += len(cells)
             size += int(cells.spans[-1, :, 1].max() - cells.spans[0, :, 0].min())
-            if size >= _MAX_BYTES:
+            if rows >= self._most_rows or size >= _MAX_BYTES:
                 return
 
 
@@ -127,6 +167,15 @@ class _Search:
         self.rows_left -= len(cells)
         self.values_left -= len(real)
         return self.rows_left > 0 and self.values_left > 0
+
+
+def _span_of(seconds: Array) -> float:
+    """The time from the first to the last, without strays such as 1970-01-01."""
+    known = seconds[~np.isnan(seconds)]
+    if not len(known):
+        return 0.0
+    first, last = np.quantile(known, [_STRAY_TIMES, 1 - _STRAY_TIMES], method="nearest")
+    return float(last - first)
 
 
 def _up_to(blocks: Iterator[Cells], rows: int) -> Iterator[Cells]:
