@@ -216,3 +216,19 @@ def test_min_count_is_the_count_filter(drift, tmp_path):
     assert 30 < plain["ids"] == spelled["ids"] < 230
     both = "--min-count", 2, "--entry", "none"
     assert "give one of them" in refusal(*train, tmp_path / "c", *both)
+
+
+def test_a_step_in_the_rate_is_not_left_to_the_weekdays(tmp_path):
+    def log(name, days, rates):
+        rows = drifting_rows(np.repeat(rates, 3000), len(days))
+        times = np.linspace(days.start, days.stop, len(rows), endpoint=False) * 86_400
+        times = np.datetime64("2024-03-04") + times.astype("m8[s]")
+        return write(
+            tmp_path / name, [x | {"time": str(at)} for x, at in zip(rows, times, strict=True)]
+        )
+
+    earlier = log("earlier.csv", range(11), [0.1] * 8 + [0.3] * 3)
+    as_json("train", earlier, "--label", "click", "--out", tmp_path / "m")
+    assert (
+        as_json("eval", tmp_path / "m", log("later.csv", range(11, 12), [0.3]))["calibration"] > 0.8
+    )

@@ -118,8 +118,8 @@ class FeatureOptions:
         shown_default="that of the first times",
     )
     cross: Sequence[Sequence[str] | str] | str | None = _column_option(
-        "Learn each combination of these columns. auto keeps the pairs that improve validation, "
-        "as deep models do unless given none.",
+        "Learn each combination of these columns. auto searches for pairs and triples, "
+        "as all models but linear do unless given none.",
         "A:B",
         choices=_SEARCHES,
         takes_others=True,

@@ -20,7 +20,7 @@ class Setup:
     """What a learner is made for, and where it runs. A learner can serve any equal setup.
 
     Attributes:
-        passes: the most that a new learner will make, or None if it goes on while it gains.
+        passes: how many a new learner is likely to make, or None if there may be many.
     """
 
     schema: Schema

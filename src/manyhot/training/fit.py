@@ -23,7 +23,7 @@ from manyhot.training.rows.latest import NewestRows, needed_shift
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows, unthinned
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
-from manyhot.training.stopping import EarlyStopping, most_passes
+from manyhot.training.stopping import EarlyStopping, likely_passes, most_passes
 from manyhot.training.summary import summarise
 from manyhot.training.trainer import Trainer
 
@@ -145,9 +145,14 @@ class _Learning:
         training, everything = cached.training, cached.everything
         refits = self.job.options.refit and cached.held_out > 0
         anew = refits and cached.held_out > _MOST_TO_TOP_UP * len(everything)
+        passes: int | None = plan.passes
+        if cached.valid and self.job.options.epochs is None:
+            passes = likely_passes(len(training))
 
         def fresh_model(*, again: bool) -> Model:
-            return self.start.model(training.schema, training.sample, plan.weight_unit, again=again)
+            return self.start.model(
+                training.schema, training.sample, plan.weight_unit, again=again, passes=passes
+            )
 
         state = self._take_resumed() or _begin(fresh_model(again=anew), SEARCH, plan)
         position = state.position
@@ -189,8 +194,11 @@ class _Learning:
     def _follow_latest_rows(self, state: TrainingState, cached: CachedRows, plan: Plan) -> None:
         """Unless they were learned last, or the user has said that it means nothing."""
         options = self.job.options
-        made_passes = state.position.best_at > len(cached.training)
-        was_mixed = cached.is_shuffled or cached.held_out > 0 or made_passes
+        # A pass that starts anew follows the latest rows as the first does.
+        repeated = state.position.best_at > len(cached.training)
+        repeated &= not self.start.kind.averages_passes
+        held_out_others = cached.held_out > 0 and not (cached.hold_out or "").startswith("time")
+        was_mixed = cached.is_shuffled or held_out_others or repeated
         were_last = not was_mixed and plan.newest_by is None
         is_as_validated = cached.valid is not None and not options.refit
         if were_last or is_as_validated or options.shuffle or cached.latest is None:

@@ -83,10 +83,8 @@ class StartingModel:
         return self._job.options.negative_rate * self.sampled_at < 1
 
     def setup(self, schema: Schema) -> Setup:
-        job, options = self._job, self._job.options
-        validates = job.valid is not None or not (job.partial or options.hold_out == "none")
-        passes = options.epochs or (None if validates else 1)
-        return Setup(schema, self.settings, options.device, job.ranks, job.log.threads, passes)
+        job = self._job
+        return Setup(schema, self.settings, job.options.device, job.ranks, job.log.threads)
 
     def model(
         self,
@@ -95,8 +93,12 @@ class StartingModel:
         weight_unit: float | None,
         *,
         again: bool = False,
+        passes: int | None = 1,
     ) -> Model:
-        """The model before its first row. With `again`, it can be asked for once more."""
+        """The model before its first row. With `again`, it can be asked for once more.
+
+        `Setup` explains `passes`.
+        """
         options, setup = self._job.options, self.setup(schema)
         held = self._in_memory
         if isinstance(held, Model) and (again or setup != held.learner.setup):
@@ -111,7 +113,9 @@ class StartingModel:
                     raise InputError(f"{self.directory} was replaced during this run; run it again")
                 model = Model.restore(saved, setup)
         else:
-            model = Model(self.kind_name, self.kind.new_learner(setup, sample))
+            model = Model(
+                self.kind_name, self.kind.new_learner(replace(setup, passes=passes), sample)
+            )
             model.learner.baseline.weight_unit = weight_unit or 0.0
         if self.earlier:
             note_unseen(model, sample)

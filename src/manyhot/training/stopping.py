@@ -35,6 +35,11 @@ def most_passes(rows: int) -> int:
     return max(usual, for_small_log, _MIN_PASSES)
 
 
+def likely_passes(rows: int) -> int | None:
+    """A large log soon stops gaining. Of a small one there is no telling."""
+    return _MIN_PASSES if rows >= LARGE_LOG else None
+
+
 class EarlyStopping:
     """The judge of a search. It validates after each pass, and on a large log within later ones.
 

@@ -31,10 +31,11 @@ class Common:
 
     Attributes:
         outputs: a row for each output, with the columns that `layout` names.
-        least_common: see `Shared`.
+        least_common, bias_memory: see `Shared`.
     """
 
     least_common = 0.0
+    bias_memory = BIAS_MEMORY
 
     def __init__(self, outputs: int, fields: int, l1: float, units: Units, row_size: float) -> None:
         self.units = units
@@ -55,7 +56,12 @@ class Common:
     def shared(self) -> Shared:
         priors = self.priors
         return Shared(
-            self.outputs, priors.precisions, priors.slopes, self.thresholds, self.least_common
+            self.outputs,
+            priors.precisions,
+            priors.slopes,
+            self.thresholds,
+            self.least_common,
+            self.bias_memory,
         )
 
     @property
@@ -102,7 +108,7 @@ class Common:
     def set_repeating(self, is_repeating: bool) -> None:
         """Repeated rows make the intercepts firm. New rows must be able to move them again."""
         if self._is_repeating and not is_repeating:
-            remembered = self.outputs[:, TOTAL_PRECISION] / BIAS_MEMORY
+            remembered = self.outputs[:, TOTAL_PRECISION] / self.bias_memory
             self.outputs[:, BIAS_PRECISION] = np.minimum(
                 self.outputs[:, BIAS_PRECISION], remembered
             )

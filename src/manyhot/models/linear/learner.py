@@ -22,7 +22,7 @@ from manyhot.models.linear.layout import Examples
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.scorer import LiveScorer
 from manyhot.models.linear.sliding import SLIDING_PRECISION, sliding_lists
-from manyhot.models.linear.update import WORK_ROWS, update_kernel
+from manyhot.models.linear.update import BIAS_MEMORY_BESIDE_TIMES, WORK_ROWS, update_kernel
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.table.cpu.table import Table
@@ -62,6 +62,8 @@ class LinearLearner(Learner):
     def __init__(self, setup: Setup, common: Common, more: Mapping[str, int]) -> None:
         self.setup = setup
         self.common = common
+        if any(column.role == "time" for column in setup.schema.columns):
+            common.bias_memory = BIAS_MEMORY_BESIDE_TIMES
         self.loss = loss = loss_of(setup.schema)
         self.baseline = loss.baseline()
         self.ages = Ages()

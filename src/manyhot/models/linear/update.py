@@ -31,6 +31,8 @@ BIAS_PRIOR_PRECISION = 0.25
 # The intercept remembers about one in this many of the rows so far, and no more than it takes
 # to know a rate to 1%.
 BIAS_MEMORY = 6
+# The present hour and weekday take their share of any change in the rate, so it must be quicker.
+BIAS_MEMORY_BESIDE_TIMES = 12
 _FORGETTING_DELAY = 200
 _MAX_BIAS_PRECISION = 1e4
 
@@ -106,10 +108,11 @@ def _kernel_for(
                 features.change(group, examples, beliefs, count, scratch)
                 if tunes_priors:
                     features.add_prior_slopes(group, examples, shared.prior_slopes, scratch)
+            forgotten = (shared.bias_memory - 1) / (ages[row] + _FORGETTING_DELAY)
             for k in range(count):
                 if work[_GAIN, k] > 0:
                     lent = scratch.terms[features.LENT_SUM, k]
-                    _change_bias(shared.outputs[k], work[_PULL, k], work[_GAIN, k], lent, ages[row])
+                    _change_bias(shared.outputs[k], work[_PULL, k], work[_GAIN, k], lent, forgotten)
 
     return learn_rows
 
@@ -194,10 +197,9 @@ def _prepare_prior_slopes(
 
 
 @inline
-def _change_bias(own: Array, pull: float, gain: float, lent: float, age: int) -> None:
+def _change_bias(own: Array, pull: float, gain: float, lent: float, forgotten: float) -> None:
     variance = _bias_variance(own)
     own[BIAS] += variance * pull - lent
     precision = own[BIAS_PRECISION] + gain / max(1 - variance * gain, float(features.LEAST_DIVISOR))
-    forgotten = (BIAS_MEMORY - 1) / (age + _FORGETTING_DELAY)
     own[BIAS_PRECISION] = min(precision * (1 - forgotten), _MAX_BIAS_PRECISION)
     own[TOTAL_PRECISION] += min(gain, features.MAX_PRECISION_GAIN)
