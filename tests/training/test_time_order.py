@@ -68,7 +68,8 @@ def test_so_it_does_if_the_newest_rows_come_first(tmp_path, monkeypatch, parts, 
     later = write(tmp_path / "later.csv", timed_rows([0.3] * 5000, 11 * len(rows)))
     summary = as_json("train", log, "--label", "click", "--out", tmp_path / "m", *options)
     assert not summary["shuffled"]
-    assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.1)
+    # At the oldest rate it would be a third.
+    assert as_json("eval", tmp_path / "m", later)["calibration"] == pytest.approx(1, abs=0.15)
 
 
 def daily_rows(rates, first_day, rows_a_day):

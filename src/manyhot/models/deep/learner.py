@@ -107,7 +107,7 @@ class DeepLearner(Learner):
         attended = shape.keys() & {"history", "item"}
         columns = {name: schema.names[shape[name]] for name in attended}
         settings = replace(setup.settings, dim=shape["dim"], **columns)
-        rates = rates_for(setup, first)
+        rates = rates_for(setup, first, design.network)
         rates = WideRates(*setup.ranks.gather("the rates", rates)[0])
         learner = DeepLearner(design, replace(setup, settings=settings), shape, rates)
         learner.baseline.begin(first.slice(0, SAMPLE_ROWS))

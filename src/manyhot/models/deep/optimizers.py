@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from manyhot.data.batch import Batch
-from manyhot.models.deep.networks import WideAndDeep
+from manyhot.models.deep.networks import FM, WideAndDeep
 from manyhot.models.learner import Pass, Setup
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.settings import Settings
@@ -18,7 +18,7 @@ EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
 # The weights' rate, over the deviation that the linear model finds them to have. Over many passes
-# the higher one overfits before the network has learned anything.
+# the higher one overfits before any dense layers have learned.
 WIDE_SHARE = 0.7
 WIDE_SHARE_IN_MANY_PASSES = 0.15
 FEW_PASSES = 5
@@ -57,7 +57,7 @@ class WideRates(NamedTuple):
     row_size: float = 1.0
 
 
-def rates_for(setup: Setup, sample: Batch) -> WideRates:
+def rates_for(setup: Setup, sample: Batch, network: type[WideAndDeep]) -> WideRates:
     """From the priors that a linear model learns on a sample."""
     linear = LinearLearner.new(Setup(setup.schema, Settings(l1=0.0, entry=None, seed=0)), sample)
     for _ in linear.learn([sample], Pass()):
@@ -69,7 +69,7 @@ def rates_for(setup: Setup, sample: Batch) -> WideRates:
     scale, _ = linear.baseline.scale_and_offset()
     deviations = np.sqrt(variances) * common.noise / np.where(scale > 0, scale, common.noise)
     is_short = setup.passes is not None and setup.passes <= FEW_PASSES
-    share = WIDE_SHARE if is_short else WIDE_SHARE_IN_MANY_PASSES
+    share = WIDE_SHARE if is_short or network is FM else WIDE_SHARE_IN_MANY_PASSES
     return WideRates(share * float(deviations.mean()), float(sizes.sum()) / len(sample))
 
 
