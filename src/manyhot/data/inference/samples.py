@@ -26,6 +26,8 @@ _MAX_ROWS, _MAX_CELLS, _MAX_BYTES = 1_000_000, 1 << 25, 256 << 20
 _MAX_ROWS_OF_ONE_VALUE = 100_000
 # Histories are short at the start of a log, and show only later that they are lists.
 _MAX_LATER_ROWS, _MAX_LATER_CELLS = 100_000, 1 << 20
+# A very wide log would be searched hardly past its first rows.
+_LEAST_LATER_ROWS = 5 * SAMPLE_ROWS
 _STRAY_TIMES = 0.02  # their share at each end
 _PLACEHOLDERS = ["?", "-", "--", ".", "none", "nil", "unknown", "Unknown", "UNKNOWN", "missing"]
 _PLACEHOLDERS_OF_TIMES = ["0", "-1", "0000-00-00", "0000-00-00 00:00:00"]
@@ -87,7 +89,7 @@ class Sampler:
         first = self.blocks[0]
         typed = {*first.float_bits, *(first.forms or ())}
         names = [name for name in self._selection.names if name not in typed]
-        if not self._has_more or reach <= SAMPLE_ROWS or not names:
+        if not self._has_more or reach < _LEAST_LATER_ROWS or not names:
             return []
         last: deque[Cells] = deque()
         for cells in _up_to(self._blocks_ahead(names), reach):

@@ -9,6 +9,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.models.learner import Pass, Setup
+from manyhot.models.linear.keys import find_keys
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
@@ -49,10 +50,8 @@ class BalancedSample:
         if sum(map(len, self._pieces)) < _LEAST_ROWS:
             return None
         rows = Batch.join(self._pieces)
-        _, places, counts = np.unique(
-            rows.ids + rows.fields, return_inverse=True, return_counts=True
-        )
-        ids = np.where(counts[places] > 1, rows.ids, 0)
+        keys = find_keys(rows)
+        ids = np.where(keys.repeats[keys.places] > 1, rows.ids, 0)
         rows = replace(rows, ids=ids, weights=np.ones(len(rows)), bases=None)
         return rows.take(np.random.default_rng(0).permutation(len(rows)))
 
