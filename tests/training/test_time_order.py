@@ -233,3 +233,21 @@ def test_a_step_in_the_rate_is_not_left_to_the_weekdays(tmp_path):
     assert (
         as_json("eval", tmp_path / "m", log("later.csv", range(11, 12), [0.3]))["calibration"] > 0.8
     )
+
+
+def test_memorised_rows_of_a_thinned_log_do_not_raise_the_rate(tmp_path):
+    def log(name, seed):
+        random = np.random.default_rng(seed)
+        effects = np.random.default_rng(0).normal(size=20_000)
+        users = random.integers(len(effects), size=60_000)
+        clicks = random.logistic(size=len(users)) < effects[users] - 1
+        rows = [{"click": int(x), "user": f"u{y}"} for x, y in zip(clicks, users, strict=True)]
+        return write(tmp_path / name, rows)
+
+    def calibration(*options):
+        options = "--label", "click", "--negative-rate", 0.1, "--hold-out", "random", *options
+        as_json("train", log("first.csv", 1), *options, "--out", tmp_path / "m", "--overwrite")
+        return as_json("eval", tmp_path / "m", log("second.csv", 2))["calibration"]
+
+    # With --shuffle, the level is left as it was learned.
+    assert calibration() == pytest.approx(calibration("--shuffle"), abs=0.05)

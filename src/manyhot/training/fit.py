@@ -1,5 +1,6 @@
 """Train a model on a log: settle the columns, choose the order of rows, learn, validate."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
 from manyhot.training.rows.latest import NewestRows, needed_shift
-from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows, unthinned
+from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
 from manyhot.training.stopping import EarlyStopping, likely_passes, most_passes
@@ -231,9 +232,10 @@ class _Learning:
 
 def _take_level_of(latest: Iterable[Batch], model: Model) -> None:
     learner = model.learner
-    rate = learner.baseline.negative_rate
+    # As they were learned. With thinned negatives weighted up, memorising would look like a shift.
+    thinning = -math.log(learner.baseline.negative_rate)
     scored = (
-        (learner.outputs_for_learned(batch), batch.labels, unthinned(batch, rate))
+        (learner.outputs_for_learned(batch) + thinning, batch.labels, batch.weights)
         for batch in latest
     )
     learner.shift(needed_shift(model.loss, scored))
