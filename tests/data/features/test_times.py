@@ -227,3 +227,13 @@ def test_each_day_has_the_month_and_year_of_the_calendar(tmp_path):
     ids = read_times(tmp_path / "log", days.strftime("%Y-%m-%d"))[1].ids.reshape(-1, 5)
     for place, wanted in ((3, days.month), (4, days.year)):
         assert (pd.factorize(ids[:, place])[0] == pd.factorize(wanted)[0]).all()
+
+
+@pytest.mark.parametrize(
+    "cell", ["20240305T134500Z", "2024-03-05_13-45-00", "2024-03-05 134500", "1709646300"]
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_column_of_version_1_keeps_later_spellings_as_ids(cell, version):
+    column = Column("created", "open", zone="UTC", version=version)
+    seconds = TimeColumn(column).seconds(cells_of([cell], ["created"], "log"))
+    assert np.isnan(seconds[0]) if version == 1 else seconds[0] == 1709646300

@@ -32,8 +32,13 @@ _DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+e\+1[58]|\d\d?:\d\d.*")
 # Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
-    r"|(?i:timestamp|tstamp|_at$|ed_on$)|[a-z](Date|Time|At$)"
-    r"|(?i:(^|[^a-z])((c|m|log|event|click|unix)time|(created|updated|modified)(at|_utc)?$))"
+    r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"
+)
+# Under these names, a column of format version 1 keeps its digits as IDs.
+_FURTHER_TIME_NAME = re.compile(
+    r"tstamp|ed_on$"
+    r"|(^|[^a-z])((c|m|log|event|click|unix)time|(created|updated|modified)(at|_utc)?$)",
+    re.IGNORECASE,
 )
 _ID_NAME = re.compile(r"(?i:id$|(^|[^a-z])(id|key|user|item)s?$)")
 # Under any other name, Unix time in s, ms or µs is known by its order. Counters start near 1e9.
@@ -85,7 +90,10 @@ class TimeColumn:
     def _read(self, cells: Cells, order: str | None) -> tuple[Array, Array]:
         column = self._column
         code = _ORDERS[order] if order else order_code(column)
-        seconds, shows, with_offset = _read(cells, self._name, code, zone_table(column.zone))
+        zone = zone_table(column.zone)
+        seconds, shows, with_offset = _read(
+            cells, self._name, code, zone, is_current=column.version > 1
+        )
         if column.zone is None and with_offset >= 0:
             problem = (
                 "but the times that the model began with name no zone; leave the offset out, "
@@ -97,13 +105,14 @@ class TimeColumn:
 
 def order_code(column: Column) -> int:
     """How the kernel is to read what a cell of this column leaves open."""
-    if column.role == "open" and not is_named_for_time(column.name):
+    is_named = is_named_for_time if column.version > 1 else _TIME_NAME.search
+    if column.role == "open" and not is_named(column.name):
         return NO_DIGITS
     return _ORDERS[column.date_order]
 
 
 def is_named_for_time(name: str) -> bool:
-    return _TIME_NAME.search(name) is not None
+    return bool(_TIME_NAME.search(name) or _FURTHER_TIME_NAME.search(name))
 
 
 def holds_times(name: str, sample: Cells) -> bool:
@@ -165,9 +174,13 @@ def _as_written(cells: Cells, name: str, order: str | None) -> Array:
     return _read(cells, name, _ORDERS[order], zone_table(AS_WRITTEN))[0]
 
 
-def _read(cells: Cells, name: str, order: int, zone: Array) -> tuple[Array, Array, int]:
+def _read(
+    cells: Cells, name: str, order: int, zone: Array, *, is_current: bool = True
+) -> tuple[Array, Array, int]:
     seconds, shows = np.empty(len(cells)), np.empty(len(cells), np.int8)
     parts = np.zeros((text_times.MAX_PARTS, 3), np.int64)
     place = cells.columns[name]
-    row = text_times.read_times(cells.text, cells.spans, place, order, zone, parts, seconds, shows)
+    row = text_times.read_times(
+        cells.text, cells.spans, place, order, is_current, zone, parts, seconds, shows
+    )
     return seconds, shows, row

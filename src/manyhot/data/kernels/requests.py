@@ -37,7 +37,15 @@ def request_features(
                 continue
             order, zone = step["order"], tables[step["table_start"] : step["table_end"]]
             with_offset = read_times(
-                text, spans[:rows], field, order, zone, parts, one_column, shows
+                text,
+                spans[:rows],
+                field,
+                order,
+                step["current"] > 0,
+                zone,
+                parts,
+                one_column,
+                shows,
             )
             if with_offset >= 0 and not step["has_zone"]:
                 return False

@@ -161,7 +161,7 @@ def _is_gap(text: Array, position: int) -> bool:
 
 
 @inline
-def _clock_at(parts: Array, first: int, count: int) -> tuple[int, int, int]:
+def _clock_at(parts: Array, first: int, count: int, is_current: bool) -> tuple[int, int, int]:
     """The hour, minute and second in the parts from `first` on. The hour is -1 for no clock."""
     left = count - first
     if left <= 0:
@@ -169,17 +169,18 @@ def _clock_at(parts: Array, first: int, count: int) -> tuple[int, int, int]:
     value, digits = parts[first, _VALUE], parts[first, _DIGITS]
     mark = parts[first + 1, _MARK] if left > 1 else 0
     has_seconds = left > 2 and parts[first + 2, _MARK] == mark
-    if mark == _COLON or (has_seconds and digits <= 2 and mark in (_POINT, _DASH)):
+    has_other_marks = has_seconds and digits <= 2 and mark in (_POINT, _DASH)
+    if mark == _COLON or (is_current and has_other_marks):
         return value, parts[first + 1, _VALUE], parts[first + 2, _VALUE] if has_seconds else 0
     # After a dash or the like, six digits are likelier a serial number.
-    if digits == _DIGITS_OF_CLOCK and parts[first, _MARK] in (0, _SPACE):
+    if is_current and digits == _DIGITS_OF_CLOCK and parts[first, _MARK] in (0, _SPACE):
         return value // 10**4, value // 100 % 100, value % 100
     return value if left == 1 and digits <= 2 else -1, 0, 0
 
 
 @inline
 def _read_time(
-    text: Array, start: int, end: int, order: int, parts: Array
+    text: Array, start: int, end: int, order: int, is_current: bool, parts: Array
 ) -> tuple[float, float, int]:
     """Seconds since 1970 on the cell's own clock, its offset, and the order that it shows or needs.
 
@@ -207,6 +208,8 @@ def _read_time(
     if mark == _COLON and count >= 2 and digits <= 2 and not month and order != NO_DIGITS:
         year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
     elif digits == _DIGITS_OF_DATE and count >= 2 and not month and _is_gap(text, start + digits):
+        if not is_current:
+            return _NO_TIME
         year, month, day, year_digits, clock = a // 10**4, a // 100 % 100, a % 100, 4, 1
     elif count < clock:
         return _NO_TIME
@@ -232,7 +235,7 @@ def _read_time(
     if year_digits == 2:
         year += 2000 if year < 69 else 1900
 
-    hour, minute, second = _clock_at(parts, clock, count)
+    hour, minute, second = _clock_at(parts, clock, count, is_current)
     if hour < 0:
         return _NO_TIME
     if half:
@@ -256,6 +259,7 @@ def read_times(
     spans: Array,
     column: int,
     order: int,
+    is_current: bool,
     zone: Array,
     parts: Array,
     seconds: Array,
@@ -264,12 +268,12 @@ def read_times(
     """One column's times on the clocks of `zone`, or as they are written if that is empty.
 
     Returns the first row with an offset other than 0, or -1. `parts` is working space,
-    MAX_PARTS by 3.
+    MAX_PARTS by 3. A column of format version 1 knows fewer spellings, and keeps the rest as IDs.
     """
     first_offset = -1
     for row in range(len(spans)):
         start, end = cell_at(text, spans, row, column)
-        time, offset, shows[row] = _read_time(text, start, end, order, parts)
+        time, offset, shows[row] = _read_time(text, start, end, order, is_current, parts)
         if len(zone) and not np.isnan(offset):
             time += _offset_in(zone, time - offset) - offset
             if offset and first_offset < 0:
