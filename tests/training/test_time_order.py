@@ -251,3 +251,12 @@ def test_memorised_rows_of_a_thinned_log_do_not_raise_the_rate(tmp_path):
 
     # With --shuffle, the level is left as it was learned.
     assert calibration() == pytest.approx(calibration("--shuffle"), abs=0.05)
+
+
+def test_a_hold_out_by_time_gives_a_log_in_no_order_its_latest_rate(drift, tmp_path):
+    rows = drifting_rows([0.1] * 12_000 + [0.3] * 8000, 0)
+    numbered = [row | {"at": place} for place, row in enumerate(rows)]
+    log = write(tmp_path / "log.csv", list(np.random.default_rng(0).permutation(numbered)))
+    options = "--ignore", "at", "--hold-out", "time:at", "--epochs", 1
+    as_json("train", log, "--label", "click", "--out", tmp_path / "m", *options)
+    assert as_json("eval", tmp_path / "m", drift[1])["calibration"] == pytest.approx(1, abs=0.1)

@@ -198,7 +198,7 @@ class _Learning:
         # A pass that starts anew follows the latest rows as the first does.
         repeated = state.position.best_at > len(cached.training)
         repeated &= not self.start.kind.averages_passes
-        held_out_others = cached.held_out > 0 and not (cached.hold_out or "").startswith("time")
+        held_out_others = cached.held_out > 0 and not plan.holds_out_end
         was_mixed = cached.is_shuffled or held_out_others or repeated
         were_last = not was_mixed and plan.newest_by is None
         is_as_validated = cached.valid is not None and not options.refit

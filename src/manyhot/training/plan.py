@@ -31,7 +31,7 @@ class Plan:
         hold_out: how validation rows are taken from the log, if they are.
         streams: whether the rows are learned as they are read, without a cache.
         is_by_key: whether the rows were grouped, so that their order is that of their values.
-        newest_by: the column of times that tells the newest rows, if they are not the last.
+        time_order: how the log is in order of time, if it is a whole one and in such an order.
         passes: how many there are if nothing is validated.
         weight_unit: the weight of one row, if weights count rows and the model can use that.
     """
@@ -41,9 +41,23 @@ class Plan:
     searches_crosses: bool
     streams: bool
     is_by_key: bool
-    newest_by: Column | None
+    time_order: TimeOrder | None
     passes: int
     weight_unit: float | None
+
+    @property
+    def newest_by(self) -> Column | None:
+        """The column of times that tells the newest rows, if they are not the last."""
+        order = self.time_order
+        return None if order is None or order.ends_with_latest else order.column
+
+    @property
+    def holds_out_end(self) -> bool:
+        """Whether the rows that are held out are the last of the log."""
+        order = self.time_order
+        if order is not None and order.ends_with_latest and self.hold_out == order.hold_out:
+            return True
+        return self.hold_out == "time"
 
 
 def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
@@ -76,16 +90,13 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
         searches_crosses = is_long or (makes_passes and not one_plain_pass)
-    newest_by = None
-    if time_order is not None and not time_order.ends_with_latest and not job.partial:
-        newest_by = time_order.column
     return Plan(
         order=order,
         hold_out=hold_out,
         searches_crosses=searches_crosses and not start.earlier,
         streams=one_plain_pass and order is not Order.SHUFFLED,
         is_by_key=is_by_key,
-        newest_by=newest_by,
+        time_order=None if job.partial else time_order,
         passes=passes,
         weight_unit=weight_unit,
     )
