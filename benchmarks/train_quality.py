@@ -2,9 +2,9 @@
 
     python benchmarks/train_quality.py FOLDER
 
-FOLDER holds NAME.train.* and NAME.test.* for each set below, and for `flights`. The
-peer is told which columns are
-amounts, gets them as log buckets, and takes the setting that does best on the test file.
+FOLDER holds NAME.train.* and NAME.test.* for each set below, and for `flights`. The peer is told
+which columns are amounts, gets them as log buckets, and takes the setting that does best on the
+test file.
 """
 
 import argparse

@@ -43,7 +43,7 @@ COMMON = "common"
 Watch = Callable[[Examples, Keys, Array], None]
 
 
-class Targets(NamedTuple):
+class _RoundLabels(NamedTuple):
     """The labels, weights and bases of `Examples`, and how many rows were met before them."""
 
     rows_before: int
@@ -193,7 +193,9 @@ class LinearLearner(Learner):
             self.beliefs.keep_earlier()
             self.common.keep_earlier()
 
-    def _claims(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Claim, Targets]]:
+    def _claims(
+        self, batches: Iterable[Batch], where: Pass
+    ) -> Iterator[tuple[Claim, _RoundLabels]]:
         rows = self.baseline.rows if where.is_first else 0
         pieces = self._cut(batches, rows)
         for batch, keys in _with_keys(pieces, self.setup.threads):
@@ -219,7 +221,7 @@ class LinearLearner(Learner):
                 start = stop
 
     def _learn_round(
-        self, claim: Claim, targets: Targets, where: Pass, watch: Watch | None
+        self, claim: Claim, targets: _RoundLabels, where: Pass, watch: Watch | None
     ) -> Array:
         batch, keys = claim.batch, claim.keys
         rows_before, labels, weights, bases = targets
@@ -253,11 +255,11 @@ class LinearLearner(Learner):
     def _finished(self, raw: Array, batch: Batch) -> Array:
         return batch.with_bases(self.loss.shaped(self.common.units.outputs(raw)))
 
-    def _targets(self, batch: Batch, where: Pass) -> Targets:
+    def _targets(self, batch: Batch, where: Pass) -> _RoundLabels:
         rows_before = self.baseline.rows
         labels, weights, bases = self.baseline.tamed(batch, first_pass=where.is_first)
         labels = self.common.units.labels(labels.reshape(len(batch), -1))
-        return Targets(rows_before, labels, weights / (where.repeats + 1), bases)
+        return _RoundLabels(rows_before, labels, weights / (where.repeats + 1), bases)
 
     def _ages(self, rows_before: int, count: int, where: Pass) -> Array:
         if where.is_first:
