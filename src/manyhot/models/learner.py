@@ -112,6 +112,13 @@ class Learner(Protocol):
         """Outputs whose mean is fair for rows that it has learned. All ranks call it together."""
         return self.outputs(batch)
 
+    def take_as_typical(self, batches: Iterable[Batch]) -> None:
+        """Score values never seen, and measure effects, from these rows. All ranks call it.
+
+        They are rows that it has learned, and those whose level it is to end at.
+        """
+        return
+
     def shift(self, change: Array | float) -> None:
         """Add this to every output."""
 
