@@ -1,14 +1,48 @@
 """Run work on several threads."""
 
 import contextlib
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy, within its affinity and its cgroups' quotas."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([cores, *(math.ceil(quota) for quota in _quotas())])
+
+
+def _quotas() -> Iterator[float]:
+    """In cores. That of any cgroup above this process's own holds too."""
+    for line in _text_of(_OWN_CGROUPS).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            # Version 2 of cgroups has one file for the two numbers, and version 1 has two.
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_text_of(_CGROUPS / controllers / group / x) for x in files).split()
+            if len(words) == 2 and words[0].isdigit():
+                yield int(words[0]) / int(words[1])
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
 
 
 def map_in_order(

@@ -1,7 +1,7 @@
 """Words that the terminal and the report share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 _INPUTS_SHOWN = 3
 _ROLES = {
@@ -16,6 +16,15 @@ _ROLES = {
     "cross": "cross",
 }
 SPECIAL_COLUMNS = {"weight": "Row weights", "trials": "Trials", "offset": "Offset"}
+
+
+class Decision(TypedDict):
+    """A guess that a summary shows: of what, how it fell, why, and which option overrides it."""
+
+    what: str
+    chosen: str
+    why: str
+    option: str
 
 
 def printable(text: str) -> str:

@@ -16,7 +16,7 @@ import manyhot as mh
 from manyhot.checkpoint.manifest import FORMAT_VERSION
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=range(1, FORMAT_VERSION))
 def saved(request):
     folder = Path(__file__).parent / f"version-{request.param}"
     return folder, json.loads((folder / "expected.json").read_text())

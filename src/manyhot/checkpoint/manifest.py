@@ -10,7 +10,7 @@ import xxhash
 from manyhot.errors import CheckpointError
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Files with any other name are the user's, and are never read, replaced or deleted.
 OUR_FILE = re.compile(r"manyhot-[0-9a-f]{16}-(\d+-\d+\.safetensors|manifest)")
 

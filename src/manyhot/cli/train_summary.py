@@ -4,7 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from manyhot.cli.printing import print_table
-from manyhot.wording import SPECIAL_COLUMNS, label_names, metric_text, printable, role_text
+from manyhot.wording import (
+    SPECIAL_COLUMNS,
+    Decision,
+    label_names,
+    metric_text,
+    printable,
+    role_text,
+)
 
 _REFITS = {"anew": ", then again on all rows", "on top": ", then the held-out rows", None: ""}
 _MOST_CROSSES_LISTED = 16
@@ -36,6 +43,11 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         and _LEAST_FOR_STACK <= summary["total_rows"] <= _MOST_FOR_STACK
     ):
         print("\nOn a log of this size, --model stack takes seconds and is usually more accurate.")
+
+
+def print_decisions(decisions: Sequence[Decision]) -> None:
+    rows = [(x["what"].capitalize(), x["chosen"], x["why"], x["option"]) for x in decisions]
+    print_table(rows, ("Decided", "", "Why", "To change it"))
 
 
 def _roles(columns: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:

@@ -23,6 +23,7 @@ class Batch:
     weights: Array  # float64
     bases: Array | None = None  # float64: the offsets, which are added to the rows' outputs
     is_own: Array | None = None  # Among several ranks, another's row has no features here.
+    times: Array | None = None  # float64: by the clock, where that is read. NaN is unknown.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,9 +55,10 @@ class Batch:
         """What the features add up to, plus the rows' offsets."""
         return outputs if self.bases is None else (outputs.T + self.bases).T
 
-    def _of_rows(self, rows: Any) -> tuple[Array, Array, Array | None, Array | None]:
-        bases, is_own = (None if x is None else x[rows] for x in (self.bases, self.is_own))
-        return self.labels[rows], self.weights[rows], bases, is_own
+    def _of_rows(self, rows: Any) -> tuple[Array, Array, Array | None, Array | None, Array | None]:
+        optional = self.bases, self.is_own, self.times
+        bases, is_own, times = (None if x is None else x[rows] for x in optional)
+        return self.labels[rows], self.weights[rows], bases, is_own, times
 
     @staticmethod
     def empty() -> "Batch":
@@ -79,5 +81,5 @@ class Batch:
             return np.arange(len(self)), self
         chosen = np.flatnonzero(self.is_own)
         offsets = np.append(0, self.offsets[chosen + 1])
-        labels, weights, bases, _ = self._of_rows(chosen)
+        labels, weights, bases, _, _ = self._of_rows(chosen)
         return chosen, Batch(offsets, self.fields, self.ids, self.values, labels, weights, bases)

@@ -23,6 +23,7 @@ from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.options import as_names, check_ranges
 from manyhot.ranks import Ranks
+from manyhot.threads import usable_cores
 
 Result = TypeVar("Result")
 # Each holds about 10 MB, and more of them would only wait for the file and for Python.
@@ -43,7 +44,7 @@ class Log:
         threads: int | None = None,
     ) -> None:
         check_ranges(ThreadOptions(threads=threads))
-        self.threads = threads or os.cpu_count() or 1
+        self.threads = threads or usable_cores()
         self.options = options or InputOptions()
         check_format(self.options.format)
         if list(paths).count(STANDARD_INPUT) > 1:
@@ -121,7 +122,7 @@ class Log:
         def expand(chunk: Chunk) -> Iterator[Result | BadRow]:
             return (piece if isinstance(piece, BadRow) else work(piece) for piece in chunk.split())
 
-        bad_rows = BadRows(self.options.max_bad_rows)
+        self._readings.append(bad_rows := BadRows(self.options.max_bad_rows))
         return bad_rows.without(self._expanded(self.chunks(selection), expand))
 
     def chunks(self, selection: Selection) -> Iterator[Chunk]:

@@ -224,6 +224,7 @@ def _saved_schema(schema: Schema) -> dict[str, Any]:
         "columns": columns,
         "crosses": schema.crosses,
         "dropped": schema.dropped,
+        "clock": schema.clock and _saved_column(schema.clock),
         "layout": {
             "format": layout.format,
             "names": layout.names,
@@ -249,6 +250,7 @@ def _restored_schema(saved: Mapping[str, Any]) -> Schema:
         columns=columns,
         crosses=tuple(map(tuple, saved["crosses"])),
         dropped=tuple(saved.get("dropped", ())),
+        clock=_restored_column(saved["clock"]) if saved.get("clock") else None,
         layout=Layout(
             layout["format"],
             tuple(layout["names"]),

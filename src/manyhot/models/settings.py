@@ -10,12 +10,14 @@ from manyhot.options import check_ranges, flag_of, option
 from manyhot.table.entry import Entry
 
 DEFAULT_DIM = 8
+NO_CLOCK = "none"
 _MAX_DIM = 256
 _MAX_L1 = 1e30
 _LEAST_RATE = 1e-9
 _BOUNDS_OF_TABLES = ("entry", "max_rows", "forget_after")
 
 _model_option = partial(option, panel="Model")
+_time_option = partial(option, panel="Time")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -37,6 +39,22 @@ class SettingOptions:
     )
     sampled_at: float | None = option(
         "The log holds only this share of the negatives.", "R", panel="Long runs", shown_default="1"
+    )
+    time: str | None = _time_option(
+        "The clock: a column of times or numbers, or none.",
+        "COLUMN",
+        shown_default="the column with the latest times",
+        choices=(NO_CLOCK,),
+        takes_others=True,
+    )
+    level: str | None = _time_option(
+        "End at the rate of the latest rows, or of all.",
+        "WHICH",
+        shown_default="latest with a clock, else all",
+        choices=("latest", "all"),
+    )
+    label_delay: str | None = _time_option(
+        "Leave rows this close to the latest time for a later run, such as 7d or 12h.", "SPAN"
     )
     dim: int | None = _model_option(
         "The width of a deep model's embeddings.", "N", shown_default=str(DEFAULT_DIM)

@@ -103,7 +103,7 @@ def test_names_are_neither_markup_nor_control_codes(tmp_path):
 
 def test_inspect_counts_each_column(model):
     found = as_json("inspect", model)
-    assert (found["rows"], found["format_version"]) == (3000, 2)
+    assert (found["rows"], found["format_version"]) == (3000, 3)
     assert {c["name"]: c["ids"] for c in found["columns"]}["site"] == 4
     assert found["ids"] == sum(column["ids"] for column in found["columns"])
 

@@ -9,6 +9,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, Cells, number_room
 from manyhot.data.features.checks import check_cells, kernel_fault
+from manyhot.data.features.clock import ClockReader
 from manyhot.data.features.labels import LabelReader, read_bases
 from manyhot.data.features.plan import feature_plan
 from manyhot.data.features.schema import Schema
@@ -41,7 +42,9 @@ class Encoder:
         if any(column.may_hold_many for column in schema.columns):
             self._most_in_row = MAX_ROW_FEATURES
         self._most_rows = _MAX_OUTPUTS // len(schema.classes or schema.labels)
-        self._times = [TimeColumn(column) for column in schema.columns if column.holds_times]
+        self._timed = [column for column in schema.columns if column.holds_times]
+        self._times = [TimeColumn(column) for column in self._timed]
+        self._clock = ClockReader(schema.clock) if schema.clock else None
 
     def encode_rows(self, cells: Cells) -> Iterator[tuple[Cells, Batch] | BadRow]:
         """Each batch beside its own rows of cells, and between them the rows that are bad."""
@@ -69,6 +72,7 @@ class Encoder:
         times = np.empty((len(cells), len(self._times)))
         for place, column in enumerate(self._times):
             times[:, place] = column.seconds(cells)
+        clock = self._clock_times(cells, times)
         plan = self._plan.copy()
         plan["column"] = [cells.columns[name] for name in self._names]
         width = cells.spans.shape[1]
@@ -102,8 +106,18 @@ class Encoder:
             fields, ids, values = (array[: offsets[rows]] for array in out)
             taken = slice(done, done + rows)
             targets = labels[taken], weights[taken], None if bases is None else bases[taken]
-            yield Batch(offsets[: rows + 1], fields, ids, values, *targets)
+            own_times = None if clock is None else clock[taken]
+            yield Batch(offsets[: rows + 1], fields, ids, values, *targets, times=own_times)
             done += rows
+
+    def _clock_times(self, cells: Cells, times: Array) -> Array | None:
+        """A clock that is no feature is read only where the caller has asked for its cells."""
+        clock = self._schema.clock
+        if clock is None or self._clock is None or clock.name not in cells.columns:
+            return None
+        if clock in self._timed:
+            return times[:, self._timed.index(clock)]
+        return self._clock.times(cells)
 
     def _room(self, rows: int) -> Out:
         """Arrays for fields, IDs and values. A small block must not hold on to a large one's."""

@@ -71,6 +71,7 @@ class Schema:
         classes: for a loss that has them.
         positives: the labels that count as true, where any other counts as false.
         dropped: the columns that the model read once, and no longer does.
+        clock: the column that tells when a row happened. It need not be a feature.
     """
 
     labels: tuple[str, ...]
@@ -84,6 +85,7 @@ class Schema:
     trials: str | None = None
     offset: str | None = None
     dropped: tuple[str, ...] = ()
+    clock: Column | None = None
 
     @property
     def names(self) -> list[str]:
