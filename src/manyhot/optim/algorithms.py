@@ -2,6 +2,7 @@
 
 All are lazy on tables and sparse gradients: a row without a gradient keeps its weight and state,
 and counts no step. With g the gradient, each first adds `weight_decay`·w to g where it has one.
+They take torch's `foreach` and `fused`, which change nothing: each rule is one kernel anyway.
 """
 
 import math
@@ -42,6 +43,9 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -51,7 +55,7 @@ class SGD(Optimizer):
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, capturable=capturable)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "momentum", "dampening", "weight_decay")
@@ -93,6 +97,9 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -102,7 +109,7 @@ class Adagrad(Optimizer):
             "eps": eps,
             "maximize": maximize,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, capturable=capturable)
 
     def check(self, group: Group) -> None:
         _check_not_negative(
@@ -168,6 +175,9 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -178,7 +188,7 @@ class Adam(Optimizer):
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, capturable=capturable)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "eps", "weight_decay")
@@ -222,6 +232,9 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -232,6 +245,7 @@ class AdamW(Adam):
             amsgrad,
             maximize=maximize,
             decoupled_weight_decay=True,
+            capturable=capturable,
         )
 
 
@@ -269,6 +283,9 @@ class FTRL(Optimizer):
         lr_power: float = -0.5,
         l2_shrinkage: float = 0,
         initial_accumulator_value: float = 0,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -279,7 +296,7 @@ class FTRL(Optimizer):
             "beta": beta,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, capturable=capturable)
 
     def check(self, group: Group) -> None:
         _check_not_negative(

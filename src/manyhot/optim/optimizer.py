@@ -58,8 +58,8 @@ class Optimizer(LightOptimizer):
     # The switches that older saved groups lack. They were off then.
     newer_settings: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        super().__init__(params, defaults)
+    def __init__(self, params: ParamsT, defaults: Group, *, capturable: bool = False) -> None:
+        super().__init__(params, defaults | {"capturable": True} if capturable else defaults)
         note_step(self)
 
     def states(self, group: Group) -> dict[str, State]:
@@ -137,7 +137,9 @@ class Optimizer(LightOptimizer):
         table_states = []
         dense_states = {}
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            if lacking := self.defaults.keys() - saved.keys() - {"differentiable"}:
+            if group.get("capturable"):
+                saved["capturable"] = True
+            if lacking := self.defaults.keys() - saved.keys() - {"differentiable", "capturable"}:
                 raise ValueError(f"the saved optimizer is of another kind: it lacks {lacking}")
             states = self.states(saved)
             for parameter, key in zip(group["params"], saved["params"], strict=True):
