@@ -1,7 +1,10 @@
 """The checkpoint folder: its format, and what it does about damage and failure."""
 
+import errno
+import fcntl
 import json
 import os
+import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -193,3 +196,16 @@ def test_a_save_keeps_the_permissions(tmp_path, mode):
         path.chmod(mode)
     write(tmp_path, 2)
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {mode}
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP])
+def test_a_mount_with_no_locks_and_no_sync_of_folders_saves_and_loads(tmp_path, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(os, "fsync", lambda x: stat.S_ISDIR(os.fstat(x).st_mode) and unsupported())
+    for version in (1, 2):
+        write(tmp_path, version)
+        assert read(tmp_path)[0] == version
+    assert len(list(tmp_path.iterdir())) == 2

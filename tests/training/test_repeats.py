@@ -57,7 +57,26 @@ def test_a_file_that_has_grown_is_refused(tmp_path, daily, any_length):
     go_on(daily, write(tmp_path / "today.csv", rows[:100]))
     grown = write(tmp_path / "today.csv", rows)
     assert "only the new rows" in refusal("train", grown, "--from", daily, "--out", daily)
-    assert go_on(daily, write(tmp_path / "today.csv", rows[100:]))[0]["total_rows"] == 3200
+    assert go_on(daily, write(tmp_path / "rest.csv", rows[100:]))[0]["total_rows"] == 3200
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_that_is_rewritten_is_refused(tmp_path, daily, any_length, pack):
+    rows = click_rows(200, seed=5)
+    (logs := tmp_path / "logs").mkdir()
+    go_on(daily, write(logs / "day.csv", pack(csv_text(rows).encode())))
+    rows[0]["click"] ^= 1
+    write(logs / "day.csv", pack(csv_text(rows).encode()))
+    assert "day.csv has changed" in refusal("train", logs, "--from", daily, "--out", daily)
+    assert go_on(daily, logs, "--again")[0]["rows"] == 200
+    assert go_on(daily, logs)[0]["rows"] == 0
+
+
+def test_a_link_may_move_on_to_each_new_day(tmp_path, daily):
+    for day in (5, 6):
+        (link := tmp_path / "latest.csv").unlink(missing_ok=True)
+        link.symlink_to(write(tmp_path / f"{day}.csv", click_rows(50, seed=day)))
+        assert go_on(daily, link)[0]["rows"] == 50
 
 
 def test_only_the_new_files_of_a_folder_are_learned(tmp_path, daily, log, next_log):

@@ -2,10 +2,11 @@
 
 The locks are on files, since a folder's own lock does not reach other hosts over NFS. Writers take
 turns by a file that exists only meanwhile. Readers lock the manifest, which needs no right to
-write.
+write. Where a file system has no locks, both go on without: a save is atomic all the same.
 """
 
 import contextlib
+import errno
 import fcntl
 import logging
 import os
@@ -18,6 +19,8 @@ from manyhot.errors import CheckpointError
 from manyhot.wording import printable
 
 _CLAIM = ".manyhot-lock"
+# How file systems say that they lack an operation: Lustre, NFS without its lock daemon, FUSE.
+UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 _log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ def manifest_locked(directory: Path, mode: int) -> Iterator[None]:
         while path.exists():
             descriptor = _open(path, mode)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, mode)
+            _lock(descriptor, mode)
             if _is_still_there(descriptor, path):
                 break
             stack.close()
@@ -78,13 +81,26 @@ def _claim(folder: Path, name: Path) -> int:
             descriptor = _open(path, fcntl.LOCK_EX, os.O_CREAT)
             stack.callback(os.close, descriptor)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    message = "%s cannot be locked, so no other run may save to it meanwhile"
+                    _log.warning(message, printable(str(name)))
             except BlockingIOError:
                 _log.warning("waiting for another run that saves to %s", printable(str(name)))
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             if _is_still_there(descriptor, path):
                 stack.pop_all()
                 return descriptor
+
+
+def _lock(descriptor: int, mode: int) -> bool:
+    """Whether the file system has locks."""
+    try:
+        fcntl.flock(descriptor, mode)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return True
 
 
 def _open(path: Path, mode: int, flags: int = 0) -> int:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.access import Access
-from manyhot.checkpoint.locks import claimed, manifest_locked
+from manyhot.checkpoint.locks import UNSUPPORTED, claimed, manifest_locked
 from manyhot.checkpoint.manifest import (
     MANIFEST,
     OUR_FILE,
@@ -199,10 +199,10 @@ def _commit(draft: _Draft, state: Mapping[str, Any], written: list[Entries]) -> 
     manifest = directory / f"{draft.prefix}-manifest"
     content = encode_manifest({"state": dict(state), "groups": groups})
     write_durably(manifest, [content], draft.access)
-    with _opened(directory) as descriptor, manifest_locked(directory, fcntl.LOCK_EX):
-        os.fsync(descriptor)
+    with manifest_locked(directory, fcntl.LOCK_EX):
+        _sync_names(directory)
         manifest.replace(directory / MANIFEST)
-        os.fsync(descriptor)
+        _sync_names(directory)
 
 
 def _listed(groups: Entries) -> list[str]:
@@ -218,10 +218,13 @@ def _delete_unlisted(directory: Path) -> None:
             path.unlink()
 
 
-@contextlib.contextmanager
-def _opened(directory: Path) -> Iterator[int]:
+def _sync_names(directory: Path) -> None:
+    """A file system that cannot sync a folder, as many on a network cannot, keeps names itself."""
     descriptor = os.open(directory, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)

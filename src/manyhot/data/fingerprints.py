@@ -1,7 +1,7 @@
 """Know a file again by its content, at the cost of reading 2 MiB of it."""
 
-import io
 import json
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,7 +10,6 @@ from pathlib import PurePath
 import xxhash
 
 from manyhot.data.formats.source import Source
-from manyhot.data.formats.streams import read_fully
 
 _HEAD_BYTES = 1 << 20
 _SAMPLES = 16
@@ -29,6 +28,7 @@ class Fingerprint:
         stored: a hash of its size and of pieces spread over its bytes, unless it is a stream.
         head: a hash of its first `head_bytes`, unpacked, if those are lines of text.
         size: the bytes that it unpacks to, where that is known without reading them all.
+        address: a hash of where it lies, unless it is a stream or an older model has saved it.
     """
 
     name: str
@@ -36,20 +36,22 @@ class Fingerprint:
     head: str | None
     head_bytes: int
     size: int | None
+    address: str | None
 
     def to_saved(self) -> str:
-        fields = self.name, self.stored, self.head, self.head_bytes, self.size
+        fields = self.name, self.stored, self.head, self.head_bytes, self.size, self.address
         return " ".join(_UNKNOWN if field is None else str(field) for field in fields)
 
     @staticmethod
     def from_saved(saved: str) -> "Fingerprint":
-        name, stored, head, head_bytes, size = saved.split()
+        name, stored, head, head_bytes, size, address, *_ = *saved.split(), _UNKNOWN
         return Fingerprint(
             name,
             None if stored == _UNKNOWN else stored,
             None if head == _UNKNOWN else head,
             int(head_bytes),
             None if size == _UNKNOWN else int(size),
+            None if address == _UNKNOWN else address,
         )
 
 
@@ -57,6 +59,7 @@ class Likeness(Enum):
     NEW = auto()
     SAME = auto()
     SAME_START = auto()
+    REWRITTEN = auto()
 
 
 class KnownFiles:
@@ -66,7 +69,10 @@ class KnownFiles:
         self._stored: set[str] = set()
         self._by_head: dict[str, list[Fingerprint]] = {}
         self._head_lengths: dict[str, set[int]] = {}
+        self._addresses: set[str] = set()
         for known in fingerprints:
+            if known.address is not None:
+                self._addresses.add(known.address)
             if known.stored is not None:
                 self._stored.add(known.stored)
             if known.head is not None:
@@ -87,6 +93,7 @@ class KnownFiles:
             head=_hash(source, head) if is_text else None,
             head_bytes=len(head),
             size=size,
+            address=None if source.is_stream else _hash(source, os.fsencode(source.address)),
         )
         return found, self._likeness(source, found, head)
 
@@ -101,7 +108,7 @@ class KnownFiles:
         for length in self._head_lengths.get(found.name, ()):
             if length < len(head) and _hash(source, memoryview(head)[:length]) in self._by_head:
                 return Likeness.SAME_START
-        return Likeness.NEW
+        return Likeness.REWRITTEN if found.address in self._addresses else Likeness.NEW
 
 
 def _hash(source: Source, content: bytes | memoryview) -> str:
@@ -114,16 +121,14 @@ def _hash(source: Source, content: bytes | memoryview) -> str:
 def _samples(source: Source) -> bytes:
     """The size and the pieces. They cover a small file whole."""
     pieces = [b"%d " % source.size]
-    piece = memoryview(bytearray(_SAMPLE_BYTES))
     last = source.size - _SAMPLE_BYTES
     starts = [*range(0, source.size, _SAMPLE_BYTES)[: _SAMPLES + 1]]
     if len(starts) > _SAMPLES:
         starts = [last * number // (_SAMPLES - 1) for number in range(_SAMPLES)]
-    with source.open_bytes() as file:
-        assert isinstance(file, io.BufferedReader)
+    with source.open_unbuffered() as file:
         for start in starts:
-            file.raw.seek(start)  # The buffer of a remote file would fetch megabytes each time.
-            pieces.append(bytes(piece[: read_fully(file.raw, piece)]))
+            file.seek(start)
+            pieces.append(file.read(_SAMPLE_BYTES) or b"")
     return b"".join(pieces)
 
 

@@ -18,6 +18,7 @@ class Provenance:
         parent: the version of the saved model that it went on from.
         exported_from: the version of the model, if this is its export.
         fingerprints: the saved `Fingerprint` of every file that it has learned in any training.
+        learned_until: the time up to which it has learned rows under a label delay.
     """
 
     date: str | None = None
@@ -26,6 +27,7 @@ class Provenance:
     parent: str | None = None
     exported_from: str | None = None
     fingerprints: tuple[str, ...] = ()
+    learned_until: float | None = None
 
     def after_training(self, inputs: Sequence[str], parent: str | None) -> "Provenance":
         return Provenance(
@@ -34,6 +36,7 @@ class Provenance:
             input_count=len(inputs),
             parent=parent,
             fingerprints=self.fingerprints,
+            learned_until=self.learned_until,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -46,7 +49,8 @@ class Provenance:
         }
 
     def to_saved(self) -> dict[str, Any]:
-        return self.describe() | {"fingerprints": list(self.fingerprints)}
+        learned = {"fingerprints": list(self.fingerprints), "learned_until": self.learned_until}
+        return self.describe() | learned
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any] | None) -> "Provenance":
@@ -59,4 +63,5 @@ class Provenance:
             parent=saved["parent"],
             exported_from=saved["exported_from"],
             fingerprints=tuple(saved["fingerprints"]),
+            learned_until=saved.get("learned_until"),
         )

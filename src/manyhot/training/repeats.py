@@ -55,6 +55,12 @@ def _find(job: Job, start: StartingModel, again: bool) -> NewFiles:
                 f"{name} begins with rows that the model in {job.options.start_from} has learned, "
                 "and may go on with others; pass only the new rows, or --again to learn them all"
             )
+        if likeness is Likeness.REWRITTEN:
+            raise InputError(
+                f"{name} has changed since the model in {job.options.start_from} learned it, so "
+                "its rows might be learned twice; leave it out or, if they are all new, give it "
+                "a new name or pass --again. For labels that come late, see --label-delay"
+            )
         if likeness is Likeness.SAME or (skips and fingerprint.stored in taken):
             found.skipped.append(name)
             continue

@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 from manyhot.data.formats import arrow
 from manyhot.data.log import Log
@@ -55,3 +56,11 @@ def test_a_code_outside_its_dictionary_is_not_followed(code):
     column = pa.DictionaryArray.from_arrays(codes, ["a", "b"], safe=False)
     with pytest.raises(InputError, match="damaged"):
         arrow.arrow_cells({"x": column}, "log", first_record=1, share_read=1)
+
+
+@pytest.mark.parametrize("write", [pq.write_table, feather.write_feather])
+def test_a_name_that_is_no_text_is_damage(tmp_path, write):
+    write(pa.table({"y": [1, 0], "QQQQ": ["a", "b"]}), path := tmp_path / "log")
+    path.write_bytes(path.read_bytes().replace(b"QQQQ", b"\xbdQQQ"))
+    with pytest.raises(InputError, match="log is truncated or damaged"):
+        list(Log([path]).blocks(Selection("y", None)))

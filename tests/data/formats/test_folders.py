@@ -1,3 +1,7 @@
+import bz2
+import gzip
+import lzma
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -70,9 +74,59 @@ def test_a_table_with_a_log_of_its_own_is_refused_from_above_and_within(tmp_path
     table = partitioned(tmp_path / "table")
     (table / marker).parent.mkdir()
     write(table / marker, "{}")
-    for path in (tmp_path, table, table / "site=news"):
+    for paths in ([tmp_path], [table], [table / "site=news"], [*table.glob("*/part-0.csv")]):
         with pytest.raises(InputError, match=name):
-            Log([path])
+            Log(paths)
+    assert Log([table / "site=news" / "part-0.csv"]).sources
+
+
+def laid_out(folder, *names):
+    """Each file has one row, whose label tells it from the others."""
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write(folder / name, f"y,x\n{number},a\n")
+    return folder
+
+
+def labels(*paths):
+    return read(*paths, label="y", loss="squared")[1].labels.tolist()
+
+
+def ways_to_name(folder):
+    """As a folder and as a URL, and as a shell expands `folder/*` and `folder/**`."""
+    visible = sorted(x for x in folder.rglob("*") if "/_" not in str(x.relative_to(folder.parent)))
+    entries = [path for path in visible if path.parent == folder]
+    return [folder], [f"file://{folder}"], entries, [path for path in visible if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a", "b", "_temporary/0/c"], "_temporary"),
+        (["day=1/a", "day=1/_SUCCESS", "day=2/b", "day=2/_temporary/0/c"], "day=2 holds _temp"),
+        (["_started_1", "tid-1-a", "_started_2", "_committed_2", "tid-2-b"], "_started_1"),
+        (["base_0000001/a", "base_0000002/a"], "Hive"),
+        (["a.csv", "b.csv._COPYING_"], "_COPYING_ is named as"),
+        (["FlumeData.16", "FlumeData.17.tmp"], "tmp is named as"),
+    ],
+)
+def test_unfinished_rows_are_refused_however_the_files_are_named(tmp_path, names, cause):
+    for paths in ways_to_name(laid_out(tmp_path, *names)):
+        with pytest.raises(InputError, match=cause):
+            Log(paths)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["a", "b", "_started_1", "_committed_1"], ["base_0000001/a", "base_0000001/b"]],
+)
+def test_finished_jobs_are_read(tmp_path, names):
+    for paths in ways_to_name(laid_out(tmp_path, *names)):
+        assert labels(*paths) == [0, 1]
+
+
+def test_a_finished_partition_is_read_while_the_next_is_written(tmp_path):
+    assert labels(laid_out(tmp_path, "day=1/a", "_temporary/0/day=2/a") / "day=1") == [0]
 
 
 def test_a_url_of_another_kind_is_refused_without_its_password():
@@ -80,8 +134,61 @@ def test_a_url_of_another_kind_is_refused_without_its_password():
         Log(["ftp://me:se/cret@127.0.0.1/log?token=1"])
 
 
-def test_a_link_to_a_file_of_the_folder_adds_no_rows(tmp_path):
-    (logs := tmp_path / "logs").mkdir()
-    (logs / "latest.csv").symlink_to(write(logs / "1.csv", "y,x\n1,a\n"))
-    (logs / "2.csv").symlink_to(write(tmp_path / "outside.csv", "y,x\n0,b\n"))
-    assert read(logs, label="y")[1].labels.tolist() == [1, 0]
+@pytest.mark.parametrize("link", ["current", "latest", "day=1/again"])
+@pytest.mark.parametrize("target", ["day=2", "day=2/a", "."])
+def test_a_link_adds_no_rows_and_takes_no_column_away(tmp_path, link, target):
+    logs = laid_out(tmp_path / "logs", "day=1/a", "day=2/a")
+    wanted = read(logs, label="y")[1]
+    (logs / link).symlink_to(logs / target)
+    (tmp_path / "mounted").symlink_to(logs)
+    for paths in ([logs], [tmp_path / "mounted"], sorted(logs.iterdir())):
+        assert_same_examples(wanted, read(*paths, label="y")[1])
+
+
+def test_a_link_to_rows_outside_is_followed(tmp_path):
+    laid_out(tmp_path, "logs/1", "outside")
+    (tmp_path / "logs" / "2").symlink_to(tmp_path / "outside")
+    assert labels(tmp_path / "logs") == [0, 1]
+
+
+def test_only_a_path_that_is_named_twice_is_read_twice(tmp_path):
+    laid_out(tmp_path, "a", "b")
+    assert labels(tmp_path, tmp_path / "a") == [0, 1]
+    assert labels(tmp_path / "b", tmp_path / "b") == [1, 1]
+
+
+PACKINGS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pa.compress(content, "lz4", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("suffix", PACKINGS)
+@pytest.mark.parametrize(
+    ("packed", "wanted"), [("1 2", [1, 2]), ("1", [1, 2]), ("1 2 3", [1, 2, 3]), ("3", [1, 2, 3])]
+)
+def test_a_packed_copy_adds_no_rows(tmp_path, suffix, packed, wanted):
+    write(tmp_path / "a.csv", "y,x\n1,a\n2,a\n")
+    text = "y,x\n" + "".join(f"{label},a\n" for label in packed.split())
+    write(tmp_path / f"a.csv.{suffix}", PACKINGS[suffix](text.encode()))
+    for paths in ways_to_name(tmp_path):
+        assert labels(*paths) == wanted
+
+
+@pytest.mark.parametrize("suffix", PACKINGS)
+def test_an_empty_part_has_no_rows_however_it_is_packed(tmp_path, suffix):
+    for name in ("part-0", "part-2"):
+        write(tmp_path / name, PACKINGS[suffix](b""))
+    for paths in ways_to_name(laid_out(tmp_path, "part-1")):
+        assert labels(*paths) == [0]
+    with pytest.raises(InputError, match="part-0 is empty"):
+        labels(tmp_path / "part-0")
+
+
+def test_zstd_may_start_with_a_frame_to_skip(tmp_path):
+    frame = PACKINGS["zst"](b"y,x\n7,a\n")
+    skipped = b"\x50\x2a\x4d\x18\4\0\0\0" + len(frame).to_bytes(4, "little")
+    assert labels(write(tmp_path / "log", skipped + frame)) == [7]

@@ -1,101 +1,173 @@
-"""URLs, against as much of S3 as reading takes, served on this machine."""
+"""URLs, against stores on this machine."""
 
 import gzip
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+import io
+import zipfile
 
+import numpy as np
 import pandas as pd
 import pytest
 from logs import assert_same_examples, click_rows, csv_text, printed, read, refusal, write
+from stores import Store, serving
 
+from manyhot.data.formats.chunks import Reading
+from manyhot.data.formats.reader import read_chunks
 from manyhot.data.formats.remote import _URL
+from manyhot.data.formats.text import BLOCK_BYTES
+from manyhot.data.log import Log
+from manyhot.data.selection import Selection
+from manyhot.errors import InputError
 
 ROWS = click_rows(300)
-SECRET = "top/Zq7x+1"
+TEXT = csv_text(ROWS).encode()
+
+
+def zipped(content):
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        archive.writestr("day.csv", content)
+    return out.getvalue()
+
+
 OBJECTS = {
-    "day 1.csv": csv_text(ROWS).encode(),
-    "day.csv.gz": gzip.compress(csv_text(ROWS).encode()),
+    "day 1.csv": TEXT,
+    "day.csv.gz": gzip.compress(TEXT),
+    "day.zip": zipped(TEXT),
     "day.parquet": pd.DataFrame(ROWS).to_parquet(),
     "parts/_SUCCESS": b"",
+    "parts/country=DE/": b"",
     "parts/country=DE/part-0.csv": csv_text(ROWS[:100]).encode(),
     "parts/country=US/part-0.parquet": pd.DataFrame(ROWS[100:]).to_parquet(),
     "delta/_delta_log/0.json": b"{}",
-    "delta/part-0.parquet": pd.DataFrame(ROWS).to_parquet(),
+    "delta/day=1/part-0.csv": TEXT,
+    "delta/day=1/part-1.csv": TEXT,
+    "iceberg/metadata/v1.metadata.json": b"{}",
+    "iceberg/data/part-0.csv": TEXT,
+    "running/part-0.csv": TEXT,
+    "running/_temporary/0/part-1.csv": TEXT,
 }
 
 
-class Bucket(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def do_GET(self):
-        url = urlsplit(self.path)
-        key, query = unquote(url.path).removeprefix("/logs").lstrip("/"), dict(parse_qsl(url.query))
-        if "Credential=reader/" not in self.headers.get("Authorization", ""):
-            self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
-        elif not key:
-            self.answer(200, listing(query.get("prefix", "")))
-        elif key not in OBJECTS:
-            self.answer(404, b"")
-        elif wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            self.answer(206, OBJECTS[key][int(wanted[1]) : int(wanted[2]) + 1])
-        else:
-            self.answer(200, OBJECTS[key])
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body):
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-def listing(prefix):
-    entries = {}
-    for key in (key for key in OBJECTS if key.startswith(prefix)):
-        name, slash, _ = key.removeprefix(prefix).partition("/")
-        folder = f"<CommonPrefixes><Prefix>{prefix}{name}/</Prefix></CommonPrefixes>"
-        file = f"<Contents><Key>{key}</Key><Size>{len(OBJECTS[key])}</Size></Contents>"
-        entries[name] = folder if slash else file
-    content = f"<KeyCount>{len(entries)}</KeyCount>{''.join(entries.values())}"
-    return f"<ListBucketResult>{content}</ListBucketResult>".encode()
-
-
 @pytest.fixture(scope="module")
-def url():
-    """With its endpoint, region and credentials, so that the client asks no other host."""
-    with (
-        ThreadingHTTPServer(("127.0.0.1", 0), Bucket) as server,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        query = f"endpoint_override=127.0.0.1:{server.server_port}&scheme=http&region=us-east-1"
-        yield lambda key, user="reader": f"s3://{user}:{SECRET}@logs/{key}?{query}"
-        server.shutdown()
+def port():
+    with serving() as port:
+        Store(port, "s3").put(OBJECTS)
+        yield port
 
 
-@pytest.mark.parametrize("key", ["day 1.csv", "day.csv.gz", "day.parquet"])
-def test_an_object_is_read_as_a_file_is(tmp_path, url, key):
-    logs = write(tmp_path / "log", ROWS), url(key)
+@pytest.fixture(params=["s3", "gs"])
+def store(request, port):
+    return Store(port, request.param)
+
+
+def long_text(blocks, letter="a"):
+    count = blocks * BLOCK_BYTES // 100
+    return b"y,x\n" + "".join(f"1,{letter}{n:096}\n" for n in range(count)).encode()
+
+
+def row_counts(log, rank=0, ranks=1):
+    reading = Reading(Selection("y", None), log.options, 1, rank, ranks)
+    return (len(cells) for chunk in read_chunks(log.sources, reading) for cells in chunk.split())
+
+
+@pytest.mark.parametrize("key", ["day 1.csv", "day.csv.gz", "day.zip", "day.parquet"])
+def test_an_object_is_read_as_a_file_is(tmp_path, store, key):
+    logs = write(tmp_path / "log", ROWS), store.url(key)
     assert_same_examples(*(read(log, label="click")[1] for log in logs))
 
 
-def test_a_prefix_is_a_folder_with_its_columns(tmp_path, url):
+def test_any_seeks_and_reads_give_the_bytes_of_a_file(store):
+    random = np.random.default_rng(0)
+    store.put({"noise": (content := random.bytes(3 * BLOCK_BYTES))})
+    local = io.BytesIO(content)
+    with Log([store.url("noise")]).sources[0].open_bytes() as remote:
+        for _ in range(30):
+            if random.random() < 0.5:
+                position = int(random.integers(len(content) + BLOCK_BYTES))
+                assert remote.seek(position) == local.seek(position)
+            size = int(random.choice([1, 10_000, 2 * BLOCK_BYTES]))
+            assert remote.read(size) == local.read(size)
+            assert remote.tell() == local.tell()
+
+
+def test_a_prefix_is_a_folder_with_its_columns_whether_or_not_it_is_marked(tmp_path, store):
     rows = [row | {"country": "DE" if n < 100 else "US"} for n, row in enumerate(ROWS)]
-    logs = write(tmp_path / "log", rows), url("parts")
+    logs = write(tmp_path / "log", rows), store.url("parts")
     assert_same_examples(*(read(log, label="click")[1] for log in logs))
 
 
-def test_the_secret_is_neither_printed_nor_saved(tmp_path, url):
+def test_many_partitions_take_no_listing_each(store):
+    store.put({f"many/day={day}/part-0.csv": TEXT for day in range(50)})
+    assert len(Log([store.url("many")]).sources) == 50
+    assert store.put({})["listings"] <= 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (["delta"], "Delta Lake"),
+        (["delta/day=1"], "Delta Lake"),
+        (["delta/day=1/part-0.csv", "delta/day=1/part-1.csv"], "Delta Lake"),
+        (["iceberg/data"], "Iceberg"),
+        (["running"], "_temporary"),
+    ],
+)
+def test_stale_and_unfinished_rows_are_refused(store, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        Log([*map(store.url, keys)])
+
+
+@pytest.mark.parametrize(("marker", "key"), [(b"", "hidden"), (b"", "hidden/"), (b"x", "hidden/")])
+def test_an_object_hides_no_folder_of_its_name(store, marker, key):
+    store.put({"hidden": marker, "hidden/a.csv": TEXT})
+    assert len(read(store.url(key), label="click")[1]) == len(ROWS)
+
+
+def test_a_key_that_arrow_cannot_open_is_named(store):
+    store.put({"slashes/a.csv": TEXT, "slashes//b.csv": TEXT})
+    with pytest.raises(InputError, match=r"cannot read \w+://logs/slashes//b\.csv"):
+        read(store.url("slashes"), label="click")
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 4])
+def test_an_object_that_is_replaced_while_it_is_read_is_refused(store, blocks):
+    store.put({"changing": long_text(3)})
+    counts = row_counts(Log([store.url("changing")]))
+    next(counts)
+    store.put({"changing": long_text(blocks, "b")})
+    with pytest.raises(InputError, match="changing was replaced"):
+        list(counts)
+
+
+def test_parquet_that_is_replaced_while_it_is_read_is_refused(store):
+    def parquet(x):
+        return pd.DataFrame({"y": 1, "x": np.full(150_000, x)}).to_parquet(row_group_size=70_000)
+
+    store.put({"changing": parquet(1)})
+    counts = row_counts(Log([store.url("changing")]))
+    next(counts)
+    store.put({"changing": parquet(2)})
+    with pytest.raises(InputError, match="changing was replaced"):
+        list(counts)
+
+
+def test_each_rank_fetches_about_its_share(store):
+    store.put({"long": (text := long_text(16))})
+    rows = 0
+    for rank in range(4):
+        rows += sum(row_counts(Log([store.url("long")]), rank, 4))
+        # Of Google's store, Arrow asks all the rest, and hangs up when it has enough.
+        assert store.put({})["sent"] < len(text) / 2 or store.scheme == "gs"
+    assert rows == text.count(b"\n") - 1
+
+
+def test_an_object_that_google_would_unpack_on_the_way_is_refused(port):
+    (store := Store(port, "gs")).put({"transcoded.csv": gzip.compress(TEXT)})
+    with pytest.raises(InputError, match="Content-Encoding"):
+        read(store.url("transcoded.csv"), label="click")
+
+
+def test_the_secret_is_neither_printed_nor_saved(tmp_path, port):
+    url = Store(port, "s3").url
     training = "train", "--label", "click", "--out", tmp_path / "m"
     said = [
         refusal(*training, url("none.csv")),

@@ -203,3 +203,16 @@ def test_fuzz_reads_or_refuses(tmp_path, form, noise):
     else:
         assert np.isfinite(batch.values).all()
         assert batch.offsets[-1] == len(batch.ids)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "1:2:0.4 | a c\n3:0.5:0.2 | b d\n",
+        "1:-1:1 'tag|user a\n",
+        "shared |user a\n|action x\n0:1.0:0.5 |action y\n\n",
+    ],
+)
+def test_bandit_lines_are_named_as_what_they_are(tmp_path, lines):
+    error = refusal("train", write(tmp_path / "log", lines), "--out", tmp_path / "m")
+    assert "contextual bandits" in error

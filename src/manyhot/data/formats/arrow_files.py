@@ -32,7 +32,7 @@ def naming_damage(source: str) -> Iterator[None]:
 
     try:
         yield
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{source} is truncated or damaged: {error}") from None
 
 

@@ -1,62 +1,58 @@
 """Find the files that a log's paths stand for, and the columns that their folders name."""
 
+import itertools
+import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
 from urllib.parse import unquote
 
+from manyhot.data.formats import markers
+from manyhot.data.formats.listing import NAMES_COLUMN, Listing, LocalPath, Place, is_hidden
 from manyhot.data.formats.remote import RemotePath, is_url
 from manyhot.data.formats.source import STANDARD_INPUT, LocalFile, Source
 from manyhot.errors import InputError
 
-# A table with a log of its own keeps deleted and unfinished rows among its files. Each pattern is
-# for a name in its folder, and perhaps one in that.
-_TABLE_FORMATS = {
-    "a Delta Lake table": ("_delta_log", None),
-    "a Hudi table": (r"\.hoodie", None),
-    "an Iceberg table": ("metadata", r".*\.metadata\.json(\.gz)?"),
-    "a Paimon table": ("snapshot", r"snapshot-\d+"),
-    "a Lance table": ("_versions", None),
-    "a DuckLake table": (r"ducklake-.*\.parquet", None),
-    "a transactional Hive table": (r"(delete_)?delta_\d{7}_\d{7}.*", None),
-    "the output of a Spark stream": ("_spark_metadata", None),
-}
-_NAMES_COLUMN = re.compile(r"([^=.][^=]*)=(.*)")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_PACKED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
+_COMPARED_BYTES = 1 << 20
+_LONGEST_NUMBER = 20
 
 
-class Place(Protocol):
-    """A file or a folder, as `pathlib` or `RemotePath` gives it."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def parts(self) -> tuple[str, ...]: ...
-    @property
-    def parent(self) -> "Place": ...
-    def is_dir(self) -> bool: ...
-    def iterdir(self) -> Iterator["Place"]: ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Found:
-    """A file, and how many of the folders above it lie within the path that was named."""
+    """A file.
+
+    Attributes:
+        folders: the names of all those above it.
+        depth: how many of them lie within the path that was named.
+        turn: how often that very path has been named so far.
+    """
 
     source: Source
-    folders: Sequence[str]
-    depth: int
+    folders: Sequence[str] = ()
+    depth: int = 0
+    turn: int = 1
 
 
 def find_sources(paths: Sequence[str | os.PathLike[str]]) -> list[Source]:
     """A folder stands for the files in and below it, with part-2 before part-10.
 
+    The same holds for several paths as for a folder's entries, since a shell makes the one of the
+    other: a file with two names counts once, an empty one has no rows, and what `markers` knows to
+    be stale or unfinished is refused. A file that is named alone is read as it is.
+
     A folder such as `country=US` gives its files a column. One that is part of a named path, and
     the same for all files, is there for a model that asks for it, but a new model passes it over.
     """
-    found = [file for path in paths for file in _files(os.fspath(path))]
+    found = _files([os.fspath(path) for path in paths])
+    if len(found) > 1:
+        for file in found:
+            markers.check_finished(file.source.name)
+            file.source.may_be_empty = not file.source.is_stream
+        found = _without_packed_copies(_without_second_names(found))
     named = [_columns(file.folders) for file in found]
     inner = {key for x in found for key in _columns(x.folders[len(x.folders) - x.depth :])}
     keys = dict.fromkeys(key for columns in named for key in columns)
@@ -67,85 +63,92 @@ def find_sources(paths: Sequence[str | os.PathLike[str]]) -> list[Source]:
     return [file.source for file in found]
 
 
-def _files(path: str) -> list[_Found]:
-    if path == STANDARD_INPUT:
-        return [_Found(LocalFile(path), (), 0)]
-    place: Place = RemotePath.of(path) if is_url(path) else Path(path)
-    if not _is_folder(place):
-        source = place.source() if isinstance(place, RemotePath) else LocalFile(path)
-        return [_Found(source, _folders_above(place), 0)]
-    _refuse_part_of_table(place)
-    files = []
-    for part in _without_second_names(list(_parts(place))):
-        source = part.source() if isinstance(part, RemotePath) else LocalFile(str(part))
-        if source.size:
-            depth = len(part.parts) - len(place.parts) - 1
-            files.append(_Found(source, _folders_above(part), depth))
-    if not files:
-        raise InputError(f"the folder {place} holds no files with rows")
-    return files
+def _files(paths: Sequence[str]) -> list[_Found]:
+    found = []
+    turns: Counter[str] = Counter()
+    named_folders = []
+    folders_of_files: dict[tuple[str, ...], Place] = {}
+    for path in paths:
+        if path == STANDARD_INPUT:
+            found.append(_Found(LocalFile(path)))
+            continue
+        turns[path] += 1
+        place: Place = RemotePath.of(path) if is_url(path) else LocalPath(path)
+        content = place.content()
+        if isinstance(content, Source):
+            found.append(_Found(content, place.parts[:-1], 0, turns[path]))
+            if len(paths) > 1:
+                folders_of_files[place.parts[:-1]] = place.parent
+            continue
+        named_folders.append(place)
+        within = list(_files_within(content, ()))
+        if not within:
+            raise InputError(f"the folder {content.name} holds no files with rows")
+        for source, folders in within:
+            found.append(_Found(source, (*place.parts, *folders), len(folders), turns[path]))
+    markers.check_folders_of_files(folders_of_files.values())
+    markers.check_folders_above([*named_folders, *folders_of_files.values()])
+    return found
 
 
-def _without_second_names(files: list[Place]) -> list[Place]:
-    """A link such as `latest.csv` to another of the files would have its rows read twice."""
-    links = {x: os.path.realpath(x) for x in files if isinstance(x, Path) and x.is_symlink()}
-    if not links:
-        return files
-    present = {os.path.realpath(x) for x in files if isinstance(x, Path) and x not in links}
-    repeated: set[Place] = {link for link, target in links.items() if target in present}
-    return [file for file in files if file not in repeated]
+def _files_within(
+    folder: Listing, below: tuple[str, ...]
+) -> Iterator[tuple[Source, tuple[str, ...]]]:
+    """Each file, with the folders that lead to it from the named one."""
+    markers.check_folder(folder)
+    if any(name.endswith(".safetensors") for name in folder.files):
+        return  # A model saved among its own logs.
+    # In a store, one name can be both a file and a folder.
+    for name in sorted(dict.fromkeys(folder.names), key=_natural_order):
+        source = folder.files.get(name)
+        if source and source.size and not is_hidden(name, is_folder=False):
+            markers.check_finished(source.name)
+            yield source, below
+        if name in folder.folders and not is_hidden(name, is_folder=True):
+            yield from _files_within(folder.folders[name], (*below, name))
 
 
-def _is_folder(place: Place) -> bool:
-    """Whatever is wrong with a local path is told when it is opened as a file."""
-    return os.path.isdir(place) if isinstance(place, Path) else place.is_dir()  # noqa: PTH112
+def _natural_order(name: str) -> tuple[list[str], str]:
+    return [piece.zfill(_LONGEST_NUMBER) for piece in re.split(r"(\d+)", name)], name
 
 
-def _folders_above(file: Place) -> Sequence[str]:
-    return (file.absolute() if isinstance(file, Path) else file).parts[:-1]
+def _without_second_names(files: list[_Found]) -> list[_Found]:
+    """A link such as `latest` would have rows read twice. The file's own name is the one kept."""
+    by_address = defaultdict(list)
+    for file in files:
+        by_address[file.source.address, file.turn].append(file)
+    kept = {max(same, key=_likeness_to_address) for same in by_address.values()}
+    return [file for file in files if file in kept]
+
+
+def _likeness_to_address(file: _Found) -> int:
+    """How many of the last parts of its path are no links."""
+    address = file.source.address.split("/")
+    named = [*file.folders, file.source.name.rpartition("/")[2]]
+    are_alike = map(operator.eq, reversed(address), reversed(named))
+    return sum(itertools.takewhile(bool, are_alike))
+
+
+def _without_packed_copies(files: list[_Found]) -> list[_Found]:
+    """Of `a.csv` and `a.csv.gz`, one is kept, unless they start with other rows."""
+    by_stem: dict[Hashable, list[_Found]] = defaultdict(list)
+    for file in files:
+        if not file.source.is_stream:
+            by_stem[_PACKED_SUFFIX.sub("", file.source.name), file.turn].append(file)
+    copies = set()
+    for alike in (alike for alike in by_stem.values() if len(alike) > 1):
+        heads = {file: _head(file.source) for file in alike}
+        # A plain file may have grown since it was packed, and is quicker to read.
+        fullest, *others = sorted(alike, key=lambda x: (-len(heads[x]), len(x.source.name)))
+        copies |= {file for file in others if heads[fullest].startswith(heads[file])}
+    return [file for file in files if file not in copies]
+
+
+def _head(source: Source) -> bytes:
+    with source.open() as content:
+        return content.stream.read(_COMPARED_BYTES)
 
 
 def _columns(folders: Sequence[str]) -> dict[str, str]:
-    pairs = (found.groups() for name in folders if (found := _NAMES_COLUMN.fullmatch(name)))
+    pairs = (found.groups() for name in folders if (found := NAMES_COLUMN.fullmatch(name)))
     return {unquote(key): "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
-
-
-def _parts(folder: Place) -> Iterator[Place]:
-    def natural(place: Place) -> list[str]:
-        return [piece.zfill(20) for piece in re.split(r"(\d+)", place.name)]
-
-    entries = list(folder.iterdir())
-    _refuse_table(folder, entries)
-    entries = [entry for entry in entries if not _is_hidden(entry)]
-    if any(entry.name.endswith(".safetensors") for entry in entries):
-        return  # A model saved among its own logs.
-    for entry in sorted(entries, key=natural):
-        yield from _parts(entry) if entry.is_dir() else [entry]
-
-
-def _is_hidden(entry: Place) -> bool:
-    """Hadoop's rule leaves out markers and checksums."""
-    is_column = _NAMES_COLUMN.fullmatch(entry.name) and entry.is_dir()
-    return entry.name.startswith((".", "_")) and not is_column
-
-
-def _refuse_part_of_table(folder: Place) -> None:
-    """A partition is as stale as its table, and Iceberg keeps them all in `data`."""
-    above = folder.absolute() if isinstance(folder, Path) else folder
-    while _NAMES_COLUMN.fullmatch(above.name) or above.name == "data":
-        above = above.parent
-        try:
-            _refuse_table(above, list(above.iterdir()))
-        except OSError:
-            return  # The user may read this partition alone.
-
-
-def _refuse_table(folder: Place, entries: list[Place]) -> None:
-    for kind, (outer, inner) in _TABLE_FORMATS.items():
-        for entry in (entry for entry in entries if re.fullmatch(outer, entry.name)):
-            within = entry.iterdir() if inner and entry.is_dir() else ()
-            if inner is None or any(re.fullmatch(inner, x.name) for x in within):
-                raise InputError(
-                    f"{folder} is {kind}, whose files also hold rows that its own log has "
-                    "deleted or replaced; export its present rows as Parquet"
-                )

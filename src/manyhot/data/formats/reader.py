@@ -13,7 +13,7 @@ from manyhot.data.formats.delimited import read_delimited
 from manyhot.data.formats.header import find_header, first_lines
 from manyhot.data.formats.json_lines import looks_like_json, read_json_lines
 from manyhot.data.formats.source import Content, Source
-from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW
+from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW, has_bandit_labels
 from manyhot.data.formats.text import Text, open_text
 from manyhot.errors import InputError
 
@@ -111,6 +111,8 @@ def _in_log(
 
 
 def _read_one(content: Content, reading: Reading) -> Iterator[Chunk]:
+    if not content.magic and content.source.may_be_empty:
+        return iter(())
     for binary in BINARY_FORMATS:
         if binary.starts_with(content.magic):
             return binary.read(content, reading)
@@ -119,6 +121,11 @@ def _read_one(content: Content, reading: Reading) -> Iterator[Chunk]:
             raise InputError(f"{content.source.name} is {what}; save its rows as Parquet or CSV")
     text = open_text(content, reading)
     name = reading.options.format or _text_format(text.head, reading)
+    if reading.options.format in (None, "vw") and has_bandit_labels(text.head):
+        raise InputError(
+            f"{text.source} is Vowpal Wabbit's text for contextual bandits, whose labels are "
+            "action:cost:probability; write the action as a feature, and its reward as the label"
+        )
     return TEXT_FORMATS[name].read(text, reading)
 
 

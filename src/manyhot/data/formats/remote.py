@@ -1,13 +1,18 @@
 """Files in object stores and on HDFS, through PyArrow's file systems and their credentials."""
 
+import contextlib
 import io
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import IO, Any
 from urllib.parse import quote
 
+from manyhot.data.formats.listing import Listing
 from manyhot.data.formats.source import Source
+from manyhot.data.formats.streams import ReadAhead
+from manyhot.data.formats.text import BLOCK_BYTES
 from manyhot.errors import InputError
 
 SCHEMES = ("s3", "gs", "gcs", "hdfs", "viewfs", "file")
@@ -19,8 +24,12 @@ _URL = re.compile(
 )
 # Hadoop has names of its own for S3.
 _OTHER_NAMES = {"s3a": "s3", "s3n": "s3"}
-# Each read is a request, whose wait would take longer than a small one's bytes.
-_BUFFER_BYTES = 8 << 20
+# Each fetch is a request, whose wait would take longer than a small one's bytes. The least holds a
+# rank's block of text with the end of its last record.
+_LEAST_FETCHED = BLOCK_BYTES + (1 << 17)
+_MOST_FETCHED = 8 * _LEAST_FETCHED
+# What S3 and Google's store call the tag that changes with an object's content.
+_CONTENT_TAGS = ("ETag", "generation")
 
 
 def is_url(path: str) -> bool:
@@ -29,17 +38,17 @@ def is_url(path: str) -> bool:
 
 @dataclass(frozen=True)
 class RemotePath:
-    """A file or a folder, with the little of `pathlib` that listing one takes.
+    """A `Place` in a store. Most have no folders, but only keys with slashes in them.
 
     Attributes:
         root: the start of its URL, without any password.
-        info: what the file system knows of it, unless it is a `parent`.
+        is_folder: whether its URL says so, by a last slash.
     """
 
     system: Any
     root: str
     path: str
-    info: Any = None
+    is_folder: bool = False
 
     @staticmethod
     def of(url: str) -> "RemotePath":
@@ -59,62 +68,139 @@ class RemotePath:
         address = f"{_OTHER_NAMES.get(scheme, scheme)}://{login}{host}/{query}"
         try:
             system, bucket = pyarrow.fs.FileSystem.from_uri(address)
-            bucket = bucket.strip("/")
-            info = system.get_file_info((bucket + path).rstrip("/") or "/")
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"cannot read {name}: {error}".replace(address, name)) from None
-        if info.type == pyarrow.fs.FileType.NotFound:
-            raise InputError(f"cannot read {name}: No such file or directory")
-        return RemotePath(system, f"{scheme}://{'' if bucket else host}", info.path, info)
-
-    def __str__(self) -> str:
-        return self.root + self.path
+        bucket = bucket.strip("/")
+        root = f"{scheme}://{'' if bucket else host}"
+        return RemotePath(system, root, (bucket + path).rstrip("/") or "/", path.endswith("/"))
 
     @property
     def parts(self) -> tuple[str, ...]:
         return tuple(self.path.split("/"))
 
     @property
-    def name(self) -> str:
-        return self.parts[-1]
-
-    @property
     def parent(self) -> "RemotePath":
-        return replace(self, path=self.path.rpartition("/")[0], info=None)
+        return replace(self, path=self.path.rpartition("/")[0])
 
-    def is_dir(self) -> bool:
-        return self.info is None or not self.info.is_file
-
-    def iterdir(self) -> Iterator["RemotePath"]:
+    def content(self) -> Source | Listing:
         import pyarrow.fs
 
-        if self.path:  # Above a bucket stand only other buckets.
-            for info in self.system.get_file_info(pyarrow.fs.FileSelector(self.path)):
-                yield replace(self, path=info.path, info=info)
+        name = self.root + self.path
+        try:
+            info = self.system.get_file_info(self.path)
+            if info.type == pyarrow.fs.FileType.NotFound:
+                raise InputError(f"cannot read {name}: No such file or directory")
+            if info.is_file and info.size and not self.is_folder:
+                return RemoteFile(self.system, self.root, info)
+            # Some writers mark a folder with an empty object of its name.
+            listing = self._listed(self.path)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise InputError(f"cannot read {name}: {error}") from None
+        if info.is_file and not listing.names:
+            return RemoteFile(self.system, self.root, info)
+        return listing
 
-    def source(self) -> Source:
-        return RemoteFile(self)
+    def glance(self, folders: dict[str, bool]) -> Listing:
+        """It asks for each name, since the whole listing of a table may take minutes."""
+        import pyarrow.fs
+
+        listing = Listing(self.root + self.path)
+
+        def look_for(name: str) -> None:
+            path = f"{self.path}/{name}"
+            with contextlib.suppress(OSError):  # The user may read one partition alone.
+                if self.system.get_file_info(path).type == pyarrow.fs.FileType.Directory:
+                    listing.folders[name] = self._listed(path) if folders[name] else Listing(path)
+
+        if self.path:  # Above a bucket stand only other buckets.
+            with ThreadPoolExecutor(len(folders)) as pool:
+                list(pool.map(look_for, folders))
+        return listing
+
+    def _listed(self, path: str) -> Listing:
+        """By one recursive listing. In any other, Google's store shows only marked folders."""
+        import pyarrow.fs
+
+        top = Listing(self.root + path)
+        selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)
+        for info in self.system.get_file_info(selector):
+            names = info.path.removeprefix(path.rstrip("/") + "/").split("/")
+            folder = top
+            for name in names[:-1] if info.is_file else names:
+                folder = folder.folders.setdefault(name, Listing(f"{folder.name}/{name}"))
+            if info.is_file:
+                folder.files[names[-1]] = RemoteFile(self.system, self.root, info)
+        return top
 
 
 class RemoteFile(Source):
+    """An object, which must stay the same through all readings of it.
+
+    Arrow asks S3 for each range without naming a version, so a replaced object would be spliced
+    to its successor. Its size and tag are therefore asked for again after each fetch.
+    """
+
     is_remote = True
 
-    def __init__(self, place: RemotePath) -> None:
-        super().__init__(str(place), place.info.size, place.info.mtime_ns or 0)
-        self._place = place
+    def __init__(self, system: Any, root: str, info: Any) -> None:
+        super().__init__(root + info.path, info.size, info.mtime_ns or 0)
+        self._system = system
+        self._path = info.path
+        self._first_tags: dict[str, bytes | None] = {}  # Its copies share this.
 
     def open_bytes(self) -> IO[bytes]:
-        return io.BufferedReader(_Raw(self.open_for_arrow()), _BUFFER_BYTES)
+        ranges = ReadAhead(self.open_unbuffered(), _LEAST_FETCHED, _MOST_FETCHED)
+        return io.BufferedReader(ranges)
 
-    def open_for_arrow(self) -> Any:
-        return self._place.system.open_input_file(self._place.path)
+    def open_unbuffered(self) -> io.RawIOBase:
+        return _Ranges(self, self._open())
+
+    @contextlib.contextmanager
+    def open_for_arrow(self) -> Iterator[Any]:
+        with self._open() as file, self.staying_the_same():
+            yield file
+
+    @contextlib.contextmanager
+    def staying_the_same(self) -> Iterator[None]:
+        """A change is also the cause to name for any fault in what was read meanwhile."""
+        try:
+            yield
+        except Exception:
+            self._open().close()
+            raise
+        self._open().close()
+
+    def _open(self) -> Any:
+        import pyarrow
+
+        try:
+            file = self._system.open_input_file(self._path)
+        except pyarrow.ArrowException as error:  # Such as for a key with // in it.
+            raise InputError(f"cannot read {self.name}: {error}") from None
+        metadata = file.metadata()
+        if self._system.type_name == "gcs" and metadata.get("Content-Encoding") == b"gzip":
+            raise InputError(
+                f"{self.name} has Content-Encoding: gzip, so the store would send other bytes "
+                "than it lists; clear that setting, and it is read as a gzip file"
+            )
+        tags = {name: metadata.get(name) for name in _CONTENT_TAGS}
+        first_tags = {name: self._first_tags.setdefault(name, tag) for name, tag in tags.items()}
+        if file.size() != self.size or tags != first_tags:
+            raise InputError(f"{self.name} was replaced while it was read; run this again")
+        return file
 
 
-class _Raw(io.RawIOBase):
-    """One of Arrow's files as one of Python's."""
+class _Ranges(io.RawIOBase):
+    """One of Arrow's files as one of Python's. Each read is one request.
 
-    def __init__(self, file: Any) -> None:
+    It keeps the position itself: a store's own file cannot seek past its end, and Google's can
+    neither tell nor read there.
+    """
+
+    def __init__(self, source: RemoteFile, file: Any) -> None:
+        self._source = source
         self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -122,11 +208,22 @@ class _Raw(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
-        return int(self._file.seek(position, whence))
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._source.size}
+        self._position = origins[whence] + offset
+        return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        return int(self._file.readinto(buffer))
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._source.size - self._position, 0)
+        wanted = left if size < 0 else min(size, left)
+        if not wanted:
+            return b""
+        with self._source.staying_the_same():
+            found: bytes = self._file.read_at(wanted, self._position)
+            if not found:
+                raise EOFError(f"the store sent nothing from byte {self._position:,} on")
+        self._position += len(found)
+        return found
 
     def close(self) -> None:
         self._file.close()

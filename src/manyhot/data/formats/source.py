@@ -3,9 +3,12 @@
 import bz2
 import contextlib
 import copy
+import functools
 import io
 import lzma
+import math
 import os
+import re
 import stat
 import zipfile
 import zlib
@@ -21,6 +24,14 @@ from manyhot.errors import InputError
 
 STANDARD_INPUT = "-"
 _MAGIC_LENGTH = 10
+# After its level, bzip2 goes on with a block, or with its end if it is empty.
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+# pzstd starts with a frame that a reader is to skip.
+_ARROW_CODECS = {
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",
+    b"\x04\x22\x4d\x18": "lz4",
+}
 _DAMAGE = (
     OSError,
     EOFError,
@@ -54,6 +65,7 @@ class Source:
         is_stream: whether it can be read only once. Its size is then unknown.
         folder_columns: the values that the names of its folders give to all its rows.
         offered_columns: those of them that a new model learns from.
+        may_be_empty: whether it is one of several files, so that having no bytes is no fault.
     """
 
     is_remote = False
@@ -65,22 +77,40 @@ class Source:
         self.is_stream = is_stream
         self.folder_columns: Mapping[str, str] = {}
         self.offered_columns: Sequence[str] = ()
+        self.may_be_empty = False
         self._file: IO[bytes] | None = None
+
+    @functools.cached_property
+    def address(self) -> str:
+        """Where it lies, whatever it was called."""
+        return self.name
 
     def open_bytes(self) -> IO[bytes]:
         """Its bytes as they are stored."""
         raise NotImplementedError
 
+    def open_unbuffered(self) -> io.RawIOBase:
+        """The same, for small reads that lie far apart."""
+        raise NotImplementedError
+
     def open_for_arrow(self) -> Any:
-        """The same, as a file that Arrow reads with no help from Python."""
+        """The same, as the context of a file that Arrow reads with no help from Python."""
         raise NotImplementedError
 
     def is_file(self, path: Path) -> bool:
         return False
 
-    def repeatable(self) -> "Source":
-        """A reader of the same bytes that leaves them there for others."""
+    def repeatable(self, most_bytes: int | None = None) -> "Source":
+        """A reader of the same bytes that leaves them there for others.
+
+        Of a stream it keeps up to `most_bytes`, and nothing once it has read more.
+        """
         return copy.copy(self)
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether a new reader would still get all its bytes."""
+        return True
 
     @property
     def share_read(self) -> float:
@@ -107,11 +137,11 @@ class Source:
     def _unpack(self, magic: bytes, content: IO[bytes]) -> Any:
         if magic.startswith(b"\x1f\x8b"):
             return igzip.open(content)
-        if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
+        if _BZIP2.match(magic):
             return bz2.open(content)
         if magic.startswith(b"\xfd7zXZ\x00"):
             return lzma.open(content)
-        if codec := {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(magic[:4]):
+        if codec := _ARROW_CODECS.get(magic[:4]):
             import pyarrow  # Slow to import, and plain text does without it.
 
             return pyarrow.CompressedInputStream(content, codec)
@@ -151,12 +181,16 @@ class LocalFile(Source):
         self._path = path
         self._status = status
         self._recording: Recording | None = None
-        self._keeps_recording = False
+        self._kept_bytes: float = 0
+
+    @functools.cached_property
+    def address(self) -> str:
+        return self.name if self.is_stream else os.path.realpath(self._path)
 
     def open_bytes(self) -> IO[bytes]:
         if self._recording is None:
-            return io.BufferedReader(self._open_file())
-        return io.BufferedReader(Playback(self._recording, keep=self._keeps_recording))
+            return io.BufferedReader(self.open_unbuffered())
+        return io.BufferedReader(Playback(self._recording, self._kept_bytes))
 
     def open_for_arrow(self) -> Any:
         import pyarrow
@@ -166,14 +200,18 @@ class LocalFile(Source):
     def is_file(self, path: Path) -> bool:
         return os.path.samestat(self._status, path.stat())
 
-    def repeatable(self) -> Source:
+    def repeatable(self, most_bytes: int | None = None) -> Source:
         if self.is_stream and self._recording is None:
-            self._recording = Recording(self._open_file())
+            self._recording = Recording(self.open_unbuffered())
         other = copy.copy(self)
-        other._keeps_recording = True
+        other._kept_bytes = math.inf if most_bytes is None else most_bytes
         return other
 
-    def _open_file(self) -> io.FileIO:
+    @property
+    def can_repeat(self) -> bool:
+        return self._recording is None or self._recording.is_whole
+
+    def open_unbuffered(self) -> io.FileIO:
         if self._path == STANDARD_INPUT:
             return io.FileIO(0, closefd=False)
         try:

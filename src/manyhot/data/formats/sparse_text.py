@@ -39,6 +39,15 @@ _NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d+)?"
 _LABELS = rb"%b(?:,%b)*+" % (_NUMBER, _NUMBER)
 _WEIGHED_LABEL = re.compile(rb"^[ \t]*+%b:" % _NUMBER, re.MULTILINE)
 _WITH_BASE = re.compile(rb"(?m)^ *+(%b ++){3}[^\n|]*+\|" % _NUMBER)
+# A probability is at most 1, which tells this from a clock before a table's bar.
+_BANDIT_LABEL = re.compile(
+    rb"(\d+ ++)*+\d+:%b:(0?\.\d+|1(\.0*)?|[\d.]+[eE]-\d+)( [^|\t,]*+)?\|" % _NUMBER
+)
+
+
+def has_bandit_labels(head: bytes) -> bool:
+    """Where each action has a line of its own, only the chosen one has a label."""
+    return any(map(_BANDIT_LABEL.match, first_lines(head)))
 
 
 @dataclass(frozen=True)
