@@ -117,3 +117,62 @@ def test_deltas_within_one_step_keep_their_order():
         replica.apply(made[0])
     with pytest.raises(ValueError, match="since must be from 0 to 0"):
         table.changes(since=1)
+
+
+def take_steps(layer, batches, lr=0.1, **options):
+    optimizer = mh.optim.SGD(layer.parameters(), lr=lr)
+    for ids in batches:
+        optimizer.zero_grad()
+        layer(ids.to(layer.table.device), **options).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("differs", ["nothing", "batches", "rate"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_delta_after_a_rollback_is_refused_unless_the_steps_came_out_alike(differs, dtype, seed):
+    torch.manual_seed(seed)
+    lost, other, later = torch.randint(500, (3, seed + 1, 20))
+    checkpoint = mh.nn.DynamicEmbedding(4)
+    take_steps(checkpoint, [torch.arange(500)])
+    first, second = copy.deepcopy(checkpoint), copy.deepcopy(checkpoint)
+    served = checkpoint.to(dtype).table
+    take_steps(first, lost)
+    served.apply(first.table.changes(since=served.step))
+    take_steps(second, other if differs == "batches" else lost, 0.2 if differs == "rate" else 0.1)
+    take_steps(second, later)
+    delta, expected = second.table.changes(since=served.step), second.to(dtype).table.state_dict()
+    if differs == "nothing":
+        served.apply(delta)
+    else:
+        expected = served.state_dict()
+        with pytest.raises(ValueError, match="another history"):
+            served.apply(delta)
+    assert_identical(served.state_dict(), expected)
+
+
+def test_a_delta_of_format_version_2_applies():
+    model, replica = small_model(), small_model()
+    for delta in chain(model, 1, 2):
+        newer = ("history", "compared_")
+        replica[0].table.apply({key: x for key, x in delta.items() if not key.startswith(newer)})
+    assert_identical(replica[0].state_dict(), model[0].state_dict())
+
+
+def test_uncounted_lookups_reach_a_delta_but_keep_no_id_alive(device, tmp_path):
+    layer = mh.nn.DynamicEmbedding(2, device=device)
+    take_steps(layer, [torch.arange(100)])
+    base = layer.state_dict()
+    take_steps(layer, [torch.tensor([3, 4, 3, 200])] * 3, count=False)
+    mh.save(tmp_path, layer)
+    delta = layer.table.changes(since=1)
+    assert {3, 4, 200} <= set(delta["ids"].tolist()) and len(delta["ids"]) < 10
+    assert len(layer.table.changes(since=4)["ids"]) == 0
+    mh.load(tmp_path, layer)
+    for made in (delta, layer.table.changes(since=1)):
+        target = mh.nn.DynamicEmbedding(2, device=device)
+        target.load_state_dict(base)
+        target.table.apply(made)
+        assert_identical(target.state_dict(), layer.state_dict())
+    assert layer.table.counts([3, 200, 201]).tolist() == [1, 0, 0]
+    assert layer.table.evict(idle_steps=3) == 100 and layer.table.ids().tolist() == [200]

@@ -170,3 +170,26 @@ def test_a_layer_comes_from_an_embedding_and_goes_back():
     for ids, message in (([1, 1, 2], "twice"), ([1, 2], "shape")):
         with pytest.raises(ValueError, match=message):
             mh.nn.DynamicEmbedding.from_pretrained(weight, ids)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"padding_id": 0}, {"entry": "count_filter_entry:5"}, {"max_rows": 9}]
+)
+def test_sharing_a_weight_drops_no_setting(setting):
+    history = mh.nn.DynamicEmbeddingBag(2, **setting)
+    with pytest.raises(ValueError, match=f"this layer has {next(iter(setting))}="):
+        history.weight = mh.nn.DynamicEmbedding(2).weight
+    items = mh.nn.DynamicEmbedding(2, **setting)
+    for layer in (history, mh.nn.DynamicEmbeddingBag(2)):
+        layer.weight = items.weight
+        assert layer.table is items.table
+
+
+@pytest.mark.parametrize("left", [False])
+@pytest.mark.parametrize("padding_id", [0, ""])
+def test_the_default_padding_of_hashed_ids_is_padding(padding_id, left, device):
+    padding_id = int(mh.hash_ids("")) if padding_id == "" else padding_id
+    bag = mh.nn.DynamicEmbeddingBag(2, "mean", padding_id=padding_id, device=device)
+    ids = mh.hash_ids([["a", "b", "c"], [], ["b"]]).to(device)
+    torch.testing.assert_close(bag(ids.to_padded()), bag(ids))
+    assert len(bag.table) == 3

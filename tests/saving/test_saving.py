@@ -86,20 +86,22 @@ def test_loading_weights_alone_keeps_the_state_of_ids_that_stay(route, tmp_path)
     assert_identical(everything(model, optimizer), everything(twin, twins_optimizer))
 
 
-@pytest.mark.parametrize("route", ["state_dict", "checkpoint", "deepcopy"])
-def test_the_counting_switch_and_the_mark_of_set_rows_are_saved(route, tmp_path):
+@pytest.mark.parametrize("route", ["state_dict", "weights", "resume", "deepcopy"])
+def test_set_rows_stay_marked_and_only_the_same_run_keeps_counting_off(route, tmp_path):
     model, loaded = small_model(), small_model()
     model[0].table.set([7], torch.ones(1, 4))
     model(torch.tensor([7, 8]))
     model[0].table.counting = False
-    if route == "checkpoint":
-        mh.save(tmp_path, model)
+    mh.save(tmp_path, model, mh.optim.SGD(model.parameters()))
+    if route == "weights":
         mh.load(tmp_path, loaded)
+    elif route == "resume":
+        mh.load(tmp_path, loaded, mh.optim.SGD(loaded.parameters()))
     elif route == "state_dict":
         loaded.load_state_dict(model.state_dict())
     else:
         loaded = copy.deepcopy(model)
-    assert not loaded[0].table.counting
+    assert loaded[0].table.counting == (route in ("state_dict", "weights"))
     loaded[0].table.evict(min_count=2)
     assert loaded[0].table.ids().tolist() == [7]
 

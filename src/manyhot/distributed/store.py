@@ -10,13 +10,18 @@ from manyhot.distributed.gradients import ShardGradient
 from manyhot.distributed.ranks import GlooRanks
 from manyhot.distributed.replicas import Replicas
 from manyhot.distributed.route import Route
-from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
+from manyhot.kernels.cpu.index import ADMIT, COUNT, READ, REFRESH
 from manyhot.nn.store import TableStore
 from manyhot.table.backend import BaggedIds, LocalLookup, Lookup, RowGradient
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.table import Table
 
-_LOOKUP_NAMES = {READ: "an evaluating lookup", REFRESH: "an uncounted lookup", COUNT: "a lookup"}
+_LOOKUP_NAMES = {
+    READ: "an evaluating lookup",
+    ADMIT: "an uncounted lookup",
+    REFRESH: "a lookup with counting off",
+    COUNT: "a lookup",
+}
 
 
 class ShardedStore(TableStore):
@@ -49,6 +54,9 @@ class ShardedStore(TableStore):
 
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
         return self._ask_owners("read", super().read, fields, ids)
+
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self._ask_owners("a count", super().counts, fields, ids)
 
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         route, order = self._route("a write", fields, ids)

@@ -21,6 +21,7 @@ from manyhot.nn.inputs import (
     whole_number,
 )
 from manyhot.nn.lookup import look_up
+from manyhot.nn.padding import with_one_padding
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.table import NEWER_KEYS, STATE_KEYS, EmbeddingTable
@@ -31,6 +32,7 @@ from manyhot.table.folder import StorageFolder
 from manyhot.torch_internals import OpaqueWeightModule, outside_graphs
 
 _MAX_FIELDS = 2**24
+_OPTIONAL_SETTINGS = "fields", "entry", "max_rows", "padding_id"
 
 
 class TableLayer(OpaqueWeightModule):
@@ -113,15 +115,26 @@ class TableLayer(OpaqueWeightModule):
         return self.table.dim
 
     def extra_repr(self) -> str:
-        names = "fields", "entry", "max_rows", "padding_id"
-        settings = {name: getattr(self.table, name) for name in names}
+        settings = {name: getattr(self.table, name) for name in _OPTIONAL_SETTINGS}
         shown = [f"{name}={value}" for name, value in settings.items() if value is not None]
         return ", ".join([str(self.table.dim), *shown])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and not isinstance(value, TableParameter):
             raise TypeError("a growing table's weight cannot be replaced; use layer.table.set")
+        if name == "weight" and hasattr(self, "weight"):
+            self._check_shareable(value.table)
         super().__setattr__(name, value)
+
+    def _check_shareable(self, shared: EmbeddingTable) -> None:
+        """Settings belong to the table, so this layer's own would vanish with it."""
+        for name in _OPTIONAL_SETTINGS:
+            own, theirs = getattr(self.table, name), getattr(shared, name)
+            if own is not None and own != theirs:
+                raise ValueError(
+                    f"this layer has {name}={own}, but the table that it would share has "
+                    f"{name}={theirs}; give the layer that owns the table the same"
+                )
 
     def _features(self) -> tuple[str, ...]:
         """The names of the fields, for a table that is about to be made."""
@@ -184,7 +197,9 @@ class DynamicEmbedding(TableLayer):
         Without `count` the IDs are trained, but this is no occurrence of theirs.
         """
         weight = self.weight
-        bagged = single_ids(input, weight.table.fields, weight.table.device)
+        table = weight.table
+        input = with_one_padding(input, table.padding_id, table.fields)
+        bagged = single_ids(input, table.fields, table.device)
         rows = look_up(weight, bagged, None, None, training=self.training, count=count)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
@@ -227,6 +242,7 @@ class DynamicEmbeddingBag(TableLayer):
         """A row for each bag. Without `count` this is no occurrence of the IDs."""
         weight = self.weight
         table = weight.table
+        input = with_one_padding(input, table.padding_id, table.fields)
         bagged = bagged_ids(input, offsets, table.fields, self.include_last_offset, table.device)
         weights = None
         if per_sample_weights is not None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from manyhot.kernels.cpu.index import COUNT, READ, REFRESH
+from manyhot.kernels.cpu.index import ADMIT, COUNT, READ, REFRESH
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.supervision import note_unheld
 from manyhot.table.backend import BaggedIds, Lookup
@@ -31,17 +31,18 @@ def look_up(
     *,
     training: bool,
     count: bool,
+    frozen: bool = False,
 ) -> Tensor:
-    """Pool the bags, or with no `mode` give a row for each ID."""
+    """Pool the bags, or with no `mode` give a row for each ID. If `frozen`, no row is trained."""
     table = parameter.table
     table.check_usable()
     store = table.store
-    trainable = requires_grad(parameter)
+    trainable = requires_grad(parameter) and not frozen
     records = torch.is_grad_enabled()
     action = READ
     if training and trainable and not is_in_backward() and (records or will_be_recomputed()):
-        # IDs that are being trained must not look idle, even while nothing is counted.
-        action = COUNT if count and store.counting else REFRESH
+        # The IDs of a later pass do occur, so they must not look idle. Sampled negatives do not.
+        action = (COUNT if store.counting else REFRESH) if count else ADMIT
     with store.lock:
         if weights is not None:
             weights = weights.to(store.real).contiguous()
@@ -50,7 +51,8 @@ def look_up(
         out = lookup.pool(mode, factors, (*bagged.shape, store.dim))
         if records and (trainable or weights is not None):
             witness = _witness(parameter) if trainable and not parameter.optimizers else None
-            out = _LookupNode.apply(parameter, weights, witness, lookup, training, [out])  # type: ignore[no-untyped-call]
+            terms = lookup, training, trainable, [out]
+            out = _LookupNode.apply(parameter, weights, witness, *terms)  # type: ignore[no-untyped-call]
         return out
 
 
@@ -78,12 +80,14 @@ class _LookupNode(torch.autograd.Function):
         witness: Tensor | None,
         lookup: Lookup,
         training: bool,
+        trainable: bool,
         out: list[Tensor],
     ) -> Tensor:
         store = parameter.table.store
         ctx.parameter = parameter
         ctx.lookup = lookup
         ctx.training = training
+        ctx.trainable = trainable
         ctx.seen_at = store.core.step if training else _NEVER
         ctx.removals = store.core.removals
         ctx.writes = store.writes
@@ -114,11 +118,11 @@ class _LookupNode(torch.autograd.Function):
             incoming = grad.contiguous()
             weights_grad = ctx.lookup.weight_gradient(incoming) if for_weights else None
             # `autograd.grad` and `backward(inputs=...)` may come here for the weights alone.
-            if for_rows and backward_reaches(ctx.next_functions[0][0]):
+            if for_rows and ctx.trainable and backward_reaches(ctx.next_functions[0][0]):
                 gradient = ctx.lookup.row_gradient(incoming)
                 lacks_rows = not ctx.training and ctx.lookup.lacks_rows()
                 ctx.parameter.accumulate(gradient, ctx.seen_at, lacks_rows)
         if not backward_retains_graph():
             del ctx.lookup
         witness_grad = torch.zeros((), device="cpu") if for_witness else None
-        return None, weights_grad, witness_grad, None, None, None
+        return None, weights_grad, witness_grad, None, None, None, None

@@ -151,7 +151,8 @@ class TableParameter(nn.Parameter):
         with store.lock:
             self._drop_if_zeroed()
             gradient = self._merged() if self._parts else None
-            store.update(optimizer, gradient, self._seen_at, update, states, settings)
+            scales = self.table.lr_scales
+            store.update(optimizer, gradient, self._seen_at, update, states, settings, scales)
             if requires_grad(self):
                 store.end_step(optimizer)
                 note_training(store)

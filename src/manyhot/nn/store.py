@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_COUNT, READ
+from manyhot.kernels.cpu.index import ADMIT, MAX_COUNT, READ
 from manyhot.nn.clock import StepClock
+from manyhot.nn.rates import by_rate
 from manyhot.nn.replay import LookupLog
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import (
@@ -32,7 +33,7 @@ from manyhot.table.cpu.update import Update
 from manyhot.table.deltas import (
     DELTA_ARRAYS,
     DELTA_NUMBERS,
-    RemovalLog,
+    ChangeLog,
     apply_delta,
     own_share,
     take_delta,
@@ -117,6 +118,9 @@ class TableStore:
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
         return self.backend.read(fields, ids)
 
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.backend.counts(fields, ids)
+
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         self.backend.write(fields, ids, weights)
         self.writes += 1
@@ -165,9 +169,8 @@ class TableStore:
         core.seed = incoming.seed
         core.step = incoming.step
         core.lookups = incoming.lookups
-        self.counting = bool(numbers["counting"])
         self.writes += 1
-        self._removals = RemovalLog(numbers["last_removal"])
+        self._removals = ChangeLog(numbers["last_removal"])
         # A row that was only replaced has not gone.
         self._usage.note_evicted(delta["fields"][replaced], -1)
 
@@ -204,8 +207,9 @@ class TableStore:
         update: Update,
         states: Mapping[str, State],
         settings: Mapping[str, float],
+        lr_scales: Mapping[int, float],
     ) -> None:
-        """Apply the owner's rule to the rows that have a gradient.
+        """Apply the owner's rule to the rows that have a gradient, at each field's own rate.
 
         Their IDs are marked as seen at the step `seen_at` or later.
         """
@@ -213,7 +217,8 @@ class TableStore:
         self._columns.before_step(core, owner)
         if gradient is not None:
             columns = {"weight": "weight", **self._columns.claim(core, owner, states)}
-            self.backend.update(update, gradient, columns, settings)
+            for part, own_settings in by_rate(gradient, settings, lr_scales):
+                self.backend.update(update, part, columns, own_settings)
             self.writes += 1
             # A row that changes must not look idle, to eviction or to `changes`.
             if seen_at < core.step - self._clock.is_late(owner):
@@ -300,11 +305,12 @@ class TableStore:
         """
         self._columns.carry_over(self.core, contents, owners)
         if owners:
+            # With its optimizers a run resumes. Any other load starts on data of its own.
+            self.counting = bool(header["counting"])
             self._columns.forget_early()
         else:
             self._columns.move_to(contents)
         self._adopt(contents, self.backend.device)
-        self.counting = bool(header["counting"])
         self._clock = StepClock()
         self._start_history(header["last_removal"])
 
@@ -327,13 +333,17 @@ class TableStore:
         core = self.backend.core
         first_new = core.next_row
         self._log.find_rows(lookup, ids, core, action, for_backward)
+        if action == ADMIT:
+            # The keys that come from other ranks start with their ID.
+            own_ids = ids if ids.dim() == 1 else ids[:, 0]
+            self._removals.uncounted.note(own_ids, core.step, rows=first_new)
         if not is_in_backward():
             lookup.tally(first_new, self.fields, self._usage.tallies)
 
     def _start_history(self, last_removal: int) -> None:
         """Take the present rows for the start. An ID last went at the step `last_removal`."""
         self._chain = DeltaChain()
-        self._removals = RemovalLog(last_removal)
+        self._removals = ChangeLog(last_removal)
         self._usage = Usage(self.core, self.fields, self.backend.device)
         # A strong reference would make a cycle, and keep the rows until the collector runs.
         self.core.on_removal = functools.partial(TableStore._note_removal, weakref.proxy(self))

@@ -51,6 +51,7 @@ class EmbeddingTable(TableView):
         self.features = tuple(sorted(features, key=field_of))
         numbers = [*map(field_of, self.features)] or range(fields or 1)
         self.store = TableStore(contents, device, np.array(numbers, np.int32), padding_id)
+        self.lr_scales: dict[int, float] = {}
         # That of the last `state_dict`, which shows if the copy was taken for the table itself.
         self._canary: Tensor | None = None
 
@@ -117,6 +118,7 @@ class EmbeddingTable(TableView):
             self.padding_id,
             marker,
             self.features,
+            self.lr_scales,
         )
         return _empty_table, settings, (for_pickle(self._copy_state()), self.counting)
 
@@ -159,8 +161,11 @@ def _empty_table(
     padding_id: int | None,
     marker: Tensor | None,
     features: tuple[str, ...] = (),
+    lr_scales: Mapping[int, float] | None = None,
 ) -> EmbeddingTable:
     """What a pickle calls, by this name and with these arguments."""
     contents = empty_table(dim, dtype, entry=entry, max_rows=max_rows, init_std=init_std)
     device = torch.device("cpu") if marker is None else marker.device
-    return EmbeddingTable(contents, device, fields, padding_id, features)
+    table = EmbeddingTable(contents, device, fields, padding_id, features)
+    table.lr_scales.update(lr_scales or {})
+    return table

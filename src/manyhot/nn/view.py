@@ -117,6 +117,14 @@ class TableView(ABC):
             return self.store.read(fields, flat).view(*shape, self.dim)
 
     @outside_graphs
+    def counts(self, ids: Any, field: int = 0) -> Tensor:
+        """How often each ID has occurred in training, whether it has a row or waits for one."""
+        self.check_usable()
+        fields, flat, shape = self._keys(ids, field)
+        with self.store.lock:
+            return self.store.counts(fields, flat).view(shape)
+
+    @outside_graphs
     def set(self, ids: Any, rows: Any, field: int = 0) -> None:
         """Give IDs these rows, whatever the entry rule. Of a repeated ID, the last row stays.
 

@@ -102,7 +102,7 @@ class LocalLookup(Lookup, Protocol):
     """A lookup within one process. Either `find_rows` or `keys_by_owner` comes first."""
 
     def find_rows(self, action: int, *, for_backward: bool) -> None:
-        """Meet the index. `action` is READ, REFRESH or COUNT, as in `Table.look_up`."""
+        """Meet the index. `action` is READ, ADMIT, REFRESH or COUNT, as in `Table.look_up`."""
 
     def finish(self) -> None:
         """Admit the new IDs now. A device that must wait for that leaves it to `pool`."""
@@ -156,6 +156,9 @@ class Backend(Protocol):
 
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
         """A copy of each ID's weights, or zeros where it has no row."""
+
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        """Each ID's occurrences (int64), whether it has a row or waits for one."""
 
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         """Give IDs these weights, whatever the entry rule. Of a repeated ID, the last stay."""

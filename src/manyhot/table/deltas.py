@@ -1,7 +1,7 @@
 """Deltas: what has changed in a table since some step, and how a copy takes that over.
 
-A delta is a snapshot of the IDs that were seen since then, with the keys of those that were
-removed. A slot already has its ID's last step, so only removals need a log.
+A delta is a snapshot of the IDs that were seen or trained since then, with the keys of those that
+were removed.
 """
 
 from collections import deque
@@ -13,7 +13,15 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import SLOT, sum_hashes
 from manyhot.ranks import Ranks
 from manyhot.table.base import KEYS, BaseTable
-from manyhot.table.snapshot import SNAPSHOT_NAMES, check_arrays, take_snapshot
+from manyhot.table.history import History, checksum_without, has_compared_rows
+from manyhot.table.snapshot import (
+    SNAPSHOT_NAMES,
+    check_arrays,
+    in_order,
+    slots_in_order,
+    snapshot_of,
+)
+from manyhot.table.uncounted import UncountedSteps
 
 # With `whole`, a delta replaces all IDs. `checksum` is that of the IDs that it must lead to.
 DELTA_NUMBERS = ("since", "whole", "checksum", "serial")
@@ -23,21 +31,30 @@ _FEWEST_LOGGED = 1 << 16
 _IDS_PER_LOGGED = 2
 
 
-class RemovalLog:
-    """The IDs that a table has forgotten lately. `last_step` is when it last did, or -1."""
+class ChangeLog:
+    """What a table's slots do not show: the IDs that it has forgotten, or trained uncounted.
+
+    It starts empty, after the `last_step` at which either happened, or -1.
+    """
 
     def __init__(self, last_step: int) -> None:
-        self.last_step = last_step
+        self.uncounted = UncountedSteps()
+        self._last_removal = last_step
         self._complete_since = last_step + 1
         self._entries: deque[tuple[int, Array, Array]] = deque()
         self._size = 0
 
     @property
+    def last_step(self) -> int:
+        return max(self._last_removal, self.uncounted.last_step)
+
+    @property
     def nbytes(self) -> int:
-        return sum(fields.nbytes + ids.nbytes for _, fields, ids in self._entries)
+        removed = sum(fields.nbytes + ids.nbytes for _, fields, ids in self._entries)
+        return removed + self.uncounted.nbytes
 
     def add(self, slots: Array, table: BaseTable) -> None:
-        self.last_step = table.step
+        self._last_removal = table.step
         self._entries.append((table.step, slots["tag"] - 1, slots["id"].copy()))
         self._size += len(slots)
         while self._size > max((len(table) + table.waiting) // _IDS_PER_LOGGED, _FEWEST_LOGGED):
@@ -60,11 +77,20 @@ class RemovalLog:
 
 
 def take_delta(
-    table: BaseTable, log: RemovalLog, since: int, field: int | None, ranks: Ranks
+    table: BaseTable, log: ChangeLog, since: int, field: int | None, ranks: Ranks
 ) -> dict[str, Array]:
     """All ranks' changes to one field or to all, but for the table's header and the `serial`."""
     whole = not all(ranks.gather("a delta", log.reaches(since)))
-    arrays = take_snapshot(table, 0 if whole else since, field)
+    first_step = 0 if whole else since
+    changed = []
+    history = History()
+    for slots in table.slots(admitted=True, field=field):
+        is_changed = (slots["step"] >= first_step) | log.uncounted.since(first_step, slots["id"])
+        changed.append(slots[is_changed])
+        history.add(slots, ~is_changed)
+    waiting = slots_in_order(table, admitted=False, since=first_step, field=field)
+    arrays = snapshot_of(table, in_order(np.concatenate(changed)), waiting)
+    arrays |= history.compared_rows(table)
     fields, ids = log.since(table.step + 1 if whole else since)
     wanted = slice(None) if field is None else fields == field
     arrays["removed_fields"] = fields[wanted]
@@ -72,6 +98,7 @@ def take_delta(
     if ranks.size > 1:
         arrays = {name: ranks.all_gather("a delta", x) for name, x in arrays.items()}
     numbers = {"since": since, "whole": whole, "checksum": _total(table.checksum(field), ranks)}
+    numbers["history"] = _total(history.checksum, ranks)
     return arrays | {name: np.array(x, np.int64) for name, x in numbers.items()}
 
 
@@ -80,10 +107,11 @@ def own_share(delta: Mapping[str, Array], ranks: Ranks) -> dict[str, Array]:
     keys = {name: delta[name] for name in ("removed_ids", "removed_fields")}
     check_arrays(keys, {"removed_ids": np.int64, "removed_fields": np.int32}, {})
     share = dict(delta)
-    for prefix in ("", "waiting_", "removed_") if ranks.size > 1 else ():
-        is_own = ranks.owners(delta[prefix + "fields"], delta[prefix + "ids"]) == ranks.rank
-        names = [prefix + key + "s" for key in KEYS] + ([] if prefix else ["weight", "given"])
-        share |= {name: delta[name][is_own] for name in names if name in delta}
+    for prefix in ("", "waiting_", "removed_", "compared_"):
+        if ranks.size > 1 and prefix + "ids" in delta:
+            is_own = ranks.owners(delta[prefix + "fields"], delta[prefix + "ids"]) == ranks.rank
+            names = [prefix + name for name in (*(key + "s" for key in KEYS), "weight", "given")]
+            share |= {name: delta[name][is_own] for name in names if name in delta}
     return share
 
 
@@ -103,26 +131,37 @@ def apply_delta(
             ids.append(slots["id"])
     outgoing = np.concatenate(fields), np.concatenate(ids)
 
-    result = table.checksum(field) - _checksum_of_rows(table, *outgoing) + incoming.checksum(field)
+    rows, outgoing_checksum = _rows_among(table, *outgoing)
+    result = table.checksum(field) - outgoing_checksum + incoming.checksum(field)
     if _total(result, ranks) != delta["checksum"]:
         raise ValueError(
             "this delta does not lead to the IDs of the table that made it: it is for another "
             "table, or this one has changed since the step that it starts from"
         )
+    # A delta of format version 2 tells no history.
+    if "history" in delta:
+        ages_agree = _total(checksum_without(table, rows, field), ranks) == delta["history"]
+        weights_agree = all(ranks.gather("a delta", has_compared_rows(table, delta)))
+        if not (ages_agree and weights_agree):
+            raise ValueError(
+                "this delta comes from another history: the table that made it was not like this "
+                f"one at step {delta['since']}, as when a trainer has gone back to an earlier "
+                "checkpoint. Start this copy again from a checkpoint of that trainer"
+            )
     table.reserve(table.next_row + len(incoming), table.waiting + incoming.waiting)
     table.remove(*outgoing)
     for part in incoming.parts():
         table.restore(table.completed(part))
 
 
-def _checksum_of_rows(table: BaseTable, fields: Array, ids: Array) -> int:
-    """What those of these IDs that have a row add to the table's checksum. They may repeat."""
+def _rows_among(table: BaseTable, fields: Array, ids: Array) -> tuple[Array, int]:
+    """The rows of these IDs, which may repeat, and what they add to the table's checksum."""
     rows, places = np.unique(table.find(fields, ids), return_index=True)
     places = places[rows >= 0]
     slots = np.zeros(len(places), SLOT)
     slots["tag"] = fields[places] + 1
     slots["id"] = ids[places]
-    return int(sum_hashes(slots, -1))
+    return rows[rows >= 0], int(sum_hashes(slots, -1))
 
 
 def _total(checksum: int, ranks: Ranks) -> int:

@@ -28,7 +28,10 @@ def slots_in_order(
     table: BaseTable, *, admitted: bool, since: int = 0, field: int | None = None
 ) -> Array:
     """Copies of these `slots` of the table, by field and then ID."""
-    slots = np.concatenate(list(table.slots(admitted=admitted, since=since, field=field)))
+    return in_order(np.concatenate(list(table.slots(admitted=admitted, since=since, field=field))))
+
+
+def in_order(slots: Array) -> Array:
     order = np.argsort(slots["id"])
     tags = slots["tag"][order]
     # NumPy sorts narrow integers in linear time.
@@ -36,11 +39,15 @@ def slots_in_order(
     return slots.take(order[np.argsort(narrow, kind="stable")])
 
 
-def take_snapshot(table: BaseTable, since: int = 0, field: int | None = None) -> dict[str, Array]:
-    """The IDs that were last seen at the step `since` or later, in one field or in all."""
+def take_snapshot(table: BaseTable) -> dict[str, Array]:
+    with_rows = slots_in_order(table, admitted=True)
+    return snapshot_of(table, with_rows, slots_in_order(table, admitted=False))
+
+
+def snapshot_of(table: BaseTable, with_rows: Array, waiting: Array) -> dict[str, Array]:
+    """A snapshot of these slots alone."""
     arrays = {}
-    for admitted in (True, False):
-        slots = slots_in_order(table, admitted=admitted, since=since, field=field)
+    for admitted, slots in ((True, with_rows), (False, waiting)):
         for key, values in keys_of(slots).items():
             arrays[_name(key, admitted)] = values.astype(_KEY_TYPES[key], copy=False)
         if admitted:

@@ -18,6 +18,8 @@ NO_ROW = -1
 PADDING, UNDECIDED = -2, -3
 # What `touch` does to an ID: nothing, mark it as seen at this step, or count it as well.
 READ, REFRESH, COUNT = range(3)
+# A table's lookup may also be as READ, but give a row to each ID that needs no count for one.
+ADMIT = 3
 # A slot's `count` is the ID's occurrences, up to MAX_SEEN, plus GIVEN if its row came from outside.
 GIVEN = 2**31
 MAX_SEEN = GIVEN - 1

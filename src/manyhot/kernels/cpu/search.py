@@ -1,4 +1,7 @@
-"""Keep the greatest scores of each query, in a heap whose root is the least of them."""
+"""Questions about a table's contents, which change nothing.
+
+A search keeps the greatest scores of each query in a heap whose root is the least of them.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +11,9 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.access import prefetch_span, read
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import lane_sum, splat
+from manyhot.kernels.compiler.simd import lane_sum, prefetch, splat
+from manyhot.kernels.cpu.hashing import combine
+from manyhot.kernels.cpu.index import MAX_SEEN, home, probe
 from manyhot.kernels.cpu.modes import beats
 
 # Scores are passed over this many at a time, by a loop that has no branch.
@@ -24,6 +29,26 @@ def list_members(slots: Array, field: int, ids: Array, flags: Array) -> None:
             row = np.uint64(slots[i]["row"])
             ids[row] = slots[i]["id"]
             flags[row] = True
+
+
+@kernel
+def find_counts(slots: Array, fields: Array, ids: Array, counts: Array) -> None:
+    for i in range(len(ids)):
+        counts[i] = home(fields[i], ids[i], len(slots))
+        prefetch(slots, counts[i])
+    for i in range(len(ids)):
+        counts[i] = slots[probe(slots, counts[i], fields[i], ids[i])]["count"] & MAX_SEEN
+
+
+@kernel
+def sum_histories(slots: Array, is_wanted: Array) -> np.uint64:
+    """A checksum of the wanted slots' IDs with their counts and steps, in any order."""
+    total = np.uint64(0)
+    for i in range(len(slots)):
+        key = combine(np.uint64(slots[i]["tag"]), slots[i]["id"])
+        history = np.uint64(slots[i]["count"]) << np.uint64(32) | np.uint64(slots[i]["step"])
+        total += combine(key, history) * np.uint64(is_wanted[i])
+    return total
 
 
 @functools.cache

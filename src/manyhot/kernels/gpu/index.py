@@ -275,7 +275,7 @@ def _touch(
     place, found = _probe(slots, capacity, field, id_, wanted)
     row = tl.load(_member(slots, place, _ROW), found, _NO_ROW)
     needs_slot, needs_row = live & ~live, live & ~live
-    if action == _COUNT:
+    if action >= _COUNT:
         times = tl.load(repeats + i, live, 0)
         count = _count_after(slots, place, times, found)
         enters = wanted & (row < 0) & (count >= min_count)
@@ -284,7 +284,8 @@ def _touch(
             draw = combine(combine(combine(mix(unsigned(seed)), field), id_), lookup)
             lucky = (draw >> 11).to(tl.float64) * 2.0**-53 < _chance(from_bits(probability), times)
             needs_slot, needs_row = needs_slot & lucky, needs_row & lucky
-        _mark_seen(slots, place, count, step, found & ~enters)
+        if action == _COUNT:
+            _mark_seen(slots, place, count, step, found & ~enters)
     elif action != _READ:
         tl.store(_member(slots, place, _STEP), tl.cast(step, tl.int32), found)
     tl.store(rows + i, tl.where(wanted, row, _PADDING), live)

@@ -60,6 +60,9 @@ class CpuBackend:
         weights[rows < 0] = 0
         return _as_weights(np.ascontiguousarray(weights), self.core)
 
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return from_numpy(self.core.counts(fields.numpy(), ids.numpy()))
+
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         rows = self.core.insert(fields.numpy(), ids.numpy())
         self.core.write(rows, "weight", weights.numpy())

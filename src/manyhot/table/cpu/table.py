@@ -104,6 +104,12 @@ class Table(BaseTable):
         index.find(self._slots, fields, ids, rows)
         return rows
 
+    def counts(self, fields: Array, ids: Array) -> Array:
+        """How often each ID has occurred, whether it has a row or waits for one."""
+        counts = np.empty(len(ids), np.int64)
+        search.find_counts(self._slots, fields, ids, counts)
+        return counts
+
     def admit(self, fields: Array, ids: Array) -> Array:
         """Treat each occurrence as a lookup of its own: count it and apply the entry rule."""
         min_count, chance = self._entry_terms()
@@ -123,8 +129,16 @@ class Table(BaseTable):
     ) -> Array:
         """One lookup of distinct IDs that occur `repeats` (int32) times each.
 
-        `action` is READ, REFRESH or COUNT. The padding ID gives PADDING.
+        `action` is READ, ADMIT, REFRESH or COUNT. The padding ID gives PADDING.
         """
+        if action == index.ADMIT:
+            rows = self.look_up(
+                fields, ids, repeats, action=index.READ, padding_id=padding_id, threads=threads
+            )
+            new = (rows == index.NO_ROW).nonzero()[0]
+            if len(new) and self._entry_terms() == (0, 1):
+                rows[new] = self.insert(fields.take(new), ids.take(new))
+            return rows
         rows = np.empty(len(ids), np.int64)
         min_count, chance = self._entry_terms()
         if self._admits_uncounted(action):

@@ -47,6 +47,9 @@ class GpuBackend:
     def read(self, fields: Tensor, ids: Tensor) -> Tensor:
         return self.core.weights(self.find(fields, ids))
 
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        return self.core.counts(fields, ids)
+
     def write(self, fields: Tensor, ids: Tensor, weights: Tensor) -> None:
         if len(ids):
             distinct = find_distinct(fields, ids, int(fields.max()) + 1)

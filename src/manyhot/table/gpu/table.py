@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import COUNT, GIVEN, SLOT
+from manyhot.kernels.cpu.index import ADMIT, COUNT, GIVEN, MAX_SEEN, READ, SLOT
 from manyhot.kernels.gpu import embedding, index
 from manyhot.kernels.gpu.distinct import SortedIds
 from manyhot.kernels.gpu.pooling import Source
@@ -88,6 +88,10 @@ class GpuTable(BaseTable):
         """Look IDs up, change nothing and wait for nothing."""
         return index.find(self._slots, fields, ids, padding_id)
 
+    def counts(self, fields: Tensor, ids: Tensor) -> Tensor:
+        places = index.find(self._slots, fields, ids, None, places=True)
+        return (member(self._slots, index.SEEN)[places] & MAX_SEEN).long() * (places >= 0)
+
     def weights(self, rows: Tensor) -> Tensor:
         """A copy of these rows' weights, with zeros for a negative row."""
         source = self.weight_source(rows)
@@ -116,6 +120,9 @@ class GpuTable(BaseTable):
         min_count, chance = self._entry_terms()
         if self._admits_uncounted(action):
             action = COUNT
+            repeats = torch.zeros_like(repeats)
+        if action == ADMIT:
+            action = ADMIT if (min_count, chance) == (0, 1) else READ
             repeats = torch.zeros_like(repeats)
         admission = index.Admission(min_count, chance, self.seed, self.lookups)
         found = self._touch(distinct, repeats, action, padding_id, admission)
