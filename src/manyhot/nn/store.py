@@ -26,7 +26,7 @@ from manyhot.table.backend import (
     empty_table,
     weight_type,
 )
-from manyhot.table.base import BaseTable
+from manyhot.table.base import BaseTable, Removed
 from manyhot.table.chain import DeltaChain
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import Update
@@ -88,6 +88,7 @@ class TableStore:
         self.lock = threading.RLock()
         # How often the weights of existing rows have changed.
         self.writes = 0
+        self._reserved = 0
         self._columns = OptimizerColumns()
         self._log = LookupLog()
         self._clock = StepClock()
@@ -267,6 +268,11 @@ class TableStore:
     def check_whole(self) -> None:
         """Raise unless a `state_dict` or a copy made here would hold the whole table."""
 
+    def reserve(self, rows: int) -> None:
+        """The room is kept through loads and moves."""
+        self.core.keep_room(rows)
+        self._reserved = rows
+
     def header(self) -> dict[str, int]:
         return {
             "num_fields": len(self.fields),
@@ -348,15 +354,16 @@ class TableStore:
         # A strong reference would make a cycle, and keep the rows until the collector runs.
         self.core.on_removal = functools.partial(TableStore._note_removal, weakref.proxy(self))
 
-    def _note_removal(self, slots: Array, core: BaseTable) -> None:
-        self._removals.add(slots, core)
-        self._usage.note_evicted(slots["tag"][slots["row"] >= 0] - 1)
+    def _note_removal(self, removed: Removed, core: BaseTable) -> None:
+        self._removals.add(removed, core)
+        self._usage.note_evicted(removed.row_fields, removed.row_counts)
 
     def _adopt(self, contents: Table, device: torch.device) -> None:
         old = self.core
         self.backend = backend_for(device, contents)
         self.core.removals = old.removals + 1
         self.core.on_removal = old.on_removal
+        self.core.keep_room(self._reserved)
         with torch.inference_mode(False):
             self._usage.tallies = self._usage.tallies.to(self.backend.device)
         self._log.clear()

@@ -235,6 +235,12 @@ class TableView(ABC):
         with self.store.lock:
             self.store.apply(arrays, self._only)
 
+    @outside_graphs
+    def reserve(self, rows: int) -> None:
+        """Make room for this many rows in the whole table, as a captured CUDA graph needs."""
+        with self.store.lock:
+            self.store.reserve(whole_number("rows", rows, 0))
+
     def stats(self) -> dict[str, int]:
         """Counts since the table was made or loaded.
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +22,31 @@ _PERCENT_KEPT = 90
 
 # An array or a tensor.
 Numbers = TypeVar("Numbers", bound=Any)
+
+
+class Vector(Protocol):
+    """An array, or numbers on a device that `np.asarray` fetches."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __array__(self) -> Array: ...
+
+
+class Removed(NamedTuple):
+    """IDs that a table has forgotten. Each of `row_fields` lost `row_counts` rows with them."""
+
+    fields: Vector
+    ids: Vector
+    row_fields: Array
+    row_counts: Array | int
+
+    @staticmethod
+    def from_slots(slots: Array) -> "Removed":
+        fields = slots["tag"] - 1
+        return Removed(fields, slots["id"].copy(), fields[slots["row"] >= 0], 1)
 
 
 class BaseTable(ABC):
@@ -57,8 +82,7 @@ class BaseTable(ABC):
         self.removals = 0
         self.widths = dict(columns)
         self.columns = lay_out(columns, half)
-        # It is called with copies of the slots of any IDs that have been forgotten, and the table.
-        self.on_removal: Callable[[Array, BaseTable], None] | None = None
+        self.on_removal: Callable[[Removed, BaseTable], None] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -135,6 +159,11 @@ class BaseTable(ABC):
     @abstractmethod
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         """Forget `number` admitted or waiting IDs over all ranks. This rank has `size` of them."""
+
+    def keep_room(self, rows: int) -> None:
+        """Make room for this many rows, and under a count filter for as many waiting IDs."""
+        min_count, _ = self._entry_terms()
+        self.reserve(rows, rows if min_count else 0)
 
     def completed(self, part: Mapping[str, Array]) -> dict[str, Array]:
         """A part with each column that its rows lack at the initial value."""

@@ -12,7 +12,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import SLOT, sum_hashes
 from manyhot.ranks import Ranks
-from manyhot.table.base import KEYS, BaseTable
+from manyhot.table.base import KEYS, BaseTable, Removed, Vector
 from manyhot.table.history import History, checksum_without, has_compared_rows
 from manyhot.table.snapshot import (
     SNAPSHOT_NAMES,
@@ -41,7 +41,7 @@ class ChangeLog:
         self.uncounted = UncountedSteps()
         self._last_removal = last_step
         self._complete_since = last_step + 1
-        self._entries: deque[tuple[int, Array, Array]] = deque()
+        self._entries: deque[tuple[int, Vector, Vector]] = deque()
         self._size = 0
 
     @property
@@ -53,10 +53,10 @@ class ChangeLog:
         removed = sum(fields.nbytes + ids.nbytes for _, fields, ids in self._entries)
         return removed + self.uncounted.nbytes
 
-    def add(self, slots: Array, table: BaseTable) -> None:
+    def add(self, removed: Removed, table: BaseTable) -> None:
         self._last_removal = table.step
-        self._entries.append((table.step, slots["tag"] - 1, slots["id"].copy()))
-        self._size += len(slots)
+        self._entries.append((table.step, removed.fields, removed.ids))
+        self._size += len(removed.ids)
         while self._size > max((len(table) + table.waiting) // _IDS_PER_LOGGED, _FEWEST_LOGGED):
             step, _, ids = self._entries.popleft()
             self._size -= len(ids)
@@ -71,8 +71,8 @@ class ChangeLog:
         ids = [np.empty(0, np.int64)]
         for removed_at, removed_fields, removed_ids in self._entries:
             if removed_at >= step:
-                fields.append(removed_fields)
-                ids.append(removed_ids)
+                fields.append(np.asarray(removed_fields))
+                ids.append(np.asarray(removed_ids))
         return np.concatenate(fields), np.concatenate(ids)
 
 

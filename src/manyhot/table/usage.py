@@ -18,9 +18,9 @@ class Usage:
         # Admissions follow from the number of rows, so lookups need not count them.
         self._rows_at_start = self._rows_in(table)
 
-    def note_evicted(self, fields: Array, times: int = 1) -> None:
-        """Count a row in each of these fields as gone."""
-        self._evicted += times * self._per_field(fields)
+    def note_evicted(self, fields: Array, counts: Array | int) -> None:
+        """Count this many rows in each of these fields as gone."""
+        np.add.at(self._evicted, self._fields.searchsorted(fields), counts)
 
     def report(self, table: BaseTable, field: int | None) -> dict[str, int]:
         chosen = slice(None) if field is None else self._fields == field

@@ -16,6 +16,7 @@ from manyhot.table.base import (
     KEYS,
     MAX_IDS,
     BaseTable,
+    Removed,
     cells_in,
     check_size,
     is_rare,
@@ -232,7 +233,7 @@ class Table(BaseTable):
         gone = gone[: index.remove(self._slots, self._sizes, fields, ids, gone)]
         self.removals += len(self) != before
         if self.on_removal and len(gone):
-            self.on_removal(gone, self)
+            self.on_removal(Removed.from_slots(gone), self)
         del gone
         holes = int(self._sizes[HOLES])
         share = holes / max(self.next_row, 1)

@@ -15,7 +15,7 @@ from manyhot.kernels.gpu.distinct import SortedIds
 from manyhot.kernels.gpu.pooling import Source
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, weight_type
-from manyhot.table.base import BaseTable, cells_in, check_size, lay_out, slots_of
+from manyhot.table.base import BaseTable, Removed, cells_in, check_size, lay_out, slots_of
 from manyhot.table.cpu.eviction import coldest
 from manyhot.table.gpu.eviction import coldest_places, idle_or_rare, in_field, member, of_kind
 from manyhot.table.gpu.storage import Pages
@@ -312,7 +312,7 @@ class GpuTable(BaseTable):
         self._rows_used = size
         self.pages.trim(size)
         if self.on_removal:
-            self.on_removal(_downloaded(gone), self)
+            self.on_removal(Removed.from_slots(_downloaded(gone)), self)
 
     def _fill_holes(self, rows: Tensor) -> int:
         """Move the last of these rows into the gaps, renumber them in place, and count them."""
