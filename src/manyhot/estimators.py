@@ -118,9 +118,10 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
 
     @property
     def base_(self) -> Array:
-        """The logit or number of a row without any column."""
+        """The logit or number of a typical row."""
         self._check_fitted()
-        return self._predictor.base
+        with self._lock.reading():
+            return self._predictor.explainer.base
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_predictor")
