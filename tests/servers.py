@@ -41,10 +41,11 @@ class Server:
             assert response.status == 200
             return response.read().decode()
 
-    def post(self, body):
+    def post(self, body, headers=None):
         """The status and the JSON of the answer."""
         with self.connect() as connection:
-            connection.request("POST", "/predict", json.dumps(body) if type(body) is dict else body)
+            body = json.dumps(body) if type(body) is dict else body
+            connection.request("POST", "/predict", body, headers or {})
             response = connection.getresponse()
             return response.status, json.load(response)
 

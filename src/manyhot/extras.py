@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _EXTRAS = {
     "torch": ("tables, operators and the training of deep models need PyTorch", {"torch"}),
     "lightning": ("the Lightning strategy needs Lightning", {"lightning"}),
-    "serve": ("serving needs Uvicorn and more", {"httptools", "msgspec", "starlette", "uvicorn"}),
+    "serve": ("serving needs Uvicorn and more", {"httptools", "msgspec", "uvicorn"}),
 }
 
 

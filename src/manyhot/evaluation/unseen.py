@@ -5,8 +5,13 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
+from manyhot.data.kernels.values import EMPTY_ID
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.metrics import defined
+
+_SEEN, _UNSEEN, _UNREADABLE = range(3)
+# A number or a time has several features in a column of these roles, and a word has one.
+_ROLES_OF_NUMBERS = ("integer", "amount", "time")
 
 
 class UnseenShares:
@@ -19,16 +24,20 @@ class UnseenShares:
         self._names = schema.field_names
         crosses = [True] * len(schema.crosses)
         self._holds_many = np.array([column.holds_many for column in schema.columns] + crosses)
-        self._counts = np.zeros((len(self._names), 2))
+        of_numbers = [column.role in _ROLES_OF_NUMBERS for column in schema.columns]
+        self._holds_numbers = np.array(of_numbers + [False] * len(crosses))
+        self._counts = np.zeros((len(self._names), 3))
 
     def count(self, batch: Batch, rows: Array | None) -> Array:
         """The weight of each field's seen and unseen IDs, for `add`. Any thread may call it.
 
+        The third count is of the unseen words where a number or a time belongs.
         `rows` are those of `ScoringModel.outputs_and_rows`.
         """
         counts = np.zeros(self._counts.shape)
         if rows is not None:
-            _count(batch.offsets, batch.fields, rows, batch.weights, self._holds_many, counts)
+            holds = self._holds_many, self._holds_numbers
+            _count(batch.offsets, batch.fields, batch.ids, rows, batch.weights, *holds, counts)
         return counts
 
     def add(self, counts: Array) -> None:
@@ -39,18 +48,31 @@ class UnseenShares:
 
     def summary(self) -> dict[str, float | None]:
         with np.errstate(invalid="ignore"):
-            shares = self._counts[:, 1] / self._counts.sum(1)
+            shares = self._counts[:, _UNSEEN] / self._counts[:, [_SEEN, _UNSEEN]].sum(1)
         return dict(zip(self._names, map(defined, shares), strict=True))
 
 
 @kernel
 def _count(
-    offsets: Array, fields: Array, rows: Array, weights: Array, holds_many: Array, counts: Array
+    offsets: Array,
+    fields: Array,
+    ids: Array,
+    rows: Array,
+    weights: Array,
+    holds_many: Array,
+    holds_numbers: Array,
+    counts: Array,
 ) -> None:
     for example in range(len(weights)):
-        before = -1
-        for i in range(np.uint64(offsets[example]), np.uint64(offsets[example + 1])):
+        before, end = -1, np.uint64(offsets[example + 1])
+        for i in range(np.uint64(offsets[example]), end):
             field = np.uint64(fields[i])
-            is_counted = (fields[i] != before) | holds_many[field]
-            counts[field, np.uint64(rows[i] < 0)] += weights[example] * is_counted
+            is_first = fields[i] != before
+            is_unseen = rows[i] < 0
+            counts[field, np.uint64(is_unseen)] += weights[example] * (is_first | holds_many[field])
+            if is_unseen & is_first & holds_numbers[field]:
+                following = np.uint64(i) + np.uint64(1)
+                is_alone = following == end or fields[following] != fields[i]
+                if is_alone and ids[i] != np.int64(EMPTY_ID):
+                    counts[field, _UNREADABLE] += weights[example]
             before = fields[i]

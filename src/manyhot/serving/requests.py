@@ -181,4 +181,11 @@ def _offset_text(row: Row, number: int, name: str, schema: Schema) -> str:
 def _has_parent(row: Mapping[str, Any], name: str) -> bool:
     """Whether the row has the dict, or the None, in which a name such as `user.age` would be."""
     parents = (value for key, value in row.items() if name.startswith(f"{key}."))
-    return any(isinstance(value, Mapping) or cell_text(value) == "" for value in parents)
+    return any(isinstance(value, Mapping) or _is_empty(value) for value in parents)
+
+
+def _is_empty(value: Any) -> bool:
+    try:
+        return cell_text(value) == ""
+    except NoSpellingError:
+        return False

@@ -36,7 +36,7 @@ def test_answers_are_those_of_predict(tmp_path, kind, target):
     served = Published(tmp_path / "export").current
 
     def ask(*arguments, **allowed):
-        body, _ = served.answer(Question(*arguments), Allowance(**allowed))
+        body = served.answer(Question(*arguments), Allowance(**allowed))
         return np.array(json.loads(body)["predictions"])
 
     assert ask(ROWS).reshape(wanted.shape) == pytest.approx(wanted, rel=0.02)

@@ -1,11 +1,13 @@
 import asyncio
+import gzip
 import json
-import socket
+import math
 
 import pytest
 from logs import as_json, click_rows, predictions, refusal, write
 from servers import serving
 
+import manyhot as mh
 from manyhot.errors import InputError
 from manyhot.serving.server import protocol
 from manyhot.serving.server.published import Published
@@ -71,7 +73,7 @@ def test_predictions_are_those_of_predict(tmp_path, server, model, count):
 def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(model, odd):
     async def reply(body):
         try:
-            return await turns.reply(body)
+            return await turns.reply("/predict", body)
         except InputError as error:
             return str(error)
 
@@ -97,7 +99,7 @@ def test_a_wrong_path_or_method_gets_an_error_in_json(server, path, status):
         connection.request("GET", path)
         response = connection.getresponse()
         assert response.status == status
-        assert "POST rows to /predict" in json.load(response)["error"]
+        assert "POST to /predict" in json.load(response)["error"]
 
 
 def test_context_and_top_k(server):
@@ -136,7 +138,9 @@ BAD = {
     "cut": (b'{"rows": [{"user": "' + SECRET.encode(), 400, "not JSON"),
     "not UTF-8": (b'{"rows": [{"user": "\xff"}]}', 400, "UTF-8"),
     "half a character": (rb'{"rows": [{"user": "\ud800"}]}', 400, "not JSON"),
-    "NaN": (b'{"rows": [{"price": NaN}]}', 400, "not JSON"),
+    "nan": (b'{"rows": [{"price": nan}]}', 400, "not JSON"),
+    "a list of records": ({"rows": [ROW | {"tags": [{"id": 1}]}]}, 422, "list of records"),
+    "an unclear comma": ({"rows": [ROW | {"price": "1,234"}]}, 422, "; send it as a JSON number"),
     "a huge number": (b'{"rows": [{"user": ' + b"9" * 5000 + b"}]}", 422, "rows[0]"),
     "no rows": ({}, 422, "rows"),
     "rows of text": ({"rows": [SECRET]}, 422, "rows[0]"),
@@ -165,10 +169,27 @@ def test_a_bad_request_is_named(server, case):
     assert words in answer["error"]
 
 
-def test_a_head_cannot_grow_without_end(server):
-    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
-        connection.sendall(b"POST /predict HTTP/1.1\r\nX: " + b"x" * protocol.MAX_HEAD_BYTES)
-        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+@pytest.mark.parametrize("number", [math.nan, math.inf, -math.inf])
+def test_floats_that_json_lacks_score_as_in_python(server, model, number):
+    asked = [ROW | {"price": number, "site": 'NaN \\" NaN'}, ROW]
+    wanted = mh.Classifier.load(model).predict_proba(asked)[:, 1]
+    assert server.post({"rows": asked})[1]["predictions"] == pytest.approx(wanted)
+
+
+def test_a_body_may_be_packed(server):
+    body, header = json.dumps({"rows": [ROW]}).encode(), {"Content-Encoding": "gzip"}
+    assert server.post(gzip.compress(body), header) == server.post(body)
+    assert server.post(gzip.compress(bytes(20 << 20)), header)[0] == 413
+    assert "gzip" in server.post(body, header)[1]["error"]
+    assert server.post(body, {"Content-Encoding": "br"})[0] == 415
+
+
+def test_words_where_numbers_belong_are_counted(server):
+    name = 'manyhot_unreadable_values_total{column="price"}'
+    before = server.metrics()[name]
+    prices = "abc", "19.99", None, "NA", 1e9, -3, SECRET
+    assert server.post({"rows": [ROW | {"price": price} for price in prices]})[0] == 200
+    assert server.metrics()[name] - before == 2
 
 
 def test_stalled_clients_hold_up_no_other_and_are_dropped(server):

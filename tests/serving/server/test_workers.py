@@ -59,17 +59,38 @@ def test_workers_take_new_models_with_no_failed_or_mixed_request(tmp_path, model
         eventually(lambda: server.metrics()["manyhot_rows_total"] == len(answers) * len(ROWS))
         for worker in workers_of(server):
             mapped = [
-                x for x in Path(f"/proc/{worker}/maps").read_text().split("\n") if str(live) in x
+                x for x in Path(f"/proc/{worker}/maps").read_text().split("\n") if ".safet" in x
             ]
             assert len(mapped) == 1
             assert "deleted" not in mapped[0]
+            assert str(live) not in mapped[0]
 
         first = workers_of(server)
         os.kill(first[0], signal.SIGKILL)
         eventually(lambda: {*workers_of(server)} - {*first})
         assert server.post({"rows": ROWS})[1]["model"] == [*wanted][-1]
+        eventually(lambda: server.metrics()["manyhot_rows_total"] == (len(answers) + 1) * len(ROWS))
         server.process.terminate()
         assert server.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_rewritten_files_and_a_cleaned_temporary_folder_do_no_harm(
+    tmp_path, monkeypatch, model, newer, workers
+):
+    live, temporary = tmp_path / "live", tmp_path / "temporary"
+    _, scores = publish(model, live)
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with serving(live, "--workers", workers) as server:
+        assert any(temporary.iterdir()) == (workers > 1)
+        shutil.rmtree(temporary)
+        for path in live.iterdir():
+            path.write_bytes(b"")
+        assert server.post({"rows": ROWS})[1]["predictions"] == pytest.approx(scores)
+        shutil.rmtree(live)
+        publish(newer, live)
+        eventually(lambda: server.metrics()["manyhot_model_swaps_total"] == workers)
 
 
 def test_a_damaged_model_is_refused_and_a_stop_waits_for_requests(tmp_path, model, newer):

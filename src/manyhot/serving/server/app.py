@@ -1,116 +1,99 @@
-"""The routes of the server."""
+"""The routes of the server, as a bare ASGI application.
+
+A framework's layers would take half as long as scoring a row.
+"""
 
 import json
 import logging
 import time
 import traceback
-
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+import zlib
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from manyhot.errors import InputError
-from manyhot.serving.server.openapi import openapi
-from manyhot.serving.server.protocol import (
-    MAX_BODY_BYTES,
-    Refusal,
-)
+from manyhot.serving.server.protocol import MAX_BODY_BYTES, Refusal, in_callers_terms
 from manyhot.serving.server.published import Published
 from manyhot.serving.server.statistics import Statistics
-from manyhot.serving.server.turns import SMALL_BODY, Turns
+from manyhot.serving.server.turns import Turns
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+_Header = tuple[bytes, bytes]
 
 _JSON = (b"content-type", b"application/json")
+_PROMETHEUS = (b"content-type", b"text/plain; version=0.0.4; charset=utf-8")
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _log = logging.getLogger("manyhot")
 
 
-def make_app(published: Published, statistics: Statistics) -> ASGIApp:
-    async def health(_: Request) -> Response:
-        return Response(b'{"status":"ok"}', media_type="application/json")
-
-    async def model(_: Request) -> Response:
-        served = published.current.model
-        found = {
-            "version": served.digest,
-            "model": served.kind,
-            "date": served.state.provenance.date,
-            "exported_from": served.state.provenance.exported_from,
-            "export": served.state.export,
-            "loss": served.schema.loss,
-            **served.schema.describe_targets(),
-            "outputs": served.loss.for_each_output(served.loss.heading),
-            "rows": served.state.rows,
-            "columns": served.schema.describe(),
-        }
-        return JSONResponse(found)
-
-    async def metrics(_: Request) -> Response:
-        return Response(statistics.page(), media_type="text/plain; version=0.0.4")
-
-    async def description(_: Request) -> Response:
-        return JSONResponse(openapi(published.current.model))
-
-    predict = _Predict(published, statistics)
-    routes = [
-        Route("/predict", predict, methods=["POST"]),
-        Route("/health", health),
-        Route("/model", model),
-        Route("/metrics", metrics),
-        Route("/openapi.json", description),
-    ]
-    routed = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # It words its own errors, and Starlette's layers take half as long as scoring a row.
-        is_prediction = scope["path"] == "/predict" and scope["method"] == "POST"
-        await (predict if is_prediction else routed)(scope, receive, send)
-
-    return app
-
-
-async def _no_route(_: Request, error: Exception) -> Response:
-    """An unknown path or method gets the same form of error as a bad request."""
-    assert isinstance(error, HTTPException)
-    message = f"{error.detail.lower()}; POST rows to /predict, or GET /openapi.json"
-    return JSONResponse({"error": message}, error.status_code, error.headers)
-
-
-class _Predict:
-    """The endpoint, as a bare ASGI application."""
-
+class App:
     def __init__(self, published: Published, statistics: Statistics) -> None:
-        self._turns = Turns(published)
+        self._published = published
         self._statistics = statistics
+        self._turns = Turns(published)
+        self._pages: dict[str, Callable[[], tuple[_Header, bytes]]] = {
+            "/health": lambda: (_JSON, b'{"status":"ok"}'),
+            "/model": lambda: (_JSON, _as_json(published.current.describe())),
+            "/metrics": lambda: (_PROMETHEUS, statistics.page().encode()),
+            "/openapi.json": lambda: (_JSON, _as_json(published.current.openapi())),
+        }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        path, method = scope["path"], scope["method"]
+        if method == "POST" and path in self._published.current.posts:
+            status, answer = await self._post(scope, receive)
+            headers = [_JSON]
+        elif method in ("GET", "HEAD") and path in self._pages:
+            content_type, answer = self._pages[path]()
+            status, headers = 200, [content_type]
+        else:
+            status, headers, answer = self._no_route(path)
+        headers.append((b"content-length", b"%d" % len(answer)))
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": answer})
+
+    def _no_route(self, path: str) -> tuple[int, list[_Header], bytes]:
+        posts = self._published.current.posts
+        advice = f"POST to {' or '.join(posts)}, or GET /openapi.json"
+        if path not in posts and path not in self._pages:
+            return 404, [_JSON], _as_json({"error": f"not found; {advice}"})
+        allowed = (b"allow", b"POST" if path in posts else b"GET, HEAD")
+        return 405, [_JSON, allowed], _as_json({"error": f"method not allowed; {advice}"})
+
+    async def _post(self, scope: Message, receive: Receive) -> tuple[int, bytes]:
         started = time.perf_counter()
         status, rows = 200, 0
         try:
-            answer, rows = await self._turns.reply(await self._body(scope, receive))
+            answer, rows = await self._turns.reply(scope["path"], await self._body(scope, receive))
         except InputError as error:
             status = error.status if isinstance(error, Refusal) else 422
-            answer = json.dumps({"error": str(error)}).encode()
+            answer = json.dumps({"error": in_callers_terms(str(error))}).encode()
         except Exception as error:
             # Its message may quote the request.
             frames = "".join(traceback.format_tb(error.__traceback__))
             _log.error("a request failed with %s\n%s", type(error).__name__, frames)
             status, answer = 500, b'{"error":"the server failed; see its log"}'
         self._statistics.record(status, rows, time.perf_counter() - started)
-        headers = [_JSON, (b"content-length", b"%d" % len(answer))]
-        await send({"type": "http.response.start", "status": status, "headers": headers})
-        await send({"type": "http.response.body", "body": answer})
+        return status, answer
 
-    async def _body(self, scope: Scope, receive: Receive) -> bytes:
+    async def _body(self, scope: Message, receive: Receive) -> bytes:
+        encoding = None
         for name, value in scope["headers"]:
             if name == b"content-length":
                 _check_size(int(value))
+            elif name == b"content-encoding":
+                encoding = value.lower()
         message = await receive()
-        if not message.get("more_body", True):
-            _check_size(len(message["body"]))
-            return bytes(message["body"])
-        return await self._body_in_pieces(message, receive)
+        if message.get("more_body", True):
+            body = await self._body_in_pieces(message, receive)
+        else:
+            body = message["body"]
+        if encoding not in (None, b"identity"):
+            body = _unpacked(body, encoding)
+        _check_size(len(body))
+        return body
 
     async def _body_in_pieces(self, message: Message, receive: Receive) -> bytes:
         body = bytearray()
@@ -119,14 +102,27 @@ class _Predict:
                 body += message["body"]
                 self._turns.held_bytes += len(message["body"])
                 _check_size(len(body))
-                if len(body) > SMALL_BODY:
-                    self._turns.check_room()
+                self._turns.check_room(len(body))
                 if not message["more_body"]:
                     return bytes(body)
                 message = await receive()
             raise Refusal(408, "the request never arrived whole")
         finally:
             self._turns.held_bytes -= len(body)
+
+
+def _as_json(found: dict[str, Any]) -> bytes:
+    return json.dumps(found, separators=(",", ":")).encode()
+
+
+def _unpacked(body: bytes, encoding: bytes | None) -> bytes:
+    """It stops just past the limit on a body."""
+    if encoding not in (b"gzip", b"x-gzip"):
+        raise Refusal(415, "the only Content-Encoding that is read is gzip")
+    try:
+        return zlib.decompressobj(_GZIP_WINDOW).decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error:
+        raise Refusal(400, "the Content-Encoding is gzip, but the body is not") from None
 
 
 def _check_size(size: int) -> None:

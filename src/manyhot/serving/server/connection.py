@@ -1,61 +1,190 @@
-"""One client's connection, with the limits that Uvicorn's fast parser lacks."""
+"""Clients' connections, with the limits that Uvicorn's fast protocol lacks."""
 
 import asyncio
 import json
+import re
+import resource
+from collections import OrderedDict
+from typing import ClassVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manyhot.serving.server import protocol
 
+# Longer than load balancers keep an idle connection, so that none sends on one that is closing.
+KEEP_ALIVE_SECONDS = 620
+
+_MAX_CONNECTIONS = 10_000
+# For the model's files, and for connections that are accepted before others have closed.
+_SPARE_FILES = 128
+# So many connections have their turn to speak before an older one that has spoken goes.
+_NEWCOMERS = 64
+# Of the bytes that wait for their turn in all connections, and of those that one may always hold.
+_MAX_UNREAD_BYTES = 32 << 20
+_USUAL_HEAD_BYTES = 2 << 10
+
+_BLANK_LINE = b"\r\n\r\n"
+_LENGTH_OR_UPGRADE = re.compile(rb"\n(?:content-length:[ \t]*0*(\d{1,20})|upgrade:)", re.I)
+_UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.I)
+
+
+class _OpenConnections:
+    """Those of one worker. When there is no room for a new one, the least useful is closed."""
+
+    def __init__(self) -> None:
+        self.silent: OrderedDict[BoundedConnection, None] = OrderedDict()
+        self.heard: OrderedDict[BoundedConnection, None] = OrderedDict()
+        self.unread_bytes = 0
+
+    def admit(self, connection: "BoundedConnection") -> None:
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        room = min(max(files - _SPARE_FILES, files // 2), _MAX_CONNECTIONS)
+        if len(self.silent) + len(self.heard) >= room:
+            keeps_newcomers = self.heard and len(self.silent) <= _NEWCOMERS
+            oldest, _ = (self.heard if keeps_newcomers else self.silent).popitem(last=False)
+            oldest.transport.abort()
+        self.silent[connection] = None
+
+    def hear(self, connection: "BoundedConnection") -> None:
+        if connection in self.heard:
+            self.heard.move_to_end(connection)
+        else:
+            self.silent.pop(connection, None)
+            self.heard[connection] = None
+
+    def remove(self, connection: "BoundedConnection") -> None:
+        self.silent.pop(connection, None)
+        self.heard.pop(connection, None)
+
 
 class BoundedConnection(HttpToolsProtocol):
-    """It bounds the size of a request's head, and the time that a request may take to arrive.
+    """It gives Uvicorn one request at a time, and the next only when that has been answered.
 
-    Most requests come in one piece, and so never pay for a timer.
+    So a client that reads no answers is soon not read from either. A head is passed on whole, which
+    bounds its size. Most requests come in one piece, and so never pay for a timer.
     """
 
-    _outside_body = 0
-    _is_arriving = False
+    _open: ClassVar = _OpenConnections()
+    _unread = b""
+    _is_in_body = False
+    _body_left = 0  # Or 0 for a body in chunks.
+    _is_unanswered = False
+    _has_ended = False
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        # Uvicorn would start this only after a first answer.
-        self.timeout_keep_alive_task = self.loop.call_later(
-            self.timeout_keep_alive, self.timeout_keep_alive_handler
-        )
+        self._open.admit(self)
+        # Uvicorn would start its own only after a first answer.
+        self._silence = self.loop.call_later(KEEP_ALIVE_SECONDS, self._close_if_silent)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._open.remove(self)
+        self._open.unread_bytes -= len(self._unread)
+        self._unread = b""
+        self._silence.cancel()
+        self._stop_timer()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._outside_body += len(data)
-        self._is_arriving = True
-        super().data_received(data)
-        if not self._is_arriving:
+        self._open.hear(self)
+        self._pass_on(data)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """A client that has no more to send may still be waiting for its answers."""
+        self._has_ended = True
+        return self._is_unanswered and not self._is_in_body
+
+    def on_message_complete(self) -> None:
+        self._is_in_body = False
+        self._stop_timer()
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._is_unanswered = False
+        super().on_response_complete()
+        if self._unread and not self.transport.is_closing():
+            self.transport.resume_reading()
+            self._pass_on(b"")
+        if self._has_ended and (self._is_in_body or not self._is_unanswered):
+            self.transport.close()
+
+    def _pass_on(self, more: bytes) -> None:
+        was_holding = bool(self._unread)
+        data, start = self._unread + more, 0
+        while start < len(data) and not self.transport.is_closing():
+            if self._is_in_body:
+                end = self._pass_body(data, start)
+            elif self._is_unanswered:
+                break
+            else:
+                end = self._pass_head(data, start)
+            if end == start:
+                break
+            start = end
+        if was_holding or start < len(data) or self._is_in_body:
+            self._hold(data[start:])
+
+    def _pass_head(self, data: bytes, start: int) -> int:
+        """Returns where the bytes that it has passed on end."""
+        blank = data.find(_BLANK_LINE, start, start + protocol.MAX_HEAD_BYTES)
+        if blank < 0:
+            if len(data) - start >= protocol.MAX_HEAD_BYTES:
+                limit = f"{protocol.MAX_HEAD_BYTES:,} bytes"
+                self._refuse("400 Bad Request", f"the head is larger than the limit of {limit}")
+            return start
+        end = blank + len(_BLANK_LINE)
+        head = data[start:end]
+        if head.isspace():  # Some clients send empty lines between requests.
+            return end
+        self._body_left = 0
+        for length in _LENGTH_OR_UPGRADE.findall(head):
+            if length:
+                self._body_left = int(length)
+            else:
+                # The parser would take the body for the start of another protocol.
+                head = _UPGRADE.sub(b"", head)
+        self._is_in_body = self._is_unanswered = True
+        body = data[end : end + self._body_left]
+        self._body_left -= len(body)
+        super().data_received(head + body)
+        return end + len(body)
+
+    def _pass_body(self, data: bytes, start: int) -> int:
+        if self._body_left:
+            end = min(start + self._body_left, len(data))
+            self._body_left -= end - start
+        else:
+            # A body in chunks ends with a line, so none of the next request goes with it.
+            end = data.find(b"\n", start) + 1 or len(data)
+        super().data_received(data[start:end])
+        return end
+
+    def _hold(self, unread: bytes) -> None:
+        """Keep what must wait: for the rest of its request, or for an earlier one's answer."""
+        self._open.unread_bytes += len(unread) - len(self._unread)
+        self._unread = unread
+        if self.transport.is_closing():
             return
-        if self._outside_body > protocol.MAX_HEAD_BYTES:
-            limit = f"{protocol.MAX_HEAD_BYTES:,} bytes"
-            self._refuse("400 Bad Request", f"the head is larger than the limit of {limit}")
-        elif self._timer is None:
+        if self._open.unread_bytes > _MAX_UNREAD_BYTES and len(unread) > _USUAL_HEAD_BYTES:
+            self.transport.abort()
+        elif unread and self._is_unanswered:
+            self.transport.pause_reading()
+        elif self._timer is None and (self._is_in_body or unread.strip()):
             seconds = protocol.ARRIVAL_SECONDS
             message = f"the request took more than {seconds} s to arrive"
             self._timer = self.loop.call_later(
                 seconds, self._refuse, "408 Request Timeout", message
             )
 
-    def on_message_begin(self) -> None:
-        self._is_arriving = True
-        super().on_message_begin()
-
-    def on_body(self, body: bytes) -> None:
-        self._outside_body = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._outside_body = 0
-        self._is_arriving = False
+    def _stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        super().on_message_complete()
+
+    def _close_if_silent(self) -> None:
+        if self in self._open.silent:
+            self.transport.close()
 
     def _refuse(self, status: str, message: str) -> None:
         if self.transport.is_closing():

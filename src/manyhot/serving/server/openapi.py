@@ -17,6 +17,7 @@ _REFUSALS = {
     "400": "The body is not JSON",
     "408": "The request came too slowly",
     "413": "The request passes a limit on its size",
+    "415": "The body is compressed, and not with gzip",
     "422": "A key is missing, or a value cannot be used",
     "429": "Too many large requests are waiting",
 }

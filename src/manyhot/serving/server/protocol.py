@@ -1,6 +1,7 @@
 """What a request and its answer hold, and their limits."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -16,7 +17,20 @@ MAX_COPIED_BYTES = 16 << 20  # of the context's values that must be read for eac
 ARRIVAL_SECONDS = 10
 
 _MAX_MESSAGE = 300
-_FORM = '{"rows": [{"COLUMN": VALUE}]}'
+_FORM = '{"rows": [{"COLUMN": VALUE}]}, and /openapi.json lists its other keys'
+# Python's `json.dumps` writes these for floats, though JSON lacks them. Strings are stepped over.
+_NOT_FINITE = {b"NaN": b"null", b"Infinity": b'"inf"', b"-Infinity": b'"-inf"'}
+_STRING_OR_NOT_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
+# What a caller can do where a message advises an option of the command, by that option.
+_REMEDIES = {
+    "--decimal": "send it as a JSON number",
+    "--dates": "write dates with the year first, as in 2024-05-31",
+    "--zone": "leave the offset out",
+    "--role": "send IDs as integers or strings",
+}
+_ADVICE = re.compile(rf"; [^;']*({'|'.join(_REMEDIES)})[^;']*$")
+
+Decoded = TypeVar("Decoded")
 
 
 class Refusal(InputError):
@@ -46,6 +60,10 @@ class Question(msgspec.Struct, forbid_unknown_fields=True):
     context: _Row | None = None
     top_k: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
+    @property
+    def has_only_rows(self) -> bool:
+        return not self.context and self.top_k is None
+
 
 class Answer(msgspec.Struct, omit_defaults=True, kw_only=True):
     """A prediction for each row or, with top_k, for the rows at `indices`, best first.
@@ -58,25 +76,41 @@ class Answer(msgspec.Struct, omit_defaults=True, kw_only=True):
     model: str
 
 
-_decode = msgspec.json.Decoder(Question).decode
+_QUESTIONS = msgspec.json.Decoder(Question)
+
+
+def decode(body: bytes, decoder: msgspec.json.Decoder[Decoded], form: str) -> Decoded:
+    """`form` says what a request looks like, for one that is something else altogether."""
+    try:
+        try:
+            return decoder.decode(body)
+        except msgspec.DecodeError:
+            if b"NaN" not in body and b"Infinity" not in body:
+                raise
+        strict = _STRING_OR_NOT_FINITE.sub(lambda found: _NOT_FINITE.get(found[0], found[0]), body)
+        return decoder.decode(strict)
+    except msgspec.ValidationError as error:
+        raise Refusal(422, _worded(str(error), form)) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Refusal(400, f"the body is not JSON in UTF-8: {str(error)[:_MAX_MESSAGE]}") from None
 
 
 def read_question(body: bytes) -> Question:
-    try:
-        question = _decode(body)
-    except msgspec.ValidationError as error:
-        raise Refusal(422, _worded(str(error))) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refusal(400, f"the body is not JSON in UTF-8: {str(error)[:_MAX_MESSAGE]}") from None
+    question = decode(body, _QUESTIONS, _FORM)
     if len(question.rows) > MAX_ROWS:
         raise Refusal(413, f"the request has more than the limit of {MAX_ROWS:,} rows")
     return question
 
 
-def _worded(message: str) -> str:
+def in_callers_terms(message: str) -> str:
+    """The readers of rows serve the command too, whose options a caller over HTTP cannot pass."""
+    return _ADVICE.sub(lambda advice: f"; {_REMEDIES[advice[1]]}", message)
+
+
+def _worded(message: str, form: str) -> str:
     if message.startswith("Expected `bool | int | float | str | null`"):
         place = message.rpartition(" - ")[2]
         return f"a value passes the limit of {MAX_NESTING} levels of nesting, {place}"
     if " - at `$" not in message:  # The fault is in the outermost object.
-        return f"{message[:_MAX_MESSAGE]}; a request is {_FORM}, and may have context and top_k"
+        return f"{message[:_MAX_MESSAGE]}; a request is {form}"
     return message[:_MAX_MESSAGE]

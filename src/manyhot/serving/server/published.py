@@ -1,13 +1,24 @@
-"""Follow the model that a folder holds."""
+"""Follow the model that a folder holds.
 
+The folder's own files are never mapped: whoever rewrote one, as `cp` does, would kill the process.
+"""
+
+import contextlib
+import fcntl
 import logging
 import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import is_part_of_model
+from manyhot.checkpoint.store import PartSource
 from manyhot.errors import CheckpointError
-from manyhot.models.scoring import ScoringModel
+from manyhot.models.saved import open_model
 from manyhot.serving.server.scoring import ServedModel
+from manyhot.serving.server.service import Service
 from manyhot.wording import printable
 
 _log = logging.getLogger(__name__)
@@ -22,10 +33,12 @@ class Published:
         swaps, refusals: how many newer models it has taken, and refused.
     """
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, copies: Path | None = None) -> None:
+        """Processes that have the same folder of `copies` share the memory of an export."""
         self._directory = directory
+        self._copies = copies
         self._seen = self._listing()
-        self.current = ServedModel(self._load())
+        self.current = self._load()
         self.swaps = 0
         self.refusals = 0
 
@@ -36,22 +49,31 @@ class Published:
             return
         self._seen = listing
         try:
-            model = self._load()
-            if model.digest == self.current.model.digest:
-                return
-            self.current = ServedModel(model)
+            found = self._load()
         except Exception as error:  # Whatever is wrong with it, the old one goes on.
             self.refusals += 1
             reason = printable(str(error) if isinstance(error, CheckpointError) else repr(error))
-            _log.warning("still serving %s, since %s", self.current.model.digest, reason)
-        else:
+            _log.warning("still serving %s, since %s", self.current.digest, reason)
+            return
+        if found.digest != self.current.digest:
+            self.current = found
             self.swaps += 1
-            _log.info("now serving %s", model.digest)
+            _log.info("now serving %s", found.digest)
 
-    def _load(self) -> ScoringModel:
+    def _load(self) -> Service:
         # A link may be turned to another folder meanwhile.
         is_link = self._directory.is_symlink()
-        return ScoringModel.load(self._directory.resolve() if is_link else self._directory)
+        directory = self._directory.resolve() if is_link else self._directory
+        with open_model(directory) as saved:
+            if self._copies and saved.state.export:
+                # Without room for a copy, each worker reads the export for itself.
+                with (
+                    contextlib.suppress(OSError, CheckpointError),
+                    _only_copy(directory, self._copies / str(saved.digest)) as copy,
+                    open_model(copy) as shared,
+                ):
+                    return ServedModel(shared)
+            return ServedModel(replace(saved, source=_Unmapped(saved.source)))
 
     def _listing(self) -> set[tuple[int, int, int]]:
         try:
@@ -60,3 +82,33 @@ class Published:
         except OSError:
             return set()
         return {(status.st_ino, status.st_size, status.st_ctime_ns) for status in found}
+
+
+class _Unmapped:
+    def __init__(self, source: PartSource) -> None:
+        self.name = source.name
+        self._source = source
+
+    def parts(
+        self, group: str, shard: int | None = None, *, mapped: bool = False
+    ) -> Iterator[dict[str, Array]]:
+        return self._source.parts(group, shard)
+
+
+@contextlib.contextmanager
+def _only_copy(directory: Path, copy: Path) -> Iterator[Path]:
+    """The first process to ask makes it, and deletes the others. Their mappings outlive that."""
+    with (copy.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            if not copy.exists():
+                for older in filter(Path.is_dir, copy.parent.iterdir()):
+                    shutil.rmtree(older)
+                copy.mkdir()
+                for path in directory.iterdir():
+                    if is_part_of_model(path.name):
+                        shutil.copyfile(path, copy / path.name)
+            yield copy
+        except Exception:
+            shutil.rmtree(copy, ignore_errors=True)
+            raise

@@ -1,7 +1,9 @@
 """Answer a request with one model."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,8 +12,10 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.errors import InputError
 from manyhot.evaluation.unseen import UnseenShares
+from manyhot.models.saved import SavedModel
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.predictor import Predictor, best_first
+from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
     MAX_COPIED_BYTES,
     MAX_FEATURES,
@@ -19,8 +23,11 @@ from manyhot.serving.server.protocol import (
     Answer,
     Question,
     Refusal,
+    read_question,
 )
+from manyhot.serving.server.service import Reply
 
+PREDICT = "/predict"
 _NONE = np.zeros(1)  # No count yet.
 
 
@@ -34,21 +41,46 @@ class Allowance:
 
 
 class ServedModel:
-    """A loaded model whose kernels are warm.
+    """The `Service` of a model that scores rows."""
 
-    Attributes:
-        unseen: of the requests that it has answered.
-    """
-
-    def __init__(self, model: ScoringModel) -> None:
-        self.model = model
+    def __init__(self, saved: SavedModel) -> None:
+        self.model = model = ScoringModel.of(saved)
+        self.digest = str(model.digest)
+        self.kind = model.kind
         self._loss = model.loss
         self._predictor = Predictor(model)
+        self._counting = threading.Lock()
         self.unseen = UnseenShares(model.schema)
         self._warm_up()
+        self.unseen = UnseenShares(model.schema)  # Those were no client's rows.
 
-    def answer(self, question: Question, allowance: Allowance) -> tuple[bytes, Array]:
-        """The body, and the counts for `unseen`. Any thread may call it."""
+    @property
+    def posts(self) -> Mapping[str, Callable[[bytes], Reply]]:
+        # As an attribute, it would make a cycle that keeps a replaced model in memory.
+        return {PREDICT: self._reply}
+
+    def describe(self) -> dict[str, Any]:
+        state, schema = self.model.state, self.model.schema
+        return {
+            "version": self.digest,
+            "model": self.kind,
+            "date": state.provenance.date,
+            "exported_from": state.provenance.exported_from,
+            "export": state.export,
+            "loss": schema.loss,
+            **schema.describe_targets(),
+            "outputs": self._loss.for_each_output(self._loss.heading),
+            "rows": state.rows,
+            "columns": schema.describe(),
+        }
+
+    def openapi(self) -> dict[str, Any]:
+        return openapi(self.model)
+
+    def id_counts(self) -> Mapping[str, list[float]]:
+        return self.unseen.counts()
+
+    def answer(self, question: Question, allowance: Allowance) -> bytes:
         predictor, rows, context = self._predictor, question.rows, question.context
         score = self._tally(len(rows), allowance)
         if not context:
@@ -68,12 +100,11 @@ class ServedModel:
             best = best_first(outputs, question.top_k)
             outputs, indices = outputs[best], best.tolist()
         predictions = self._loss.link(outputs).tolist()
-        answer = Answer(predictions=predictions, indices=indices, model=str(self.model.digest))
-        return msgspec.json.encode(answer), score.unseen
+        answer = Answer(predictions=predictions, indices=indices, model=self.digest)
+        self._count(score)
+        return msgspec.json.encode(answer)
 
-    def answer_together(
-        self, questions: Sequence[Question], allowance: Allowance
-    ) -> tuple[list[bytes], Array]:
+    def answer_together(self, questions: Sequence[Question], allowance: Allowance) -> list[bytes]:
         """`answer` for several that have only rows. It raises if any of them needs more care."""
         rows = [row for question in questions for row in question.rows]
         score = self._tally(len(rows), allowance)
@@ -81,7 +112,7 @@ class ServedModel:
         if (batch := self._predictor.requests.quick_batch(rows)) is None:
             raise InputError("some row needs the slow way of reading")
         predictions = self._loss.link(score(batch)).tolist()
-        version = str(self.model.digest)
+        version = self.digest
         answers, start = [], 0
         for question in questions:
             end = start + len(question.rows)
@@ -89,7 +120,16 @@ class ServedModel:
                 msgspec.json.encode(Answer(predictions=predictions[start:end], model=version))
             )
             start = end
-        return answers, score.unseen
+        self._count(score)
+        return answers
+
+    def _reply(self, body: bytes) -> Reply:
+        question = read_question(body)
+        return self.answer(question, Allowance()), len(question.rows)
+
+    def _count(self, score: "_Tally") -> None:
+        with self._counting:
+            self.unseen.add(score.unseen)
 
     def _tally(self, rows: int, allowance: Allowance) -> "_Tally":
         if rows * self._loss.output_count > allowance.predictions:

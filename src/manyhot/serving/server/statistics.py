@@ -3,35 +3,70 @@
 import bisect
 import itertools
 import json
-import os
+import mmap
+import struct
 import threading
+import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.scoring import ServedModel
+from manyhot.serving.server.service import Service
 
 _BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 _HELP = {
-    "requests_total": ("counter", "Requests to /predict, by status."),
+    "requests_total": ("counter", "POST requests, by status."),
     "rows_total": ("counter", "Rows scored."),
     "request_seconds": ("histogram", "From a request's headers to its answer."),
     "ids_total": ("counter", "IDs looked up by the present model, by column."),
     "unseen_ids_total": ("counter", "Those among them that it has no weight for."),
     "unseen_share": ("gauge", "The second of those over the first."),
+    "unreadable_values_total": ("counter", "Unknown words where a number or a time belongs."),
     "model_swaps_total": ("counter", "New models taken, summed over the workers."),
     "model_refusals_total": ("counter", "New models refused, summed over the workers."),
     "model_info": ("gauge", "The model of the worker that answers."),
 }
+# Only the pages that are written take memory.
+_SLOT_BYTES = 16 << 20
+_SLOT_HEAD = struct.Struct("II")  # The length of the counts, and their checksum.
+_READINGS = 100
+
+
+class Slot:
+    """Memory in which one worker shows its counts to the processes that were forked with it.
+
+    It has no lock, which a killed worker could leave taken.
+    """
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, _SLOT_BYTES)
+
+    def write(self, counts: dict[str, Any]) -> None:
+        text = json.dumps(counts).encode()
+        content = _SLOT_HEAD.pack(len(text), zlib.crc32(text)) + text
+        self._memory[: len(content)] = content
+
+    def read(self) -> dict[str, Any]:
+        for _ in range(_READINGS):
+            length, checksum = _SLOT_HEAD.unpack_from(self._memory)
+            text = self._memory[_SLOT_HEAD.size : _SLOT_HEAD.size + length]
+            if zlib.crc32(text) == checksum:
+                counts: dict[str, Any] = json.loads(text or "{}")
+                return counts
+            time.sleep(0.001)  # It is being written.
+        return {}
 
 
 class Statistics:
-    """One worker's counts. Workers share them through files in a temporary `folder`."""
+    """One worker's counts. It goes on from those that an earlier worker left in its `own` slot."""
 
-    def __init__(self, published: Published, folder: Path) -> None:
+    def __init__(self, published: Published, slots: list[Slot], own: Slot) -> None:
         self._published = published
-        self._folder = folder
+        self._slots = slots
+        self._own = own
+        self._earlier = own.read()
         self._sharing = threading.Lock()
         self._statuses = {200: 0}
         self._buckets = [0] * (len(_BOUNDS) + 1)
@@ -47,26 +82,21 @@ class Statistics:
     def share(self) -> None:
         with self._sharing:
             served = self._published.current
-            counts = {"model": served.model.digest, "all": self._totals(), "own": _ids(served)}
-            draft = self._folder / f"{os.getpid()}.draft"
-            draft.write_text(json.dumps(counts))
-            draft.replace(draft.with_suffix(".json"))
+            totals, ids = _sums([self._earlier], served.digest)
+            totals.update(self._totals())
+            ids.update(_ids(served))
+            self._own.write({"model": served.digest, "totals": totals, "ids": ids})
 
     def page(self) -> str:
-        """The sums over all workers. Even this one's come from its file, so no count falls."""
+        """The sums over all workers. Even this one's come from its slot, so no count falls."""
         self.share()
-        model = self._published.current.model
-        sums: Counter[str] = Counter()
-        for path in sorted(self._folder.glob("*.json")):
-            counts = json.loads(path.read_text())
-            sums.update(counts["all"])
-            if counts["model"] == model.digest:
-                sums.update(counts["own"])
-        samples: dict[str, float] = dict(sums)
-        for label in map(_column_label, model.schema.field_names):
-            if looked_up := sums[f"ids_total{label}"]:
-                samples[f"unseen_share{label}"] = sums[f"unseen_ids_total{label}"] / looked_up
-        samples[f'model_info{{version="{model.digest}",kind="{model.kind}"}}'] = 1
+        served = self._published.current
+        totals, ids = _sums([slot.read() for slot in self._slots], served.digest)
+        samples: dict[str, float] = {**totals, **ids}
+        for label in map(_column_label, served.id_counts()):
+            if looked_up := ids[f"ids_total{label}"]:
+                samples[f"unseen_share{label}"] = ids[f"unseen_ids_total{label}"] / looked_up
+        samples[f'model_info{{version="{served.digest}",kind="{served.kind}"}}'] = 1
         return "".join(_lines(samples))
 
     def _totals(self) -> dict[str, float]:
@@ -86,11 +116,24 @@ class Statistics:
         }
 
 
-def _ids(served: ServedModel) -> dict[str, float]:
+def _sums(shared: list[dict[str, Any]], model: str) -> tuple[Counter[str], Counter[str]]:
+    """The totals of some slots, and their counts of this model's IDs."""
+    totals: Counter[str] = Counter()
+    ids: Counter[str] = Counter()
+    for counts in filter(None, shared):
+        totals.update(counts["totals"])
+        if counts["model"] == model:
+            ids.update(counts["ids"])
+    return totals, ids
+
+
+def _ids(served: Service) -> dict[str, float]:
     counts = {}
-    for name, (seen, unseen) in served.unseen.counts().items():
-        counts[f"ids_total{_column_label(name)}"] = seen + unseen
-        counts[f"unseen_ids_total{_column_label(name)}"] = unseen
+    for name, (seen, unseen, unreadable) in served.id_counts().items():
+        label = _column_label(name)
+        counts[f"ids_total{label}"] = seen + unseen
+        counts[f"unseen_ids_total{label}"] = unseen
+        counts[f"unreadable_values_total{label}"] = unreadable
     return counts
 
 

@@ -1,16 +1,16 @@
 """Decide where and when each request is scored, so that none holds up the others."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from manyhot.arrays import Array
 from manyhot.serving.server.protocol import Question, Refusal, read_question
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.scoring import Allowance, ServedModel
+from manyhot.serving.server.scoring import PREDICT, Allowance, ServedModel
+from manyhot.serving.server.service import Reply, Service
 
 # A request within these is answered on the event loop, which a thread's round trip would slow.
-SMALL_BODY = 128 << 10
+_SMALL_BODY = 128 << 10
 _SMALL_WORK = Allowance(features=1 << 16, predictions=1024, copied_bytes=1 << 18)
 # Up to this size, starting a scorer costs more than a request's own rows.
 _TINY_BODY = 8 << 10
@@ -18,9 +18,6 @@ _TINY_ROWS = 8
 _MOST_TOGETHER = 64
 # The bodies that are arriving or waiting for their turn, in one worker.
 _MAX_HELD_BYTES = 64 << 20
-
-# The body of an answer, and how many rows were scored for it.
-Reply = tuple[bytes, int]
 
 
 class Turns:
@@ -36,28 +33,32 @@ class Turns:
         self._large = ThreadPoolExecutor(1, "manyhot-large")
         self._tiny: list[tuple[Question, asyncio.Future[bytes | None]]] = []
 
-    def check_room(self) -> None:
-        if self.held_bytes > _MAX_HELD_BYTES:
+    def check_room(self, size: int) -> None:
+        """For a body of this size. A tiny one is never turned away."""
+        if size > _TINY_BODY and self.held_bytes > _MAX_HELD_BYTES:
             raise Refusal(429, "too many large requests are waiting; try again")
 
-    async def reply(self, body: bytes) -> Reply:
-        if len(body) > SMALL_BODY:
-            return await self._reply_on_thread(body)
+    async def reply(self, path: str, body: bytes) -> Reply:
+        served = self._published.current
+        if len(body) > _SMALL_BODY:
+            return await self._reply_on_thread(path, body)
+        if path != PREDICT or not isinstance(served, ServedModel):
+            return self._post(path)(body)
         question = read_question(body)
         rows = len(question.rows)
-        is_plain = not question.context and question.top_k is None
-        is_tiny = is_plain and rows <= _TINY_ROWS and len(body) <= _TINY_BODY
+        is_tiny = question.has_only_rows and rows <= _TINY_ROWS and len(body) <= _TINY_BODY
         if is_tiny and (answer := await self._with_others(question)):
             return answer, rows
-        served = self._published.current
         try:
-            answer, unseen = served.answer(question, _SMALL_WORK)
+            return served.answer(question, _SMALL_WORK), rows
         except Refusal:
             del question  # It takes many times the memory of its body.
-        else:
-            served.unseen.add(unseen)
-            return answer, rows
-        return await self._reply_on_thread(body)
+        return await self._reply_on_thread(path, body)
+
+    def _post(self, path: str) -> Callable[[bytes], Reply]:
+        if (post := self._published.current.posts.get(path)) is None:
+            raise Refusal(404, f"the model that is served now has no {path}")
+        return post
 
     def _with_others(self, question: Question) -> asyncio.Future[bytes | None]:
         """It waits only for requests that have arrived. None means that it must go alone."""
@@ -76,27 +77,20 @@ class Turns:
                 if not future.cancelled():
                     future.set_result(answer)
 
-    async def _reply_on_thread(self, body: bytes) -> Reply:
-        served = self._published.current
-
-        def answer() -> tuple[bytes, Array, int]:
-            question = read_question(body)
-            return *served.answer(question, Allowance()), len(question.rows)
-
-        self.check_room()
+    async def _reply_on_thread(self, path: str, body: bytes) -> Reply:
+        self.check_room(len(body))
         self.held_bytes += len(body)
         try:
-            content, unseen, rows = await asyncio.wrap_future(self._large.submit(answer))
+            return await asyncio.wrap_future(self._large.submit(self._post(path), body))
         finally:
             self.held_bytes -= len(body)
-        served.unseen.add(unseen)
-        return content, rows
 
 
-def _together(served: ServedModel, questions: Sequence[Question]) -> Sequence[bytes | None]:
+def _together(served: Service, questions: Sequence[Question]) -> Sequence[bytes | None]:
+    alone = [None] * len(questions)
+    if not isinstance(served, ServedModel):
+        return alone
     try:
-        answers, unseen = served.answer_together(questions, _SMALL_WORK)
-    except Exception:  # Each goes alone, and the one at fault then gets its own error.
-        return [None] * len(questions)
-    served.unseen.add(unseen)
-    return answers
+        return served.answer_together(questions, _SMALL_WORK)
+    except Exception:  # The one at fault then gets its own error.
+        return alone

@@ -1,9 +1,14 @@
-"""The processes of a server."""
+"""The processes of a server.
+
+Workers are forked. Uvicorn's own supervisor spawns them, so each would import, load and warm
+everything again, and one that is replaced while the folder is damaged would have no model.
+"""
 
 import contextlib
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import tempfile
@@ -16,15 +21,13 @@ from typing import Any
 import uvicorn
 
 from manyhot.errors import InputError
-from manyhot.serving.server.app import make_app
-from manyhot.serving.server.connection import BoundedConnection
+from manyhot.serving.server.app import App
+from manyhot.serving.server.connection import KEEP_ALIVE_SECONDS, BoundedConnection
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.statistics import Statistics
+from manyhot.serving.server.statistics import Slot, Statistics
 
 _POLL_SECONDS = 0.2
 _SHUTDOWN_SECONDS = 30
-# Longer than load balancers keep an idle connection, so that none sends on one that is closing.
-_KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
 _STOPS = (signal.SIGTERM, signal.SIGINT)
 
@@ -33,19 +36,29 @@ _log = logging.getLogger("manyhot")
 
 def serve(directory: Path, host: str, port: int, workers: int) -> None:
     """Returns after SIGTERM or SIGINT, once the requests under way are answered."""
-    # A connection is accepted only when it can be answered at once.
-    published = Published(directory)
-    with _listener(host, port) as listener, tempfile.TemporaryDirectory() as folder:
+    with contextlib.suppress(ValueError):  # Some systems refuse a hard limit of infinity.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with contextlib.ExitStack() as stack:
+        copies = None
+        if workers > 1:
+            with contextlib.suppress(OSError):
+                folder = tempfile.TemporaryDirectory(prefix="manyhot-", ignore_cleanup_errors=True)
+                copies = Path(stack.enter_context(folder))
+        # A connection is accepted only when it can be answered at once.
+        published = Published(directory, copies)
+        listener = stack.enter_context(_listener(host, port))
         shown = f"[{host}]" if ":" in host else host
         address = f"http://{shown}:{listener.getsockname()[1]}"
 
         def announce() -> None:
-            _log.info("serving %s on %s", published.current.model.digest, address)
+            _log.info("serving %s on %s", published.current.digest, address)
 
         if workers == 1:
-            _work(published, listener, Path(folder), announce)
+            slot = Slot()
+            _work(published, listener, Statistics(published, [slot], slot), announce)
         else:
-            _supervise(published, listener, Path(folder), workers, announce)
+            _supervise(published, listener, workers, announce)
 
 
 def _listener(host: str, port: int) -> socket.socket:
@@ -60,11 +73,14 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 def _work(
-    published: Published, listener: socket.socket, folder: Path, announce: Callable[[], None]
+    published: Published,
+    listener: socket.socket,
+    statistics: Statistics,
+    announce: Callable[[], None],
 ) -> None:
-    statistics = Statistics(published, folder)
     config = uvicorn.Config(
-        make_app(published, statistics),
+        App(published, statistics),
+        interface="asgi3",
         http=BoundedConnection,
         ws="none",
         lifespan="off",
@@ -74,7 +90,7 @@ def _work(
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
@@ -88,8 +104,7 @@ def _work(
         while not server.should_exit:
             time.sleep(_POLL_SECONDS)
             published.refresh()
-            with contextlib.suppress(OSError):  # A full disk must not end the watch.
-                statistics.share()
+            statistics.share()
             if supervisor and os.getppid() != supervisor.pid:
                 server.should_exit = True
 
@@ -101,7 +116,6 @@ def _work(
 def _supervise(
     published: Published,
     listener: socket.socket,
-    folder: Path,
     count: int,
     announce: Callable[[], None],
 ) -> None:
@@ -110,20 +124,22 @@ def _supervise(
     for number in _STOPS:
         signal.signal(number, lambda *_: stopping.set())
 
-    def work() -> None:
+    slots = [Slot() for _ in range(count)]
+
+    def work(slot: Slot) -> None:
         published.swaps = published.refusals = 0
         logging.getLogger(Published.__module__).disabled = True  # This process says it once.
-        _work(published, listener, folder, lambda: None)
+        _work(published, listener, Statistics(published, slots, slot), lambda: None)
 
-    def start() -> Any:
-        worker = multiprocessing.get_context("fork").Process(target=work)
+    def start(slot: Slot) -> Any:
+        worker = multiprocessing.get_context("fork").Process(target=work, args=[slot])
         # A stop waits until the worker has its own handler.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         worker.start()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
         return worker
 
-    workers = [start() for _ in range(count)]
+    workers = [*map(start, slots)]
     announce()
     while not stopping.is_set():
         time.sleep(_POLL_SECONDS)
@@ -131,7 +147,7 @@ def _supervise(
         for place, worker in enumerate(workers):
             if not worker.is_alive() and not stopping.is_set():
                 _log.warning("a worker ended with status %s; starting another", worker.exitcode)
-                workers[place] = start()
+                workers[place] = start(slots[place])
     listener.close()
     for worker in workers:
         worker.terminate()
