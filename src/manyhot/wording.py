@@ -64,7 +64,7 @@ def model_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
     return [
         ("Model", f"{found['model']}{export}, format version {found['format_version']}"),
-        *_origin(found),
+        *origin_facts(found),
         ("Label", _target_text(found)),
         *[(title, found[name]) for name, title in SPECIAL_COLUMNS.items() if found[name]],
         ("Rows learned", f"{found['rows']:,}"),
@@ -73,7 +73,7 @@ def model_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _origin(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+def origin_facts(found: Mapping[str, Any]) -> list[tuple[str, str]]:
     inputs = ", ".join(found["inputs"][:_INPUTS_SHOWN])
     if found["input_count"] > _INPUTS_SHOWN:
         inputs += f" and {found['input_count'] - _INPUTS_SHOWN:,} more"

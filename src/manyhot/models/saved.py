@@ -195,6 +195,10 @@ class SpooledParts:
 def open_model(directory: Path, ranks: Ranks = SINGLE_PROCESS) -> Iterator[SavedModel]:
     """Open a model, and keep a save from replacing it meanwhile."""
     with read_checkpoint(directory, ranks) as checkpoint:
+        if checkpoint.state.get("model") == "recommender":
+            raise CheckpointError(
+                f"{directory} holds a recommender; use manyhot recommend, or mh.Recommender.load"
+            )
         if not is_model(checkpoint.state):
             raise CheckpointError(f"{directory} holds a checkpoint, but not one from manyhot train")
         saved = SavedModel.migrated(checkpoint.state, checkpoint, checkpoint.version)
