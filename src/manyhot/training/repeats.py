@@ -1,9 +1,12 @@
 """Keep a model from learning a file twice, as it would when a daily job is run again."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
+from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.training.job import Job
 from manyhot.training.start import StartingModel
@@ -32,19 +35,20 @@ def find_new_files(job: Job, start: StartingModel, *, again: bool) -> NewFiles:
     def on_first_rank() -> tuple[list[int], list[str], list[str]] | None:
         if job.ranks.rank > 0:
             return None
-        found = _find(job, start, again)
+        skips = start.earlier is not None and not again
+        found = new_files(job.log, start.provenance.fingerprints, start.directory, skips=skips)
         return found.places, found.fingerprints, found.skipped
 
     return NewFiles(*job.ranks.run_on_all("the look at the files", on_first_rank, InputError)[0])
 
 
-def _find(job: Job, start: StartingModel, again: bool) -> NewFiles:
-    skips = start.earlier is not None and not again
-    known = KnownFiles(map(Fingerprint.from_saved, start.provenance.fingerprints if skips else ()))
-    sources = job.log.sources
+def new_files(log: Log, learned: Sequence[str], model: Path | None, *, skips: bool) -> NewFiles:
+    """`learned` are the fingerprints that the `model` holds. Unless it `skips`, all are new."""
+    known = KnownFiles(map(Fingerprint.from_saved, learned if skips else ()))
+    sources = log.sources
     # An interrupt could not end a thread that waits for a stream.
     with ThreadPoolExecutor(_THREADS) as pool:
-        examined = [*(map if job.log.is_stream else pool.map)(known.examine, sources)]
+        examined = [*(map if log.is_stream else pool.map)(known.examine, sources)]
 
     found = NewFiles([], [], [])
     taken: set[str | None] = set()
@@ -52,12 +56,12 @@ def _find(job: Job, start: StartingModel, again: bool) -> NewFiles:
         name = sources[place].name
         if likeness is Likeness.SAME_START:
             raise InputError(
-                f"{name} begins with rows that the model in {job.options.start_from} has learned, "
+                f"{name} begins with rows that the model in {model} has learned, "
                 "and may go on with others; pass only the new rows, or --again to learn them all"
             )
         if likeness is Likeness.REWRITTEN:
             raise InputError(
-                f"{name} has changed since the model in {job.options.start_from} learned it, so "
+                f"{name} has changed since the model in {model} learned it, so "
                 "its rows might be learned twice; leave it out or, if they are all new, give it "
                 "a new name or pass --again. For labels that come late, see --label-delay"
             )
