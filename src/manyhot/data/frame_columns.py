@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from manyhot.data.features.rules import Rule
 from manyhot.data.selection import Selection
-from manyhot.data.spelling import version_1
+from manyhot.data.spelling import raw_python
 from manyhot.data.spelling.arrow import form_of, spelled_singly
 from manyhot.data.spelling.python import (
     cell_text,
@@ -95,8 +96,8 @@ def arrow_fields(name: str, column: Any, selection: Selection) -> Iterator[tuple
         column = _from_polars(column)
     if not _holds_objects(column):
         array = _typed(column)
-    elif selection.is_of_version_1(name):
-        array = _as_version_1(column)
+    elif Rule.CSV_SPELLING not in selection.rules_of(name):
+        array = _spelled_raw(column)
     elif (keys := _record_keys(name, column, selection)) is None:
         array = _from_objects(column)
     else:
@@ -187,14 +188,14 @@ def _maps(values: Any) -> Any:
     return pa.MapArray.from_arrays(offsets, names, amounts)
 
 
-def _as_version_1(values: Any) -> Any:
+def _spelled_raw(values: Any) -> Any:
     try:
         array = pa.array(values, from_pandas=True)
         if form_of(array.type) != "weighted":
             return array
     except _REFUSALS:
         pass
-    return pa.array([version_1.cell_text(x).encode(errors="surrogateescape") for x in values])
+    return pa.array([raw_python.cell_text(x).encode(errors="surrogateescape") for x in values])
 
 
 def _record_keys(name: str, values: Any, selection: Selection) -> list[str] | None:

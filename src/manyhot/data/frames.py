@@ -42,6 +42,7 @@ class Frame(Log):
         self.labels = np.empty(0)
         self.label_names: list[str] = []
         self._weights: Array | None = None
+        self._has_label: Array | bool = True
         self._matrix = None
         self.names: list[str] | None = None
         self._columns: list[Any] = []
@@ -64,7 +65,10 @@ class Frame(Log):
             self.label_names = as_names(y)
             places = find_columns(self.label_names, self.names or [], self.name)
             columns = [self._columns[places[name]] for name in self.label_names]
-            self.labels = _side_by_side(columns) if len(columns) > 1 else np.asarray(columns[0])
+            if len(columns) > 1:
+                self.labels = _side_by_side(columns)
+            else:
+                self.labels, self._has_label = _with_gaps_filled(np.asarray(columns[0]))
         elif _has_several_columns(y):
             names, columns = columns_of(y)
             names = names or [f"label_{place + 1}" for place in range(len(columns))]
@@ -118,7 +122,9 @@ class Frame(Log):
                 f"y has {len(self.label_names)} column(s), but the model has {len(schema.labels)}"
             )
         numbers, is_labelled = labels.of_values(self.labels)
-        weights = is_labelled * (1.0 if self._weights is None else self._weights)
+        weights = (is_labelled & self._has_label) * (
+            1.0 if self._weights is None else self._weights
+        )
 
         def label_and_work(cells: Cells, batch: Batch) -> Result:
             rows = cells.records - 1
@@ -230,6 +236,20 @@ def _is_sparse(layout: Layout | None) -> bool:
 def _has_several_columns(y: Any) -> bool:
     shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
     return len(shape) == 2 and shape[1] > 1
+
+
+def _with_gaps_filled(labels: Array) -> tuple[Array, Array | bool]:
+    """A table's own column of labels may have gaps, as a file's may. Also returns the other rows.
+
+    A gap gets a label that occurs, so that it makes no class.
+    """
+    try:
+        has_label = np.asarray(pa.array(labels, from_pandas=True).is_valid())
+    except (pa.ArrowException, OverflowError):
+        return labels, True  # What is wrong with them is told when they are read.
+    if has_label.all() or not has_label.any():
+        return labels, True
+    return np.where(has_label, labels, labels[has_label.argmax()]), has_label
 
 
 def _side_by_side(columns: Sequence[Any]) -> Array:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from manyhot.data.cells import excerpt
+from manyhot.data.features.rules import ALL_RULES, Rule, shared_rules
 from manyhot.errors import InputError
 from manyhot.options import as_names
 
@@ -55,7 +56,7 @@ class Selection:
         constants: the wanted columns that the latest file has from its folders, with their text.
         latest_header: the columns of the latest file.
         whole: structs that are read as one column, as those in `names` and `ignored` are.
-        of_version_1: the columns whose typed values are spelled as in that format version.
+        rules: the reading rules that hold for a whole file.
     """
 
     def __init__(
@@ -80,7 +81,8 @@ class Selection:
         self.chosen: Sequence[str] = ()
         self.latest_header: tuple[str, ...] = ()
         self.whole: Sequence[str] = ()
-        self.of_version_1: Collection[str] = ()
+        self.rules = ALL_RULES
+        self._rules_by_name: Mapping[str, Rule] = {}
         self.constants: Mapping[str, str] = {}
         self._folder_columns: Mapping[str, str] = {}
         self._offered: Sequence[str] = ()
@@ -109,8 +111,13 @@ class Selection:
         known = self.layout.names if self.layout else ()
         return folded(name) in map(folded, [*self.names, *self.ignored, *self.whole, *known])
 
-    def is_of_version_1(self, name: str) -> bool:
-        return name in self.of_version_1 or folded(name) in map(folded, self.of_version_1)
+    def follow_rules(self, by_name: Mapping[str, Rule]) -> None:
+        """Name the columns that follow only some of the reading rules."""
+        self._rules_by_name = {folded(name): rules for name, rules in by_name.items()}
+        self.rules = shared_rules(by_name.values())
+
+    def rules_of(self, name: str) -> Rule:
+        return self._rules_by_name.get(folded(name), ALL_RULES)
 
     def keys_below(self, name: str) -> list[str]:
         """The fields that are wanted of a struct: `age` of `user`, for the column `user.age`."""

@@ -14,6 +14,7 @@ from manyhot.checkpoint.manifest import FORMAT_VERSION
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.spool import Spool
 from manyhot.checkpoint.store import PartSource, Shard, read_checkpoint, write_checkpoint
+from manyhot.data.features.rules import RULES_OF_VERSION, named_rules, rule_names
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
 from manyhot.errors import CheckpointError
@@ -279,13 +280,15 @@ def _saved_column(column: Column) -> dict[str, Any]:
         "centres": column.centres,
         "scales": column.scales,
         "with_sizes": column.with_sizes,
-        "version": column.version,
+        "with_ids": column.with_ids,
+        "rules": rule_names(column.rules),
     }
 
 
 def _restored_column(saved: Mapping[str, Any]) -> Column:
-    if "version" not in saved:
+    if "version" not in saved and "rules" not in saved:
         saved = column_from_version_1(saved)
+    version = saved.get("version")
     return Column(
         name=saved["name"],
         role=saved["role"],
@@ -298,5 +301,6 @@ def _restored_column(saved: Mapping[str, Any]) -> Column:
         centres=tuple(saved["centres"]),
         scales=tuple(saved["scales"]),
         with_sizes=saved["with_sizes"],
-        version=saved["version"],
+        with_ids=saved.get("with_ids", False),
+        rules=RULES_OF_VERSION[version] if version else named_rules(saved["rules"]),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn, is_rising
 from manyhot.data.log import Log
@@ -161,7 +162,7 @@ def _time_columns(schema: Schema) -> list[Column]:
 
 def _may_reorder(column: Column) -> bool:
     """A checkpoint of format version 1 has counted its rows in the order that they were given."""
-    return column.version > 1
+    return Rule.TIME_ORDER in column.rules
 
 
 def _known(seconds: Array) -> Array:

@@ -1,3 +1,5 @@
+import itertools
+import zoneinfo
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -229,11 +231,89 @@ def test_each_day_has_the_month_and_year_of_the_calendar(tmp_path):
         assert (pd.factorize(ids[:, place])[0] == pd.factorize(wanted)[0]).all()
 
 
+DECADES = pd.to_datetime(np.random.default_rng(0).integers(7e8, 18e8, 300), unit="s", utc=True)
+ZONES = ["Asia/Tokyo", "America/Juneau", "Asia/Novosibirsk", "Etc/GMT+5", "America/Port-au-Prince"]
+
+
+def seconds_in(zone, cells):
+    column = Column("time", "time", zone=zone, date_order="dmy")
+    return TimeColumn(column).seconds(cells_of(cells, ["time"], "log"))
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Paris"])
 @pytest.mark.parametrize(
-    "cell", ["20240305T134500Z", "2024-03-05_13-45-00", "2024-03-05 134500", "1709646300"]
+    "spelling",
+    ["{:%Y-%m-%d %H:%M:%S}.000 {}", "{:%Y-%m-%dT%H:%M:%S}[{}]", "{:%d/%m/%Y %I:%M:%S %p} {}"],
 )
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_column_of_version_1_keeps_later_spellings_as_ids(cell, version):
-    column = Column("created", "open", zone="UTC", version=version)
-    seconds = TimeColumn(column).seconds(cells_of([cell], ["created"], "log"))
-    assert np.isnan(seconds[0]) if version == 1 else seconds[0] == 1709646300
+def test_each_time_may_name_its_own_zone(zone, spelling):
+    local = [(x.tz_convert(name), name) for x, name in zip(DECADES, itertools.cycle(ZONES))]
+    found = seconds_in(zone, [spelling.format(*pair) for pair in local])
+    assert (found == seconds_in(zone, [x.isoformat() for x in DECADES])).all()
+
+
+def test_a_clock_that_comes_twice_or_never_is_read_as_python_reads_it():
+    zone = zoneinfo.ZoneInfo("America/New_York")
+    days = [pd.date_range(day, periods=16, freq="15min") for day in ("2024-03-10", "2024-11-03")]
+    clocks = [clock.to_pydatetime() for day in days for clock in day]
+    found = seconds_in("UTC", [f"{clock} {zone}" for clock in clocks])
+    assert found.tolist() == [clock.replace(tzinfo=zone).timestamp() for clock in clocks]
+
+
+def test_a_column_keeps_the_zone_that_its_cells_name_and_requests_follow():
+    cells = [f"{x.tz_convert('America/Juneau'):%Y-%m-%d %H:%M:%S} America/Juneau" for x in DECADES]
+    model = mh.Classifier().fit({"at": cells}, np.arange(len(cells)) % 2)
+    assert model.summary_["columns"][0]["zone"] == "America/Juneau"
+    wanted = model.decision_function({"at": DECADES})
+    assert model.decision_function([{"at": cell} for cell in cells]) == pytest.approx(wanted)
+    with pytest.raises(ValueError, match="zone this machine does not know"):
+        model.decision_function([{"at": "2024-03-05 13:45:00 Mars/Olympus"}])
+
+
+@pytest.mark.parametrize(
+    ("spell", "unit"),
+    [
+        (lambda x: f"{x:%Y%m%dT%H%MZ}", "min"),
+        (lambda x: f"{x:%Y-%m-%dt%H:%M:%Sz}", "s"),
+        (lambda x: f"{x.tz_convert('+01:00'):%Y-%m-%dT%H}+01:00", "h"),
+        (lambda x: f"{x.tz_convert('-05:00'):%Y-%m-%dT%H}-05:00", "h"),
+        (lambda x: f"{x.tz_convert('-03:00'):%Y-%m-%d %H:%M:%S} BRT", "s"),
+        (lambda x: f"{x.tz_convert('-08:00'):%a %b %d %H:%M:%S.123 %Y} PST", "s"),
+        (lambda x: f"{x:%a %b %d %Y %H:%M:%S} GMT+0000 (Coordinated Universal Time, Marl)", "s"),
+        (lambda x: f"{x.timestamp():.9E}".replace("+0", ""), "s"),
+        (lambda x: f"{x.timestamp() * 1000:.12e}", "s"),
+        (lambda x: f"{x.timestamp() * 1000:.0f}", "s"),
+        (lambda x: f"{x.timestamp():.0f}000000", "s"),
+    ],
+)
+def test_further_spellings_of_an_instant(tmp_path, spell, unit):
+    cells = [*map(spell, DECADES)]
+    wanted = seconds_in("Asia/Tokyo", [x.isoformat() for x in DECADES.floor(unit)])
+    assert (seconds_in("Asia/Tokyo", cells) == wanted).all()
+    assert read_times(tmp_path / "log", cells)[0].columns[0].role == "time"
+
+
+@pytest.mark.parametrize("spelling", ["%G-W%V-%u", "%Y-%m-%d+01:00"])
+def test_further_spellings_of_a_date(tmp_path, spelling):
+    logs = (read_times(tmp_path / "log", DECADES.strftime(x))[1] for x in ("%Y-%m-%d", spelling))
+    assert_same_examples(*logs)
+
+
+def test_a_spreadsheets_rounded_milliseconds_are_no_time():
+    assert np.isnan(seconds_in("UTC", ["1.70964E+12"])).all()
+
+
+def test_sparks_int96_holds_instants(tmp_path):
+    times = pa.array([*DECADES, pd.Timestamp("9999-12-31", tz="UTC")], pa.timestamp("us", "UTC"))
+    table = pa.table(
+        {
+            "y": np.ones(len(times)),
+            "at": times,
+            "visit": pa.StructArray.from_arrays([times], ["at"]),
+        }
+    )
+    logs = []
+    for is_int96 in (False, True):
+        options = {"use_deprecated_int96_timestamps": is_int96, "store_schema": False}
+        pq.write_table(table, tmp_path / "log", **options)
+        logs.append(read(tmp_path / "log", label="y", zone="Asia/Tokyo")[1])
+    assert_same_examples(*logs)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -129,7 +130,7 @@ def test_a_model_reads_json_and_csv_whichever_it_was_trained_on(tmp_path):
         ("[1, 2]", "not a whole JSON object"),
         ('{"y": 1, "x": [{"a": 1}]}', "'x' holds records within a list"),
         ('{"y": 1, "x": 2, "r": 5}', "other lines have an object"),
-        ('{"x": 2}', "not a label"),
+        ('{"y": 7, "x": 2}', "not a label"),
     ],
 )
 def test_a_bad_line_is_named_or_skipped(tmp_path, bad, words):
@@ -162,3 +163,13 @@ def test_fuzz_reads_or_refuses(tmp_path, noise):
         assert str(path) in str(error)
     else:
         assert batch.offsets[-1] == len(batch.ids)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([*'a\\u"é😀', "\ud83d", "\ude00"]), min_size=1), min_size=1)
+)
+def test_half_a_character_is_replaced_and_takes_nothing_with_it(tmp_path, texts):
+    lines = [json.dumps({"y": 1, "x": "".join(text)}) + "\n" for text in texts]
+    wanted = [re.sub("[\ud800-\udfff]", "\ufffd", json.loads(line)["x"]) for line in lines]
+    (cells,) = Log([write(tmp_path / "log", "".join(lines))]).blocks(Selection("y", None))
+    assert cells.texts(slice(None), "x") == wanted

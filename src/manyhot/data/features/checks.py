@@ -4,6 +4,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
+from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Column
 from manyhot.data.kernels import lists
 from manyhot.data.kernels.values import INTEGER, MISSING_IDS
@@ -21,7 +22,7 @@ def form_problem(column: Column, form: str | None) -> str | None:
     """What is wrong with a "list" or "weighted" names in this column, if anything is."""
     if form and not column.may_hold_many:
         return "many values, but the model reads one"
-    if form == "weighted" and column.role != "weighted" and column.version > 1:
+    if form == "weighted" and column.role != "weighted" and Rule.DISTINCT_FORMS in column.rules:
         return "names with values, but the model reads a list"
     return None
 
@@ -32,7 +33,7 @@ def check_cells(column: Column, cells: Cells) -> None:
         raise InputError(f"{cells.source}: column {excerpt(name)} holds {problem}")
     if cells.forms is None and column.separator == LIST_SEPARATOR:
         _check_written_lists(column, cells)
-    if cells.forms is None and column.role == "weighted" and column.version > 1:
+    if cells.forms is None and column.role == "weighted" and Rule.DISTINCT_FORMS in column.rules:
         rows = np.flatnonzero(_starts_with(cells, name, b"{["))
         if len(rows):
             raise cells.fault(rows[0], name, "but the model reads tokens, as in a:0.5 b:2")
@@ -59,7 +60,7 @@ def kernel_fault(column: Column, cells: Cells, row: int, code: int) -> InputErro
 
 def _check_written_lists(column: Column, cells: Cells) -> None:
     name = column.name
-    if column.version == 1:
+    if Rule.WRITTEN_LISTS not in column.rules:
         raise InputError(
             f"{cells.source}: the model reads lists in column {excerpt(name)}, and knows no "
             "separator for text; give Parquet, or train anew"

@@ -1,6 +1,7 @@
 """Labels that are classes: find those of a log, and read them as numbers."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from manyhot.arrays import Array
 from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells, excerpt
 from manyhot.data.features.label_columns import amounts_and_ids, check_rows
+from manyhot.data.features.rules import ALL_RULES, Rule
 from manyhot.data.features.schema import Class, Classes
 from manyhot.data.kernels.values import FALSE_ID, TRUE_ID
 from manyhot.errors import InputError
@@ -17,6 +19,8 @@ from manyhot.kernels.compiler.jit import kernel_holding_gil
 
 MAX_CLASSES = 1000
 _CLASSES_SHOWN = 5
+# The zeros of 0101 and 1.10 tell codes apart. Those of 7.0 do not, since tools add them to 7.
+_CODE = re.compile(r"[-+]?(0\d+(\.\d*)?|\d+\.\d*[1-9]0+)|\d+e\d+|[\d_]*_[\d_]*")
 
 
 class TwoClasses:
@@ -118,10 +122,11 @@ class SomeClasses:
 class ManyClasses:
     """Labels as their places among the `classes`."""
 
-    def __init__(self, classes: Classes) -> None:
+    def __init__(self, classes: Classes, rules: Rule = ALL_RULES) -> None:
         self._classes = classes
+        self._meaning = _meaning_as_code if Rule.CLASS_CODES in rules else _meaning
         self._by_text = {str(label): place for place, label in enumerate(classes)}
-        self._by_meaning = {_meaning(label): place for place, label in enumerate(classes)}
+        self._by_meaning = {self._meaning(label): place for place, label in enumerate(classes)}
 
     def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
         firsts, inverse = _distinct_cells(cells, column)
@@ -133,12 +138,15 @@ class ManyClasses:
 
     def of_values(self, values: Array) -> Array:
         found, inverse = distinct_labels(values)
-        return np.array([_place_of(label, self._classes) for label in found], np.float32)[inverse]
+        places = np.array([self._place_of_word(str(label)) for label in found], np.float32)
+        if places.min(initial=0) < 0:
+            raise _unknown_label(found[places.argmin()], self._classes)
+        return places[inverse]
 
     def _place_of_word(self, word: str) -> int:
         if word in self._by_text:
             return self._by_text[word]
-        return self._by_meaning.get(_meaning(word), -1)
+        return self._by_meaning.get(self._meaning(word), -1)
 
 
 def find_two_classes(blocks: Iterable[Cells], column: str, positive: str | None) -> Classes:
@@ -173,15 +181,25 @@ def gather_classes(found: Iterable[tuple[str, InputError]]) -> Classes:
     """The classes among `words_with_faults`, spelled as at first, with numbers first."""
     spellings: dict[Any, str] = {}
     for word, fault in found:
-        spellings.setdefault(_meaning(word), word)
+        spellings.setdefault(_meaning_as_code(word), word)
         if len(spellings) > MAX_CLASSES:
             raise fault
-    in_order = sorted(spellings, key=lambda meaning: (isinstance(meaning, str), meaning))
-    words = [spellings[meaning] for meaning in in_order]
-    with contextlib.suppress(ValueError):
-        if all(str(int(word)) == word for word in words):
-            return tuple(map(int, words))
+    words = sorted(spellings.values(), key=_class_order)
+    # They get the type that pandas reads them in, so that an estimator predicts its user's `y`.
+    for parse in (int, _whole_float, {"False": False, "True": True}.__getitem__):
+        with contextlib.suppress(ValueError, OverflowError, KeyError):
+            if all(str(parse(word)) == word for word in words):
+                return tuple(map(parse, words))
     return tuple(words)
+
+
+def _class_order(word: str) -> tuple[bool, str | float | None, str]:
+    meaning = _meaning(word)
+    return isinstance(meaning, str), meaning, word
+
+
+def _whole_float(word: str) -> float:
+    return float(int(float(word)))
 
 
 def distinct_words(cells: Cells, column: str) -> Iterator[tuple[int, str]]:
@@ -234,7 +252,11 @@ def _place_of(label: Class, classes: Classes) -> int:
     for place, known in enumerate(classes):
         if same_class(label, known):
             return place
-    raise InputError(f"y holds {label!r}, which is none of the classes: {_some_of(classes)}")
+    raise _unknown_label(label, classes)
+
+
+def _unknown_label(label: Class, classes: Classes) -> InputError:
+    return InputError(f"y holds {label!r}, which is none of the classes: {_some_of(classes)}")
 
 
 def _some_of(classes: Classes) -> str:
@@ -251,3 +273,13 @@ def _meaning(label: Class) -> str | float | None:
     with contextlib.suppress(ValueError):
         return float(word) if word != "nan" else word
     return {"true": 1.0, "false": 0.0}.get(word, word)
+
+
+def _meaning_as_code(label: Class) -> str | float | int | None:
+    """Of one of many classes, which are never amounts. Long whole numbers stay exact."""
+    word = str(label).strip().casefold().removesuffix(".")
+    if _CODE.fullmatch(word):
+        return word
+    with contextlib.suppress(ValueError):
+        return int(word.removesuffix(".0"))
+    return _meaning(label)

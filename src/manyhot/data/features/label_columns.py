@@ -6,7 +6,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells
-from manyhot.data.kernels.values import DECIMAL, EMPTY, INTEGER
+from manyhot.data.kernels.values import DECIMAL, EMPTY_ID, INTEGER
 from manyhot.errors import InputError
 
 MAX_NUMBER = 1e30
@@ -49,7 +49,7 @@ class Numbers:
 
 
 def empty_cells(cells: Cells, column: str) -> Array:
-    empty: Array = cells.numbers(column)[0] == EMPTY
+    empty: Array = cells.ids(column) == EMPTY_ID.view(np.int64)
     return empty
 
 

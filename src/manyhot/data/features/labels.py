@@ -30,7 +30,6 @@ class LabelReader:
         self._schema = schema
         self._columns = [new_column() for _ in schema.labels]
         self._within_trials = within_trials
-        self._are_optional = schema.layout.format == "vw"
 
     def read(self, cells: Cells) -> tuple[Array, Array]:
         schema = self._schema
@@ -38,11 +37,11 @@ class LabelReader:
         for name, reader in zip(schema.labels, self._columns, strict=True):
             is_empty = self._empty_labels(cells, name)
             columns.append((reader.read(cells, name, is_empty), is_empty))
+        labels, is_labelled = _joined(columns)
         weights = np.ones(len(cells))
         if schema.weight is not None:
-            default = 1.0 if schema.layout.format in ("vw", "libsvm") else None
-            weights = _read_numbers(cells, schema.weight, "a weight", 0, default)
-        labels, is_labelled = _joined(columns)
+            may_lack = schema.layout.format in ("vw", "libsvm") or ~is_labelled
+            weights = _read_numbers(cells, schema.weight, "a weight", 0, may_lack, default=1)
         return self.per_trial(cells, labels, weights * is_labelled)
 
     def of_values(self, values: Array) -> tuple[Array, Array]:
@@ -60,7 +59,7 @@ class LabelReader:
     def per_trial(self, cells: Cells, labels: Array, weights: Array) -> tuple[Array, Array]:
         if (name := self._schema.trials) is None:
             return labels, weights
-        trials = _read_numbers(cells, name, "a number of trials", 0)
+        trials = _read_numbers(cells, name, "a number of trials", 0, weights == 0)
         # With no trial, nothing can have happened.
         is_bounded = self._within_trials | (trials == 0)
         for label, counts in zip(self._schema.labels, np.atleast_2d(labels.T), strict=True):
@@ -72,15 +71,16 @@ class LabelReader:
     def _empty_labels(self, cells: Cells, column: str) -> Array:
         if len(self._columns) > 1:
             return np.isin(cells.ids(column), MISSING_IDS.view(np.int64))
-        return empty_cells(cells, column) if self._are_optional else np.zeros(len(cells), bool)
+        # NA may be a class.
+        return empty_cells(cells, column)
 
 
 def read_bases(cells: Cells, schema: Schema) -> Array | None:
     """Each row's offset, if the model has one."""
     if schema.offset is None:
         return None
-    default = 0.0 if schema.layout.format == "vw" else None
-    return _read_numbers(cells, schema.offset, "an offset", -MAX_NUMBER, default)
+    may_lack = schema.layout.format == "vw"
+    return _read_numbers(cells, schema.offset, "an offset", -MAX_NUMBER, may_lack)
 
 
 def _joined(columns: list[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -95,11 +95,12 @@ def _joined(columns: list[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 def _read_numbers(
-    cells: Cells, column: str, what: str, least: float, default: float | None = None
+    cells: Cells, column: str, what: str, least: float, may_lack: Array | bool, default: float = 0
 ) -> Array:
+    """In the rows that `may_lack` their number, an empty cell is the `default`."""
     amounts, _ = amounts_and_ids(cells, column)
-    if default is not None:
-        amounts[empty_cells(cells, column)] = default
+    if np.any(may_lack):
+        amounts[empty_cells(cells, column) & may_lack] = default
     problem = f"which is not {what}: a number from {least:g} to {MAX_NUMBER:g}"
     check_rows((amounts >= least) & (amounts <= MAX_NUMBER), cells, column, problem)
     return amounts

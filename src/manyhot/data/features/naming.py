@@ -15,6 +15,7 @@ from manyhot.data.kernels.lists import find_items, place_ids
 from manyhot.data.kernels.values import DECIMAL, INTEGER
 
 _EMPTY = "(empty)"
+_PLACE_OF_EXACT_AMOUNT = 2
 _CLOCK_PARTS = ("{day} {hour}", "{hour}", "{day}", "the month of {text}", "the year of {text}")
 
 
@@ -63,7 +64,10 @@ def _name(column: Column, cells: Cells, place: int, id_: int) -> str:
             return _CLOCK_PARTS[place].format(day=day, hour=f"{hour:02}:00", text=text)
     if column.role in ("integer", "amount", "open"):
         kind = cells.numbers(column.name)[0][0]
-        if place or kind == DECIMAL or (kind == INTEGER and column.role == "amount"):
+        is_exact = column.with_ids and place == _PLACE_OF_EXACT_AMOUNT
+        if not is_exact and (
+            place or kind == DECIMAL or (kind == INTEGER and column.role == "amount")
+        ):
             return f"about {text}"
     return text or _EMPTY
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import order_code
 from manyhot.data.features.zones import zone_table
@@ -29,10 +30,13 @@ def feature_plan(schema: Schema) -> tuple[Array, Array, Array, Array | None]:
     plan = np.zeros(len(columns), features.PLAN)
     plan["column"] = np.arange(len(plan))
     plan["role"] = [features.AS_FLAG if x.is_flag else _ROLE_CODES[x.role] for x in columns]
-    plan["current"] = [column.version > 1 for column in columns]
+    for name in features.RULES:
+        rule = Rule[name.upper()]
+        plan[name] = [rule in column.rules for column in columns]
     plan["separator"] = [column.mark for column in columns]
     plan["bits"] = [column.bits for column in columns]
     plan["with_sizes"] = [column.with_sizes for column in columns]
+    plan["with_ids"] = [column.with_ids for column in columns]
     plan["time"] = np.cumsum([column.holds_times for column in columns]) - 1
     plan["order"] = [order_code(column) if column.holds_times else 0 for column in columns]
     plan["has_zone"] = [column.zone is not None for column in columns]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from manyhot.data.cells import LIST_SEPARATOR
+from manyhot.data.features.rules import ALL_RULES, Rule, shared_rules
 from manyhot.data.selection import Layout, Selection
 
 Class: TypeAlias = str | int | float | bool | None
@@ -26,7 +27,8 @@ class Column:
         centres: what is taken from each number of a vector.
         scales: what each is then divided by.
         with_sizes: whether a vector's numbers also count by their ranges.
-        version: the format version that first read the column. Its IDs stay those of then.
+        with_ids: whether amounts repeat, so that each is an ID too.
+        rules: those that there were when the column was first read. Its IDs stay those of then.
     """
 
     name: str
@@ -40,7 +42,8 @@ class Column:
     centres: tuple[float, ...] = ()
     scales: tuple[float, ...] = ()
     with_sizes: bool = False
-    version: int = 2
+    with_ids: bool = False
+    rules: Rule = ALL_RULES
 
     @property
     def holds_many(self) -> bool:
@@ -57,8 +60,8 @@ class Column:
     @property
     def mark(self) -> int:
         """The byte that parts a list's values in text. It is a bar unless training met another."""
-        has_own_bars = self.role == "weighted"
-        if self.separator in (None, LIST_SEPARATOR) and self.version > 1 and not has_own_bars:
+        takes_bars = Rule.WRITTEN_LISTS in self.rules and self.role != "weighted"
+        if self.separator in (None, LIST_SEPARATOR) and takes_bars:
             return ord("|")
         return ord(self.separator or LIST_SEPARATOR)
 
@@ -70,7 +73,7 @@ class Schema:
     Attributes:
         classes: for a loss that has them.
         positives: the labels that count as true, where any other counts as false.
-        dropped: the columns that the model read once, and no longer does.
+        dropped: the columns that the model read once or found unfit, and does not read.
         clock: the column that tells when a row happened. It need not be a feature.
     """
 
@@ -90,6 +93,11 @@ class Schema:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @property
+    def rules(self) -> Rule:
+        """Those that hold for whole files."""
+        return shared_rules(column.rules for column in self.columns)
 
     @property
     def field_names(self) -> list[str]:
@@ -122,6 +130,7 @@ class Schema:
         return [
             {"name": c.name, "role": c.role, "separator": c.separator}
             | ({"zone": c.zone} if c.role == "time" else {})
+            | ({"with_ids": True} if c.with_ids else {})
             | ({"length": len(c.centres)} if c.role == "vector" else {})
             for c in (*self.columns, *crosses)
         ]
@@ -137,5 +146,6 @@ class Schema:
             layout=self.layout,
         )
         selection.offset = self.offset
-        selection.of_version_1 = {column.name for column in self.columns if column.version == 1}
+        columns = (*self.columns, self.clock) if self.clock else self.columns
+        selection.follow_rules({x.name: x.rules for x in columns if x.rules != ALL_RULES})
         return selection

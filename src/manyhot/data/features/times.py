@@ -1,40 +1,51 @@
 """Columns of timestamps: tell them from others, and settle what their spelling leaves open."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells
+from manyhot.data.features.rules import ALL_RULES, Rule
 from manyhot.data.features.schema import Column
-from manyhot.data.features.zones import AS_WRITTEN, offset_name, zone_table
+from manyhot.data.features.zones import (
+    AS_WRITTEN,
+    offset_name,
+    offsets_at,
+    offsets_of_clocks,
+    zone_table,
+)
 from manyhot.data.kernels import times as text_times
 from manyhot.data.kernels.times import (
     ANY_ORDER,
     DAY_FIRST,
     MONTH_FIRST,
+    NAMES_ZONE,
     NEEDS_ORDER,
     NO_DIGITS,
     WITH_HOUR,
 )
+from manyhot.errors import InputError
 
 _ORDERS = {None: ANY_ORDER, "dmy": DAY_FIRST, "mdy": MONTH_FIRST, "ymdh": WITH_HOUR}
 _SPELLED = re.compile(
-    r"\[?\d{1,4}([-/.])\d\d?\1\d{1,4}([ T,].*|[-_]\d\d[-.:]\d\d[-.:]\d\d.*)?"
-    r"|\d{8}[ T](\d\d:\d\d|\d{6}).*"
+    r"\[?\d{1,4}([-/.])\d\d?\1\d{1,4}([ T,+].*|[-_]\d\d[-.:]\d\d[-.:]\d\d.*)?"
+    r"|\d{8}([ T]\d\d:\d\d| \d{6}|T\d{4}).*"
+    r"|\d{4}-W\d\d-\d"
     r"|\d\d[a-z]{3}\d{4}(:.*)?"
     r"|\[?([a-z]+,? )?(\d\d?(st|nd|rd|th|\.)?[- /][a-z]{3,9}|[a-z]{3,9}\.? +\d\d?(st|nd|rd|th)?)"
     r"[-,/. ]+\d\d.*",
     re.IGNORECASE,
 )
-_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+e\+1[58]|\d\d?:\d\d.*")
+_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+[eE]\+?\d\d?|\d\d?:\d\d.*")
 # Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
     r"|(?i:timestamp|_at$)|[a-z](Date|Time|At$)"
 )
-# Under these names, a column of format version 1 keeps its digits as IDs.
 _FURTHER_TIME_NAME = re.compile(
     r"tstamp|ed_on$"
     r"|(^|[^a-z])((c|m|log|event|click|unix)time|(created|updated|modified)(at|_utc)?$)",
@@ -91,9 +102,7 @@ class TimeColumn:
         column = self._column
         code = _ORDERS[order] if order else order_code(column)
         zone = zone_table(column.zone)
-        seconds, shows, with_offset = _read(
-            cells, self._name, code, zone, is_current=column.version > 1
-        )
+        seconds, shows, with_offset = _read(cells, self._name, code, zone, column.rules)
         if column.zone is None and with_offset >= 0:
             problem = (
                 "but the times that the model began with name no zone; leave the offset out, "
@@ -105,7 +114,7 @@ class TimeColumn:
 
 def order_code(column: Column) -> int:
     """How the kernel is to read what a cell of this column leaves open."""
-    is_named = is_named_for_time if column.version > 1 else _TIME_NAME.search
+    is_named = is_named_for_time if Rule.FURTHER_TIME_NAMES in column.rules else _TIME_NAME.search
     if column.role == "open" and not is_named(column.name):
         return NO_DIGITS
     return _ORDERS[column.date_order]
@@ -150,9 +159,12 @@ def digits_order(name: str, sample: Cells) -> str | None:
 
 
 def written_zone(name: str, sample: Cells, order: str | None) -> str | None:
-    """The zone of the column's type, or else the offset that most of its cells name."""
+    """The zone of the column's type, or else the zone or offset that most of its cells name."""
     if name in sample.zones:
         return sample.zones[name]
+    shows = _kernel_times(sample, name, _ORDERS[order], zone_table(AS_WRITTEN), ALL_RULES)[1]
+    if len(named := np.flatnonzero(shows >= NAMES_ZONE)) > len(sample) / 2:
+        return max(_by_zone(sample, name, named), key=lambda found: len(found[1]))[0]
     in_utc, further_east = (
         _read(sample, name, _ORDERS[order], zone_table(zone))[0] for zone in ("UTC", "+01:00")
     )
@@ -175,12 +187,48 @@ def _as_written(cells: Cells, name: str, order: str | None) -> Array:
 
 
 def _read(
-    cells: Cells, name: str, order: int, zone: Array, *, is_current: bool = True
+    cells: Cells, name: str, order: int, zone: Array, rules: Rule = ALL_RULES
+) -> tuple[Array, Array, int]:
+    """Times on the clocks of `zone`, the order that each shows, and a row with an offset or -1."""
+    seconds, shows, with_offset = _kernel_times(cells, name, order, zone, rules)
+    named = np.flatnonzero(shows >= NAMES_ZONE)
+    shows[named] -= NAMES_ZONE
+    if not len(named) or not len(zone):
+        return seconds, shows, with_offset
+    for own_zone, rows in _by_zone(cells, name, named):
+        offsets = offsets_of_clocks(zone_table(own_zone), seconds[rows])
+        unix_times = seconds[rows] - offsets
+        seconds[rows] = unix_times + offsets_at(zone, unix_times)
+        if with_offset < 0 and offsets.any():
+            with_offset = int(rows[offsets.nonzero()[0][0]])
+    return seconds, shows, with_offset
+
+
+def _by_zone(cells: Cells, name: str, rows: Array) -> Iterator[tuple[str, Array]]:
+    """Each zone that these rows name, with its rows."""
+    spans = cells.spans[rows, cells.columns[name]].reshape(-1, 1, 2)
+    text_times.find_zone_names(cells.text, spans)
+    zones = replace(cells, spans=spans, columns={name: 0})
+    ids = zones.ids(name)
+    by_id = ids.argsort(kind="stable")
+    for places in np.split(by_id, np.diff(ids[by_id]).nonzero()[0] + 1):
+        zone = zones.cell(places[0], name)
+        try:
+            zone_table(zone)
+        except InputError:
+            problem = "whose time zone this machine does not know"
+            raise cells.fault(rows[places[0]], name, problem) from None
+        yield zone, rows[places]
+
+
+def _kernel_times(
+    cells: Cells, name: str, order: int, zone: Array, rules: Rule
 ) -> tuple[Array, Array, int]:
     seconds, shows = np.empty(len(cells)), np.empty(len(cells), np.int8)
     parts = np.zeros((text_times.MAX_PARTS, 3), np.int64)
     place = cells.columns[name]
+    spellings = Rule.COMPACT_TIMES in rules, Rule.FURTHER_TIMES in rules, Rule.ZONE_NAMES in rules
     row = text_times.read_times(
-        cells.text, cells.spans, place, order, is_current, zone, parts, seconds, shows
+        cells.text, cells.spans, place, order, spellings, zone, parts, seconds, shows
     )
     return seconds, shows, row

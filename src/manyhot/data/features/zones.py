@@ -38,6 +38,18 @@ def zone_table(name: str | None) -> Array:
         ) from None
 
 
+def offsets_at(zone: Array, unix_times: Array) -> Array:
+    offsets: Array = zone[zone[:, 0].searchsorted(unix_times, "right") - 1, 1]
+    return offsets
+
+
+def offsets_of_clocks(zone: Array, seconds: Array) -> Array:
+    """For times on the zone's own clocks. An hour that comes twice is taken for the first."""
+    starts, offsets = zone.T
+    larger = np.maximum(offsets, np.append(offsets[0], offsets[:-1]))
+    return offsets_at(np.column_stack([starts + larger, offsets]), seconds)
+
+
 def offset_name(seconds: float) -> str:
     hours, minutes = divmod(abs(int(seconds)) // 60, 60)
     return f"{'-' if seconds < 0 else '+'}{hours:02}:{minutes:02}" if seconds else "UTC"

@@ -1,6 +1,6 @@
 """Turn Arrow columns into the cells that a CSV of the same table would hold."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import Cells, excerpt
+from manyhot.data.features.rules import Rule
 from manyhot.data.kernels.columns import CODES, COLUMN, INTEGERS, TEXTS, lay_out, write_most_bytes
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection
-from manyhot.data.spelling import version_1_arrow
+from manyhot.data.spelling import raw_arrow
 from manyhot.data.spelling.arrow import (
     EXTENSION_NAME,
     column_text,
@@ -67,21 +68,34 @@ class ArrowColumns:
     """
 
     def __init__(
-        self, schema: Any, selection: Selection, source: str, *, header: bool = True
+        self,
+        schema: Any,
+        selection: Selection,
+        source: str,
+        *,
+        header: bool = True,
+        int96: Collection[str] = (),
     ) -> None:
+        """`int96` names the times of that Parquet type, which Arrow hands over with no zone."""
         leaves = [leaf for x in schema for leaf in _leaves(_Leaf(x.name, x, x.name), selection)]
         layout = Layout("table", tuple(leaf.name for leaf in leaves), header)
         places = selection.locate(layout, source)
         self._leaves = {name: leaves[place] for name, place in places.items()}
         self._places = {name: place for place, name in enumerate(places)}
         self._source = source
-        self._of_version_1 = selection.of_version_1
+        self._raw = {x for x in places if Rule.CSV_SPELLING not in selection.rules_of(x)}
+        self._in_utc = {
+            name
+            for name, leaf in self._leaves.items()
+            if leaf.name in int96 and Rule.INT96_IN_UTC in selection.rules_of(name)
+        }
         self.stored = list(dict.fromkeys(leaf.stored for leaf in self._leaves.values()))
         self._forms = {name: leaf.form for name, leaf in self._leaves.items() if leaf.form}
         width = len(self._leaves) + _CELLS_PER_LIST * len(self._forms)
         self.block_rows = min(max(_CELLS_PER_BLOCK // max(width, 1), 1), _MAX_BLOCK_ROWS)
         types = {name: innermost_type(leaf.field.type) for name, leaf in self._leaves.items()}
         self._zones = {name: x.tz for name, x in types.items() if getattr(x, "tz", None)}
+        self._zones = dict.fromkeys(self._in_utc, "UTC") | self._zones
         self._float_bits = {n: x.bit_width for n, x in types.items() if pa.types.is_floating(x)}
 
     def cells(self, block: Any, *, first_record: int, share_read: float) -> Cells:
@@ -121,8 +135,10 @@ class ArrowColumns:
     def _spelled(self, name: str, column: Any) -> Any:
         leaf = self._leaves[name]
         try:
-            if name in self._of_version_1:
-                return column if _is_integer(column.type) else version_1_arrow.column_text(column)
+            if name in self._in_utc:
+                column = column.cast(pa.timestamp(column.type.unit, self._zones[name]))
+            if name in self._raw:
+                return column if _is_integer(column.type) else raw_arrow.column_text(column)
             if _is_integer(column.type) and EXTENSION_NAME not in (leaf.field.metadata or ()):
                 return column
             if self._is_coded(column):

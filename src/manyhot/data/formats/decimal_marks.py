@@ -6,6 +6,8 @@ import numpy as np
 
 from manyhot.data.background import wait_for_earlier
 from manyhot.data.cells import Cells
+from manyhot.data.features.rules import Rule
+from manyhot.data.formats.chunks import Reading
 from manyhot.data.kernels import values
 from manyhot.data.kernels.marks import (
     BOTH_MARKS,
@@ -28,13 +30,12 @@ class DecimalMarks:
     Spreadsheets separate by semicolons just where the comma marks decimals. There a point groups
     thousands, unless the file shows otherwise. With other separators a point marks decimals, and
     is in doubt only in a column that has decimal commas too. A number like 1.250,5 settles it in
-    any file, though not for a model of format version 1, which took that for a word.
+    any file.
     """
 
-    def __init__(
-        self, declared: str | None, separator: str, head: bytes, width: int, *, is_version_1: bool
-    ) -> None:
-        self._is_version_1 = is_version_1
+    def __init__(self, reading: Reading, separator: str, head: bytes, width: int) -> None:
+        declared = reading.decimal
+        self._reads_both_marks = Rule.BOTH_MARKS in reading.selection.rules
         self._has_semicolons = separator == ";"
         usual = values.COMMA_IS_DECIMAL if self._has_semicolons else values.COMMA_UNKNOWN
         self._style = _DECLARED[declared] if declared else usual
@@ -69,7 +70,7 @@ class DecimalMarks:
 
     def _settle(self, columns: dict[str, int], was_doubtful: bool) -> None:
         """`was_doubtful` says that an earlier block has taken a point for a decimal one."""
-        has_both = not self._is_version_1 and (self._shown & BOTH_MARKS).any()
+        has_both = self._reads_both_marks and (self._shown & BOTH_MARKS).any()
         if (self._shown & DECIMAL_POINT).any():
             self._is_settled = True
         elif has_both and was_doubtful:

@@ -69,10 +69,7 @@ class _Splitter:
         self._separator = header.separator.encode()
         word = int.from_bytes(self._separator, "little")
         self._dialect = word, len(self._separator), header.quoting, selection.labelled
-        is_old = bool(selection.of_version_1)
-        self._marks = DecimalMarks(
-            reading.decimal, header.separator, file.head, self._width, is_version_1=is_old
-        )
+        self._marks = DecimalMarks(reading, header.separator, file.head, self._width)
 
     def split(self, records: Records) -> Iterator[Cells | BadRow]:
         records.check_encoding()

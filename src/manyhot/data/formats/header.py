@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from manyhot.data.features.rules import Rule
 from manyhot.data.options import InputOptions
 from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
@@ -52,7 +53,8 @@ def read_header(head: bytes, source: str, selection: Selection, options: InputOp
         header = _find_first_row(head, selection, options)
     if header is None:
         raise InputError(f"{source} is empty")
-    if header.separator == "\t" and not selection.of_version_1 and _doubles_quotes(head):
+    may_show_quoting = header.separator == "\t" and Rule.QUOTES_BETWEEN_TABS in selection.rules
+    if may_show_quoting and _doubles_quotes(head):
         header = replace(header, quoting=True)
     width, given = len(header.names), options.column_names
     if is_written and _holds(header, given):

@@ -12,11 +12,13 @@ from manyhot.arrays import Array
 from manyhot.data.background import wait_for_earlier
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, Cells, excerpt
+from manyhot.data.features.rules import Rule
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.header import first_lines
 from manyhot.data.formats.json_keys import Keys
 from manyhot.data.formats.text import Records, Text
 from manyhot.data.kernels import json_lines as kernels
+from manyhot.data.kernels.items import replace_half_characters
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection, folded
@@ -135,6 +137,8 @@ class _Splitter:
 
     def _split(self, lines: Records) -> Iterator[Cells | BadRow]:
         text, size, width = lines.text, lines.size, max(len(self._places), 1)
+        if Rule.HALF_CHARACTERS in self._selection.rules:
+            replace_half_characters(text, 0, size)
         parents = np.empty(kernels.MAX_DEPTH + 1, np.uint64)
         position, record = 0, lines.first
         spare, scratch = size + PADDING, len(text) - size - PADDING

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from manyhot.data.background import one_ahead
+from manyhot.data.features.rules import Rule
 from manyhot.data.formats.arrow_files import batch_chunks, naming_damage, random_access
 from manyhot.data.formats.chunks import Chunk, Reading, is_fair
 from manyhot.data.formats.source import Content
@@ -34,7 +35,10 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
     source = content.source.name
     with naming_damage(source), random_access(content) as whole:
         plain = pq.ParquetFile(whole)
-        columns = ArrowColumns(plain.schema_arrow, reading.selection, source)
+        int96 = {column.path for column in plain.schema if column.physical_type == "INT96"}
+        columns = ArrowColumns(plain.schema_arrow, reading.selection, source, int96=int96)
+        # In nanoseconds, 9999-12-31 would wrap round to 1816.
+        int96_unit = "us" if Rule.INT96_IN_UTC in reading.selection.rules else None
         # Without the first two settings the reader holds the whole file, or a whole row group. A
         # remote file is worth that, since it is then fetched in a few requests side by side.
         file = pq.ParquetFile(
@@ -43,6 +47,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
             buffer_size=0 if content.source.is_remote else _BUFFER_BYTES,
             metadata=plain.metadata,
             read_dictionary=_with_few_texts(plain, columns.stored),
+            coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
         )
         # Some writers leave the footer's own count of rows at 0.

@@ -26,7 +26,7 @@ from manyhot.errors import InputError
 
 OTHERS = "all others"
 PAIRS = "features"
-# No namespace can have this name. Models of format version 1 lack it, and read a base as a feature.
+# No namespace can have this name. A model whose layout lacks it reads a base as a feature.
 BASE = "base value"
 _DEFAULT_NAMESPACE = "default namespace"
 _NAMING_LINES = 1_000

@@ -57,22 +57,29 @@ from manyhot.kernels.cpu.hashing import combine
 MAX_ROW_FEATURES = 1 << 20
 AS_ID, AS_FLAG, AS_INTEGER, AS_AMOUNT, AS_TIME, AS_OPEN = range(6)
 AS_MULTI, AS_SIZES, AS_VECTOR, AS_TEXT, AS_WEIGHTED = range(6, 11)
-# A step of the plan has what `Column` says. `current` is 0 for a column of format version 1, and
-# `time` is the column's place among those of times.
-_SETTINGS = "column", "role", "current", "separator", "bits", "with_sizes"
+# A step of the plan has what `Column` says. `time` is the column's place among those of times.
+_SETTINGS = "column", "role", "separator", "bits", "with_sizes", "with_ids"
 _TIME_SETTINGS = "time", "order", "has_zone"
 # The column's rows in `tables`, which hold its zone or its vectors' standards.
 _TABLE = "table_start", "table_end"
 # The form of cell that is quick to read here, how many columns of IDs stand side by side from here
 # on, and the features that crosses take from this row.
 _WORKING_SPACE = "needs", "run", "first", "size"
-PLAN = np.dtype([(name, "i8") for name in (*_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE)])
+# Whether the column follows each `Rule` of these names.
+RULES = (
+    *("written_lists", "missing_words", "truth_numbers", "units", "intervals", "exact_ids"),
+    *("vw_tokens", "half_characters"),
+    *("calendar_months", "compact_times", "further_times", "zone_names"),
+)
+_NUMBERS = *_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE
+PLAN = np.dtype([*((x, "i8") for x in _NUMBERS), *((x, "?") for x in RULES)], align=True)
 NO_FAULT = 0
 
 MAX_PER_CELL = 5
 # Vectors are written whole, and may pass the last feature by this many.
 SPARE_FEATURES = 16
 _LANES = 8
+_BITS_OF_FLOAT32 = 23
 _DAYS_IN_YEAR = 365.2425
 _DAYS_IN_400_YEARS = 146_097
 # From 1 March of the year 0.
@@ -100,7 +107,10 @@ def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
     at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
     at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
     if step["role"] == AS_OPEN or step["bits"]:
-        months = _months_since_1970(days) if step["current"] else int(days * 12 // _DAYS_IN_YEAR)
+        if step["calendar_months"]:
+            months = _months_since_1970(days)
+        else:
+            months = int(days * 12 // _DAYS_IN_YEAR)
         at = put(out, at, field, combine(np.uint64(4), months % 12), 1.0)
         at = put(out, at, field, combine(np.uint64(5), months // 12), 1.0)
     return at
@@ -109,15 +119,14 @@ def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
 @inline
 def _put_id(out: Out, at: int, field: int, step: Any, text: Array, start: int, end: int) -> int:
     id_ = text_id(text, start, end)
-    if step["current"]:
-        if is_rounded_id(text, start, end):
-            return ROUNDED_ID
-        if may_be_interval(text, start, end):
-            id_ = interval_id(text, start, end)
-        elif step["role"] == AS_TIME and is_missing(id_):
-            id_ = EMPTY_ID
-        elif step["role"] == AS_FLAG and np.int64(id_) in (ZERO_ID, ONE_ID):
-            id_ = np.uint64(TRUE_ID if np.int64(id_) == ONE_ID else FALSE_ID)
+    if step["exact_ids"] and is_rounded_id(text, start, end):
+        return ROUNDED_ID
+    if step["intervals"] and may_be_interval(text, start, end):
+        id_ = interval_id(text, start, end)
+    elif step["role"] == AS_TIME and step["missing_words"] and is_missing(id_):
+        id_ = EMPTY_ID
+    elif step["role"] == AS_FLAG and step["truth_numbers"] and np.int64(id_) in (ZERO_ID, ONE_ID):
+        id_ = np.uint64(TRUE_ID if np.int64(id_) == ONE_ID else FALSE_ID)
     return put(out, at, field, id_, 1.0)
 
 
@@ -125,7 +134,7 @@ def _put_id(out: Out, at: int, field: int, step: Any, text: Array, start: int, e
 def _holds_many(text: Array, start: int, end: int, step: Any) -> bool:
     if step["role"] != AS_OPEN:
         return bool(step["role"] > AS_OPEN)
-    if open_list(text, start, end, step["separator"], step["current"])[0] != PLAIN:
+    if open_list(text, start, end, step["separator"], step["written_lists"])[0] != PLAIN:
         return True
     return plain_item(text, start, end, step["separator"])[2] <= end
 
@@ -193,23 +202,25 @@ def _put_number(
     style: int,
     spare: Array,
 ) -> int:
-    is_current = step["current"] > 0
-    kind, amount, id_ = read_number(text, start, end, style, spare, is_current)
+    kind, amount, id_ = read_number(text, start, end, style, spare, step["units"])
     if kind == AMBIGUOUS:
         return AMBIGUOUS_NUMBER
-    if is_current and kind == TEXT and step["role"] == AS_AMOUNT:
+    if step["units"] and kind == TEXT and step["role"] == AS_AMOUNT:
         kind, amount = parse_number(text, start, end, NO)  # Among amounts, 1e3 is no code.
-    if is_current and kind == TEXT and is_missing(id_):
+    if step["missing_words"] and kind == TEXT and is_missing(id_):
         id_ = EMPTY_ID
-    if is_current and step["role"] != AS_OPEN and np.int64(id_) in (FALSE_ID, TRUE_ID):
+    if step["truth_numbers"] and step["role"] != AS_OPEN and np.int64(id_) in (FALSE_ID, TRUE_ID):
         is_true = np.int64(id_) == TRUE_ID
         kind, amount, id_ = INTEGER, 1.0 * is_true, np.uint64(ONE_ID if is_true else ZERO_ID)
-    if is_current and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
+    if step["exact_ids"] and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
         return ROUNDED_ID
     if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
         # Crosses take a cell's first feature.
         at = put(out, at, field, bucket_id(amount, step["bits"] + 1), 1.0)
         at = put(out, at, field, bucket_id(amount, step["bits"] + 4), 1.0)
+        if step["with_ids"]:
+            # By its value, since a file may spell 9.90 what a request spells 9.9.
+            at = put(out, at, field, bucket_id(amount, _BITS_OF_FLOAT32), 1.0)
     else:
         at = put(out, at, field, id_, 1.0)
         if kind != INTEGER:
@@ -348,7 +359,7 @@ def write_features(
             else:
                 if role == AS_WEIGHTED and step["separator"] == LIST_MARK:
                     start = spans[row, step["column"], 0]  # A leading space tells from a scale.
-                    at = put_tokens(out, at, room, field, text, start, end, step["current"] > 0)
+                    at = put_tokens(out, at, room, field, text, start, end, step["vw_tokens"])
                 else:
                     at = _put_many(
                         out, at, room, field, step, text, start, end, tables, letters, style, spare

@@ -14,7 +14,8 @@ _ZERO, _NINE, _MINUS, _PLUS, _A, _E, _F, _I, _N, _P, _R, _T, _U, _Z = b"09-+aefi
 _NEWLINE, _RETURN, _TAB, _FORM_FEED, _BACKSPACE, _B = b"\n\r\t\f\bb"
 _LOWER_CASE = 0x20
 _ESCAPE_LENGTH = len("\\u00e9")
-_HIGH_SURROGATES, _LOW_SURROGATES = 0xD800, 0xDC00
+_HIGH_SURROGATES, _LOW_SURROGATES, _PAST_SURROGATES = 0xD800, 0xDC00, 0xE000
+_REPLACEMENT = tuple(b"fffd")
 
 
 @inline
@@ -78,7 +79,7 @@ def _has_brackets(text: Array, start: int, end: int, separator: int) -> bool:
 
 @kernel
 def open_list(
-    text: Array, start: int, end: int, separator: int, knows_brackets: int
+    text: Array, start: int, end: int, separator: int, knows_brackets: bool
 ) -> tuple[int, int, int]:
     """The style of a trimmed cell's list, and where its values start and end."""
     if not knows_brackets or not _has_brackets(text, start, end, separator):
@@ -167,6 +168,29 @@ def _write_utf8(code: int, out: Array, at: int) -> int:
     for place in range(1, tail + 1):
         out[at + place] = 0x80 | ((code >> (6 * (tail - place))) & 0x3F)
     return at + tail + 1
+
+
+@inline
+def _escaped_code(text: Array, start: int, end: int) -> int:
+    """The number in an escape such as `\\u00e9`, or -1 if none stands here."""
+    is_escape = byte_at(text, start) == _BACKSLASH and byte_at(text, start + 1) == _U
+    return _hexadecimal(text, start + 2) if is_escape and start + _ESCAPE_LENGTH <= end else -1
+
+
+@kernel
+def replace_half_characters(text: Array, start: int, end: int) -> None:
+    """Where a text was cut within an emoji, write the escape of U+FFFD over what is left."""
+    position = find(text, start, end, _BACKSLASH, _BACKSLASH)
+    while position < end:
+        code = _escaped_code(text, position, end)
+        if _HIGH_SURROGATES <= code < _PAST_SURROGATES:
+            second = _escaped_code(text, position + _ESCAPE_LENGTH, end)
+            if code < _LOW_SURROGATES <= second < _PAST_SURROGATES:
+                position += _ESCAPE_LENGTH
+            else:
+                for place in range(len(_REPLACEMENT)):
+                    text[position + 2 + place] = _REPLACEMENT[place]
+        position = find(text, position + 2, end, _BACKSLASH, _BACKSLASH)
 
 
 @kernel

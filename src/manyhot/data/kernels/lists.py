@@ -6,7 +6,14 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.kernels.items import PLAIN, next_item, open_list, plain_item, unescape
+from manyhot.data.kernels.items import (
+    PLAIN,
+    next_item,
+    open_list,
+    plain_item,
+    replace_half_characters,
+    unescape,
+)
 from manyhot.data.kernels.tokens import MAX_VALUE, Out, put, put_tokens
 from manyhot.data.kernels.values import (
     DECIMAL,
@@ -46,7 +53,7 @@ def _put_pieces(
         left, right, start = plain_item(text, start, end, step["separator"])
         if at > room:
             return NO_ROOM
-        if step["current"] and is_rounded_id(text, left, right):
+        if step["exact_ids"] and is_rounded_id(text, left, right):
             return ROUNDED_ID
         if left < right:
             at = put(out, at, field, text_id(text, left, right), 1.0)
@@ -67,12 +74,14 @@ def put_ids(
 ) -> int:
     """The IDs of a list, which together have weight 1."""
     first = at
-    style, start, end = open_list(text, start, end, step["separator"], step["current"])
+    style, start, end = open_list(text, start, end, step["separator"], step["written_lists"])
     if style == PLAIN:
         at = _put_pieces(out, at, room, field, step, text, start, end)
         start = end
     while start < end and at >= 0:
         left, right, start, is_quoted = next_item(text, start, end, style, step["separator"])
+        if is_quoted and step["half_characters"]:
+            replace_half_characters(text, left, right)
         length = unescape(text, left, right, spare) if is_quoted else 0
         if length:
             at = _put_pieces(out, at, room, field, step, spare, ZERO, length)
@@ -92,7 +101,7 @@ def put_pairs(
     """`name:value` tokens with a separator of their own."""
     while start < end and at >= 0:
         left, right, start = plain_item(text, start, end, step["separator"])
-        at = put_tokens(out, at, room, field, text, left, right, step["current"] > 0)
+        at = put_tokens(out, at, room, field, text, left, right, step["vw_tokens"])
     return at
 
 
@@ -103,9 +112,8 @@ def put_sizes(
     """Each place in the list is an amount of its own."""
     first = at
     place = np.uint64(0)
-    style, start, end = open_list(text, start, end, step["separator"], step["current"])
-    # Version 1 passed over a missing value at the end.
-    last = end if step["current"] and start < end else end - 1
+    style, start, end = open_list(text, start, end, step["separator"], step["written_lists"])
+    last = end if step["missing_words"] and start < end else end - 1
     while start <= last:
         left, right, start, _ = next_item(text, start, end, style, step["separator"])
         if at > room:
@@ -113,7 +121,7 @@ def put_sizes(
         kind, amount = parse_number(text, left, right, NO)
         if kind == TEXT:
             id_ = text_id(text, left, right)
-            id_ = EMPTY_ID if step["current"] and is_missing(id_) else id_
+            id_ = EMPTY_ID if step["missing_words"] and is_missing(id_) else id_
             at = put(out, at, field, combine(place, id_), 1.0)
         else:
             at = put(out, at, field, combine(place, bucket_id(amount, step["bits"] + 2)), 1.0)
@@ -162,7 +170,7 @@ def put_vector(
     spare: Array,
 ) -> int:
     """Each place's number is its feature's value. `standards` has each one's centre and scale."""
-    style, start, end = open_list(text, start, end, step["separator"], step["current"])
+    style, start, end = open_list(text, start, end, step["separator"], step["written_lists"])
     if start == end or is_missing(text_id(text, start, end)):
         return put(out, at, field, EMPTY_ID, 1.0)
     if at + len(standards) > room:
@@ -191,7 +199,7 @@ def find_items(
     found = 0
     for cell in range(len(spans)):
         start, end = cell_at(text, spans, cell, column)
-        style, start, end = open_list(text, start, end, separator, ZERO + 1)
+        style, start, end = open_list(text, start, end, separator, YES)
         first = found
         is_empty = start == end
         while start <= end and not is_empty:

@@ -41,7 +41,7 @@ def request_features(
                 spans[:rows],
                 field,
                 order,
-                step["current"] > 0,
+                (step["compact_times"], step["further_times"], step["zone_names"]),
                 zone,
                 parts,
                 one_column,

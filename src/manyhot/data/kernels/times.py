@@ -6,30 +6,36 @@ A zone is a table of the Unix times at which its offset from UTC changes, each w
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.kernels.values import is_rounded_id, parse_number
-from manyhot.data.kernels.words import NO, byte_at, cell_at, word_at
+from manyhot.data.kernels.lines import find
+from manyhot.data.kernels.values import TEXT, is_rounded_id, parse_number
+from manyhot.data.kernels.words import NO, byte_at, cell_at, trimmed, word_at
 from manyhot.kernels.compiler.jit import inline, kernel
 
 # What the text alone may leave open: 01/02/2024, and whether 2014102100 ends in an hour.
 # Under NO_DIGITS, a cell of digits or of a clock alone is no time.
 ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR, NO_DIGITS = range(5)
 NEEDS_ORDER = 3
+# This is added to what a cell shows, if it ends in a zone such as Asia/Tokyo.
+NAMES_ZONE = 8
+# Whether a column follows the rules COMPACT_TIMES, FURTHER_TIMES and ZONE_NAMES.
+Spellings = tuple[bool, bool, bool]
+_COMPACT, _FURTHER, _ZONES = range(3)
 MAX_PARTS = 12
 _MAX_LENGTH = 64
 # As in 20240305T134500.
 _DIGITS_OF_DATE, _DIGITS_OF_CLOCK = 8, 6
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
 _ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
-_T, _SPACE = b"T "
+_T, _SPACE, _E, _W, _ROUND, _END_ROUND, _SQUARE, _END_SQUARE = b"T EW()[]"
 _VALUE, _DIGITS, _MARK = range(3)
 # The names of zones, by their hours from UTC. CST and IST each stand for several, and are left out.
 _ZONE_NAMES = {
+    0: "Z UT UTC GMT WET",
     -8: "PST",
     -7: "PDT MST",
     -6: "MDT",
     -5: "EST CDT",
     -4: "EDT",
-    0: "Z UT UTC GMT WET",
     1: "CET WEST BST",
     2: "CEST EET",
     3: "EEST MSK",
@@ -40,13 +46,36 @@ _ZONE_NAMES = {
     12: "NZST",
     13: "NZDT",
 }
+# Those that the rule ZONE_NAMES adds.
+_FURTHER_ZONE_NAMES = {
+    0: "z",
+    -10: "HST",
+    -9: "AKST",
+    -8: "AKDT",
+    -5: "COT PET",
+    -4: "CLT",
+    -3: "ADT ART BRT CLST",
+    -2: "BRST",
+    1: "MEZ WAT",
+    2: "CAT MESZ SAST",
+    3: "EAT TRT",
+    5: "PKT",
+    7: "ICT WIB",
+    8: "MYT PHT WITA",
+    9: "WIT",
+    9.5: "ACST",
+    10.5: "ACDT",
+}
 _NAMED_OFFSETS = np.array(
     [
-        (int.from_bytes(name.encode(), "little"), 3600 * hours)
-        for hours, names in _ZONE_NAMES.items()
+        (int.from_bytes(name.encode(), "little"), int(3600 * hours), table is _FURTHER_ZONE_NAMES)
+        for table in (_ZONE_NAMES, _FURTHER_ZONE_NAMES)
+        for hours, names in table.items()
         for name in names.split()
     ]
 )
+# In 1989. Digits that would be earlier are likelier a date with a year of two digits.
+_EARLIEST_SHORT_UNIX_TIME = 6e8
 _NO_TIME = np.nan, np.nan, ANY_ORDER
 # Spreadsheets count days.
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
@@ -67,8 +96,12 @@ def _seconds(year: int, month: int, day: int, hour: int, minute: int, second: in
 
 
 @inline
-def _from_digits(value: int, digits: int, order: int) -> tuple[float, float]:
+def _from_digits(value: int, digits: int, order: int, is_further: bool) -> tuple[float, float]:
     """Unix time in seconds or their thousandths, or YYYYMMDD and its longer forms."""
+    if is_further and digits >= 12 and digits % 3 == 0:
+        before_2001 = value // 10 ** (digits - 9)
+        if before_2001 >= _EARLIEST_SHORT_UNIX_TIME:
+            return float(before_2001), 0.0
     if order == WITH_HOUR and digits == 8:
         value, digits = value + 2_000_000_000, 10
     if digits == 8 or digits == 12 or digits == 14 or (digits == 10 and order == WITH_HOUR):
@@ -88,6 +121,61 @@ def _from_float(text: Array, start: int, end: int) -> float:
     per_millisecond = 1e6 if amount >= 1e18 else 1e3
     milliseconds = np.floor(amount / per_millisecond + 0.5)
     return milliseconds // 1000 if 1e12 <= milliseconds < 1e13 else np.nan
+
+
+@inline
+def _from_exponent(text: Array, start: int, end: int) -> float:
+    """Unix time in seconds or milliseconds, as Java, R and Arrow write a float."""
+    kind, amount = parse_number(text, start, end, NO)
+    # A spreadsheet writes E+12, and keeps too few digits to tell the month.
+    is_rounded = byte_at(text, end - 4) == _E and byte_at(text, end - 3) == _PLUS
+    seconds = amount // (1000 if amount >= 1e10 else 1)
+    is_time = kind != TEXT and not is_rounded and _EARLIEST_SHORT_UNIX_TIME <= seconds < 1e10
+    return seconds if is_time else np.nan
+
+
+@inline
+def _week_date(year: int, week: int, weekday: int) -> float:
+    """The first week of a year is the one with 4 January."""
+    fourth = _seconds(year, 1, 4, 0, 0, 0) // 86_400
+    monday = fourth - (fourth + 3) % 7
+    is_valid = 1 <= week <= 53 and 1 <= weekday <= 7
+    return 86_400 * (monday + 7 * (week - 1) + weekday - 1) if is_valid else np.nan
+
+
+@inline
+def _is_letter(text: Array, position: int) -> bool:
+    return bool(_A <= byte_at(text, position) | 32 <= _Z)
+
+
+@inline
+def _zone_at_end(text: Array, start: int, end: int) -> tuple[int, int, int]:
+    """Where a cell's time ends, and where a name such as Asia/Tokyo after it starts and ends.
+
+    The time also ends before a remark, such as JavaScript's (Central European Standard Time).
+    """
+    if find(text, start, end, _SLASH, _ROUND) == end:
+        return end, end, end
+    opening = find(text, start + 1, end, _ROUND, _ROUND)
+    if byte_at(text, end - 1) == _END_ROUND and end - opening > len("(AEDT)"):
+        return trimmed(text, start, opening)[1], end, end
+    left = right = end - (byte_at(text, end - 1) == _END_SQUARE)
+    while left > start and byte_at(text, left - 1) != _SPACE and byte_at(text, left - 1) != _SQUARE:
+        left -= 1
+    slash = find(text, left, right, _SLASH, _SLASH)
+    has_area = left > start + 1 and _is_letter(text, left) and left + 1 < slash < right - 1
+    if has_area and _is_letter(text, slash + 1):
+        return trimmed(text, start, left - 1)[1], left, right
+    return end, end, end
+
+
+@inline
+def _starts_short_clock(text: Array, start: int, stop: int) -> bool:
+    """Whether these digits are those of T1345Z or T13+01:00, which an offset may follow."""
+    follows_date = byte_at(text, start - 1) == _T and not _is_letter(text, start - 2)
+    # An offset goes on with its minutes where T13-45-00 has another dash.
+    has_dashes = byte_at(text, stop) == _DASH and not _ZERO <= byte_at(text, stop + 3) <= _COLON
+    return follows_date and not has_dashes
 
 
 @inline
@@ -112,7 +200,9 @@ def _offset_at(text: Array, start: int, end: int) -> tuple[int, int]:
 
 
 @inline
-def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int, int, float]:
+def _split(
+    text: Array, position: int, end: int, spellings: Spellings, parts: Array
+) -> tuple[int, int, int, float]:
     """List each number with the mark before it, and pass over unknown words.
 
     Returns their count, a named month, AM or PM, and the offset from UTC or NaN.
@@ -124,6 +214,14 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
         start, byte = position, byte_at(text, position)
         if 0 <= byte - _ZERO <= 9:
             clock |= mark == _COLON
+            follows_date = count == 3 and not clock and not month
+            if (
+                spellings[_FURTHER]
+                and follows_date
+                and mark == _PLUS
+                and end - start == len("01:00")
+            ):
+                break  # XML gives a date an offset, but no clock that it could move.
             if clock and mark in (_DASH, _PLUS):
                 size, position = _offset_at(text, position, end)
                 offset = float(size if mark == _PLUS else -size)
@@ -134,6 +232,8 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
             parts[count, _VALUE], parts[count, _DIGITS] = value, position - start
             parts[count, _MARK] = mark
             clock |= count > 0 and position - start == _DIGITS_OF_CLOCK
+            if spellings[_FURTHER] and count > 0 and not clock:
+                clock = _starts_short_clock(text, start, position)
             count, mark = count + 1, 0
         elif _A <= byte | 32 <= _Z:
             while position < end and _A <= byte_at(text, position) | 32 <= _Z:
@@ -144,7 +244,9 @@ def _split(text: Array, position: int, end: int, parts: Array) -> tuple[int, int
             word = np.int64(word_at(text, start, position - start))
             for zone in range(len(_NAMED_OFFSETS) * (clock and position - start < 5)):
                 if word == _NAMED_OFFSETS[zone, 0]:
-                    offset = float(_NAMED_OFFSETS[zone, 1])
+                    if spellings[_ZONES] or not _NAMED_OFFSETS[zone, 2]:
+                        offset = float(_NAMED_OFFSETS[zone, 1])
+                    break
             for number in range(12 * (position - start >= 3)):
                 same = (first == _MONTHS[3 * number]) & (second == _MONTHS[3 * number + 1])
                 if same and byte_at(text, start + 2) | 32 == _MONTHS[3 * number + 2]:
@@ -161,7 +263,7 @@ def _is_gap(text: Array, position: int) -> bool:
 
 
 @inline
-def _clock_at(parts: Array, first: int, count: int, is_current: bool) -> tuple[int, int, int]:
+def _clock_at(parts: Array, first: int, count: int, spellings: Spellings) -> tuple[int, int, int]:
     """The hour, minute and second in the parts from `first` on. The hour is -1 for no clock."""
     left = count - first
     if left <= 0:
@@ -170,23 +272,27 @@ def _clock_at(parts: Array, first: int, count: int, is_current: bool) -> tuple[i
     mark = parts[first + 1, _MARK] if left > 1 else 0
     has_seconds = left > 2 and parts[first + 2, _MARK] == mark
     has_other_marks = has_seconds and digits <= 2 and mark in (_POINT, _DASH)
-    if mark == _COLON or (is_current and has_other_marks):
+    if mark == _COLON or (spellings[_COMPACT] and has_other_marks):
         return value, parts[first + 1, _VALUE], parts[first + 2, _VALUE] if has_seconds else 0
     # After a dash or the like, six digits are likelier a serial number.
-    if is_current and digits == _DIGITS_OF_CLOCK and parts[first, _MARK] in (0, _SPACE):
+    if spellings[_COMPACT] and digits == _DIGITS_OF_CLOCK and parts[first, _MARK] in (0, _SPACE):
         return value // 10**4, value // 100 % 100, value % 100
+    if spellings[_FURTHER] and left == 1 and digits == len("1345") and not parts[first, _MARK]:
+        return value // 100, value % 100, 0
     return value if left == 1 and digits <= 2 else -1, 0, 0
 
 
 @inline
 def _read_time(
-    text: Array, start: int, end: int, order: int, is_current: bool, parts: Array
+    text: Array, start: int, end: int, order: int, spellings: Spellings, parts: Array
 ) -> tuple[float, float, int]:
     """Seconds since 1970 on the cell's own clock, its offset, and the order that it shows or needs.
 
     The first is NaN for no time, and the second for a time that names no zone.
     """
-    count, month, half, offset = _split(text, start, min(end, start + _MAX_LENGTH), parts)
+    count, month, half, offset = _split(
+        text, start, min(end, start + _MAX_LENGTH), spellings, parts
+    )
     if count == 0 or end - start > _MAX_LENGTH:
         return _NO_TIME
     if order != NO_DIGITS and is_rounded_id(text, start, end):
@@ -201,14 +307,20 @@ def _read_time(
             part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
             seconds = np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5)
             return seconds, np.nan, ANY_ORDER
-        seconds, offset = _from_digits(a, digits, order)
+        seconds, offset = _from_digits(a, digits, order, spellings[_FURTHER])
         return seconds, offset, ANY_ORDER
+    if spellings[_FURTHER] and count == 3:
+        has_exponent = digits == 1 and parts[1, _MARK] == _POINT and parts[2, _MARK] in (0, _PLUS)
+        if has_exponent and not month and order != NO_DIGITS:
+            return _from_exponent(text, start, end), 0.0, ANY_ORDER
+        if digits == 4 and byte_at(text, start + len("2024-")) == _W:
+            return _week_date(a, b, c), np.nan, ANY_ORDER
 
     shows, clock, mark = ANY_ORDER, 3 - (month > 0), parts[1, _MARK]
     if mark == _COLON and count >= 2 and digits <= 2 and not month and order != NO_DIGITS:
         year, month, day, year_digits, clock = 1970, 1, 1, 4, 0  # A clock alone.
     elif digits == _DIGITS_OF_DATE and count >= 2 and not month and _is_gap(text, start + digits):
-        if not is_current:
+        if not spellings[_COMPACT]:
             return _NO_TIME
         year, month, day, year_digits, clock = a // 10**4, a // 100 % 100, a % 100, 4, 1
     elif count < clock:
@@ -217,7 +329,9 @@ def _read_time(
         year, day, year_digits = (a, b, digits) if digits == 4 else (b, a, parts[1, _DIGITS])
         # As in Mon Jan 5 13:45:00 2024.
         if count >= 5 and parts[2, _MARK] == _COLON and year_digits <= 2:
-            year, year_digits, clock = parts[4, _VALUE], parts[4, _DIGITS], 1
+            has_fraction = spellings[_FURTHER] and count > 5 and parts[4, _MARK] == _POINT
+            last = 5 if has_fraction else 4
+            year, year_digits, clock = parts[last, _VALUE], parts[last, _DIGITS], 1
     elif mark != parts[2, _MARK] or mark not in (_DASH, _SLASH, _POINT):
         return _NO_TIME
     elif digits == 4:
@@ -235,7 +349,7 @@ def _read_time(
     if year_digits == 2:
         year += 2000 if year < 69 else 1900
 
-    hour, minute, second = _clock_at(parts, clock, count, is_current)
+    hour, minute, second = _clock_at(parts, clock, count, spellings)
     if hour < 0:
         return _NO_TIME
     if half:
@@ -259,7 +373,7 @@ def read_times(
     spans: Array,
     column: int,
     order: int,
-    is_current: bool,
+    spellings: Spellings,
     zone: Array,
     parts: Array,
     seconds: Array,
@@ -268,15 +382,28 @@ def read_times(
     """One column's times on the clocks of `zone`, or as they are written if that is empty.
 
     Returns the first row with an offset other than 0, or -1. `parts` is working space,
-    MAX_PARTS by 3. A column of format version 1 knows fewer spellings, and keeps the rest as IDs.
+    MAX_PARTS by 3. A time that `shows` NAMES_ZONE is left as it is written.
     """
     first_offset = -1
     for row in range(len(spans)):
         start, end = cell_at(text, spans, row, column)
-        time, offset, shows[row] = _read_time(text, start, end, order, is_current, parts)
+        name_start = name_end = end
+        if spellings[_ZONES]:
+            end, name_start, name_end = _zone_at_end(text, start, end)
+        time, offset, shows[row] = _read_time(text, start, end, order, spellings, parts)
+        if name_start < name_end and np.isnan(offset) and not np.isnan(time):
+            shows[row] += NAMES_ZONE
         if len(zone) and not np.isnan(offset):
             time += _offset_in(zone, time - offset) - offset
             if offset and first_offset < 0:
                 first_offset = row
         seconds[row] = time
     return first_offset
+
+
+@kernel
+def find_zone_names(text: Array, spans: Array) -> None:
+    """Narrow the spans of one column's cells to the names of their zones."""
+    for row in range(len(spans)):
+        start, end = cell_at(text, spans, row, 0)
+        _, spans[row, 0, 0], spans[row, 0, 1] = _zone_at_end(text, start, end)

@@ -71,7 +71,7 @@ def _put_names(out: Out, at: int, field: int, text: Array, start: int, end: int)
 
 @kernel
 def put_tokens(
-    out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, is_current: bool
+    out: Out, at: int, room: int, field: int, text: Array, start: int, end: int, is_like_vw: bool
 ) -> int:
     """Returns the new end of `out`, or -1 if that would pass `room`.
 
@@ -79,9 +79,9 @@ def put_tokens(
     just `:scale`. A value that is no number makes an ID with its name, and values with no
     name are told apart by their order.
 
-    Unless the column is of format version 1, it also follows Vowpal Wabbit in this: spaces may
-    follow a colon, NaN is 0, an ID that is made with a value takes no scale, and the order of
-    nameless values starts over at each bar.
+    With `is_like_vw`, it also follows Vowpal Wabbit in this: spaces may follow a colon, NaN is 0,
+    an ID that is made with a value takes no scale, and the order of nameless values starts over at
+    each bar.
     """
     if at + end - start <= room and find(text, start, end, _COLON, _BAR) == end:
         return _put_names(out, at, field, text, start, end)
@@ -100,7 +100,7 @@ def put_tokens(
             if colon < 0:
                 colon, value_start = stop, stop + 1
             continue
-        if colon >= 0 and stop == value_start and byte != _BAR and (is_current or heading):
+        if colon >= 0 and stop == value_start and byte != _BAR and (is_like_vw or heading):
             value_start += 1
             continue
         if at > room:
@@ -110,15 +110,15 @@ def put_tokens(
             id_, value = text_id(text, start, name_end), scale
             if colon >= 0:
                 kind, value = parse_number(text, value_start, stop, NO)
-                if is_current and kind == TEXT and _is_nan(text, value_start, stop):
+                if is_like_vw and kind == TEXT and _is_nan(text, value_start, stop):
                     kind, value = DECIMAL, 1.0 if heading else 0.0
-                if colon == start and not heading and not (is_current and kind == TEXT):
+                if colon == start and not heading and not (is_like_vw and kind == TEXT):
                     id_, nameless = combine(id_, nameless), nameless + 1
                 if kind != TEXT:
                     value *= scale
                 else:
-                    value = 1.0 if is_current else scale
-                    if stop > value_start or not is_current:
+                    value = 1.0 if is_like_vw else scale
+                    if stop > value_start or not is_like_vw:
                         id_ = combine(id_, text_id(text, value_start, stop))
             if heading:
                 salt, scale = id_ if name_end > start else np.uint64(0), value
@@ -127,5 +127,5 @@ def put_tokens(
         start, colon, heading = stop + 1, -1, byte == _BAR
         if heading:
             salt, scale = np.uint64(0), 1.0
-            nameless = 0 if is_current else nameless
+            nameless = 0 if is_like_vw else nameless
     return at

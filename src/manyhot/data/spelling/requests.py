@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from manyhot.data.features.checks import EXACT_IN_FLOAT32, ROUNDED_ID, form_problem
+from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Column
-from manyhot.data.spelling import python, version_1
+from manyhot.data.spelling import python, raw_python
 from manyhot.data.spelling.python import NoSpellingError, form_of
 
 
 def speller(column: Column) -> Callable[[Any], str]:
     """It raises NoSpellingError where a frame with the same value would be refused."""
-    cell_text = version_1.cell_text if column.version == 1 else python.cell_text
+    cell_text = python.cell_text if Rule.CSV_SPELLING in column.rules else raw_python.cell_text
 
     def spell(value: Any) -> str:
         if type(value) is float:

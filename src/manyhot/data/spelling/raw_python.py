@@ -1,4 +1,4 @@
-"""The cells that format version 1 made of Python values. Its models have the IDs of these."""
+"""The cells of Python values in a column without `Rule.CSV_SPELLING`: mostly their `str`."""
 
 from collections.abc import Mapping
 from typing import Any

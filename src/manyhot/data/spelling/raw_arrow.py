@@ -1,4 +1,4 @@
-"""The cells that format version 1 made of Arrow columns. Its models have the IDs of these."""
+"""The cells of an Arrow column without `Rule.CSV_SPELLING`: mostly Arrow's own text."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyhot.data.spelling import arrow
-from manyhot.data.spelling.version_1 import EXACT_FLOATS
+from manyhot.data.spelling.raw_python import EXACT_FLOATS
 
 
 def column_text(column: Any) -> Any:
