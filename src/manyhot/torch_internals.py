@@ -280,6 +280,11 @@ class LightOptimizer(torch.optim.Optimizer):
 
 # Modules
 
+# What DDP, `torch.compile`, activation checkpointing and FSDP call the module that they wrap.
+WRAPPER_NAMES = frozenset(
+    {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+)
+
 
 def module_versions(state_dict: Mapping[str, Any]) -> Any:
     """What modules such as BatchNorm read to tell their saved layouts apart."""

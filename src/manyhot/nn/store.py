@@ -40,7 +40,7 @@ from manyhot.table.deltas import (
 )
 from manyhot.table.devices import backend_for
 from manyhot.table.snapshot import integers_of, restore_snapshot
-from manyhot.table.state import OptimizerColumns, State
+from manyhot.table.state import OptimizerColumns, State, own_state
 from manyhot.table.usage import Usage
 from manyhot.torch_internals import is_in_backward
 
@@ -244,14 +244,12 @@ class TableStore:
 
     def check_state(self, states: Mapping[str, State], arrays: Mapping[str, Array]) -> None:
         """Raise unless `load_state` can take these arrays."""
-        if arrays:
-            self.check_whole()
-            self._columns.check(self.core, states, arrays)
+        self._columns.check(self.core, states, own_state(arrays, self.ranks))
 
     def load_state(
         self, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
     ) -> None:
-        self._columns.load(self.core, owner, states, arrays)
+        self._columns.load(self.core, owner, states, own_state(arrays, self.ranks))
 
     def state_columns(self, owner: object, states: Mapping[str, State]) -> dict[str, str]:
         """The column of each of the owner's states, or nothing if it has none yet."""

@@ -14,6 +14,7 @@ from manyhot.nn.store import HEADER, TableStore, completed
 from manyhot.nn.view import TableView, saved_array, saved_tensors
 from manyhot.table.backend import empty_table
 from manyhot.table.cpu.table import Table
+from manyhot.table.deltas import own_share
 from manyhot.table.entry import Entry
 from manyhot.table.snapshot import SNAPSHOT_NAMES, integers_of, restore_snapshot, take_snapshot
 from manyhot.torch_internals import times_written
@@ -74,9 +75,8 @@ class EmbeddingTable(TableView):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Replace all rows, or raise ValueError and change nothing.
 
-        IDs that stay keep their optimizer state.
+        IDs that stay keep their optimizer state. Once sharded, each rank takes its own IDs.
         """
-        self.store.check_whole()
         arrays = {name: saved_array(name, state[name]) for name in STATE_KEYS if name in state}
         canary = arrays.get("canary", np.array(_CANARY))
         if canary.dtype != np.int64 or canary.tolist() != _CANARY:
@@ -85,7 +85,7 @@ class EmbeddingTable(TableView):
         # In format version 1, only `set` made rows without a count.
         arrays.setdefault("given", arrays["counts"] == 0)
         contents = self.store.blank(header)
-        restore_snapshot(contents, arrays, self.store.fields)
+        restore_snapshot(contents, own_share(arrays, self.store.ranks), self.store.fields)
         with self.store.lock:
             self.store.load(contents, header)
         self._canary = None

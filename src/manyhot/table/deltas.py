@@ -103,12 +103,14 @@ def take_delta(
 
 
 def own_share(delta: Mapping[str, Array], ranks: Ranks) -> dict[str, Array]:
-    """The delta less the IDs that other ranks own."""
-    keys = {name: delta[name] for name in ("removed_ids", "removed_fields")}
-    check_arrays(keys, {"removed_ids": np.int64, "removed_fields": np.int32}, {})
+    """A delta or a snapshot, less the IDs that other ranks own."""
     share = dict(delta)
     for prefix in ("", "waiting_", "removed_", "compared_"):
-        if ranks.size > 1 and prefix + "ids" in delta:
+        if prefix + "ids" not in delta:
+            continue
+        types = {prefix + "ids": np.int64, prefix + "fields": np.int32}
+        check_arrays({name: delta[name] for name in types if name in delta}, types, {})
+        if ranks.size > 1:
             is_own = ranks.owners(delta[prefix + "fields"], delta[prefix + "ids"]) == ranks.rank
             names = [prefix + name for name in (*(key + "s" for key in KEYS), "weight", "given")]
             share |= {name: delta[name][is_own] for name in names if name in delta}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.ranks import Ranks
 from manyhot.table.base import BaseTable
 from manyhot.table.snapshot import check_arrays, slots_in_order
 
@@ -157,6 +158,16 @@ class OptimizerColumns:
         rows = _rows_of(table, arrays)
         for name, column in self.claim(table, owner, states).items():
             table.write(rows, column, arrays[name])
+
+
+def own_state(arrays: Mapping[str, Array], ranks: Ranks) -> Mapping[str, Array]:
+    """A whole table's exported state, less that of the IDs that other ranks own."""
+    if ranks.size == 1 or not arrays:
+        return arrays
+    keys = {name: arrays[name] for name in ("row_ids", "row_fields")}
+    check_arrays(keys, {"row_ids": np.int64, "row_fields": np.int32}, {})
+    is_own = ranks.owners(keys["row_fields"], keys["row_ids"]) == ranks.rank
+    return {name: array[is_own] for name, array in arrays.items()}
 
 
 def _rows_of(table: BaseTable, arrays: Mapping[str, Array]) -> Array:
