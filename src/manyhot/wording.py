@@ -36,6 +36,8 @@ def role_text(column: Mapping[str, Any]) -> str:
         return f"vectors of length {column['length']:,}"
     if column.get("zone") not in (None, "written"):
         return f"{_ROLES['time']}, in {column['zone']}"
+    if column.get("with_ids"):
+        return "amounts that repeat: each an ID, and a size"
     if column["role"] != "multi":
         return _ROLES[column["role"]]
     separator = column["separator"]

@@ -43,8 +43,12 @@ def history_rows(count, seed=0, items=12):
 
 
 def train(folder, rows, *options, name="model"):
-    """The summary. The log is NAME.csv in `folder`, and the model NAME."""
-    log = write(folder / f"{name}.csv", rows)
+    """The summary. The log is NAME.csv in `folder`, and the model NAME.
+
+    A later day's log is named otherwise, since a learned file may not be rewritten.
+    """
+    day = f"-{len([*folder.glob(f'{name}*.csv')])}" if "--from" in options else ""
+    log = write(folder / f"{name}{day}.csv", rows)
     return as_json("train", log, "--label", "click", "--out", folder / name, *options)
 
 
