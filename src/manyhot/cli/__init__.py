@@ -18,6 +18,7 @@ from manyhot.cli.evaluate import evaluate
 from manyhot.cli.export import export
 from manyhot.cli.inspect import inspect
 from manyhot.cli.predict import predict
+from manyhot.cli.recommend import recommend
 from manyhot.cli.serve import serve
 from manyhot.cli.train import train
 from manyhot.errors import CheckpointError, InputError
@@ -38,6 +39,7 @@ app = typer.Typer(
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
+app.command()(recommend)
 app.command()(inspect)
 app.command()(export)
 app.command()(serve)
@@ -91,7 +93,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    # Nothing here multiplies matrices, and OpenBLAS's idle threads spin on the cores that we need.
+    # Our own threads divide all work, and OpenBLAS's idle ones spin on the cores that they need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # At Python's own threshold, looking for cycles takes a fifth of the time that imports do.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -7,6 +7,9 @@ from typer import Option
 
 from manyhot.cli.options import Json, Model
 from manyhot.cli.printing import print_json
+from manyhot.cli.recommend import export_recommender
+from manyhot.errors import InputError
+from manyhot.recommending.folders import holds_recommender
 from manyhot.wording import printable, size_text
 
 
@@ -20,12 +23,20 @@ def export(
         bool,
         Option("--int8", help="Store embeddings in a byte a number, and the rest as --float16."),
     ] = False,
+    histories: Annotated[
+        bool, Option(help="Whether a recommender's copy holds its users and their histories.")
+    ] = True,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a model that --out holds.")
     ] = False,
     json: Json = False,
 ) -> None:
     """Write a small copy of a model for serving. It cannot go on learning."""
+    if holds_recommender(model):
+        if int8:
+            raise InputError("a recommender's tables are in half precision already; drop --int8")
+        export_recommender(model, out, histories=histories, overwrite=overwrite, json=json)
+        return
     from manyhot.serving.export import export
 
     dtype = "int8" if int8 else "float16" if float16 else "float32"

@@ -9,8 +9,10 @@ from typer import Option
 from manyhot.cli.options import Json, Model, with_flags
 from manyhot.cli.printing import print_bad_rows, print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
+from manyhot.cli.recommend import inspect_recommender
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
+from manyhot.recommending.folders import holds_recommender
 from manyhot.wording import model_facts, printable, role_text, size_text
 
 
@@ -31,6 +33,11 @@ def inspect(
     from manyhot.data.log import Log
     from manyhot.evaluation.description import describe
 
+    if holds_recommender(model):
+        if data or html:
+            raise InputError("a recommender has no report; measure it with manyhot eval")
+        inspect_recommender(model, json=json)
+        return
     if data and html is None and not json:
         raise InputError("--data adds to the report; pass --html FILE or --json too")
     log = Log(data or [], reading, machine.threads)

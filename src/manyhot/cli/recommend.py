@@ -1,0 +1,262 @@
+"""manyhot recommend, and what the other commands do with a recommender."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from manyhot.cli.options import Model, with_flags
+from manyhot.cli.printing import print_bad_rows, print_json, print_table
+from manyhot.cli.progress_bar import progress_bar
+from manyhot.cli.train_summary import print_decisions
+from manyhot.data.options import InputOptions, ThreadOptions
+from manyhot.errors import InputError
+from manyhot.options import declared_options
+from manyhot.recommending.folders import holds_recommender
+from manyhot.recommending.options import Choices, RecommendOptions
+from manyhot.training.options import SaveOptions, TrainOptions
+from manyhot.wording import metric_text, origin_facts, printable, size_text
+
+if TYPE_CHECKING:
+    from manyhot.data.log import Log
+
+_STANDARD_OUTPUT = Path("-")
+_USUAL_LENGTH = 20
+_WORSE = 3  # the exit status
+_CHOICES = ("time", "forget_after", "seed", "ignore", "multi")
+_OTHER_OPTIONS = ("threads", "start_from", "overwrite", "again")
+
+
+@with_flags
+def recommend(
+    model: Model,
+    histories: Annotated[
+        list[str] | None,
+        Argument(metavar="HISTORIES", help="Logs of the users to list for. Default: all it knows."),
+    ] = None,
+    top: Annotated[int, Option(metavar="K", min=1, help="The length of a list.")] = _USUAL_LENGTH,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Where to write. Its name gives the format, such as .parquet or .csv.gz.",
+            show_default="CSV on standard output",
+        ),
+    ] = None,
+    among: Annotated[
+        str | None, Option(metavar="FILE", help="List only the items in this table's item column.")
+    ] = None,
+    without: Annotated[
+        str | None, Option(metavar="FILE", help="List none of the items in this table.")
+    ] = None,
+    repeats: Annotated[
+        bool | None,
+        Option(help="Whether a user's own items may return.", show_default="as in training"),
+    ] = None,
+    explain: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Add the N items of the history that led to each item."),
+    ] = None,
+    *,
+    reading: InputOptions,
+    machine: ThreadOptions,
+) -> None:
+    """Write a list of items for each user."""
+    from manyhot.data.log import Log
+    from manyhot.recommending import saved
+    from manyhot.recommending.reading import read_histories, read_items
+    from manyhot.serving.lists import write_lists
+    from manyhot.serving.output import replacing
+
+    loaded = saved.load(model)
+    columns = loaded.state.columns
+    log = Log(histories or [], reading, machine.threads)
+    if not histories and not len(loaded.positives.users):
+        raise InputError(f"{model} was exported without histories; name a log of them")
+    filters = {path: Log([path], reading, 1) for path in (among, without) if path}
+    items = {path: read_items(table, columns.item) for path, table in filters.items()}
+    rules = loaded.rules(
+        repeats, items[among] if among else None, items[without] if without else ()
+    )
+    inputs = Log([], reading)
+    inputs.sources = [source for read in (log, *filters.values()) for source in read.sources]
+    out = out or _STANDARD_OUTPUT
+    standard_output = contextlib.nullcontext(sys.stdout.buffer)
+    with (
+        standard_output if out == _STANDARD_OUTPUT else replacing(out, inputs, model) as file,
+        progress_bar(hidden=file.isatty()) as on_progress,
+    ):
+        known = loaded.positives.items
+        changed = write_lists(
+            loaded,
+            read_histories(log, columns, known, on_progress) if histories else None,
+            file,
+            out.name,
+            k=top,
+            rules=rules,
+            explain=explain or 0,
+            threads=log.threads,
+            on_progress=on_progress,
+        )
+    print_bad_rows(log)
+    if changed:
+        print(
+            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
+            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
+            file=sys.stderr,
+        )
+
+
+def trains_recommender(asked: RecommendOptions, options: TrainOptions) -> bool:
+    source = options.start_from
+    return asked != RecommendOptions() or (source is not None and holds_recommender(source))
+
+
+def train_recommender(
+    files: list[str],
+    out: Path,
+    asked: RecommendOptions,
+    options: TrainOptions,
+    saving: SaveOptions,
+    reading: InputOptions,
+    valid: list[str] | None,
+    *,
+    json: bool,
+) -> None:
+    from manyhot.data.log import Log
+    from manyhot.recommending import run
+
+    if flags := [
+        *_flags_of_others(options),
+        *_flags_of_others(saving),
+        *(["--valid"] if valid else []),
+    ]:
+        raise InputError(f"{flags[0]} is for a model of labels, and a recommender has none")
+    log = Log(files, reading, options.threads)
+    shared = {name: getattr(options, name) for name in _CHOICES}
+    choices = Choices(item=asked.recommend, user=asked.user, repeats=asked.repeats, **shared)
+    with progress_bar() as on_progress:
+        summary = run.fit_and_save(log, choices, options.start_from, out, saving, on_progress)
+    print_bad_rows(log)
+    for name in summary["skipped_files"][:1]:
+        others = len(summary["skipped_files"]) - 1
+        note = f"skipped {name}" + f" and {others:,} more" * bool(others)
+        print(f"manyhot: {printable(note)}, which the model has already learned", file=sys.stderr)
+    if json:
+        print_json(summary | {"bad_rows": log.bad_rows.count})
+    elif "decisions" not in summary:
+        print(f"Nothing new to learn: {printable(str(out))} holds the model")
+    else:
+        facts = [("Rows", f"{summary['rows']:,} in {summary['seconds']:.1f} s")]
+        if skipped := summary["skipped_rows"]:
+            facts.append(("Rows skipped", f"{skipped:,}, with no user or no item"))
+        print_table([*facts, *_contents(summary)])
+        print()
+        print_decisions(summary["decisions"])
+        _print_held_out(summary["held_out"])
+        print(f"\nSaved to {printable(str(out))}")
+
+
+def evaluate_recommender(
+    model: Path,
+    log: "Log",
+    at: int | None,
+    against: Path | None,
+    *,
+    fail_if_worse: bool,
+    json: bool,
+) -> None:
+    from manyhot.recommending import saved
+    from manyhot.recommending.evaluation import evaluate
+
+    other = None if against is None else saved.load(against)
+    with progress_bar() as on_progress:
+        result = evaluate(saved.load(model), log, at or _USUAL_LENGTH, other, on_progress)
+    print_bad_rows(log)
+    if fail_if_worse and not result["against"]["interval"]:
+        raise InputError("--fail-if-worse cannot judge by a single user")
+    if json:
+        print_json(result | {"bad_rows": log.bad_rows.count})
+    else:
+        users = f"{result['users']:,}, of whom {result['new_users']:,} are new"
+        new_items = f"{result['new_item_share']:.1%} of their items, which count as misses"
+        print_table([("Rows", f"{result['rows']:,}"), ("Users", users), ("New", new_items)])
+        print()
+        _print_figures(result)
+        if other and (interval := result["against"]["interval"]):
+            span = f"95% interval {interval[0]:+.4f} to {interval[1]:+.4f}"
+            print(f"\nDifference in NDCG: {result['against']['difference']:+.4f}, {span}")
+    if fail_if_worse and result["against"]["clearly_worse"]:
+        print(printable(f"manyhot: {model} is clearly worse than {against}"), file=sys.stderr)
+        raise Exit(_WORSE)
+
+
+def inspect_recommender(model: Path, *, json: bool) -> None:
+    from manyhot.recommending import saved
+
+    found = saved.describe(saved.load(model))
+    if json:
+        print_json(found)
+        return
+    kind = found["model"] + (", exported" if found["export"] else "")
+    settings = [
+        ("Clock", found["time"] or "none"),
+        ("Repeats", "yes" if found["repeats"] else "no"),
+    ]
+    print_table([("Model", kind), *origin_facts(found), *_contents(found), *settings])
+    _print_held_out(found["held_out"])
+
+
+def export_recommender(
+    model: Path, out: Path, *, histories: bool, overwrite: bool, json: bool
+) -> None:
+    from manyhot.recommending import saved
+
+    found = saved.export(model, out, histories=histories, overwrite=overwrite)
+    if json:
+        print_json(found)
+    else:
+        held = f"{found['items']:,} items and the histories of {found['users']:,} users"
+        print(f"Saved {held}, {size_text(found['bytes'])}, to {printable(str(out))}")
+
+
+def _flags_of_others(options: Any) -> Iterator[str]:
+    """Those that were given, and mean nothing to a recommender."""
+    defaults = {declared.name: declared.default for declared in fields(options)}
+    for name, flag, _ in declared_options(options):
+        if name not in (*_CHOICES, *_OTHER_OPTIONS) and getattr(options, name) != defaults[name]:
+            yield flag
+
+
+def _contents(found: Mapping[str, Any]) -> list[tuple[str, str]]:
+    bound = f", of at most {found['forget_after']:,}" if found["forget_after"] else ""
+    return [
+        ("Users", f"{found['users']:,}, from {found['user']}"),
+        ("Items", f"{found['items']:,}, from {found['item']}"),
+        ("Rows held", f"{found['total_rows']:,}{bound}"),
+        ("Size", size_text(found["bytes"])),
+    ]
+
+
+def _print_held_out(figures: Mapping[str, Any] | None) -> None:
+    if figures is None:
+        print("\nToo few users have several rows to measure the lists.")
+        return
+    rows = "the last basket" if figures["hold_out"] == "time" else "a fifth of the rows"
+    print(f"\nWith {rows} of {figures['users']:,} users held out:")
+    _print_figures(figures)
+
+
+def _print_figures(figures: Mapping[str, Any]) -> None:
+    rivals = {"Popularity": figures["popularity"], "The other": figures.get("against")}
+    columns = {"This model": figures} | {title: own for title, own in rivals.items() if own}
+    rows = [
+        (f"{title} at {figures['at']}", *(metric_text(own[name]) for own in columns.values()))
+        for name, title in (("recall", "Recall"), ("ndcg", "NDCG"))
+    ]
+    rows.append(("Items in some list", *(f"{own['coverage']:.1%}" for own in columns.values())))
+    print_table(rows, ("", *columns), numbers_from=1)

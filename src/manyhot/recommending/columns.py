@@ -1,0 +1,107 @@
+"""Settle how a log of positives is read, by its first rows."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from manyhot.data.cells import Cells, cells_of, excerpt
+from manyhot.data.features.schema import Column, Schema
+from manyhot.data.features.times import holds_times
+from manyhot.data.inference.clock import likely_clock, named_clock
+from manyhot.data.inference.columns import infer_columns
+from manyhot.data.inference.numbers import Distinct
+from manyhot.data.inference.samples import Sampler
+from manyhot.data.log import Log
+from manyhot.data.selection import Selection, folded
+from manyhot.errors import InputError
+from manyhot.models.settings import NO_CLOCK
+from manyhot.recommending.options import Choices
+from manyhot.recommending.state import Columns
+from manyhot.wording import Decision
+
+# Under these names plain numbers are a clock too. Others, such as `watch_time`, may be durations.
+_CLOCK_NAMES = ("time", "timestamp", "ts")
+# Other flags, such as `is_gift`, say nothing against a row.
+_LABEL_NAME = re.compile(
+    r"(is|has|did|was)?_?(label|target|y|outcome|response|reward|positive|relevant|click(ed)?"
+    r"|conver(ted|sion)|purchased?|bought|buy|liked?|watched|rating)"
+)
+_NEGATIVES, _POSITIVES = ["0", "-1", "false", "no", "No"], ["1", "+1", "true", "yes", "Yes"]
+
+
+def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
+    """The columns, and how the clock was chosen."""
+    user, item = choices.user, choices.item
+    if user is None or item is None:
+        raise InputError("name the items' column with --recommend, and the users' with --for")
+    selection = Selection(item, None, [user], ignored=choices.ignore)
+    sampler = Sampler(log, selection)
+    first = sampler.blocks[0]
+    if first.columns[user] == first.columns[item]:
+        raise InputError(f"column {excerpt(item)} cannot hold both the users and the items")
+    samples = sampler.values(selection.names)
+    for name in (user, item):
+        Distinct.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
+    assert selection.layout is not None
+    _refuse_negatives(log, selection, [x for x in samples if _LABEL_NAME.fullmatch(folded(x))])
+    schema = Schema((item,), None, (), (), selection.layout, "")
+    clock, why = _choose_clock(log, schema, sampler, samples, choices.time)
+    separators = choices.multi or {}
+    if {*map(folded, separators)} - {folded(item)}:
+        raise InputError(f"a recommender takes --multi only for its items, {excerpt(item)}")
+    separator = next(iter(separators.values()), None)
+    chosen = clock.name if clock else NO_CLOCK
+    decision = Decision(what="clock", chosen=chosen, why=why, option="--time")
+    return Columns(user, item, clock, selection.layout, separator), decision
+
+
+def _choose_clock(
+    log: Log, schema: Schema, sampler: Sampler, samples: dict[str, Cells], given: str | None
+) -> tuple[Column | None, str]:
+    if given is not None:
+        return (None if given == NO_CLOCK else named_clock(log, schema, given)), "as asked"
+    filled = {name: x for name, x in samples.items() if len(x) and name not in (x.forms or ())}
+    timed = [name for name, sample in filled.items() if holds_times(name, sample)]
+    columns = infer_columns(sampler, timed, {}, None)
+    if clock := likely_clock(log, Schema(schema.labels, None, columns, (), schema.layout, ""), ()):
+        return clock, "it has the latest times" if len(timed) > 1 else "it holds times"
+    for name, sample in filled.items():
+        if folded(name) in _CLOCK_NAMES and Distinct.of(sample, name).role != "id":
+            return Column(name, "amount"), "it holds numbers, and is named so"
+    return None, "no column holds times"
+
+
+def _refuse_negatives(log: Log, selection: Selection, names: Sequence[str]) -> None:
+    """A file is read to its end, since it may be sorted by its label."""
+    negatives, positives = (cells_of(x, [""], "").ids("") for x in (_NEGATIVES, _POSITIVES))
+    for name in names:
+        has_negatives = False
+        for cells in log.repeatable().blocks(selection.narrowed([name])):
+            ids = cells.ids(name)
+            is_negative = np.isin(ids, negatives)
+            has_negatives |= bool(is_negative.any())
+            if np.mean(is_negative | np.isin(ids, positives)) < 0.5:
+                has_negatives = False  # It holds counts or stars.
+                break
+            if has_negatives or log.is_stream:
+                break
+        if has_negatives:
+            raise InputError(
+                f"column {excerpt(name)} marks some rows as negatives, but a recommender takes "
+                "every row for a positive; predict it with --label instead, or keep only the "
+                "positive rows, or pass it over with --ignore"
+            )
+
+
+def check_same_columns(columns: Columns, choices: Choices, model: str) -> None:
+    """What a training that goes on says of the columns must be what the model has."""
+    clock = columns.clock.name if columns.clock else NO_CLOCK
+    for flag, given, own in (
+        ("--recommend", choices.item, columns.item),
+        ("--for", choices.user, columns.user),
+        ("--time", choices.time, clock),
+        ("--multi", next(iter((choices.multi or {}).values()), None), columns.separator or ""),
+    ):
+        if given is not None and folded(given) != folded(own):
+            raise InputError(f"{flag} differs from {model}; drop it, or train anew")

@@ -1,0 +1,174 @@
+"""Learn a model's tables and its network from its histories."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.recommending.candidates import Candidates, Room, Rules, find_candidates
+from manyhot.recommending.histories import Histories, Positives, blocks_of
+from manyhot.recommending.metrics import hits_of, judge, popular_lists
+from manyhot.recommending.model import HISTORIES_AT_ONCE, best_of
+from manyhot.recommending.ranker import Examples, Ranker, fit_ranker
+from manyhot.recommending.tables import Tables, Trends, build_tables, counted
+from manyhot.threads import map_in_order
+
+JUDGED_AT = 20
+_MOST_HELD_USERS = 11_000
+# One in so many of them is not learned from, and gives the summary's figures.
+_JUDGED_ONE_IN, _MOST_JUDGED = 5, 1000
+_HELD_SHARE = 0.2
+# With fewer users who come back, as where each is one order, the clock cannot hold rows out.
+_LEAST_RETURNING_SHARE = 0.1
+# A user's own items may return if more than this share of the held-out items are such.
+_LEAST_REPEATED_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class HoldOut:
+    """The rows that stand for some users' futures.
+
+    Attributes:
+        rest: all histories, without those rows.
+        pasts, answers: of the chosen users, in order of `times`.
+        times: when each one's answers begin.
+    """
+
+    how: str
+    rest: Histories
+    pasts: Histories
+    answers: Histories
+    times: Array
+
+    @property
+    def repeated_share(self) -> float:
+        """Of a user's answers, on average. So no crawler decides it."""
+        is_repeat = self.pasts.holds(self.answers.pair_keys())
+        shares = is_repeat / self.answers.lengths[self.answers.owners()]
+        return float(shares.sum() / max(len(self.answers), 1))
+
+
+@dataclass(frozen=True)
+class Learned:
+    """`held_out` has the summary's figures, unless no user had two rows."""
+
+    tables: Tables
+    ranker: Ranker
+    repeats: bool
+    repeated_share: float
+    held_out: dict[str, Any] | None
+
+
+def learn(
+    positives: Positives,
+    *,
+    has_clock: bool,
+    repeats: bool | None,
+    seed: int,
+    threads: int,
+    on_stage: Callable[[str], None],
+) -> Learned:
+    """The network learns on tables that lack its answers. The model's own are then built anew."""
+    size, random = len(positives.items), np.random.default_rng(seed)
+    build = partial(build_tables, size=size, has_clock=has_clock, seed=seed, threads=threads)
+    held = hold_out(positives.histories, has_clock, random)
+    repeated_share = held.repeated_share
+    if repeats is None:
+        repeats = repeated_share > _LEAST_REPEATED_SHARE
+    on_stage("Finding neighbours")
+    tables, subspace = build(held.rest, earlier=None)
+    on_stage("Learning to rank")
+    judged_count = min(len(held.times) // _JUDGED_ONE_IN, _MOST_JUDGED)
+    is_judged = random.permutation(len(held.times)) < judged_count
+    examples, judged = _describe(tables, held, is_judged, has_clock, repeats, random, threads)
+    pasts, answers = (own.take(np.flatnonzero(is_judged)) for own in (held.pasts, held.answers))
+    how = held.how
+    del tables, held
+
+    def rank() -> tuple[Ranker, dict[str, Any] | None]:
+        ranker = fit_ranker(examples, seed)
+        if not judged_count:
+            return ranker, None
+        lists = np.concatenate([best_of(x.items, ranker.scores(x), JUDGED_AT)[0] for x in judged])
+        popular = popular_lists(pasts, lists.shape[1], size, repeats=repeats)
+        figures = {"users": judged_count, "hold_out": how, "at": JUDGED_AT}
+        figures |= judge(lists, answers, JUDGED_AT, size)
+        return ranker, figures | {"popularity": judge(popular, answers, JUDGED_AT, size)}
+
+    with ThreadPoolExecutor(1) as pool:
+        ranking = pool.submit(rank)
+        if threads == 1:
+            ranking.result()
+        tables, _ = build(positives.histories, earlier=subspace)
+        ranker, held_out = ranking.result()
+    return Learned(tables, ranker, repeats, repeated_share, held_out)
+
+
+def hold_out(histories: Histories, has_clock: bool, random: np.random.Generator) -> HoldOut:
+    """Some users' last baskets or, without a clock, a random part of their rows."""
+    first_times, last_times = (
+        histories.times[at] for at in (histories.starts[:-1], histories.starts[1:] - 1)
+    )
+    has_two_rows, returns = histories.lengths > 1, first_times < last_times
+    by_time = has_clock and returns.sum() > _LEAST_RETURNING_SHARE * has_two_rows.sum()
+    users = random.permutation(np.flatnonzero(returns if by_time else has_two_rows))
+    users = users[:_MOST_HELD_USERS]
+    if has_clock:
+        users = users[np.argsort(last_times[users], kind="stable")]
+    chosen = histories.take(users)
+    owners = chosen.owners()
+    places = np.arange(len(owners)) - chosen.starts[owners]
+    if by_time:
+        is_held = chosen.times == last_times[users][owners]
+    else:
+        is_held = np.empty(len(owners), bool)
+        shuffled = np.argsort(owners + random.random(len(owners)) / 2)
+        is_held[shuffled] = places < _HELD_SHARE * chosen.lengths[owners]
+    is_kept = np.ones(len(histories.items), bool)
+    is_kept[histories.starts[users][owners] + places] = ~is_held
+    return HoldOut(
+        how="time" if by_time else "random",
+        rest=histories.where(is_kept),
+        pasts=chosen.where(~is_held),
+        answers=chosen.where(is_held).distinct(),
+        times=last_times[users],
+    )
+
+
+def _describe(
+    tables: Tables,
+    held: HoldOut,
+    is_judged: Array,
+    has_clock: bool,
+    repeats: bool,
+    random: np.random.Generator,
+    threads: int,
+) -> tuple[list[Examples], list[Candidates]]:
+    """The examples of the users who are learned from, and the candidates of the others."""
+    trends = Trends(counted(held.rest), len(tables.facts)) if has_clock else None
+    own = threading.local()
+
+    def find(users: Array) -> tuple[Candidates, Array]:
+        if not hasattr(own, "room"):
+            own.room = Room.of(tables, has_clock=has_clock)
+        found = find_candidates(tables, held.pasts.take(users), Rules(repeats), 0, own.room)
+        answers = held.answers.take(users)
+        # A user with many answers counts more, but not in proportion.
+        weights = (~is_judged[users] / np.sqrt(answers.lengths)).astype(np.float32)
+        hits = hits_of(found.items, answers) & (found.priors > -np.inf)
+        return found, hits * weights[:, None]
+
+    everyone = np.arange(len(held.times))
+    blocks = [everyone[x] for x in blocks_of(len(everyone), HISTORIES_AT_ONCE)] or [everyone]
+    examples, judged = [], []
+    for users, (found, targets) in zip(blocks, map_in_order(find, blocks, threads), strict=True):
+        if trends is not None:
+            trends.write(held.times[users], found.items, found.inputs)
+        examples.append(Examples.sample(found, targets, random))
+        judged.append(Candidates(*(array[is_judged[users]] for array in found)))
+    return examples, judged

@@ -1,0 +1,123 @@
+"""Read a log's users, items and times."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from manyhot.arrays import Array
+from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
+from manyhot.data.features.clock import ClockReader
+from manyhot.data.kernels.lists import find_items
+from manyhot.data.kernels.values import MISSING_IDS
+from manyhot.data.log import Log
+from manyhot.data.selection import Selection, folded
+from manyhot.errors import InputError
+from manyhot.progress import OnProgress, Progress
+from manyhot.recommending.histories import Histories, Rows, in_order
+from manyhot.recommending.names import Names, Numbering
+from manyhot.recommending.state import Columns
+
+_MISSING = MISSING_IDS.view(np.int64)
+
+
+class _Block(NamedTuple):
+    """The rows that have a user and an item. Each of those has its IDs, and its cells' spans."""
+
+    cells: Cells
+    users: tuple[Array, Array]
+    items: tuple[Array, Array]
+    times: Array
+    skipped: int
+
+
+def read_rows(
+    log: Log, columns: Columns, earlier: Rows, on_progress: OnProgress
+) -> tuple[Rows, int]:
+    """The rows, after the `earlier` ones, and how many others lacked a user or an item."""
+    users, items = Numbering(earlier.user_names), Numbering(earlier.item_names)
+    pieces = [(earlier.users, earlier.items, earlier.times)]
+    names = [columns.user, *([columns.clock.name] if columns.clock else [])]
+    selection = Selection(columns.item, None, names, layout=columns.layout)
+    clock = ClockReader(columns.clock) if columns.clock else None
+    count = skipped = 0
+    for block in log.survey(selection, lambda cells: _read_block(cells, columns, clock)):
+        text = block.cells.text
+        pieces.append(
+            (users.number(text, *block.users), items.number(text, *block.items), block.times)
+        )
+        count += len(block.times)
+        skipped += block.skipped
+        on_progress(Progress("Reading", count, log.share_read(block.cells)))
+    rows = Rows(users.names(), items.names(), *map(np.concatenate, zip(*pieces, strict=True)))
+    if clock is None:
+        rows.times[len(earlier) :] = earlier.times.max(initial=0) + np.arange(1, count + 1)
+    if log.sources and not count:
+        both = f"{excerpt(columns.user)} and {excerpt(columns.item)}"
+        raise InputError(f"no row of {log.name} has both {both}") if skipped else log.no_rows()
+    return rows, skipped
+
+
+def read_histories(
+    log: Log, columns: Columns, known: Names, on_progress: OnProgress
+) -> tuple[Names, Histories]:
+    """Each user's `known` items: by the clock if the log has it, and else as the rows come."""
+    if columns.clock:
+        selection = Selection(columns.item, None, layout=columns.layout)
+        next(log.repeatable().blocks(selection), None)
+        if folded(columns.clock.name) not in map(folded, selection.unread):
+            columns = replace(columns, clock=None)
+    rows, _ = read_rows(log, columns, Rows.empty(), on_progress)
+    if columns.clock:
+        rows = in_order(rows, has_clock=True)
+    else:
+        rows.times[:] = np.nan
+    return rows.user_names, rows.histories(known.find(rows.item_names.ids))
+
+
+def read_items(log: Log, column: str) -> list[str]:
+    """The cells of a table's column of items."""
+    blocks = log.blocks(Selection(column, None))
+    return [text for cells in blocks for text in cells.texts(np.arange(len(cells)), column)]
+
+
+def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _Block:
+    forms = cells.forms or {}
+    if forms.get(columns.user) == "list":
+        raise InputError(f"{cells.source}: column {excerpt(columns.user)} holds lists of users")
+    times = np.zeros(len(cells))
+    if clock and columns.clock:
+        times = _times(cells, columns.clock.name, clock)
+    item_cells, owners = cells, np.arange(len(cells))
+    separator = LIST_SEPARATOR if forms.get(columns.item) == "list" else columns.separator
+    if separator:
+        item_cells, owners = _split(cells, columns.item, separator)
+    users, items = cells.ids(columns.user)[owners], item_cells.ids(columns.item)
+    kept = np.flatnonzero(~np.isin(users, _MISSING) & ~np.isin(items, _MISSING))
+    user_spans = cells.spans[:, cells.columns[columns.user]].take(owners[kept], 0)
+    item_spans = item_cells.spans[:, item_cells.columns[columns.item]].take(kept, 0)
+    skipped = len(items) - len(kept)
+    named = (users[kept], user_spans), (items[kept], item_spans)
+    return _Block(cells, *named, times[owners[kept]], skipped)
+
+
+def _times(cells: Cells, name: str, clock: ClockReader) -> Array:
+    """A row with no time counts as the oldest."""
+    times = clock.times(cells)
+    unread = np.flatnonzero(np.isnan(times))
+    if len(unread) and not (is_missing := np.isin(cells.ids(name)[unread], _MISSING)).all():
+        problem = "which is no time; mend it, or name another clock or none with --time"
+        raise cells.fault(int(unread[is_missing.argmin()]), name, problem)
+    times[unread] = -np.inf
+    return times
+
+
+def _split(cells: Cells, name: str, separator: str) -> tuple[Cells, Array]:
+    """A cell for each value of a column's lists, and the row that it comes from."""
+    place = cells.columns[name]
+    firsts, ends = cells.spans[:, place].T
+    spans = np.empty(((ends - firsts + 1).sum(), 2), np.int32)
+    counts = np.zeros(len(cells), np.int64)
+    find_items(cells.text, cells.spans, place, ord(separator), spans, counts)
+    owners = np.repeat(np.arange(len(cells)), counts)
+    return replace(cells, spans=spans[: len(owners)].reshape(-1, 1, 2), columns={name: 0}), owners

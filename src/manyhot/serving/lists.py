@@ -1,0 +1,71 @@
+"""Write a recommender's lists as a table: a row for each user and item."""
+
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from manyhot.arrays import Array
+from manyhot.progress import OnProgress, Progress
+from manyhot.recommending.candidates import Rules
+from manyhot.recommending.histories import Histories
+from manyhot.recommending.model import Lists, RecommenderModel
+from manyhot.recommending.names import UNKNOWN, Names
+from manyhot.serving.writers import open_writer
+from manyhot.serving.writers.arrays import number_array
+
+
+def write_lists(
+    model: RecommenderModel,
+    given: tuple[Names, Histories] | None,
+    file: IO[bytes],
+    name: str,
+    *,
+    k: int,
+    rules: Rules,
+    explain: int,
+    threads: int,
+    on_progress: OnProgress,
+) -> int:
+    """For the `given` users, or else for all. Returns how many cells had to be changed."""
+    positives = model.positives
+    users = given[0] if given else _in_order_of_text(positives.users)
+    histories = positives.histories.take(positives.users.find(users.ids))
+    if given:
+        histories = histories.followed_by(given[1])
+    columns = {"user": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
+    columns |= {f"because_{place + 1}": pa.string() for place in range(explain)}
+    with open_writer(file, name, pa.schema(columns)) as writer:
+
+        def encode(block: slice, lists: Lists) -> tuple[int, Any]:
+            rows, places = at = np.nonzero(lists.items != UNKNOWN)
+            arrays = [
+                _texts(users, rows + block.start),
+                number_array((places + 1).astype(np.int32)),
+                _texts(positives.items, lists.items[at]),
+                number_array(lists.scores[at]),
+                *(_texts(positives.items, sources) for sources in lists.sources[at].T),
+            ]
+            return block.stop, writer.encode(arrays)
+
+        blocks = model.map_lists(encode, histories, k, rules, explain=explain, threads=threads)
+        for done, block in blocks:
+            writer.write(block)
+            on_progress(Progress("Recommending", done, done / len(users)))
+    return writer.changed_cells
+
+
+def _texts(names: Names, numbers: Array) -> pa.Array:
+    """UNKNOWN gives no text."""
+    is_known = numbers != UNKNOWN
+    own = names.take(numbers[is_known])
+    offsets = own.starts[np.append(0, is_known.cumsum())].astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(own.text)]
+    return pa.Array.from_buffers(pa.binary(), len(numbers), buffers)
+
+
+def _in_order_of_text(names: Names) -> Names:
+    """The shorter come first, so that numbers rise."""
+    order = np.from_dlpack(pc.sort_indices(_texts(names, np.arange(len(names))))).astype(np.int64)
+    return names.take(order[np.argsort(np.diff(names.starts)[order], kind="stable")])
