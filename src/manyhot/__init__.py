@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from manyhot.ops.softmax import csr_softmax as csr_softmax
     from manyhot.ops.softmax import sparse_matrix_softmax as sparse_matrix_softmax
     from manyhot.ragged import Ragged as Ragged
+    from manyhot.recommending.estimator import Recommender as Recommender
     from manyhot.saving import load as load
     from manyhot.saving import save as save
     from manyhot.table.entry import CountFilterEntry as CountFilterEntry
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Classifier": "manyhot.estimators",
     "Regressor": "manyhot.estimators",
+    "Recommender": "manyhot.recommending.estimator",
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",
@@ -57,7 +59,14 @@ _SUBPACKAGES = {
     "nn": "manyhot.nn",
     "optim": "manyhot.optim",
 }
-_WITHOUT_TORCH = "Classifier", "Regressor", "CountFilterEntry", "Entry", "ProbabilityEntry"
+_WITHOUT_TORCH = (
+    "Classifier",
+    "Regressor",
+    "Recommender",
+    "CountFilterEntry",
+    "Entry",
+    "ProbabilityEntry",
+)
 
 register_pickled_modules()
 

@@ -9,9 +9,11 @@ from typer import Option
 from manyhot.cli.options import Files, Json, with_flags
 from manyhot.cli.printing import print_bad_rows, print_json
 from manyhot.cli.progress_bar import progress_bar
+from manyhot.cli.recommend import train_recommender, trains_recommender
 from manyhot.cli.train_summary import print_summary
 from manyhot.data.options import InputOptions
 from manyhot.errors import InputError
+from manyhot.recommending.options import RecommendOptions
 from manyhot.training.options import SaveOptions, TrainOptions
 from manyhot.wording import printable
 
@@ -26,12 +28,16 @@ def train(
     files: Files,
     out: Annotated[Path, Option(metavar="DIR", help="The folder to save the model in.")],
     options: TrainOptions,
+    recommending: RecommendOptions,
     saving: SaveOptions,
     reading: InputOptions,
     valid: _Valid = None,
     json: Json = False,
 ) -> None:
     """Train a model on a log."""
+    if trains_recommender(recommending, options):
+        train_recommender(files, out, recommending, options, saving, reading, valid, json=json)
+        return
     from manyhot.data.log import Log
     from manyhot.training import launch, rehearsal, run
     from manyhot.training.job import Job
