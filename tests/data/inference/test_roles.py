@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import manyhot as mh
-from manyhot.data.inference import samples
+from manyhot.data.formats.source import LocalFile
+from manyhot.data.inference import columns, look_ahead
+from manyhot.data.log import Log
+from manyhot.data.options import ColumnOptions
 
 RANDOM = np.random.default_rng(0)
 TIMES = [f"2024-01-{n % 28 + 1:02} {n % 24:02}:30:00" for n in range(200)]
@@ -84,9 +88,9 @@ def test_a_pipe_is_searched_as_a_file_is_and_loses_no_row(tmp_path):
     "cells", [TIMES, [1.25, 1.5, 40.125], ["a|b", "[c, d]"], ["word", "13:45"], ["NA"]]
 )
 def test_past_the_search_each_cell_is_read_by_its_looks(tmp_path, monkeypatch, cells):
-    monkeypatch.setattr(samples, "_MAX_ROWS", 2000)
+    monkeypatch.setattr(look_ahead, "_FAR", replace(look_ahead._FAR, rows=2000))
     # As in a long log, the times have their month and year.
-    monkeypatch.setattr(samples.Sampler, "ends_within", lambda *_: False)
+    monkeypatch.setattr(columns, "spans_a_year", lambda *_: True)
     column, late = read_column(tmp_path / "late", [""] * 2000 + cells)
     assert column.role == "open"
     options = {"multi": {"x": "|"}} if cells[0] == "a|b" else {}
@@ -109,7 +113,7 @@ def test_the_features_do_not_depend_on_the_order(tmp_path):
 def test_a_long_log_has_months_only_if_it_spans_a_year(
     tmp_path, monkeypatch, suffix, order, days, has_months
 ):
-    monkeypatch.setattr(samples, "_MAX_ROWS", 50_000)
+    monkeypatch.setattr(look_ahead, "_FAR", replace(look_ahead._FAR, rows=50_000))
     seconds = np.linspace(0, days * 86_400, 300_000).astype("m8[s]")
     orders = {"rising": seconds, "falling": seconds[::-1], "mixed": RANDOM.permutation(seconds)}
     table = pd.DataFrame({"y": 1, "at": np.datetime64("2021-01-01") + orders[order]})
@@ -119,6 +123,66 @@ def test_a_long_log_has_months_only_if_it_spans_a_year(
     else:
         table.to_csv(path, index=False)
     assert read(path, label="y")[0].columns[0].bits == has_months
+
+
+@pytest.mark.parametrize(("suffix", "openings"), [("csv", 1), ("parquet", 2)])
+def test_one_look_serves_all_columns(tmp_path, monkeypatch, suffix, openings):
+    rows = 200_000
+    times = np.datetime64("2021-01-01") + np.arange(rows).astype("m8[m]")
+    table = pd.DataFrame({"y": 1, "signup": times - np.timedelta64(9, "D"), "at": times})
+    table["rising"] = np.arange(rows) + 0.5
+    table["late"] = table["at"].where(table.index > rows - 500)
+    table["user"] = RANDOM.integers(100, size=rows)
+    path = tmp_path / f"log.{suffix}"
+    table.to_parquet(path) if suffix == "parquet" else table.to_csv(path, index=False)
+    opened, open_bytes = [], LocalFile.open_bytes
+    monkeypatch.setattr(LocalFile, "open_bytes", lambda x: opened.append(x) or open_bytes(x))
+    schema = columns.infer_schema(Log([path]), ColumnOptions(label="y"), "", with_clock=True)
+    assert [x.role for x in schema.columns] == ["time", "time", "amount", "time", "integer"]
+    assert (schema.clock.name, len(opened)) == ("at", openings)
+
+
+@pytest.mark.parametrize("count", [2, 6, 300])
+@pytest.mark.parametrize("order", [np.sort, np.asarray])
+def test_decimals_that_repeat_are_ids_too(count, order):
+    random = np.random.default_rng(count)
+    picks = order(random.integers(count, size=12_000))
+    codes, labels = 250 + (picks + 0.5) / 100, picks % 2
+    model = mh.Classifier().fit({"x": codes}, labels)
+    assert model.summary_["columns"][0]["with_ids"]
+    # A file may spell them with more zeros.
+    spelled = [f"{code:.4f}" for code in codes]
+    assert roc_auc_score(labels, model.decision_function({"x": spelled})) > 0.99
+
+
+@pytest.mark.parametrize(
+    "amounts",
+    [
+        np.where(RANDOM.random(12_000) < 0.95, 0, RANDOM.lognormal(size=12_000)),
+        RANDOM.lognormal(size=4000).repeat(3),
+    ],
+    ids=["mostly 0", "in short runs"],
+)
+def test_other_decimals_are_not(tmp_path, amounts):
+    assert not read_column(tmp_path / "log", amounts)[0].with_ids
+
+
+@pytest.mark.parametrize("run", [1, 10, 100])
+@pytest.mark.parametrize(("different", "role"), [(40, "id"), (3000, "text")])
+def test_texts_are_judged_alike_in_runs_of_any_length(tmp_path, run, different, role):
+    texts = np.array([" ".join(RANDOM.choice(WORDS, 4)) for _ in range(different)])
+    assert (
+        read_column(tmp_path / "log", RANDOM.choice(texts, 30_000 // run).repeat(run))[0].role
+        == role
+    )
+
+
+def test_a_column_that_only_labelled_rows_fill_is_left_out(tmp_path):
+    rows = [{"y": n % 2, "item": n % 7, "chance": 0.5} for n in range(300)]
+    rows = [row if n % 3 == 0 else row | {"y": "", "chance": ""} for n, row in enumerate(rows)]
+    schema = read(log := write(tmp_path / "log", rows), label="y")[0]
+    assert (schema.names, schema.dropped) == (["item"], ("chance",))
+    assert read(log, label="y", roles={"chance": "amount"})[0].names == ["item", "chance"]
 
 
 def test_a_stray_time_gives_a_short_log_no_months(tmp_path):

@@ -12,7 +12,7 @@ from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.zones import zone_table
 from manyhot.data.formats.sparse_text import OTHERS
 from manyhot.data.inference.columns import infer_columns
-from manyhot.data.inference.samples import Sampler
+from manyhot.data.inference.look_ahead import LookAhead
 from manyhot.data.log import Log
 from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import Layout, find_columns, folded
@@ -85,11 +85,11 @@ def _with_columns(schema: Schema, names: Sequence[str], log: Log, options: Colum
         return schema
     layout = _widened(schema.layout, new)
     selection = replace(schema, layout=layout).selection(labelled=True, others=new)
-    sampler = Sampler(log, selection)
+    look = LookAhead(log, selection)
     forced = declared_columns(with_roles_of(new, options), new, log.name)
-    columns = infer_columns(sampler, new, forced, options.zone)
+    columns = infer_columns(look, new, forced, options.zone)
     if layout.format != "table":
-        _refuse_absent(sampler, new, log)
+        _refuse_absent(look, new, log)
 
     header = selection.latest_header
     if layout.header and layout.format == "table":
@@ -101,10 +101,10 @@ def _with_columns(schema: Schema, names: Sequence[str], log: Log, options: Colum
     return replace(schema, columns=(*schema.columns, *named), layout=layout, dropped=dropped)
 
 
-def _refuse_absent(sampler: Sampler, names: Sequence[str], log: Log) -> None:
+def _refuse_absent(look: LookAhead, names: Sequence[str], log: Log) -> None:
     """A sparse format has no header that would show a misspelled name."""
-    for name, sample in sampler.values(names).items():
-        if not len(sample):
+    for name in names:
+        if not look.has_values(name):
             raise InputError(f"{log.name} has no column {excerpt(name)} in its first rows")
 
 

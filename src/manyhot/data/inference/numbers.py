@@ -44,6 +44,11 @@ class Distinct:
         return numbers
 
     @property
+    def are_sorted(self) -> bool:
+        steps = np.diff(self.numbers)
+        return len(steps) > 1 and bool((steps > 0).all() or (steps < 0).all())
+
+    @property
     def role(self) -> str:
         counts = np.bincount(self.kinds, minlength=AMBIGUOUS + 1)
         words, numbers = counts[TEXT], counts[[INTEGER, DECIMAL, AMBIGUOUS]].sum()
@@ -74,12 +79,24 @@ class Distinct:
                 raise sample.fault(self.rows[repeated.argmax()], name, ROUNDED_ID)
 
 
-def range_bits(amounts: Array) -> int:
-    """One range per doubling suits counts, but would put all latitudes or prices in one."""
+def distinct_among(counts: Array, cells: int) -> float:
+    """How many values to expect among so many cells, drawn at random from those that were counted.
+
+    Unlike a count among the first cells, it is the same in any order of the rows.
+    """
+    passed_over = 1 - cells / max(counts.sum(), 1)
+    return float((1 - passed_over**counts).sum())
+
+
+def range_bits(amounts: Array, *, are_few: bool = False) -> int:
+    """One range per doubling suits counts, but would put all latitudes or prices in one.
+
+    If the different `amounts` `are_few` because they repeat, each may get a range of its own.
+    """
     margin = len(amounts) // 20
     middle = np.sort(amounts)[margin : len(amounts) - margin]
     patterns = np.clip(middle, -1e38, 1e38).astype(np.float32).view(np.uint32)
-    wanted = min(_RANGES_WANTED, len(middle) // _RANGES_WANTED)
+    wanted = min(_RANGES_WANTED, len(middle) if are_few else len(middle) // _RANGES_WANTED)
     enough = (
         bits for bits in range(_MAX_BITS) if len(np.unique(patterns >> (23 - bits))) >= wanted
     )

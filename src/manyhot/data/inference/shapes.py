@@ -18,7 +18,7 @@ _PLAIN = re.compile(r"[\w./-]*", re.ASCII)
 _CODE = re.compile(r"[\w-]*\d[\w-]*")
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|(?<!\w)[^\W\d_]\S*")
 # Fewer different cells than this are learned well enough one by one.
-_MANY_CELLS = 20
+MANY_CELLS = 20
 _WORDS_IN_FREE_TEXT = 1.5
 _MAX_PIECES = 100
 
@@ -75,10 +75,7 @@ def have_decimal_values(texts: Sequence[str]) -> bool:
     return sum(_DECIMAL_VALUE.search(text) is not None for text in texts) > len(texts) / 2
 
 
-def are_free_text(texts: Sequence[str], distinct: int, cells: int) -> bool:
-    """Categories of several words repeat, and free text seldom does."""
-    if distinct < max(_MANY_CELLS, cells / 10):
-        return False
+def have_several_words(texts: Sequence[str]) -> bool:
     if all(text.isascii() and " " not in text for text in texts):
         return False
     words = sum(len(_WORD.findall(text, 0, 10 * _MAX_PIECES)) for text in texts)
@@ -97,7 +94,7 @@ def _are_lists(cells: Sequence[list[str]], separator: str) -> bool:
     if sum(bool(_NUMBER_OR_NONE.fullmatch(piece)) for piece in pieces) >= 0.99 * len(pieces):
         return length > 2 or count < 0.9 * len(cells) or any("." in piece for piece in pieces)
     if separator not in "|\x02":
-        if len(cells) < _MANY_CELLS:
+        if len(cells) < MANY_CELLS:
             return False
         if separator == " " and sum(bool(_CODE.fullmatch(x)) for x in pieces) < 0.9 * len(pieces):
             return False
