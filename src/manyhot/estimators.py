@@ -19,6 +19,7 @@ from manyhot.data.features.classes import MAX_CLASSES, are_rates, distinct_label
 from manyhot.data.features.schema import Classes
 from manyhot.data.frames import Frame
 from manyhot.errors import CheckpointError, InputError
+from manyhot.evaluation.worth import Values
 from manyhot.models.kinds import DEFAULT_KIND
 from manyhot.models.learner import Setup
 from manyhot.models.losses import LOSSES
@@ -30,10 +31,10 @@ from manyhot.models.model import Model
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 from manyhot.options import in_keywords
-from manyhot.serving.predictor import Predictor, best_first
+from manyhot.serving.predictor import Predictor
 from manyhot.serving.requests import Row
 from manyhot.serving.shared_lock import SharedLock
-from manyhot.serving.uncertainty import check_has_uncertainty, deviations_of
+from manyhot.serving.uncertainty import Uncertainty, check_has_uncertainty
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
@@ -60,7 +61,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         """Write the folder that `manyhot train` would."""
         model, path = self._trained(), Path(directory)
         source = self._loaded_from[0] if hasattr(self, "_loaded_from") else None
-        with self._lock.reading(), claimed(path):
+        with self._lock, claimed(path):
             goes_back = (
                 source is not None and (source / MANIFEST).exists() and path.samefile(source)
             )
@@ -88,26 +89,49 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         estimator.n_features_in_ = len(model.schema.columns)
         return estimator
 
-    def top_k(self, X: Any, k: int, *, context: Row | None = None) -> tuple[Array, Array]:
-        """The `k` highest predictions, best first, and the places of their rows in `X`."""
+    def top_k(
+        self, X: Any, k: int, *, context: Row | None = None, values: Values | None = None
+    ) -> tuple[Array, Array]:
+        """The `k` highest predictions, best first, and the places of their rows in `X`.
+
+        `values` says what each of several labels or classes is worth.
+        """
         outputs = self._outputs(X, context)
-        indices = best_first(outputs, k)
+        indices = self._predictor.chooser.best_first(outputs, k, values)
         return self._predictor.model.loss.link(outputs[indices]), indices
+
+    def choose(
+        self,
+        X: Any,
+        *,
+        context: Row | None = None,
+        values: Values | None = None,
+        random_state: Any = None,
+    ) -> tuple[int, float]:
+        """The place of one row in `X`, mostly the best, and the chance that it had.
+
+        `random_state` is a seed or a generator. The same seed repeats the same draw.
+        """
+        outputs = self._outputs(X, context)
+        return self._predictor.chooser.choose(outputs, values, random_state)
 
     def explain(self, X: Any) -> Array:
         """The effect of each of `columns_` on each row's logit or number, beyond `base_`."""
         self._check_fitted()
-        with self._lock.reading():
+        with self._lock:
             effects = self._predictor.explainer.effects
             return self._predictor.joined(map(effects, self._batches(X)), effects)
 
     def uncertainty(self, X: Any) -> Array:
         """The standard deviation of each row's logit or number, for a linear model."""
         self._check_fitted()
-        model = self._predictor.model
-        check_has_uncertainty(model if isinstance(model, Model) else model.state)
-        with self._lock.reading():
-            deviations = deviations_of(self._trained())
+        check_has_uncertainty(self._predictor.model)
+        with self._lock:
+            uncertainty, scorer = Uncertainty.of_live(self._trained()), self._predictor.scorer
+
+            def deviations(batch: Batch) -> Array:
+                return uncertainty.deviations(batch, scorer.outputs(batch))
+
             return self._predictor.joined(map(deviations, self._batches(X)), deviations)
 
     @property
@@ -120,7 +144,7 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     def base_(self) -> Array:
         """The logit or number of a typical row."""
         self._check_fitted()
-        with self._lock.reading():
+        with self._lock:
             return self._predictor.explainer.base
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -240,14 +264,12 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         predictor = self._predictor
         if isinstance(predictor.model, ScoringModel):  # Nothing changes it.
             return self._score(predictor, X, context)
-        with self._lock.reading():
+        with self._lock:
             return self._score(self._predictor, X, context)
 
     def _score(self, predictor: Predictor, X: Any, context: Row | None) -> Array:
-        if context is not None:
-            return predictor.candidate_outputs(predictor.division(context, X), context, X)
-        if _is_request(X):
-            return predictor.request_outputs(X)
+        if context is not None or _is_request(X):
+            return predictor.request_outputs(X, context)
         return predictor.outputs(self._batches(X))
 
     def _batches(self, X: Any) -> Iterable[Batch]:

@@ -13,13 +13,12 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.log import Log
 from manyhot.errors import InputError
-from manyhot.models.model import Model
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 from manyhot.progress import OnProgress, Progress, ignore_progress
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.reasons import Reasons
-from manyhot.serving.uncertainty import check_has_uncertainty, deviations_of
+from manyhot.serving.uncertainty import Uncertainty
 from manyhot.serving.writers import open_writer
 from manyhot.serving.writers.arrays import cell_array, number_array
 
@@ -36,11 +35,8 @@ class Results:
         uncertainty: bool = False,
     ) -> None:
         with open_model(directory) as saved:
-            self._deviations = None
-            if uncertainty:
-                check_has_uncertainty(saved.state)
-                self._deviations = deviations_of(Model.restore(saved))
             self.model = model = ScoringModel.of(saved)
+            self._uncertainty = Uncertainty.of_saved(saved, model) if uncertainty else None
         self.keep = keep
         # A probability has no more digits than its weights. A number may have a large offset.
         self._precision = np.float32 if model.loss.has_classes else np.float64
@@ -61,10 +57,10 @@ class Results:
     def of(self, cells: Cells, batch: Batch) -> list[pa.Array]:
         """An array for each of the `columns`."""
         arrays = [cell_array(cells, name) for name in self.keep]
-        predictions = self.model.loss.link(self.model.scorer.outputs(batch))
-        arrays += self._by_output(predictions)
-        if self._deviations:
-            arrays += self._by_output(self._deviations(batch))
+        outputs = self.model.scorer.outputs(batch)
+        arrays += self._by_output(self.model.loss.link(outputs))
+        if self._uncertainty:
+            arrays += self._by_output(self._uncertainty.deviations(batch, outputs))
         if self._reasons:
             arrays += self._reasons.of(cells, batch)
         return arrays

@@ -16,15 +16,18 @@ from manyhot.models.learner import Scorer
 from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
+from manyhot.serving.choosing import Chooser
 from manyhot.serving.context import Division, empty_rows, with_context
 from manyhot.serving.explanation import Explainer
-from manyhot.serving.requests import RequestReader, Row
+from manyhot.serving.requests import RequestReader, Row, with_offsets
 
 Score = Callable[[Batch], Array]
 
 # Each holds the working space of two readers, and a service sends few shapes of request.
 _DIVISIONS_KEPT = 16
 _MOST_KEYS_KEPT = 4096
+# Up to so many cells, copying a context into each row is quicker than reading it apart.
+_MOST_COPIED_CELLS = 600
 
 
 class Predictor:
@@ -37,6 +40,7 @@ class Predictor:
         # Crosses are added once a context has joined the rows, so that it is read only once.
         self._uncrossed = self.schema if self.is_additive else without_late_crosses(self.schema)
         self._crossing = Crossing(self._uncrossed, self.schema)
+        self._lists = {column.name for column in self.schema.columns if column.may_hold_many}
         self._kept_division = functools.lru_cache(_DIVISIONS_KEPT)(
             functools.partial(Division, self._uncrossed)
         )
@@ -60,23 +64,39 @@ class Predictor:
         return Explainer(self.schema, self.scorer, is_additive=self.is_additive)
 
     @functools.cached_property
+    def chooser(self) -> Chooser:
+        return Chooser(self.model)
+
+    @functools.cached_property
     def requests(self) -> RequestReader:
         return RequestReader(self.schema)
 
     def outputs(self, batches: Iterable[Batch]) -> Array:
         return self.joined(map(self.scorer.outputs, batches))
 
-    def request_outputs(self, rows: Sequence[Row]) -> Array:
+    def request_outputs(self, rows: Sequence[Row], context: Row | None = None) -> Array:
+        whole = rows if context is None else self.whole_rows(context, rows)
         reader, scorer = self.requests, self.scorer
-        if self.schema.offset is not None:
-            return self.outputs(reader.batches(rows))
-        if not reader.read_quickly(rows):
-            return self.outputs(reader.read(rows))
-        work = reader.workspace
-        if isinstance(scorer, LinearScorer):
-            # Making a batch would take as long as scoring one row.
-            return scorer.score(len(rows), work.offsets, work.features, work.spare_rows)
-        return scorer.outputs(work.batch(len(rows)))
+        if whole is not None and self.schema.offset is None and reader.read_quickly(whole):
+            work = reader.workspace
+            if isinstance(scorer, LinearScorer):
+                # Making a batch would take as long as scoring one row.
+                return scorer.score(len(rows), work.offsets, work.features, work.spare_rows)
+            return scorer.outputs(work.batch(len(rows)))
+        if context is None:
+            return self.outputs(with_offsets(reader.read(rows), self.schema, rows))
+        return self.candidate_outputs(self.division(context, rows), context, rows)
+
+    def whole_rows(self, context: Row, rows: Sequence[Row]) -> list[Row] | None:
+        """The rows with the context in each, if that is the quicker way to score them."""
+        if type(context) is not dict or type(rows) is not list:
+            return None
+        if len(context) * len(rows) > _MOST_COPIED_CELLS or not self._lists.isdisjoint(context):
+            return None
+        try:
+            return [{**context, **row} for row in rows]
+        except TypeError:  # The other way names the fault.
+            return None
 
     def division(self, context: Row, rows: Sequence[Row]) -> Division:
         kinds = {type(context), *map(type, rows)}
@@ -107,12 +127,3 @@ class Predictor:
         if len(held) == 1:
             return held[0]
         return np.concatenate(held) if held else (score or self.scorer.outputs)(empty_rows(0))
-
-
-def best_first(outputs: Array, count: int) -> Array:
-    """The places of the `count` largest outputs. Of equal ones, the earlier comes first."""
-    if outputs.ndim > 1:
-        raise InputError("top_k ranks by one prediction, but this model makes several")
-    if count < 1:
-        raise InputError(f"top_k must be at least 1, not {count}")
-    return np.argsort(-outputs, kind="stable")[:count]

@@ -6,27 +6,31 @@ from collections.abc import Iterator
 
 
 class SharedLock:
-    """A writer waits only for the readers that came before it."""
+    """`with` it is to read. A writer waits only for the readers that came before it.
+
+    A generator's context would take a reader longer than scoring a row.
+    """
 
     def __init__(self) -> None:
         self._door = threading.Lock()
-        self._reader_left = threading.Condition()
+        self._counting = threading.Lock()
+        # Held while there is any reader. The last to leave releases it.
+        self._room = threading.Lock()
         self._readers = 0
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        with self._door, self._reader_left:
+    def __enter__(self) -> None:
+        with self._door, self._counting:
             self._readers += 1
-        try:
-            yield
-        finally:
-            with self._reader_left:
-                self._readers -= 1
-                self._reader_left.notify()
+            if self._readers == 1:
+                self._room.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with self._counting:
+            self._readers -= 1
+            if not self._readers:
+                self._room.release()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        with self._door:
-            with self._reader_left:
-                self._reader_left.wait_for(lambda: not self._readers)
+        with self._door, self._room:
             yield

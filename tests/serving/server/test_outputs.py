@@ -47,5 +47,20 @@ def test_answers_are_those_of_predict(tmp_path, kind, target):
     with pytest.raises(Refusal, match="predictions"):
         ask(ROWS, predictions=wanted.size - 1)
     if wanted.shape[1] > 1:
-        with pytest.raises(InputError, match="top_k"):
+        with pytest.raises(InputError, match="values"):
             ask(ROWS, None, 1)
+    with pytest.raises(InputError, match="uncertainty"):
+        served.answer(Question(ROWS, uncertainty=True), Allowance())
+
+    names = served.model.loss.names or served.model.schema.labels
+    question = Question(ROWS[:9], top_k=1, choose=True, values={names[0]: 2}, explain=1)
+    answer = json.loads(served.answer(question, Allowance()))
+    assert answer["indices"] == [ask(ROWS[:9]).reshape(9, -1)[:, 0].argmax()]
+    assert 0 < answer["chance"] <= 1
+    (found,) = answer["explanations"]
+    if target == "classes":
+        assert found["explained_class"] == names[np.argmax(answer["predictions"])]
+        return
+    each = found if target == "labels" else [found]
+    outputs = np.array([x["base"] + x["reasons"][0]["effect"] + x["rest"] for x in each])
+    assert served.model.loss.link(outputs) == pytest.approx(np.ravel(answer["predictions"]), 1e-4)

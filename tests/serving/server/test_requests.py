@@ -145,6 +145,9 @@ BAD = {
     "no rows": ({}, 422, "rows"),
     "rows of text": ({"rows": [SECRET]}, 422, "rows[0]"),
     "a misspelled key": ({"rows": [], "topk": 1}, 422, "topk"),
+    "no choice": ({"rows": [], "choose": True}, 422, "no row"),
+    "idle values": ({"rows": [ROW], "values": {"click": 2}}, 422, "top_k or choose"),
+    "another label": ({"rows": [ROW], "top_k": 1, "values": {"buy": 2}}, 422, "'click'"),
     "top_k of 0": ({"rows": [], "top_k": 0}, 422, "top_k"),
     "a missing column": ({"rows": [ROW, {"site": SECRET}]}, 422, "row 2"),
     "a list for one value": ({"rows": [ROW | {"price": [1, 2]}]}, 422, "'price'"),
@@ -202,3 +205,19 @@ def test_stalled_clients_hold_up_no_other_and_are_dropped(server):
 
 def test_a_port_in_use_is_named(server, model):
     assert f"port {server.port}" in refusal("serve", model, "--port", server.port)
+
+
+def test_choosing_explaining_and_uncertainty_are_those_of_python(server, model):
+    estimator, context = mh.Classifier.load(model), {"user": ROW["user"]}
+    own = [{k: v for k, v in row.items() if k != "user"} for row in rows(6, 1)]
+    asked = {"choose": True, "top_k": 3, "explain": 2, "uncertainty": True}
+    answer = server.post({"context": context, "rows": own} | asked)[1]
+    chances = dict(estimator.choose(own, context=context) for _ in range(5000))
+    assert answer["chance"] == pytest.approx(chances[answer["index"]])
+    best = [context | own[place] for place in answer["indices"]]
+    assert answer["logit_std"] == pytest.approx(estimator.uncertainty(best), 1e-4)
+    for found, effects in zip(answer["explanations"], estimator.explain(best), strict=True):
+        by_size = sorted(zip(estimator.columns_, effects, strict=True), key=lambda x: -abs(x[1]))
+        reasons = [{"column": name, "effect": pytest.approx(x)} for name, x in by_size[:2]]
+        rest = pytest.approx(sum(x for _, x in by_size[2:]))
+        assert found == {"base": pytest.approx(estimator.base_), "reasons": reasons, "rest": rest}

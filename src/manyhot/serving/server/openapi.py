@@ -38,22 +38,38 @@ def openapi(model: ScoringModel) -> dict[str, Any]:
             "rows": {"type": "array", "items": row, "maxItems": MAX_ROWS},
             "context": row,
             "top_k": {"type": "integer", "minimum": 1},
+            "choose": {"type": "boolean"},
+            "values": {"type": "object", "additionalProperties": {"type": "number"}},
+            "explain": {"type": "integer", "minimum": 1},
+            "uncertainty": {"type": "boolean"},
         },
     }
-    answer = msgspec.json.schema(Answer)["$defs"]["Answer"]
+    (answer,), schemas = msgspec.json.schema_components(
+        [Answer], ref_template="#/components/schemas/{name}"
+    )
+    schemas["Row"] = {"type": "object", "properties": columns}
+    return document(model.digest, {"/predict": question}, answer, schemas)
+
+
+def document(
+    version: str | None, questions: dict[str, Any], answer: Any, schemas: dict[str, Any]
+) -> dict[str, Any]:
+    """`questions` has the schema of the body of a POST, by its path."""
     error = {"type": "object", "properties": {"error": {"type": "string"}}}
-    responses = {"200": {"description": "The predictions", "content": _json(answer)}}
+    responses = {"200": {"description": "The answer", "content": _json(answer)}}
     for status, meaning in _REFUSALS.items():
         responses[status] = {"description": meaning, "content": _json(error)}
-    body = {"required": True, "content": _json(question)}
-    paths: dict[str, Any] = {"/predict": {"post": {"requestBody": body, "responses": responses}}}
+    paths: dict[str, Any] = {}
+    for path, question in questions.items():
+        body = {"required": True, "content": _json(question)}
+        paths[path] = {"post": {"requestBody": body, "responses": responses}}
     for path, meaning in _PAGES.items():
         paths[path] = {"get": {"responses": {"200": {"description": meaning}}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "manyhot", "version": model.digest},
+        "info": {"title": "manyhot", "version": version},
         "paths": paths,
-        "components": {"schemas": {"Row": {"type": "object", "properties": columns}}},
+        "components": {"schemas": schemas},
     }
 
 

@@ -54,25 +54,53 @@ _Row: Any = dict[str, _value_type(MAX_NESTING)]  # type: ignore[misc]
 
 
 class Question(msgspec.Struct, forbid_unknown_fields=True):
-    """Rows to score. A row's own keys win over those of the context."""
+    """Rows to score. A row's own keys win over those of the context.
+
+    `values` says what each of several labels or classes is worth, for `top_k` and `choose`.
+    """
 
     rows: list[_Row]
     context: _Row | None = None
     top_k: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    choose: bool = False
+    values: dict[str, float] | None = None
+    explain: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    uncertainty: bool = False
 
     @property
     def has_only_rows(self) -> bool:
-        return not self.context and self.top_k is None
+        asks_for_more = self.top_k or self.choose or self.explain or self.uncertainty
+        return not (self.context or self.values or asks_for_more)
+
+
+class Reason(msgspec.Struct):
+    column: str
+    effect: float
+
+
+class Explanation(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """The columns with the largest effects. With `base` and `rest` they add up to the logit."""
+
+    explained_class: str | None = None
+    base: float
+    reasons: list[Reason]
+    rest: float
 
 
 class Answer(msgspec.Struct, omit_defaults=True, kw_only=True):
     """A prediction for each row or, with top_k, for the rows at `indices`, best first.
 
     With several labels or classes, each is a list in the order of `outputs` in /model.
+    `explanations` and `logit_std` go with the predictions. `index` is the chosen row's place in
+    the request, and `chance` the probability with which it was chosen.
     """
 
     predictions: list[float | list[float]]
     indices: list[int] | None = None
+    index: int | None = None
+    chance: float | None = None
+    explanations: list[Explanation | list[Explanation]] | None = None
+    logit_std: list[float | list[float]] | None = None
     model: str
 
 

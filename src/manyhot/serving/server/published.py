@@ -17,6 +17,9 @@ from manyhot.checkpoint.manifest import is_part_of_model
 from manyhot.checkpoint.store import PartSource
 from manyhot.errors import CheckpointError
 from manyhot.models.saved import open_model
+from manyhot.recommending.folders import holds_recommender
+from manyhot.recommending.saved import load as load_recommender
+from manyhot.serving.server.recommending import ServedRecommender
 from manyhot.serving.server.scoring import ServedModel
 from manyhot.serving.server.service import Service
 from manyhot.wording import printable
@@ -64,6 +67,8 @@ class Published:
         # A link may be turned to another folder meanwhile.
         is_link = self._directory.is_symlink()
         directory = self._directory.resolve() if is_link else self._directory
+        if holds_recommender(directory):
+            return ServedRecommender(load_recommender(directory))
         with open_model(directory) as saved:
             if self._copies and saved.state.export:
                 # Without room for a copy, each worker reads the export for itself.

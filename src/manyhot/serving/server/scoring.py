@@ -1,5 +1,6 @@
 """Answer a request with one model."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from manyhot.errors import InputError
 from manyhot.evaluation.unseen import UnseenShares
 from manyhot.models.saved import SavedModel
 from manyhot.models.scoring import ScoringModel
-from manyhot.serving.predictor import Predictor, best_first
+from manyhot.serving.predictor import Predictor
+from manyhot.serving.requests import Row, with_offsets
+from manyhot.serving.server.explanations import explanations
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
     MAX_COPIED_BYTES,
@@ -26,6 +29,7 @@ from manyhot.serving.server.protocol import (
     read_question,
 )
 from manyhot.serving.server.service import Reply
+from manyhot.serving.uncertainty import Uncertainty, why_no_uncertainty
 
 PREDICT = "/predict"
 _NONE = np.zeros(1)  # No count yet.
@@ -39,6 +43,23 @@ class Allowance:
     predictions: int = MAX_PREDICTIONS
     copied_bytes: int = MAX_COPIED_BYTES
 
+    def check_features(self, count: int) -> None:
+        if count > self.features:
+            raise Refusal(413, f"the request has more than the limit of {self.features:,} features")
+
+    def check_predictions(self, count: int) -> None:
+        if count > self.predictions:
+            limit = f"{self.predictions:,} predictions or effects"
+            raise Refusal(413, f"the request asks for more than the limit of {limit}")
+
+    def check_copies(self, copied: Row, rows: int) -> None:
+        if len(msgspec.json.encode(copied)) * rows > self.copied_bytes:
+            raise Refusal(
+                413,
+                "the context's values that must be read for each row pass the limit of "
+                f"{self.copied_bytes:,} bytes over all rows",
+            )
+
 
 class ServedModel:
     """The `Service` of a model that scores rows."""
@@ -49,6 +70,9 @@ class ServedModel:
         self.kind = model.kind
         self._loss = model.loss
         self._predictor = Predictor(model)
+        self._uncertainty = None
+        if not why_no_uncertainty(model):
+            self._uncertainty = Uncertainty.of_saved(saved, model)
         self._counting = threading.Lock()
         self.unseen = UnseenShares(model.schema)
         self._warm_up()
@@ -81,26 +105,23 @@ class ServedModel:
         return self.unseen.counts()
 
     def answer(self, question: Question, allowance: Allowance) -> bytes:
-        predictor, rows, context = self._predictor, question.rows, question.context
-        score = self._tally(len(rows), allowance)
-        if not context:
-            outputs = predictor.joined(map(score, predictor.requests.batches(rows)))
-        else:
-            division = predictor.division(context, rows)
-            copied = msgspec.json.encode({key: context[key] for key in division.copied_keys})
-            if len(copied) * len(rows) > allowance.copied_bytes:
-                raise Refusal(
-                    413,
-                    "the context's values that are crossed with the rows', or that rows replace, "
-                    f"pass the limit of {allowance.copied_bytes:,} bytes over all rows",
-                )
-            outputs = predictor.candidate_outputs(division, context, rows, score)
-        indices = None
+        if question.values and not (question.top_k or question.choose):
+            raise InputError("values weighs the predictions for top_k or choose; add one of those")
+        if question.uncertainty and self._uncertainty is None:
+            raise InputError(why_no_uncertainty(self.model))
+        score = self._tally(len(question.rows), allowance)
+        outputs = self._outputs(question, score, allowance)
+        answer = Answer(predictions=[], model=self.digest)
+        if question.choose:
+            answer.index, answer.chance = self._predictor.chooser.choose(outputs, question.values)
+        rows = question.rows
         if question.top_k is not None:
-            best = best_first(outputs, question.top_k)
-            outputs, indices = outputs[best], best.tolist()
-        predictions = self._loss.link(outputs).tolist()
-        answer = Answer(predictions=predictions, indices=indices, model=self.digest)
+            best = self._predictor.chooser.best_first(outputs, question.top_k, question.values)
+            outputs, answer.indices = outputs[best], best.tolist()
+            rows = [rows[place] for place in answer.indices]
+        answer.predictions = self._loss.link(outputs).tolist()
+        if question.explain or question.uncertainty:
+            self._add_details(answer, question, rows, allowance)
         self._count(score)
         return msgspec.json.encode(answer)
 
@@ -127,15 +148,48 @@ class ServedModel:
         question = read_question(body)
         return self.answer(question, Allowance()), len(question.rows)
 
+    def _outputs(self, question: Question, score: "_Tally", allowance: Allowance) -> Array:
+        predictor, rows, context = self._predictor, question.rows, question.context
+        if not context:
+            return predictor.joined(map(score, predictor.requests.batches(rows)))
+        whole = predictor.whole_rows(context, rows)
+        if whole is not None and predictor.requests.read_quickly(whole):
+            batch = predictor.requests.workspace.batch(len(rows))
+            return predictor.joined(map(score, with_offsets([batch], predictor.schema, whole)))
+        division = predictor.division(context, rows)
+        allowance.check_copies({key: context[key] for key in division.copied_keys}, len(rows))
+        return predictor.candidate_outputs(division, context, rows, score)
+
+    def _add_details(
+        self, answer: Answer, question: Question, rows: list[Row], allowance: Allowance
+    ) -> None:
+        """The explanations and deviations of these rows, each of which is read with the context."""
+        predictor, context = self._predictor, question.context or {}
+        allowance.check_copies(context, len(rows))
+        scorings = 1
+        if question.explain:
+            columns = len(predictor.schema.columns)
+            allowance.check_predictions(len(rows) * columns * self._loss.output_count)
+            scorings = 1 if predictor.is_additive else 2 * columns
+        explained, deviations, features = [], [], 0
+        for batch in predictor.requests.batches([{**context, **row} for row in rows]):
+            features += len(batch.ids) * scorings
+            allowance.check_features(features)
+            if question.explain:
+                explained += explanations(predictor, batch, question.explain)
+            if question.uncertainty and self._uncertainty:
+                outputs = predictor.scorer.outputs(batch)
+                deviations += self._uncertainty.deviations(batch, outputs).tolist()
+        answer.explanations = explained if question.explain else None
+        answer.logit_std = deviations if question.uncertainty else None
+
     def _count(self, score: "_Tally") -> None:
         with self._counting:
             self.unseen.add(score.unseen)
 
     def _tally(self, rows: int, allowance: Allowance) -> "_Tally":
-        if rows * self._loss.output_count > allowance.predictions:
-            limit = f"{allowance.predictions:,} predictions"
-            raise Refusal(413, f"the request asks for more than the limit of {limit}")
-        return _Tally(self, allowance.features)
+        allowance.check_predictions(rows * self._loss.output_count)
+        return _Tally(self, allowance)
 
     def _warm_up(self) -> None:
         """Take every way through the code, so that no request waits for a kernel."""
@@ -144,7 +198,12 @@ class ServedModel:
         if schema.offset is not None:
             row[schema.offset] = 0
         self._predictor.outputs(self._predictor.requests.read([row]))
-        self.answer(Question([row]), Allowance())
+        values = dict.fromkeys(self._loss.names, 1.0)
+        self.answer(Question([row], choose=True, values=values), Allowance())
+        uncertainty = self._uncertainty is not None
+        # One row of a very wide model may pass a limit, and then so does any request.
+        with contextlib.suppress(Refusal):
+            self.answer(Question([row], explain=1, uncertainty=uncertainty), Allowance())
         # A kernel's variant depends on the roles of the columns that it reads.
         for role in {column.role for column in schema.columns}:
             context = {x.name: row[x.name] for x in schema.columns if x.role == role}
@@ -155,16 +214,15 @@ class ServedModel:
 class _Tally:
     """Scores the batches of one request, and counts their features."""
 
-    def __init__(self, served: ServedModel, allowed: int) -> None:
+    def __init__(self, served: ServedModel, allowance: Allowance) -> None:
         self._served = served
-        self._allowed = allowed
+        self._allowance = allowance
         self._features = 0
         self.unseen: Array = _NONE
 
     def __call__(self, batch: Batch) -> Array:
         self._features += len(batch.ids)
-        if self._features > self._allowed:
-            raise Refusal(413, f"the request has more than the limit of {self._allowed:,} features")
+        self._allowance.check_features(self._features)
         outputs, rows = self._served.model.outputs_and_rows(batch)
         counts = self._served.unseen.count(batch, rows)
         self.unseen = counts if self.unseen is _NONE else self.unseen + counts

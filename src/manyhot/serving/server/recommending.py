@@ -1,0 +1,98 @@
+"""The routes of a recommender."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from manyhot.recommending import saved
+from manyhot.recommending.folders import KIND
+from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Listed, RecommenderModel
+from manyhot.serving.server.openapi import document
+from manyhot.serving.server.protocol import decode
+from manyhot.serving.server.service import Reply
+
+_Name = str | int | float
+
+
+class _Filtered(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=MOST_LISTED)] = 10
+    among: list[_Name] | None = None
+    without: list[_Name] | None = None
+
+
+class _ForUser(_Filtered, kw_only=True):
+    """A list for a user, for a history of items with the oldest first, or for both."""
+
+    user: _Name | None = None
+    history: list[_Name] | None = None
+    repeats: bool | None = None
+    explain: Annotated[int, msgspec.Meta(ge=0, le=MOST_SOURCES)] = 0
+
+
+class _ForItem(_Filtered, kw_only=True):
+    """The items that share the most users with one."""
+
+    item: _Name
+
+
+class _Items(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """Best first. With explain, `because` has the items of the history that led to each."""
+
+    items: list[str]
+    scores: list[float]
+    because: list[list[str]] | None = None
+    model: str
+
+
+_FOR_USER, _FOR_ITEM = msgspec.json.Decoder(_ForUser), msgspec.json.Decoder(_ForItem)
+
+
+class ServedRecommender:
+    """A `Service` of lists."""
+
+    kind = KIND
+
+    def __init__(self, model: RecommenderModel) -> None:
+        self.digest = str(model.digest)
+        self._model = model
+        # No request then waits for a kernel, or for the order of the names.
+        self._recommend(b'{"user": "", "history": [""], "explain": 1}')
+
+    @property
+    def posts(self) -> Mapping[str, Callable[[bytes], Reply]]:
+        return {"/recommend": self._recommend, "/similar": self._similar}
+
+    def describe(self) -> dict[str, Any]:
+        """Without the names of its files, which are no caller's business."""
+        hidden = "inputs", "input_count"
+        return {name: x for name, x in saved.describe(self._model).items() if name not in hidden}
+
+    def openapi(self) -> dict[str, Any]:
+        questions = {"/recommend": _schema(_ForUser), "/similar": _schema(_ForItem)}
+        return document(self.digest, questions, _schema(_Items), {})
+
+    def id_counts(self) -> Mapping[str, list[float]]:
+        return {}
+
+    def _recommend(self, body: bytes) -> Reply:
+        asked = decode(body, _FOR_USER, '{"user": USER, "history": [ITEM]}')
+        rules = self._model.rules(asked.repeats, asked.among, asked.without)
+        listed = self._model.recommend(asked.user, asked.history, asked.top_k, rules, asked.explain)
+        return self._reply(listed, is_explained=asked.explain > 0)
+
+    def _similar(self, body: bytes) -> Reply:
+        asked = decode(body, _FOR_ITEM, '{"item": ITEM}')
+        rules = self._model.rules(None, asked.among, asked.without)
+        return self._reply(self._model.similar(asked.item, asked.top_k, rules), is_explained=False)
+
+    def _reply(self, listed: Listed, *, is_explained: bool) -> Reply:
+        because = listed.sources if is_explained else None
+        scores = listed.scores.tolist()
+        answer = _Items(items=listed.items, scores=scores, because=because, model=self.digest)
+        return msgspec.json.encode(answer), 1
+
+
+def _schema(struct: type) -> dict[str, Any]:
+    schema: dict[str, Any] = msgspec.json.schema(struct)["$defs"][struct.__name__]
+    return {key: value for key, value in schema.items() if key != "title"}
