@@ -22,7 +22,7 @@ GOOD = "y,a\n1,p\n0,q\n"
         (GOOD + '1,"open\n0,q\n', "record 4: an unclosed quote"),
         (GOOD + '1,"open\n0,"q"\n', "record 4: an unclosed quote"),
         (GOOD + "2,p\n", "record 4: column 'y' holds '2'"),
-        (GOOD + ",p\n", "record 4: column 'y' holds ''"),
+        (GOOD + "NA,p\n", "record 4: column 'y' holds 'NA'"),
         (GOOD + "-1,p\n", "record 4: column 'y' holds '-1'"),
         ("y,a\nyes,p\nno,q\n", "--positive"),
         ("y,a\n1,p\n1,q\n", "same label"),
