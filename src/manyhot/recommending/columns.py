@@ -10,8 +10,8 @@ from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import holds_times
 from manyhot.data.inference.clock import likely_clock, named_clock
 from manyhot.data.inference.columns import infer_columns
+from manyhot.data.inference.look_ahead import LookAhead
 from manyhot.data.inference.numbers import Distinct
-from manyhot.data.inference.samples import Sampler
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
@@ -36,17 +36,17 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
     if user is None or item is None:
         raise InputError("name the items' column with --recommend, and the users' with --for")
     selection = Selection(item, None, [user], ignored=choices.ignore)
-    sampler = Sampler(log, selection)
-    first = sampler.blocks[0]
+    look = LookAhead(log, selection)
+    first = look.first_blocks[0]
     if first.columns[user] == first.columns[item]:
         raise InputError(f"column {excerpt(item)} cannot hold both the users and the items")
-    samples = sampler.values(selection.names)
+    samples = {name: look.first_values(name) for name in selection.names}
     for name in (user, item):
         Distinct.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
     assert selection.layout is not None
     _refuse_negatives(log, selection, [x for x in samples if _LABEL_NAME.fullmatch(folded(x))])
     schema = Schema((item,), None, (), (), selection.layout, "")
-    clock, why = _choose_clock(log, schema, sampler, samples, choices.time)
+    clock, why = _choose_clock(log, schema, look, samples, choices.time)
     separators = choices.multi or {}
     if {*map(folded, separators)} - {folded(item)}:
         raise InputError(f"a recommender takes --multi only for its items, {excerpt(item)}")
@@ -57,14 +57,15 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
 
 
 def _choose_clock(
-    log: Log, schema: Schema, sampler: Sampler, samples: dict[str, Cells], given: str | None
+    log: Log, schema: Schema, look: LookAhead, samples: dict[str, Cells], given: str | None
 ) -> tuple[Column | None, str]:
     if given is not None:
         return (None if given == NO_CLOCK else named_clock(log, schema, given)), "as asked"
     filled = {name: x for name, x in samples.items() if len(x) and name not in (x.forms or ())}
     timed = [name for name, sample in filled.items() if holds_times(name, sample)]
-    columns = infer_columns(sampler, timed, {}, None)
-    if clock := likely_clock(log, Schema(schema.labels, None, columns, (), schema.layout, ""), ()):
+    columns = infer_columns(look, timed, {}, None)
+    timed_schema = Schema(schema.labels, None, columns, (), schema.layout, "")
+    if clock := likely_clock(log, timed_schema, (), look):
         return clock, "it has the latest times" if len(timed) > 1 else "it holds times"
     for name, sample in filled.items():
         if folded(name) in _CLOCK_NAMES and Distinct.of(sample, name).role != "id":
