@@ -1,13 +1,17 @@
 """All of a recommender that is not an array."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from manyhot.data.features.schema import Column
 from manyhot.data.selection import Layout
 from manyhot.models.provenance import Provenance
 from manyhot.recommending.folders import KIND
+
+# The names of these fields, and of those of `Columns`, are part of the saved format.
+_CLOCK_FIELDS = "name", "role", "date_order", "zone"
+_PLAIN_FIELDS = "repeats", "given_repeats", "forget_after", "seed", "held_out", "is_export"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,17 @@ class Columns:
     def describe(self) -> dict[str, Any]:
         return {"user": self.user, "item": self.item, "time": self.clock and self.clock.name}
 
+    def to_saved(self) -> dict[str, Any]:
+        clock = self.clock and {name: getattr(self.clock, name) for name in _CLOCK_FIELDS}
+        return vars(self) | {"clock": clock, "layout": vars(self.layout)}
+
+    @staticmethod
+    def from_saved(saved: Mapping[str, Any]) -> "Columns":
+        layout = dict(saved["layout"])
+        layout |= {name: tuple(x) for name, x in layout.items() if isinstance(x, list)}
+        clock = saved["clock"] and Column(**saved["clock"])
+        return Columns(**{**saved, "clock": clock, "layout": Layout(**layout)})
+
 
 @dataclass(frozen=True)
 class State:
@@ -54,18 +69,14 @@ class State:
     is_export: bool = False
 
     def to_saved(self) -> dict[str, Any]:
-        return {"model": KIND, **asdict(self), "provenance": self.provenance.to_saved()}
+        own = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        columns, provenance = self.columns.to_saved(), self.provenance.to_saved()
+        return {"model": KIND, "columns": columns, "provenance": provenance, **own}
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "State":
-        own = {name: value for name, value in saved.items() if name != "model"}
-        columns = dict(own["columns"])
-        columns["clock"] = columns["clock"] and Column(**_with_tuples(columns["clock"]))
-        columns["layout"] = Layout(**_with_tuples(columns["layout"]))
-        own["columns"] = Columns(**columns)
-        own["provenance"] = Provenance.from_saved(own["provenance"])
-        return State(**own)
-
-
-def _with_tuples(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in saved.items()}
+        return State(
+            columns=Columns.from_saved(saved["columns"]),
+            provenance=Provenance.from_saved(saved["provenance"]),
+            **{name: saved[name] for name in _PLAIN_FIELDS},
+        )
