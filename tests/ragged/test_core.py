@@ -258,3 +258,12 @@ def test_a_tensor_may_stand_on_either_side(is_compiled):
     function = torch.compile(both_ways, fullgraph=True, backend="eager", disable=not is_compiled)
     expected = both_ways(ragged.values, torch.tensor([2, 2, 3, 3]))
     torch.testing.assert_close([x.values for x in function(ragged, per_row)], expected)
+
+
+@given(st.lists(st.lists(st.integers(1, 9), max_size=6), min_size=1), st.integers(0, 7))
+def test_last_and_padding_on_either_side_are_as_for_lists(rows, n):
+    last = Ragged.from_lists(rows).last(n)
+    cut = [row[max(len(row) - n, 0) :] for row in rows]
+    assert last.tolist() == cut
+    assert last.to_padded(-1, n).tolist() == [row + [-1] * (n - len(row)) for row in cut]
+    assert last.to_padded(length=n, left=True).tolist() == [[0] * (n - len(x)) + x for x in cut]

@@ -88,9 +88,24 @@ class Ragged:
         if not torch.compiler.is_compiling():
             check_offsets("offsets", self.offsets, self.values.shape[0])
             return torch.repeat_interleave(self.offsets.diff().long())
-        # Slower, but safe without a look at the offsets.
+        # Safe without a look at the offsets, and in operations that ONNX has. An entry's row is the
+        # number of rows that end at it or before.
+        size = self.values.shape[0]
+        ends = self.offsets[1:].long().clamp(0, size)
+        return ends.new_zeros(size + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+    def last(self, n: int) -> "Ragged":
+        """The last `n` entries of each row, or all of a shorter one.
+
+        >>> Ragged.from_lists([[1, 2, 3], [4]]).last(2).to_padded(length=2, left=True).tolist()
+        [[2, 3], [0, 4]]
+        """
+        if _size(n) < 0:
+            raise ValueError(f"n must be at least 0, not {n}")
         entries = torch.arange(self.values.shape[0], device=self.device)
-        return torch.searchsorted(self.offsets[1:].long().contiguous(), entries, right=True)
+        is_kept = self.offsets[1:][self.row_numbers()] - entries <= n
+        offsets = _offsets_from(self.offsets.diff().clamp(max=n)).to(self.offsets.dtype)
+        return _unchecked(self.values[is_kept.nonzero().flatten()], offsets, self.shape)
 
     def with_values(self, values: Tensor) -> "Ragged":
         """The same rows holding other values, as in `x.with_values(x.values.relu())`."""
@@ -298,17 +313,28 @@ class Ragged:
         kept = torch.arange(longest, device=padded.device) < lengths[..., None]
         return cls(padded[kept], _offsets_from(lengths.flatten()), lengths.shape)
 
-    def to_padded(self, pad_value: float = 0, length: int | None = None) -> Tensor:
-        """A tensor of shape `(*shape, length, *trailing)`; `length` defaults to the longest."""
+    def to_padded(
+        self, pad_value: float = 0, length: int | None = None, *, left: bool = False
+    ) -> Tensor:
+        """A tensor of shape `(*shape, length, *trailing)`; `length` defaults to the longest.
+
+        The padding follows each row, or with `left` goes before it.
+        """
         lengths, rows = self.offsets.diff(), self.row_numbers()
         if length is None or not torch.compiler.is_compiling():
             longest: Any = torch.cat([lengths, lengths.new_zeros(1)]).max().item()
             if length is not None and length < longest:
-                raise ValueError(f"a row of {longest} does not fit the length {length}")
+                raise ValueError(
+                    f"a row of {longest} does not fit the length {length}; "
+                    f"to cut the rows, first call last({length})"
+                )
             length = longest if length is None else length
+        else:
+            assert_in_graph((lengths <= length).all(), "a row does not fit the length")
         trailing = self.values.shape[1:]
         padded = self.values.new_full((lengths.shape[0], length, *trailing), pad_value)
-        places = torch.arange(rows.shape[0], device=self.device) - self.offsets[rows]
+        origins = self.offsets[1:] - length if left else self.offsets[:-1]
+        places = torch.arange(rows.shape[0], device=self.device) - origins[rows]
         _signed(padded)[rows, places] = _signed(self.values)
         return padded.reshape(*self.shape, length, *trailing)
 
