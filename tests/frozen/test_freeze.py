@@ -1,6 +1,7 @@
 """A frozen model gives what the model gives in `eval()`, in eager mode and in every graph."""
 
 import io
+from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -13,6 +14,7 @@ from torch.export import Dim
 
 import manyhot as mh
 from manyhot.bags import MODES, WEIGHTED_MODES
+from manyhot.frozen.index import perfect_hash
 
 SCATTER = 0x2545F4914F6CDD1D
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -188,3 +190,75 @@ def test_what_a_copy_could_not_keep_is_refused():
         mh.freeze(layer, torch.float16)
     with pytest.raises(ValueError, match="never fall"):
         mh.freeze(layer)(torch.arange(3), torch.tensor([0, 2, 1]))
+
+
+class Pools(nn.Module):
+    def __init__(self):
+        super().__init__()
+        modes = {mode: mode for mode in MODES} | {"rows": None, "weighted": "sqrtn"}
+        widths = dict.fromkeys(modes, "item") | {"item": 4}
+        self.features = mh.nn.EmbeddingCollection(widths, modes, init_std=1, padding_id=0)
+
+    def forward(self, bags, weights, among):
+        given = dict.fromkeys(self.features.mode, bags) | {"rows": bags.last(3)}
+        rows = self.features(given, {"weighted": weights}, partial=True)
+        sequences = rows.pop("rows").to_padded(length=3, left=True)
+        search = self.features.tables["item"].topk
+        best = search(rows["sum"] + 1, 4, without=bags, among=among)
+        return *rows.values(), sequences, *best, *search(rows["sum"] + 1, 2, without=bags)
+
+
+def test_onnx_runtime_pools_and_searches_bags_of_any_lengths():
+    def call(*lengths):
+        bags = mh.Ragged.from_padded(ids(len(lengths), 500), torch.tensor(lengths))
+        return bags, torch.rand(len(bags.values)), ids(len(lengths) + 3)
+
+    torch.manual_seed(0)
+    model = Pools()
+    model.features({"item": ids(100, below=50)}, partial=True)
+    free = {0: Dim.DYNAMIC}
+    program = torch.onnx.export(
+        mh.freeze(model), call(2, 4, 0), dynamic_shapes=([free, free], free, free), verbose=False
+    )
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for lengths in ([3] * 9, [0, 0], [1], [500, 0, 1, 2] + [0, 1] * 40, range(40)):
+        bags, *others = given = call(*lengths)
+        tensors = bags.values, bags.offsets, *others
+        feed = {x.name: y.numpy() for x, y in zip(session.get_inputs(), tensors, strict=True)}
+        expected = model.eval()(*given)
+        for found in (map(torch.from_numpy, session.run(None, feed)), mh.freeze(model)(*given)):
+            torch.testing.assert_close(tuple(found), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+@pytest.mark.parametrize("route", ["state_dict", "checkpoint"])
+def test_a_frozen_model_loads_the_state_of_another(model, dtype, route, tmp_path):
+    frozen, fresh, call = mh.freeze(model, dtype), mh.freeze(Ranker(), dtype), inputs(7)
+    if route == "checkpoint":
+        mh.save(tmp_path, frozen)
+        mh.load(tmp_path, fresh)
+    else:
+        fresh.load_state_dict(frozen.state_dict())
+    assert_identical(fresh(*call), frozen(*call))
+    with pytest.raises(ValueError, match="freeze with that dtype"):
+        mh.freeze(Ranker(), None if dtype else torch.int8).load_state_dict(frozen.state_dict())
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 7, 1000, 30_000])
+@pytest.mark.parametrize("spacing", [1, 2**40, 30030, SCATTER, None])
+def test_the_perfect_hash_gives_each_id_a_place_and_spares_none(size, spacing):
+    keys = torch.arange(size) * spacing if spacing else torch.randint(-(2**63), 2**63 - 1, (size,))
+    keys = keys.numpy()
+    starts, moduli, places = perfect_hash(keys)
+    buckets = keys % len(starts)
+    assert (starts[buckets] + keys % moduli[buckets] == places).all()
+    assert sorted(places) == list(range(size)) and len(starts) < 2 * size + 20
+
+
+def test_a_model_that_format_version_2_froze_opens():
+    folder = Path(__file__).parent
+    frozen = torch.load(folder / "version-2.pt", weights_only=False)
+    fresh = mh.freeze(mh.nn.DynamicEmbeddingBag(2, fields=2), torch.int8)
+    fresh.load_state_dict(frozen["state_dict"])
+    for layer in (frozen["layer"], fresh):
+        torch.testing.assert_close(layer(frozen["ids"]), frozen["rows"])

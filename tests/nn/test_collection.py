@@ -200,3 +200,72 @@ def test_bad_input_raises_before_any_table_changes(change, error, message):
 def test_a_bad_declaration_is_refused(declared):
     with pytest.raises(ValueError):
         mh.nn.EmbeddingCollection(declared)
+
+
+def test_each_feature_has_a_mode_of_its_own_or_none(device):
+    modes = {"history": None, "tags": "max", "user": None, "pair": None}
+    layer = mh.nn.EmbeddingCollection(FEATURES, modes, init_std=1, padding_id=0, device=device)
+    given = features(device=device)
+    given["pair"] = given["pair"].view(6, 1, 2)
+    rows = layer(given)
+    for name in ("user", "pair", "item"):
+        assert_identical(rows[name], layer.tables[name].get(given[name]))
+    history = given["history"]
+    assert_identical(rows["history"].offsets, history.offsets)
+    assert_identical(rows["history"].values, layer.tables["item"].get(history.values))
+    twin = mh.nn.DynamicEmbeddingBag(8, "max", padding_id=0, device=device)
+    twin.table.set(range(9), layer.tables["tags"].get(range(9)))
+    assert_identical(rows["tags"], twin(given["tags"]))
+    frozen = mh.freeze(layer)(given)
+    assert_identical(frozen.pop("history").values, rows["history"].values)
+    assert_identical(frozen, {name: rows[name] for name in frozen})
+
+    before = layer.tables["item"].get(range(1, 9))
+    (rows["history"].values.sum() + rows["item"].sum()).backward()
+    mh.optim.SGD(layer.parameters(), lr=1).step()
+    counts = layer.tables["item"].counts(range(1, 9))
+    torch.testing.assert_close(layer.tables["item"].get(range(1, 9)), before - counts[:, None])
+
+
+def test_an_unpooled_feature_of_a_keyed_jagged_tensor_is_always_a_ragged():
+    layer = mh.nn.EmbeddingCollection({"a": 2, "b": "a"}, {"b": None})
+    even = mh.Ragged.from_lists([[1, 2], [3, 4]])
+    rows = layer(keyed_jagged({"a": even, "b": even}, torch.full((8,), 2.0)))
+    torch.testing.assert_close(rows["a"], 2 * rows["b"].to_padded().sum(1))
+    with pytest.raises(ValueError, match="not pooled"):
+        layer({"a": even, "b": even}, {"b": torch.ones(4)})
+    with pytest.raises(ValueError, match=r"mode names \['c'\]"):
+        mh.nn.EmbeddingCollection({"a": 2}, {"c": None})
+
+
+@pytest.mark.parametrize("optimizer", [mh.optim.AdamW, mh.optim.Adagrad])
+def test_one_feature_can_be_frozen_and_another_learn_at_its_own_rate(optimizer, device):
+    def trained(lr, prepare):
+        layer = mh.nn.EmbeddingCollection(dict.fromkeys("abc", 2), seed=0, device=device)
+        layer.tables["a"].set([1], torch.ones(1, 2))
+        prepare(layer.tables)
+        if device.type == "cpu":
+            layer = pickle.loads(pickle.dumps(layer))
+        stepper = optimizer(layer.parameters(), lr=lr)
+        weights = torch.ones(2, device=device, requires_grad=True)
+        for _ in range(2):
+            stepper.zero_grad()
+            given = dict.fromkeys("abc", torch.tensor([1, 2], device=device))
+            loss_of(layer(given, {"a": weights})).backward()
+            stepper.step()
+        assert weights.grad[0] != 0
+        return {name: table.get([1, 2]) for name, table in layer.tables.items()}
+
+    def prepare(tables):
+        tables["a"].requires_grad_(False)
+        tables["b"].lr_scale = 0.25
+
+    rows = trained(0.4, prepare)
+    assert rows["a"].tolist() == [[1, 1], [0, 0]]
+    torch.testing.assert_close(rows["b"], trained(0.1, len)["b"])
+    torch.testing.assert_close(rows["c"], trained(0.4, len)["c"])
+
+
+def test_a_feature_that_others_could_evict_cannot_be_frozen():
+    with pytest.raises(ValueError, match="max_rows"):
+        mh.nn.EmbeddingCollection({"a": 2, "b": 2}, max_rows=9).tables["a"].requires_grad_(False)

@@ -1,11 +1,16 @@
 """`topk` and `sample`."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 from table.support import assert_identical
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import manyhot as mh
+from manyhot.nn import retrieval
 from manyhot.table.cpu import search
 
 
@@ -89,3 +94,92 @@ def test_stats_count_lookups_hits_and_the_rows_that_came_and_went(device):
     assert layer.table.stats() == {"lookups": 15, "hits": 5, "admitted": 4, "evicted": 1}
     layer.load_state_dict(layer.state_dict())
     assert not any(layer.table.stats().values())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("limited", [False, True])
+def test_topk_leaves_out_and_keeps_to_ids_as_a_mask_would(limited, seed, device):
+    torch.manual_seed(seed)
+    ids = torch.cat([torch.arange(1, 60) << 40, torch.tensor([2**63 - 1])])
+    weight, queries = torch.randn(60, 4), torch.randn(2, 3, 4)
+    layer = mh.nn.DynamicEmbedding.from_pretrained(weight, ids, device=device, padding_id=-7)
+    known_or_not = torch.cat([ids, torch.arange(5)])
+    lengths = torch.tensor([[0, 3, 300], [40, 1, 20]])
+    without = mh.Ragged.from_padded(known_or_not[torch.randint(65, (2, 3, 300))], lengths)
+    among = known_or_not[torch.randint(65, (20,))] if limited else None
+    is_among = torch.isin(ids, among) if limited else torch.ones(60, dtype=torch.bool)
+    is_out = (without.to_padded(-1)[..., None] == ids).any(2)
+    scores = (queries @ weight.T).masked_fill(is_out, -torch.inf)[..., is_among]
+    best, places = scores.topk(10)
+    expected = best, ids[is_among][places].masked_fill(best.isinf(), -7)
+    for table in (layer.table, mh.freeze(layer).table):
+        for form in (without, without.to_padded(-1)):
+            found = table.topk(queries.to(device), 10, without=form.to(device), among=among)
+            assert_close(found, expected, check_device=False)
+        assert table.topk(queries.to(device), 10, among=[ids[0].item(), 3])[1].shape == (2, 3, 1)
+
+
+def test_counts_are_those_of_training_for_waiting_ids_too(device):
+    layer = mh.nn.DynamicEmbedding(2, fields=2, entry=mh.CountFilterEntry(3), device=device)
+    ids = torch.randint(12, (40, 2)).to(device)
+    layer(ids)
+    layer.table.set([0], torch.ones(1, 2), field=1)
+    layer.eval()(ids)
+    for field in (0, 1):
+        expected = ids[:, field].cpu().bincount(minlength=14).view(2, 7)
+        assert_identical(layer.table.counts(torch.arange(14).view(2, 7), field).cpu(), expected)
+
+
+@pytest.mark.parametrize("max_rows", [None, 240])
+def test_negatives_follow_a_catalogue_that_turns_over(max_rows):
+    torch.manual_seed(0)
+    items = mh.nn.DynamicEmbedding(2, max_rows=max_rows)
+    optimizer = mh.optim.SGD(items.parameters())
+    for step in range(300):
+        liked = items(torch.randint(200, (64,)) + (1000 if step >= 100 else 0))
+        drawn, _ = items.table.sample(64)
+        assert items.table.contains(drawn).all()
+        optimizer.zero_grad()
+        (liked.sum() - items(drawn, count=False).sum()).backward()
+        optimizer.step()
+    assert (items.table.sample(5000)[0] >= 1000).float().mean() > 0.9
+    items.table.evict(idle_steps=100)
+    assert items.table.ids().tolist() == list(range(1000, 1200))
+
+
+def test_a_large_table_is_listed_seldom_and_its_chances_stay_exact(monkeypatch):
+    layer = mh.nn.DynamicEmbedding(1)
+    optimizer = mh.optim.SGD(layer.parameters())
+    layer(torch.arange(50_000))
+    listings = mock.Mock(wraps=retrieval.Chances)
+    monkeypatch.setattr(retrieval, "Chances", listings)
+    for _ in range(60):
+        drawn, logarithms = layer.table.sample(1000, power=1)
+        layer(torch.zeros(100, dtype=torch.int64))
+        optimizer.step()
+        if listings.call_count == 1:
+            assert_close(logarithms.exp(), torch.full((1000,), 1 / 50_000))
+    assert listings.call_count == 2 and (drawn == 0).any()
+    layer.table.remove([0])
+    assert (layer.table.sample(1000)[0] != 0).all()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_draws_the_same_negatives_again(reentrant, device):
+    def gradients(call):
+        torch.manual_seed(0)
+        items = mh.nn.DynamicEmbedding(4, init_std=1, device=device)
+
+        def loss(queries, ids):
+            liked = (queries * items(ids)).sum()
+            drawn, logarithms = items.table.sample(8)
+            return (queries @ items(drawn, count=False).T - logarithms).logsumexp(1).sum() - liked
+
+        queries = torch.randn(3, 6, 4).to(device).requires_grad_()
+        ids = torch.randint(30, (3, 6)).to(device)
+        sum(call(loss, *pair) for pair in zip(queries, ids, strict=True)).backward()
+        mh.optim.SGD(items.parameters(), lr=1).step()
+        return queries.grad, items.table.get(range(30))
+
+    expected = gradients(lambda loss, *inputs: loss(*inputs))
+    assert_close(gradients(functools.partial(checkpoint, use_reentrant=reentrant)), expected)

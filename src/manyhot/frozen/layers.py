@@ -12,8 +12,9 @@ from manyhot.frozen.lookup import look_up
 from manyhot.frozen.table import FrozenTable
 from manyhot.nn.collection import EmbeddingCollection
 from manyhot.nn.embedding import DynamicEmbedding, DynamicEmbeddingBag, TableLayer
-from manyhot.nn.features import Features, read_features
+from manyhot.nn.features import Features, Mode, read_features
 from manyhot.nn.inputs import bagged_ids, sample_weights, single_ids
+from manyhot.nn.padding import with_one_padding
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import field_of
 from manyhot.ragged import Ragged
@@ -36,6 +37,7 @@ class FrozenLayer(nn.Module):
 
 class FrozenEmbedding(FrozenLayer):
     def forward(self, input: Tensor | Ragged, *, count: bool = True) -> Any:
+        input = with_one_padding(input, self.table.padding_id, self.fields)
         rows = look_up(self.table, single_ids(input, self.fields, self.table.device), None, None)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
@@ -53,6 +55,7 @@ class FrozenEmbeddingBag(FrozenLayer):
         count: bool = True,
     ) -> Tensor:
         table = self.table
+        input = with_one_padding(input, table.padding_id, self.fields)
         bagged = bagged_ids(input, offsets, self.fields, self.include_last_offset, table.device)
         if bagged.offsets is not None and not torch.compiler.is_compiling():
             check_offsets("offsets", bagged.offsets, bagged.ids.shape[0])
@@ -66,7 +69,7 @@ class FrozenEmbeddingBag(FrozenLayer):
 class FrozenCollection(nn.Module):
     """Each feature has a lookup of its own, since joining would tie their lengths in a graph."""
 
-    mode: str
+    mode: Mode
     tables: dict[str, FrozenTable]
 
     def forward(
@@ -76,16 +79,23 @@ class FrozenCollection(nn.Module):
         *,
         count: bool = True,
         partial: bool = False,
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Any]:
         names = list(self.tables)
-        device = self.tables[names[0]].device
+        first = self.tables[names[0]]
         given = read_features(
-            features, per_sample_weights, names, self.mode, device, partial=partial
+            features,
+            per_sample_weights,
+            names,
+            self.mode,
+            first.padding_id,
+            first.device,
+            partial=partial,
         )
-        return {
-            name: look_up(self.tables[name], bagged, self.mode, weights)
-            for name, (bagged, weights) in given.items()
-        }
+        rows: dict[str, Any] = {}
+        for name, feature in given.items():
+            found = look_up(self.tables[name], feature.bagged, feature.mode, feature.weights)
+            rows[name] = feature.arranged(found) if feature.mode is None else found
+        return rows
 
 
 _TWINS: dict[type[nn.Module], type[nn.Module]] = {

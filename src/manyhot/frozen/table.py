@@ -1,15 +1,16 @@
-"""The rows of a table as buffers, found by operations that every runtime has.
+"""The rows of a table as buffers, found by operations that every runtime has."""
 
-IDs are grouped in buckets by their remainder, and rise within each. A lookup bisects one bucket,
-in as many steps as the longest needs. That is about four, whatever the size of the table.
-"""
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from manyhot.arrays import Array
-from manyhot.nn.inputs import integers
+from manyhot.frozen.index import perfect_hash
+from manyhot.nn.inputs import any_ids
+from manyhot.nn.retrieval import ids_by_query
 from manyhot.nn.store import TableStore
 from manyhot.table.snapshot import slots_in_order
 
@@ -21,14 +22,21 @@ class FrozenTable(nn.Module):
     """What `layer.table` is in a frozen model. It has `ids`, `contains`, `get` and `topk`.
 
     Its field i is the store's `fields[i]`. Rows are kept as `stored`, and read as `dtype`.
+    `load_state_dict` takes another frozen table of its width and fields, with any number of rows.
     """
 
-    # The IDs, bucket by bucket. The first and the last entry are spare, and row 0 is zeros.
+    fits_any_size = True
+    # The ID at each place. Place 0 is that of all IDs without a row, and its row is zeros.
     keys: Tensor
     rows: Tensor
     scales: Tensor | None
-    # Where each bucket's keys start, and for each field its first bucket and number of buckets.
+    # The live table's number for each field, which in a collection stands for a feature's name.
+    fields: Tensor
+    # Each field's first place, and the end of the last.
+    bounds: Tensor
+    # The buckets of the fields' perfect hashes, and each field's first bucket and number of them.
     starts: Tensor
+    moduli: Tensor
     first_buckets: Tensor
     bucket_counts: Tensor
     # Only its type counts. As a buffer, it follows `half()` and `float()` with the other layers.
@@ -42,29 +50,22 @@ class FrozenTable(nn.Module):
         only = int(fields[0]) if len(fields) == 1 else None
         with store.lock:
             slots = slots_in_order(store.core, admitted=True, field=only)
-            places = fields.searchsorted(slots["tag"] - 1)
-            sizes = np.bincount(places, minlength=len(fields))
-            # An even number would leave buckets empty where IDs end in zero bits.
-            bucket_counts = sizes | 1
-            first_buckets = bucket_counts.cumsum() - bucket_counts
-            buckets = first_buckets[places] + slots["id"] % bucket_counts[places]
-            slots = slots[np.argsort(buckets, kind="stable")]
-            rows, scales = _read_rows(store, slots, stored or self.dtype)
-        lengths = np.bincount(buckets, minlength=bucket_counts.sum())
-        self._bounds: list[int] = np.append(1, 1 + sizes.cumsum()).tolist()
-        steps = max(int(lengths.max()) - 1, 0).bit_length()
-        self._strides = [1 << bit for bit in reversed(range(steps))]
-        arrays = {
-            "keys": np.pad(slots["id"], 1),
-            "starts": np.append(1, 1 + lengths.cumsum()),
-            "first_buckets": first_buckets,
-            "bucket_counts": bucket_counts,
-        }
-        for name, array in arrays.items():
-            self.register_buffer(name, torch.from_numpy(array))
-        self.register_buffer("rows", rows)
-        self.register_buffer("scales", scales)
+            bounds = np.append(slots["tag"].searchsorted(fields + 1), len(slots))
+            index, order = _index_of(slots["id"], bounds)
+            rows, scales = _read_rows(store, slots[order], stored or self.dtype)
+        self._hold(
+            index | {"rows": rows, "scales": scales, "fields": torch.from_numpy(fields.copy())}
+        )
         self.to(store.backend.device)
+        self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if not hasattr(self, "moduli"):
+            fields = torch.arange(len(self.bucket_counts), dtype=torch.int32)
+            self._hold(_from_version_2(self.state_dict()) | {"fields": fields})
+            self.to(self.rows.device)
+            self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @property
     def device(self) -> torch.device:
@@ -85,39 +86,74 @@ class FrozenTable(nn.Module):
     def ids(self, field: int = 0) -> Tensor:
         return self.keys[self._span(field)].sort().values
 
-    def contains(self, ids: Tensor, field: int = 0) -> Tensor:
-        self._span(field)
-        return (self._find(integers("IDs", ids, self.device), field) > 0).reshape(ids.shape)
+    def contains(self, ids: Any, field: int = 0) -> Tensor:
+        flat, shape = any_ids(ids, self.device)
+        return (self.find(flat, field) > 0).reshape(shape)
 
-    def get(self, ids: Tensor, field: int = 0) -> Tensor:
-        self._span(field)
-        rows = self(integers("IDs", ids, self.device), field)
-        return rows.to(self.dtype).reshape(*ids.shape, self.dim)  # type: ignore[no-any-return]
+    def get(self, ids: Any, field: int = 0) -> Tensor:
+        flat, shape = any_ids(ids, self.device)
+        return self.read(self.find(flat, field)).to(self.dtype).reshape(*shape, self.dim)
 
-    def topk(self, queries: Tensor, k: int, field: int = 0) -> tuple[Tensor, Tensor]:
+    def topk(
+        self, queries: Tensor, k: int, field: int = 0, *, without: Any = None, among: Any = None
+    ) -> tuple[Tensor, Tensor]:
         """As a live table's, but all scores are held at once."""
         span = self._span(field)
-        scores = queries.to(self.real) @ self.rows[span].to(self.real).T
+        chosen: Tensor | slice = span
+        if among is not None:
+            places = self.find(any_ids(among, self.device)[0], field)
+            flags = torch.zeros_like(self.keys).scatter(0, places, torch.ones_like(places))
+            chosen = flags[1:].nonzero().flatten() + 1
+        ids = self.keys[chosen]
+        scores = queries.reshape(-1, self.dim).to(self.real) @ self.rows[chosen].to(self.real).T
         if self.scales is not None:
-            scores = scores * self.scales[span]
-        best, places = scores.topk(min(k, span.stop - span.start))
-        return best, self.keys[span][places]
+            scores = scores * self.scales[chosen]
+        width = torch.sym_min(k, ids.shape[0])  # type: ignore[no-untyped-call]
+        if without is None:
+            best, columns = scores.topk(width)
+            found = ids[columns]
+        else:
+            left_out = ids_by_query(without, tuple(queries.shape[:-1]), self.device)
+            # All that is left out, but not among the columns, lands in a spare one.
+            spare = ids.shape[0]
+            numbers = torch.arange(spare, device=self.device)
+            every_place = torch.arange(self.keys.shape[0], device=self.device)
+            column_at = torch.full_like(self.keys, spare).scatter(0, every_place[chosen], numbers)
+            targets = left_out.row_numbers(), column_at[self.find(left_out.values, field)]
+            is_out = scores.new_zeros(scores.shape[0], spare + 1, dtype=torch.bool)
+            is_out = is_out.index_put(targets, torch.ones_like(targets[1], dtype=torch.bool))
+            best, columns = scores.masked_fill(is_out[:, :-1], -torch.inf).topk(width)
+            found = ids[columns].masked_fill(is_out.gather(1, columns), self.padding_id or 0)
+        return best.reshape(*queries.shape[:-1], width), found.reshape(*queries.shape[:-1], width)
 
-    def forward(self, ids: Tensor, fields: Tensor | int) -> Tensor:
-        """The row of each of a vector of IDs, in the type of the arithmetic."""
-        places = self._find(ids, fields)
+    def find(self, ids: Tensor, fields: Tensor | int) -> Tensor:
+        """Each ID's place, or 0. `fields` broadcasts against the IDs."""
+        if isinstance(fields, int):
+            self._span(fields)
+        has_fields = len(self._bounds) > 2
+        buckets = ids.remainder(self.bucket_counts[fields])
+        if has_fields:
+            buckets = buckets + self.first_buckets[fields]
+        buckets = buckets.reshape(-1)
+        flat = ids.reshape(-1)
+        places = _take(self.starts, buckets) + flat.remainder(_take(self.moduli, buckets))
+        # An unknown ID may lead past its bucket's places, even into those of another field.
+        places = places.clamp(0, self._bounds[-1] - 1)
+        places = (places * (_take(self.keys, places) == flat)).reshape(ids.shape)
+        if not has_fields:
+            return places
+        return places * ((self.bounds[:-1][fields] <= places) & (places < self.bounds[1:][fields]))
+
+    def read(self, places: Tensor) -> Tensor:
+        """The rows at a vector of places, in the type of the arithmetic."""
         rows = self.rows.index_select(0, places).to(self.real)
-        return rows if self.scales is None else rows * self.scales.index_select(0, places)[:, None]
+        return rows if self.scales is None else rows * _take(self.scales, places)[:, None]
 
-    def _find(self, ids: Tensor, fields: Tensor | int) -> Tensor:
-        """Each ID's place, or 0."""
-        buckets = self.first_buckets[fields] + ids.remainder(self.bucket_counts[fields])
-        places = self.starts.index_select(0, buckets)
-        ends = self.starts.index_select(0, buckets + 1)
-        for stride in self._strides:
-            further = torch.where(places + stride < ends, places + stride, places)
-            places = torch.where(self.keys.index_select(0, further) <= ids, further, places)
-        return places * ((places < ends) & (self.keys.index_select(0, places) == ids))
+    def _hold(self, buffers: Mapping[str, Any]) -> None:
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+        # A graph needs these as constants.
+        self._bounds: list[int] = buffers["bounds"].tolist()
 
     def _span(self, field: int) -> slice:
         """The places of a field's IDs, or IndexError."""
@@ -125,6 +161,60 @@ class FrozenTable(nn.Module):
         if not 0 <= field < count:
             raise IndexError(f"field {field} is out of range: the table has {count}")
         return slice(self._bounds[field], self._bounds[field + 1])
+
+
+def _take(vector: Tensor, places: Tensor) -> Tensor:
+    """ONNX Runtime runs `gather` several times as quickly as `index_select`."""
+    return vector.gather(0, places)
+
+
+def _index_of(ids: Array, bounds: Array) -> tuple[dict[str, Tensor], Array]:
+    """The buffers that find IDs, whose fields lie within these bounds, and the IDs' new order."""
+    hashes = [perfect_hash(own) for own in np.split(ids, bounds[1:-1])]
+    order = np.empty(len(ids), np.int64)
+    starts = []
+    for first, own in zip(bounds, hashes, strict=False):
+        order[first + own.places] = first + np.arange(len(own.places))
+        starts.append(1 + first + own.starts)
+    counts = np.array([len(own.starts) for own in hashes])
+    arrays = {
+        "keys": np.append(0, ids[order]),
+        "bounds": 1 + bounds,
+        "starts": np.concatenate(starts).astype(np.int32),
+        "moduli": np.concatenate([own.moduli for own in hashes]).astype(np.int32),
+        "first_buckets": counts.cumsum() - counts,
+        "bucket_counts": counts,
+    }
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}, order
+
+
+def _from_version_2(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The buffers of a table that was frozen with sorted buckets, and a spare key at each end."""
+    ids = saved["keys"].numpy(force=True)[1:-1]
+    firsts = saved["starts"][saved["first_buckets"]].numpy(force=True) - 1
+    index, order = _index_of(ids, np.append(firsts, len(ids)))
+    places = torch.from_numpy(np.append(0, 1 + order))
+    return index | {name: saved[name][places] for name in ("rows", "scales") if name in saved}
+
+
+def _make_room(table: FrozenTable, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Give the buffers the sizes of those that are about to be copied in.
+
+    What does not fit is left for torch to report.
+    """
+    present = table.state_dict()
+    saved = {name: state[prefix + name] for name in present if prefix + name in state}
+    if present.keys() - saved.keys() == {"bounds", "moduli", "fields"}:
+        saved = _from_version_2(saved) | {"fields": table.fields}
+        state.update({prefix + name: tensor for name, tensor in saved.items()})
+    if "rows" in saved and saved["rows"].is_floating_point() != table.rows.is_floating_point():
+        raise ValueError(f"{prefix}rows are {saved['rows'].dtype}; freeze with that dtype")
+    if saved.keys() != present.keys():
+        return
+    if saved["fields"].tolist() != table.fields.tolist():
+        raise ValueError(f"{prefix}rows are those of other fields, or of another feature")
+    if saved["rows"].shape[1:] == (table.dim,):
+        table._hold({name: x.to(present[name], copy=True) for name, x in saved.items()})
 
 
 def _read_rows(

@@ -1,13 +1,14 @@
 """A layer of many named features, with one table and one lookup for each width."""
 
-from collections.abc import Mapping
-from typing import Any, cast
+import math
+from collections.abc import Container, Mapping
+from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
 from manyhot.bags import check_mode
 from manyhot.nn.embedding import TableLayer, storage_folder
-from manyhot.nn.features import Features, join_features, read_features
+from manyhot.nn.features import Features, Mode, join_features, mode_of, read_features
 from manyhot.nn.inputs import whole_number
 from manyhot.nn.lookup import look_up
 from manyhot.nn.store import TableStore
@@ -23,6 +24,7 @@ class FeatureTable(TableView):
     """
 
     _only: int
+    _is_frozen = False
 
     def __init__(self, whole: EmbeddingTable, feature: str) -> None:
         self._whole = whole
@@ -31,6 +33,36 @@ class FeatureTable(TableView):
     @property
     def store(self) -> TableStore:  # type: ignore[override]
         return self._whole.store
+
+    @property
+    def requires_grad(self) -> bool:
+        return not self._is_frozen
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """With False, this feature's lookups train, count and admit nothing."""
+        if not requires_grad and self.max_rows is not None:
+            raise ValueError(
+                "under max_rows, other features would push a frozen one's rows out; give it a "
+                "collection of its own, and call requires_grad_(False) on that"
+            )
+        self._is_frozen = not requires_grad
+        return self
+
+    @property
+    def lr_scale(self) -> float:
+        """The factor on the optimizer's learning rate for this feature's rows."""
+        return self._whole.lr_scales.get(self._only, 1.0)
+
+    @lr_scale.setter
+    def lr_scale(self, scale: float) -> None:
+        if not 0 < scale < math.inf:
+            raise ValueError(
+                f"lr_scale must be a finite number above 0, not {scale}; "
+                "to freeze a feature, call requires_grad_(False)"
+            )
+        self._whole.lr_scales[self._only] = float(scale)
+        if scale == 1:
+            del self._whole.lr_scales[self._only]
 
     def check_usable(self) -> None:
         self._whole.check_usable()
@@ -51,13 +83,14 @@ class _FeaturesOfWidth(TableLayer):
 
 
 class EmbeddingCollection(nn.Module):
-    """Named features of raw IDs, each pooled to a row.
+    """Named features of raw IDs, each pooled to a row or left as a sequence of rows.
 
     It takes the keywords of bags, but for `fields` and `include_last_offset`.
 
     Args:
         features: each name's width, or the name of another feature whose rows it shares.
-        mode: how a bag is pooled, as in `DynamicEmbeddingBag`.
+        mode: how a bag is pooled, as in `DynamicEmbeddingBag`, or None for a row for each ID.
+            A dict has the modes of some features, and the others are summed.
 
     Attributes:
         tables: the rows of each feature, with the methods of a layer's `table`.
@@ -70,13 +103,12 @@ class EmbeddingCollection(nn.Module):
     """
 
     def __init__(
-        self, features: Mapping[str, int | str], mode: str = "sum", **settings: Any
+        self, features: Mapping[str, int | str], mode: Mode = "sum", **settings: Any
     ) -> None:
         super().__init__()
-        check_mode(mode)
-        self.mode = mode
         # The feature whose rows each one uses.
         self.owners = _owners_of(features)
+        self.mode = _checked_mode(mode, self.owners)
         widths = {
             name: whole_number(f"the width of {name!r}", features[name], 1)
             for name in self.owners.values()
@@ -104,8 +136,10 @@ class EmbeddingCollection(nn.Module):
         *,
         count: bool = True,
         partial: bool = False,
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Any]:
         """A row for each sample of each feature, in the order in which they were declared.
+
+        An unpooled feature has a row for each ID: a tensor with one more axis, or a Ragged.
 
         Args:
             features: a KeyedJaggedTensor, or by name IDs of shape `(batch,)` or `(batch, length)`,
@@ -115,28 +149,69 @@ class EmbeddingCollection(nn.Module):
             partial: whether features may be left out.
         """
         known = list(self.tables)
-        device = self.tables[known[0]].device
+        table = self.tables[known[0]]
         given = read_features(
-            features, per_sample_weights, known, self.mode, device, partial=partial
+            features,
+            per_sample_weights,
+            known,
+            self.mode,
+            table.padding_id,
+            table.device,
+            partial=partial,
         )
         # All features are joined, which checks their offsets, before any table changes.
         lookups = []
-        for key, fields in self._lookups.items():
-            if names := [name for name in fields if name in given]:
-                numbers = tuple(fields[name] for name in names)
-                lookups.append((key, names, join_features([given[x] for x in names], numbers)))
-        rows: dict[str, Tensor] = {}
-        for key, names, (bagged, factors) in lookups:
-            layer = cast(TableLayer, self.widths[key])
-            pooled = look_up(
-                layer.weight, bagged, self.mode, factors, training=layer.training, count=count
+        for (key, mode, frozen), fields in self._grouped(given).items():
+            joined = join_features([given[name] for name in fields], tuple(fields.values()))
+            lookups.append((cast(TableLayer, self.widths[key]), mode, frozen, fields, joined))
+        rows: dict[str, Any] = {}
+        for layer, mode, frozen, names, (bagged, factors) in lookups:
+            found = look_up(
+                layer.weight,
+                bagged,
+                mode,
+                factors,
+                training=layer.training,
+                count=count,
+                frozen=frozen,
             )
-            rows.update(zip(names, pooled.unbind(), strict=True))
+            if mode is None:
+                sizes = [len(given[name].bagged.ids) for name in names]
+                for name, piece in zip(names, _split(found, sizes), strict=True):
+                    rows[name] = given[name].arranged(piece)
+            else:
+                rows.update(zip(names, found.unbind(), strict=True))
         return {name: rows[name] for name in given}
+
+    def _grouped(self, names: Container[str]) -> dict[tuple[str, str | None, bool], dict[str, int]]:
+        """The features and fields of each lookup, by width, mode and whether it is frozen."""
+        groups: dict[tuple[str, str | None, bool], dict[str, int]] = {}
+        for key, fields in self._lookups.items():
+            for name, field in fields.items():
+                if name in names:
+                    kind = key, mode_of(self.mode, name), not self.tables[name].requires_grad
+                    groups.setdefault(kind, {})[name] = field
+        return groups
 
     def extra_repr(self) -> str:
         shown = {name: self.tables[name].dim if x == name else x for name, x in self.owners.items()}
         return f"{shown}, mode={self.mode!r}"
+
+
+def _split(rows: Tensor, sizes: list[int]) -> list[Tensor]:
+    """A single piece is no view, which spares backward a copy."""
+    return [rows] if len(sizes) == 1 else list(rows.split_with_sizes(sizes))
+
+
+def _checked_mode(mode: Mode, features: Mapping[str, str]) -> Mode:
+    if isinstance(mode, Mapping):
+        mode = dict(mode)
+        if unknown := [name for name in mode if name not in features]:
+            raise ValueError(f"mode names {unknown}, but the features are {list(features)}")
+    for own in mode.values() if isinstance(mode, dict) else [mode]:
+        if own is not None:
+            check_mode(own)
+    return mode
 
 
 def _owners_of(features: Mapping[str, int | str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Check a batch of named features, and join those of one table into one lookup."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,33 +10,55 @@ from torch import Tensor
 
 from manyhot.bags import check_mode, check_offsets
 from manyhot.nn.inputs import bagged_ids, integers, sample_weights
+from manyhot.nn.padding import with_one_padding
 from manyhot.ragged import Ragged
 from manyhot.table.backend import BaggedIds
 
 Features = Mapping[str, Tensor | Ragged]
+# How all features are pooled, or some by name. None gives a row for each ID.
+Mode = str | None | Mapping[str, str | None]
 
 
 class Feature(NamedTuple):
-    """One feature's bags, and the weight of each of its IDs."""
+    """One feature's bags, the weight of each of its IDs, its mode, and the IDs as they came."""
 
     bagged: BaggedIds
     weights: Tensor | None
+    mode: str | None
+    given: Tensor | Ragged
+
+    def arranged(self, rows: Tensor) -> Tensor | Ragged:
+        """A row for each ID, in the form of the IDs."""
+        if isinstance(self.given, Ragged):
+            return self.given.with_values(rows).reshape(-1)
+        return rows.reshape(*self.given.shape, rows.shape[-1])
+
+
+def mode_of(mode: Mode, feature: str) -> str | None:
+    return mode if mode is None or isinstance(mode, str) else mode.get(feature, "sum")
 
 
 def read_features(
     features: Any,
     weights: Features | None,
     known: Sequence[str],
-    mode: str,
+    mode: Mode,
+    padding_id: int | None,
     device: torch.device,
     *,
     partial: bool,
 ) -> dict[str, Feature]:
     """The checked features of a batch, in the order of those that are `known`."""
-    ids, weights = _by_name(features, weights)
+    ids, weights = _by_name(features, weights, mode)
     _check_names(ids, weights, known, partial=partial)
-    check_mode(mode, weighted=len(weights) > 0)
-    given = {x: _read_feature(x, ids[x], weights.get(x), device) for x in known if x in ids}
+    given = {}
+    for name in known:
+        if name in ids:
+            own = with_one_padding(ids[name], padding_id, None)
+            try:
+                given[name] = _read_feature(own, weights.get(name), mode_of(mode, name), device)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"feature {name!r}: {error}") from None
     sizes = [feature.bagged.samples for feature in given.values()]
     if any(size != sizes[0] for size in sizes):
         by_name = dict(zip(given, sizes, strict=True))
@@ -43,7 +66,7 @@ def read_features(
     return given
 
 
-def _by_name(features: Any, weights: Features | None) -> tuple[Features, Features]:
+def _by_name(features: Any, weights: Features | None, mode: Mode) -> tuple[Features, Features]:
     """The IDs and the weights of a dict of features, or of TorchRec's KeyedJaggedTensor."""
     if isinstance(features, Mapping):
         return features, {} if weights is None else weights
@@ -53,10 +76,10 @@ def _by_name(features: Any, weights: Features | None) -> tuple[Features, Feature
         )
     if weights is not None:
         raise ValueError("a KeyedJaggedTensor brings its own weights; pass no others")
-    return _split_by_key(features)
+    return _split_by_key(features, mode)
 
 
-def _split_by_key(features: Any) -> tuple[Features, Features]:
+def _split_by_key(features: Any, mode: Mode) -> tuple[Features, Features]:
     if features.variable_stride_per_key():
         raise ValueError("a KeyedJaggedTensor must have one batch size for all its keys")
     names = features.keys()
@@ -73,7 +96,7 @@ def _split_by_key(features: Any) -> tuple[Features, Features]:
     for number, (name, values) in enumerate(
         zip(names, features.values().split(counts), strict=True)
     ):
-        if size and are_even[number]:
+        if size and are_even[number] and mode_of(mode, name) is not None:
             ids[name] = values.view(size, len(values) // size)
         else:
             own = offsets[number * size : (number + 1) * size + 1]
@@ -81,7 +104,9 @@ def _split_by_key(features: Any) -> tuple[Features, Features]:
     if (all_weights := features.weights_or_none()) is None:
         return ids, {}
     pieces = zip(ids.items(), all_weights.split(counts), strict=True)
-    return ids, {name: w.view(x.shape) if isinstance(x, Tensor) else w for (name, x), w in pieces}
+    weights = {name: w.view(x.shape) if isinstance(x, Tensor) else w for (name, x), w in pieces}
+    # It has weights for all of its features or for none, and unpooled ones have no use for them.
+    return ids, {name: w for name, w in weights.items() if mode_of(mode, name) is not None}
 
 
 def _check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
@@ -96,38 +121,50 @@ def _check_names(ids: Features, weights: Features, known: Sequence[str], *, part
 
 
 def _read_feature(
-    name: str, ids: Any, weights: Tensor | Ragged | None, device: torch.device
+    ids: Any, weights: Tensor | Ragged | None, mode: str | None, device: torch.device
 ) -> Feature:
-    """A feature is one ID for each sample, a matrix of bags, or a Ragged of them."""
-    try:
-        if isinstance(ids, Tensor) and ids.dim() == 1:
-            size = ids.shape[0]
-            bagged = BaggedIds(integers("IDs", ids, device), (size,), size, fields=1, length=1)
-        else:
-            bagged = bagged_ids(ids, None, None, False, device)
-        if bagged.shape[1:] not in ((), (1,)):
-            raise ValueError(f"a Ragged needs one row for each sample, not {bagged.shape}")
-        bagged.shape = bagged.shape[:1]
-        return Feature(bagged, None if weights is None else sample_weights(weights, ids))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"feature {name!r}: {error}") from None
+    """A feature is one ID for each sample, a matrix of bags, or a Ragged of them.
+
+    An unpooled one may have more axes.
+    """
+    if isinstance(ids, Tensor) and (ids.dim() == 1 or (mode is None and ids.dim() > 1)):
+        size = ids.shape[0]
+        length = math.prod(ids.shape[1:])
+        bagged = BaggedIds(integers("IDs", ids, device), (size,), size, fields=1, length=length)
+    else:
+        bagged = bagged_ids(ids, None, None, False, device)
+    if bagged.shape[1:] not in ((), (1,)):
+        raise ValueError(f"a Ragged needs one row for each sample, not {bagged.shape}")
+    bagged.shape = tuple(bagged.ids.shape) if mode is None else bagged.shape[:1]
+    if weights is None:
+        return Feature(bagged, None, mode, ids)
+    if mode is None:
+        raise ValueError("weights need sum, mean or sqrtn, but it is not pooled")
+    check_mode(mode, weighted=True)
+    return Feature(bagged, sample_weights(weights, ids), mode, ids)
 
 
-def join_features(features: Sequence[Feature], numbers: tuple[int, ...]) -> Feature:
-    """Features of one batch size as the fields of one lookup, in the table's fields `numbers`."""
+def join_features(
+    features: Sequence[Feature], numbers: tuple[int, ...]
+) -> tuple[BaggedIds, Tensor | None]:
+    """Features of one batch size and mode as a lookup in the fields `numbers`, with weights."""
     all_bags = [feature.bagged for feature in features]
     samples, fields = all_bags[0].samples, len(features)
     ids = torch.cat([bagged.ids for bagged in all_bags])
-    joined = BaggedIds(ids, (fields, samples), samples, fields, by_field=True, numbers=numbers)
+    shape = (len(ids),) if features[0].mode is None else (fields, samples)
+    joined = BaggedIds(ids, shape, samples, fields, by_field=True, numbers=numbers)
     length = all_bags[0].length
     if length >= 0 and all(bagged.length == length for bagged in all_bags):
         joined.length = length
     else:
         joined.offsets = _joined_offsets(all_bags)
     if all(feature.weights is None for feature in features):
-        return Feature(joined, None)
-    weights = [torch.ones_like(x.ids, dtype=torch.float32) if w is None else w for x, w in features]
-    return Feature(joined, torch.cat(weights))
+        return joined, None
+    weights = [
+        torch.ones_like(x.bagged.ids, dtype=torch.float32) if x.weights is None else x.weights
+        for x in features
+    ]
+    return joined, torch.cat(weights)
 
 
 def _joined_offsets(all_bags: list[BaggedIds]) -> Tensor:

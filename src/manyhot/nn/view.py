@@ -1,5 +1,6 @@
 """What users can do with rows by ID, in a whole table or in one feature of a collection."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,9 +12,9 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.nn.inputs import any_ids, whole_number
+from manyhot.nn.retrieval import Search, draw, ids_by_query, search_among, search_without
 from manyhot.nn.store import TableStore
 from manyhot.table.entry import Entry
-from manyhot.table.sampling import draw_by_count
 from manyhot.torch_internals import outside_graphs
 
 
@@ -174,10 +175,20 @@ class TableView(ABC):
             return before - len(self.store.core)
 
     @outside_graphs
-    def topk(self, queries: Tensor, k: int, field: int = 0) -> tuple[Tensor, Tensor]:
+    def topk(
+        self, queries: Tensor, k: int, field: int = 0, *, without: Any = None, among: Any = None
+    ) -> tuple[Tensor, Tensor]:
         """The `k` greatest dot products of each query with the field's rows, and those rows' IDs.
 
-        The best comes first. There are fewer where the field has fewer rows, and no gradient.
+        The best comes first. There are fewer where there are fewer rows, and no gradient.
+
+        Args:
+            queries: vectors of the rows' width, in any shape.
+            k: how many to find for each.
+            field: the field to search.
+            without: IDs that each query leaves out: a Ragged, or a tensor with one more axis than
+                the queries' own. A query that runs short ends in the padding ID, or 0, at -inf.
+            among: the only IDs to search, for all queries.
         """
         self.check_usable()
         queries = torch.as_tensor(queries)
@@ -190,8 +201,15 @@ class TableView(ABC):
         if queries.device != self.device:
             raise ValueError(f"the table is on {self.device}, but the queries on {queries.device}")
         matrix = queries.detach().reshape(-1, self.dim).to(self.store.real)
+        k = whole_number("k", k, 1)
+        if without is not None:
+            without = ids_by_query(without, tuple(queries.shape[:-1]), self.device)
         with self.store.lock, torch.autocast(self.device.type, enabled=False):
-            scores, ids = self.store.top_k(matrix, whole_number("k", k, 1), self._checked(field))
+            search = self._search(among, field)
+            if without is None:
+                scores, ids = search(matrix, k)
+            else:
+                scores, ids = search_without(search, matrix, k, without, self.padding_id or 0)
         shape = (*queries.shape[:-1], scores.shape[1])
         return scores.reshape(shape), ids.reshape(shape)
 
@@ -202,7 +220,8 @@ class TableView(ABC):
         """`n` of the field's IDs that have a row, and the logarithm of each one's chance.
 
         They are drawn with replacement, in proportion to count ** power. A row that was never
-        counted counts once. Each call reads the whole index, so draw for many steps at a time.
+        counted counts once, and the count of an ID that has stopped coming fades. The counts are
+        read about once in as many steps as there are thousands of rows.
         """
         if not 0 <= power < math.inf:
             raise ValueError(f"power must be a finite number of at least 0, not {power}")
@@ -211,9 +230,7 @@ class TableView(ABC):
         device = "cpu" if generator is None else generator.device
         shares = torch.rand(size, generator=generator, dtype=torch.float64, device=device)
         with self.store.lock:
-            ids, logarithms = draw_by_count(
-                self.store.core, number, power, shares.numpy(force=True), self.store.ranks
-            )
+            ids, logarithms = draw(self.store, number, power, shares.numpy(force=True))
         return torch.from_numpy(ids).to(self.device), torch.from_numpy(logarithms).to(
             self.device, self.store.real
         )
@@ -257,6 +274,15 @@ class TableView(ABC):
     @abstractmethod
     def _checked(self, field: int) -> int:
         """The number under which the table keeps this field of the view."""
+
+    def _search(self, among: Any, field: int) -> Search:
+        if among is None:
+            return functools.partial(self.store.top_k, field=self._checked(field))
+        ids, shape = any_ids(among, self.device)
+        if len(shape) != 1:
+            raise ValueError(f"among must be one vector of IDs, not of shape {shape}")
+        fields, distinct, _ = self._keys(torch.unique(ids), field)
+        return search_among(self.store, fields, distinct)
 
     def _keys(self, ids: Any, field: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:
         """The fields and the IDs as vectors, and the shape in which the IDs came."""
