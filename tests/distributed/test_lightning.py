@@ -1,6 +1,7 @@
 """Lightning's Trainer on two ranks gives one process's rows."""
 
 import os
+from pathlib import Path
 
 import lightning
 import pytest
@@ -18,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Model(lightning.LightningModule):
-    def __init__(self, has_head):
+    def __init__(self, has_head, data=None):
         super().__init__()
+        self.save_hyperparameters()
         features = {"user": 4, "item": 4, "history": "item"}
         self.features = mh.nn.EmbeddingCollection(
             features, entry=mh.CountFilterEntry(2), init_std=1
@@ -39,7 +41,7 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def fit(folder, has_head, epochs, seed=0, resume=None):
+def fit(folder, has_head, epochs, seed=0, resume=None, data=None, strategy=None):
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     torch.manual_seed(0)
     users, items = torch.randint(30, (2, 64))
@@ -50,7 +52,7 @@ def fit(folder, has_head, epochs, seed=0, resume=None):
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=ranks,
-        strategy=mh.lightning.ShardedTables() if ranks > 1 else "auto",
+        strategy=mh.lightning.ShardedTables() if ranks > 1 else strategy or "auto",
         plugins=LightningEnvironment(),
         max_epochs=epochs,
         accumulate_grad_batches=2,
@@ -61,9 +63,10 @@ def fit(folder, has_head, epochs, seed=0, resume=None):
         enable_progress_bar=False,
     )
     torch.manual_seed(seed)
-    model = Model(has_head)
-    trainer.fit(model, loader, loader, ckpt_path=resume)
-    return model, trainer.validate(model, loader, ckpt_path="best", verbose=False)
+    model = Model(has_head, data)
+    trusted = {"weights_only": data is None}
+    trainer.fit(model, loader, loader, ckpt_path=resume, **trusted)
+    return model, trainer.validate(model, loader, "best", verbose=False, **trusted)
 
 
 def with_a_restart(folder, has_head):
@@ -83,6 +86,26 @@ def test_two_ranks_train_clip_resume_and_validate_as_one_process(has_head, tmp_p
     saved = sorted(path.name for path in (tmp_path / "two").iterdir())
     assert saved == ["epoch=2-step=6.ckpt", "last.ckpt"]
     mh.load(tmp_path / "two/last.ckpt", loaded := Model(has_head))
+    assert_alike(loaded.state_dict(), expected.state_dict())
+
+
+def resumed(folder, epochs, data):
+    os.environ["LOCAL_RANK"] = str(dist.get_rank())
+    strategy = mh.lightning.ShardedTables()
+    fit(folder, True, epochs, seed=1, resume=folder / "last.ckpt", data=data, strategy=strategy)
+
+
+def test_a_run_moves_between_one_device_and_several(tmp_path):
+    expected, _ = fit(tmp_path / "one", True, epochs=4)
+    folder = tmp_path / "moved"
+    # Only `weights_only=False` opens a checkpoint that has a Path.
+    fit(folder, True, epochs=1, data=Path("data"))
+    on_ranks(resumed, 2, folder, 2, Path("data"))
+    on_ranks(resumed, 1, folder, 3, Path("data"))
+    model, _ = fit(folder, True, epochs=4, resume=folder / "last.ckpt", data=Path("data"))
+    assert_alike(model.state_dict(), expected.state_dict())
+    assert not [*folder.glob("*.earlier")]
+    mh.load(tmp_path / "one/last.ckpt", loaded := Model(True))
     assert_alike(loaded.state_dict(), expected.state_dict())
 
 

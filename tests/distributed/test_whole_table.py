@@ -1,6 +1,9 @@
 """Searches, samples and deltas of a sharded table cover all ranks."""
 
 import os
+import time
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +12,22 @@ from distributed.models import assert_alike, build, contents, place, train
 from table.support import assert_identical
 
 import manyhot as mh
+from manyhot.saving import meeting
 
 SETTINGS = {"entry": mh.CountFilterEntry(2), "max_rows": 60}
 
 
 def queries(rank):
     return torch.randn(3 * rank, 4, generator=torch.Generator().manual_seed(rank))
+
+
+def searches(table, rank):
+    found = [table.topk(queries(rank), k + rank, field=1) for k in (3, 100)]
+    best = found[1][1]
+    without = best[:, ::2].repeat(1, 1 + 9 * (rank == 2))
+    among = best[:1, 1:9].flatten()
+    found += [table.topk(queries(rank), 3, 1, without=without, among=x) for x in (None, among)]
+    return found, table.counts(best, field=1)
 
 
 def ask(folder):
@@ -29,8 +42,7 @@ def ask(folder):
     replica.items.table.apply(delta)
     copied = contents(replica)["items"]
     assert_identical(copied, {key: row[:6] for key, row in contents(model)["items"].items()})
-    found = [table.topk(queries(rank), k + rank, field=1) for k in (3, 100)]
-    return delta, found, table.sample(2000 + rank, field=1)
+    return delta, searches(table, rank), table.sample(2000 + rank, field=1)
 
 
 def test_each_rank_gets_the_answers_of_one_process(tmp_path):
@@ -43,7 +55,7 @@ def test_each_rank_gets_the_answers_of_one_process(tmp_path):
         mh.load(tmp_path, replica)
         replica.items.table.apply(delta)
         assert_alike(replica.items.table.state_dict(), table.state_dict())
-        assert_alike(found, [table.topk(queries(rank), k + rank, field=1) for k in (3, 100)])
+        assert_alike(found, searches(table, rank))
         assert len(ids) == 2000 + rank
         assert_alike(dict(zip(ids.tolist(), logarithms, strict=True)), expected_chances)
 
@@ -75,3 +87,25 @@ def test_a_collection_of_half_rows_rounds_and_counts_as_in_one_process(kernels):
     rows, stats = half_collection()
     first, second = on_ranks(half_collection, 2, kernels)
     assert_identical([first[0], second[0], first[1] + second[1]], [rows, rows, stats])
+
+
+def save_late_and_rename(folder):
+    rank = place()[0]
+    layers = [mh.nn.EmbeddingCollection({name: 2}, init_std=1) for name in ("old", "new")]
+    old, new = map(mh.distributed.shard, layers)
+    rows = old({"old": torch.arange(20)})["old"].detach()
+    with (
+        mock.patch.object(meeting, "_SECONDS_OF_PATIENCE", 0.01),
+        warnings.catch_warnings(record=True) as heard,
+    ):
+        warnings.simplefilter("always")
+        time.sleep(rank)
+        mh.save(folder, old)
+    mh.load(folder, new, rename={"tables.old": "tables.new"})
+    assert_identical(new.tables["new"].get(range(20)), rows)
+    return [str(warning.message) for warning in heard]
+
+
+def test_a_save_says_whom_it_waits_for_and_a_renamed_feature_finds_its_new_owners(tmp_path):
+    (early,), late = on_ranks(save_late_and_rename, 2, tmp_path)
+    assert "in mh.save for the ranks [1]" in early and not late

@@ -5,6 +5,7 @@ import torch
 from distributed.launch import on_ranks
 from table.support import assert_identical, batch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import manyhot as mh
 
@@ -113,3 +114,67 @@ def test_a_layer_of_another_shape_stays_as_it_is(tmp_path):
     mh.save(tmp_path, layers(2))
     assert mh.load(tmp_path, model := layers(3), strict=False) == (["1.table"], ["1.table"])
     assert [layer.table.ids().tolist() for layer in model] == [[2], [3]]
+
+
+class Wrapper(nn.Module):
+    """It names what it wraps as DDP does."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+
+def two_parts(item="item", seed=0):
+    torch.manual_seed(seed)
+    features = mh.nn.EmbeddingCollection({item: 4, "item_tags": 4})
+    return features, nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+
+def step_parts(features, head, optimizer):
+    optimizer.zero_grad()
+    rows = features(dict.fromkeys(features.tables, torch.arange(5)))
+    head(sum(rows.values())).sin().sum().backward()
+    optimizer.step()
+    return [table.get(range(5)) for table in features.tables.values()], [*head.parameters()]
+
+
+ARRANGEMENTS = {
+    "plain": lambda features, head: nn.ModuleDict({"a": features, "b": head}),
+    "whole": lambda *parts: Wrapper(ARRANGEMENTS["plain"](*parts)),
+    "parts": lambda a, b: ARRANGEMENTS["plain"](Wrapper(a), checkpoint_wrapper(b)),
+    "renamed": lambda a, b: nn.ModuleDict({"x": nn.ModuleDict({"y": a}), "b": Wrapper(b)}),
+}
+
+
+@pytest.mark.parametrize("saved_as", ["plain", "whole", "parts"])
+@pytest.mark.parametrize("loaded_as", ARRANGEMENTS)
+def test_a_run_resumes_across_wrappers_and_new_names(saved_as, loaded_as, tmp_path):
+    parts = two_parts()
+    model = ARRANGEMENTS[saved_as](*parts)
+    optimizer = mh.optim.Adam(model.parameters(), lr=0.1)
+    step_parts(*parts, optimizer)
+    values = {"epoch": 3, "best": float("inf"), "rng": torch.get_rng_state(), "seen": ("a", None)}
+    mh.save(tmp_path, model, optimizer, **values)
+
+    rename = {"a.": "x.y.", "a.tables.item": "x.y.tables.product"} if loaded_as == "renamed" else {}
+    others = two_parts("product" if rename else "item", seed=1)
+    other = ARRANGEMENTS[loaded_as](*others)
+    others_optimizer = mh.optim.Adam(other.parameters())
+    loaded = mh.load(tmp_path, other, others_optimizer, rename=rename)
+    assert loaded == ([], []) and torch.equal(loaded.values.pop("rng"), values.pop("rng"))
+    assert loaded.values == values
+    assert_identical(step_parts(*others, others_optimizer), step_parts(*parts, optimizer))
+
+
+@pytest.mark.parametrize(
+    ("name", "rename", "message"),
+    [
+        ("other", None, "none of its names is in the model"),
+        ("a", {"c.": "a."}, "starts with 'c.'"),
+        ("a", {"a.weight": "a.bias"}, "would become a.bias"),
+    ],
+)
+def test_a_load_that_would_do_nothing_or_the_wrong_thing_raises(name, rename, message, tmp_path):
+    mh.save(tmp_path, nn.ModuleDict({"a": nn.Linear(1, 1)}))
+    with pytest.raises(ValueError, match=message):
+        mh.load(tmp_path, nn.ModuleDict({name: nn.Linear(1, 1)}), strict=False, rename=rename)

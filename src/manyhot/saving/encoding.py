@@ -46,7 +46,7 @@ def encode(value: Any, arrays: dict[str, Array], path: str) -> Any:
         if isinstance(value, sequence):
             return {kind: [encode(item, arrays, f"{path}/{i}") for i, item in enumerate(value)]}
     raise TypeError(
-        f"cannot save {path}, a {type(value).__name__}, without pickle; a state_dict may hold "
+        f"cannot save {path}, a {type(value).__name__}, without pickle; a checkpoint may hold "
         "tensors, numbers, strings, None, and lists, tuples, sets and dicts of them"
     )
 

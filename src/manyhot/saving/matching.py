@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from manyhot.nn.table import EmbeddingTable
 
@@ -15,12 +15,22 @@ class Unmatched(NamedTuple):
     unexpected_keys: list[str]
 
 
+class Loaded(Unmatched):
+    """What did not match, and the `values` that were given to `save` as keywords."""
+
+    values: dict[str, Any]
+
+
+def collection_of(table_name: str, dim: int) -> str:
+    """What stands before the names of the collection that has this table."""
+    return table_name.removesuffix(f"widths.{dim}.table")
+
+
 def table_entries(name: str, dim: int, fields: int, features: Collection[str]) -> dict[str, str]:
     """The names under which a table's rows are matched, each with its shape in words."""
     if not features:
         return {name: f"{fields} fields of width {dim}"}
-    collection = name.removesuffix(f"widths.{dim}.table")
-    return {f"{collection}tables.{feature}": f"width {dim}" for feature in features}
+    return {f"{collection_of(name, dim)}tables.{feature}": f"width {dim}" for feature in features}
 
 
 def match_model(
@@ -33,14 +43,16 @@ def match_model(
 ) -> Unmatched:
     """Compare names and shapes. If `strict`, any difference raises ValueError."""
     saved = dict.fromkeys(weights, "")
-    present = dict.fromkeys(model.state_dict(), "")
+    state = model.state_dict(keep_vars=True)
+    present = dict.fromkeys(state, "")
     # A module's extra state may change its shape, and a lazy parameter has none yet.
-    tensors: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    tensors.update(model.named_buffers(remove_duplicate=False))
-    for name in tensors.keys() & saved.keys() & present.keys():
-        if not nn.parameter.is_lazy(tensors[name]):
+    fixed = {id(x) for x in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(x)}
+    # A frozen table takes the size of what it loads.
+    fixed -= {id(x) for m in model.modules() if hasattr(m, "fits_any_size") for x in m.buffers()}
+    for name in saved.keys() & present.keys():
+        if id(state[name]) in fixed:
             saved[name] = str(weights[name].shape)
-            present[name] = str(tensors[name].shape)
+            present[name] = str(state[name].shape)
     for name, table in saved_tables.items():
         saved |= table_entries(name, table["dim"], table["num_fields"], table.get("features", ()))
     for name, table in tables.items():
@@ -48,6 +60,11 @@ def match_model(
 
     missing = sorted(name for name, _ in present.items() - saved.items())
     unexpected = sorted(name for name, _ in saved.items() - present.items())
+    if present and len(missing) == len(present) and not saved.keys() & present.keys():
+        raise ValueError(
+            f"none of its names is in the model: it has {', '.join(unexpected[:3])}, and the model "
+            f"{', '.join(missing[:3])}; to change their starts, pass rename={{'old.': 'new.'}}"
+        )
     if strict and (differing := saved.keys() ^ present.keys()):
         raise ValueError(
             f"only one of it and the model has {', '.join(sorted(differing))}; "
@@ -55,6 +72,8 @@ def match_model(
         )
     if strict and missing:
         raise ValueError(f"{missing[0]} has {saved[missing[0]]}, not {present[missing[0]]}")
+    if present and len(missing) == len(present):
+        raise ValueError("nothing in it has both a name and a shape that the model has")
     return Unmatched(missing, unexpected)
 
 

@@ -47,7 +47,10 @@ def check_held(tables: Mapping[str, EmbeddingTable], optimizers: Sequence[Any]) 
     known = set(tables.values())
     for optimizer in optimizers:
         if not hasattr(optimizer, "state_dict"):
-            raise TypeError(f"a {type(optimizer).__name__} has no state_dict; pass each optimizer")
+            raise TypeError(
+                f"a {type(optimizer).__name__} has no state_dict; pass each optimizer, and give "
+                "mh.save plain values as keywords, such as epoch=3"
+            )
         held = optimizer.tables() if isinstance(optimizer, Optimizer) else ()
         others = named_tables(optimizer).values() if isinstance(optimizer, nn.Module) else ()
         if not known.issuperset([*(parameter.table for parameter, _ in held), *others]):

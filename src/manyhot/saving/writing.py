@@ -18,33 +18,36 @@ from manyhot.nn.store import tables_left_out
 from manyhot.nn.table import EmbeddingTable
 from manyhot.ranks import SINGLE_PROCESS
 from manyhot.saving.encoding import encode
+from manyhot.saving.meeting import meet_ranks
 from manyhot.saving.members import KIND, check_held, holders, parameter_names, plain_model, ranks_of
 from manyhot.torch_internals import module_versions
 
 
-def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any) -> None:
+def save(path: str | os.PathLike[str], model: nn.Module, *optimizers: Any, **values: Any) -> None:
     """Write a model and its optimizers to the folder `path`, replacing an earlier checkpoint.
 
     A failure or a kill at any moment leaves the old checkpoint or the new one. Anything with a
     `state_dict`, such as a scheduler or a GradScaler, may be passed among the optimizers.
+    Keywords, such as `epoch=3`, are kept as they are, and `load` gives them back as its `values`.
 
     For a sharded model every rank calls this, with a folder that all of them share. Each writes
     its own rows, and rank 0 the rest.
     """
     for name, table in named_tables(plain_model(model)).items():
         check_not_apart(name, table.store)
-    with packed(model, *optimizers) as (state, groups):
+    with packed(model, *optimizers, values=values) as (state, groups):
         write_checkpoint(Path(path), state, groups, replace=True, ranks=ranks_of(model))
 
 
 @contextlib.contextmanager
 def packed(
-    model: nn.Module, *optimizers: Any
+    model: nn.Module, *optimizers: Any, values: Mapping[str, Any] | None = None
 ) -> Iterator[tuple[dict[str, Any], dict[str, Iterable[Part]]]]:
     """What `write_checkpoint` takes. The tables stay locked, since the groups read them lazily."""
     model = plain_model(model)
     tables = named_tables(model)
     check_held(tables, optimizers)
+    meet_ranks(ranks_of(model), "mh.save")
     arrays: dict[str, Array] = {}
     with tables_left_out():
         weights = model.state_dict()
@@ -56,6 +59,7 @@ def packed(
         "optimizers": encode(others, arrays, "optimizers"),
         "classes": [type(optimizer).__name__ for optimizer in optimizers],
         "parameters": [parameter_names(model, optimizer) for optimizer in optimizers],
+        "values": encode(values or {}, arrays, "values"),
         "tables": {},
     }
     groups: dict[str, Iterable[Part]] = {"dense": [arrays]}
