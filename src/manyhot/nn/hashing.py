@@ -11,6 +11,7 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.data.features.encoder import Encoder
+from manyhot.data.features.rules import RULES_OF_VERSION
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.formats.arrow import ArrowColumns
 from manyhot.data.frame_columns import arrow_fields
@@ -24,7 +25,8 @@ _NAME = "values"
 _SCHEMA = Schema(
     ("label",),
     None,
-    (Column(_NAME, "id", large_ids=True),),
+    # Users' tables hold these IDs, and name no rules.
+    (Column(_NAME, "id", large_ids=True, rules=RULES_OF_VERSION[2]),),
     (),
     Layout("table", (_NAME,)),
     "logistic",
