@@ -11,6 +11,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.models.losses.baseline import Baseline
 from manyhot.models.saved import Groups
 from manyhot.models.settings import Settings
+from manyhot.models.stand_ins import StandIns
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.cpu.table import Table
 
@@ -81,6 +82,9 @@ class PackedLearner:
 class Scorer(Protocol):
     """A model that only predicts. It changes nothing, so threads may share it."""
 
+    @property
+    def stand_ins(self) -> StandIns: ...
+
     def outputs(self, batch: Batch) -> Array:
         """Each row's outputs, with its base. The loss's link makes predictions of them."""
 
@@ -117,7 +121,6 @@ class Learner(Protocol):
 
         They are rows that it has learned, and those whose level it is to end at.
         """
-        return
 
     def shift(self, change: Array | float) -> None:
         """Add this to every output."""

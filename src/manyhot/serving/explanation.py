@@ -7,17 +7,18 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
+from manyhot.kernels.cpu.serving import TYPICAL_ID
 from manyhot.models.learner import Scorer
-from manyhot.serving.context import empty_rows
+from manyhot.serving.context import empty_rows, with_context
 
 _NUMBERS_AT_ONCE = 1 << 20
 
 
 class Explainer:
-    """It asks a scorer only for outputs, of rows with some columns left out. Threads may share it.
+    """It scores rows with some columns' typical values in place of their own. Threads may share it.
 
     Attributes:
-        base: the output of a row without features. A row's own is that, its offset and its effects.
+        base: the output of a typical row. A row's own is that, its offset and its effects.
     """
 
     def __init__(self, schema: Schema, scorer: Scorer, *, is_additive: bool) -> None:
@@ -28,7 +29,8 @@ class Explainer:
         # The columns that each field is made of.
         self._members = [[place] for place in places.values()]
         self._members += [[places[name] for name in cross] for cross in schema.crosses]
-        self.base: Array = scorer.outputs(empty_rows(1))[0]
+        self._typical = scorer.stand_ins.typical_row()
+        self.base: Array = scorer.outputs(self._typical)[0]
 
     def effects(self, batch: Batch) -> Array:
         """By row and column, and then by output if the model has several."""
@@ -41,31 +43,35 @@ class Explainer:
         return effects
 
     def _add_terms(self, batch: Batch, effects: Array) -> None:
-        """Score each field of each row alone. A cross's columns share its term evenly."""
-        fields = len(self._members)
-        alone = _regrouped(batch, batch.examples * fields + batch.fields, len(batch) * fields)
-        terms = self._scorer.outputs(alone) - self.base
-        terms = terms.reshape(len(batch), fields, *self.base.shape)
+        """A cross's columns share its term evenly."""
+        terms = self._fields_alone(batch) - self._fields_alone(self._typical)
         for field, members in enumerate(self._members):
             for column in members:
                 effects[:, column] += terms[:, field] / len(members)
+
+    def _fields_alone(self, batch: Batch) -> Array:
+        fields = len(self._members)
+        alone = _regrouped(batch, batch.examples * fields + batch.fields, len(batch) * fields)
+        return self._scorer.outputs(alone).reshape(len(batch), fields, *self.base.shape)
 
     def _add_steps(self, batch: Batch, effects: Array) -> None:
         """Put the columns in one by one, from the first and again from the last, and average.
 
         That is the Shapley value wherever no more than two columns interact at a time.
         """
-        examples = batch.examples
         whole = self._scorer.outputs(batch)
+        both = Batch.join([*with_context(self._typical, batch)])
+        examples, is_typical = both.examples, both.ids == TYPICAL_ID
         forwards = np.arange(self._columns)
         for order in (forwards, forwards[::-1]):
             turns = np.argsort(order)
             # A cross comes in with the last of its columns.
             turn_of_field = np.array([turns[members].max() for members in self._members])
-            turn_of_feature = turn_of_field[batch.fields]
+            turn_of_feature = turn_of_field[both.fields]
             before = self.base
             for turn, column in enumerate(order[:-1]):
-                after = self._scorer.outputs(_only(batch, examples, turn_of_feature <= turn))
+                is_kept = (turn_of_feature <= turn) != is_typical
+                after = self._scorer.outputs(_only(both, examples, is_kept))
                 effects[:, column] += (after - before) / 2
                 before = after
             effects[:, order[-1]] += (whole - before) / 2

@@ -5,6 +5,7 @@ import pytest
 
 from manyhot.models.stack.network import HIDDEN, Layers, Standards, backward, forward
 from manyhot.models.stack.slots import Slots
+from manyhot.models.stand_ins import StandIns
 
 
 def plain_corrections(flat, inputs, outputs):
@@ -42,7 +43,9 @@ def test_a_field_fills_its_slots_in_turn_and_adds_the_rest_to_the_last():
     places = np.array([0, 1, 1, 0, -1, 0], np.int32)
     values = np.array([1, 1, 2, 5, 1, 1], np.float32)
     features = fields, places, values
-    linear, inputs = slots.fill(np.array([0, 4, 6]), features, notes, np.array([0.5]))
+    linear, inputs = slots.fill(
+        np.array([0, 4, 6]), features, notes, StandIns.none(3).vectors, np.array([0.5])
+    )
     assert linear.tolist() == [[36.5], [1.5]]
     assert inputs.tolist() == [
         [36.5, 1, 2, 3, 30, 60, 90, 5, 10, 15],

@@ -19,6 +19,10 @@ _LANES = 16
 _FIRST_LANES = 0b001_001_001_001_001
 _KEYS_IN_VECTOR = 5
 
+# The kinds of `models.stand_ins`. A feature with this ID stands for its column's typical value.
+NEW, TYPICAL = range(2)
+TYPICAL_ID = 0x6A09E667F3BCC908
+
 
 @kernel
 def count_buckets(fields: Array, ids: Array, starts: Array) -> None:
@@ -88,9 +92,27 @@ def find_keys(starts: Array, keys: Array, fields: Array, ids: Array, rows: Array
         rows[i] = row
 
 
+@inline
+def position_in_cell(fields: Array, first: int, feature: int, positions: int) -> int:
+    """How many features of its field come before it, in a row that starts at `first`."""
+    most = min(feature - first, positions - 1)
+    position = 0
+    while position < most and fields[feature - position - 1] == fields[feature]:
+        position += 1
+    return position
+
+
+@inline
+def find_stand_in(
+    stand_ins: Array, fields: Array, first: int, feature: int, is_typical: bool
+) -> tuple[int, int, int]:
+    position = position_in_cell(fields, first, feature, stand_ins.shape[2])
+    return fields[feature], TYPICAL if is_typical else NEW, position
+
+
 @kernel
 def score_keys(
-    index: tuple[Array, Array, Array],
+    index: tuple[Array, Array, Array, Array],
     halves: Array | None,
     offsets: Array,
     features: tuple[Array, Array, Array],
@@ -102,9 +124,9 @@ def score_keys(
     """Write each output's bias, plus its scale times the example's weighted sum.
 
     `rows` gets each ID's row. Half-precision weights come as their bits, and `halves` has the
-    value of each.
+    value of each. An ID without a row takes its stand-in.
     """
-    starts, keys, weights = index
+    starts, keys, weights, stand_ins = index
     fields, ids, values = features
     size = offsets[len(outputs)]
     find_keys(starts, keys, fields[:size], ids[:size], rows[:size])
@@ -120,4 +142,8 @@ def score_keys(
                 if rows[i] >= 0:
                     stored = weights[np.uint64(rows[i]), k]
                     total += (stored if halves is None else halves[stored]) * np.float64(values[i])
+                elif values[i] == 1 and fields[i] < len(stand_ins):
+                    first, is_typical = offsets[example], ids[i] == TYPICAL_ID
+                    found = find_stand_in(stand_ins, fields, first, int(np.int64(i)), is_typical)
+                    total += stand_ins[found][k]
             flat_outputs[np.uint64(example * width) + k] = biases[k] + scales[k] * total

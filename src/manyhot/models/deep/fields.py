@@ -21,7 +21,7 @@ from manyhot.models.deep.optimizers import WideRates
 from manyhot.models.deep.scorer import TABLE_GROUPS, pair_scale
 from manyhot.models.fields import DROPPED, ChangedParts, FieldChange, one_shard
 from manyhot.models.learner import Setup
-from manyhot.models.saved import SavedModel
+from manyhot.models.saved import DENSE, SavedModel
 from manyhot.nn.store import tables_left_out
 
 # The tensors that have a run of numbers for each field, and the axis of those runs.
@@ -42,8 +42,11 @@ def with_fields(design: Design, saved: SavedModel, change: FieldChange) -> Saved
     setup = Setup(change.schema, state.settings)
     new = DeepLearner(design, setup, _shape(old, change), WideRates())
     _copy_dense(old, new, change)
+    new.stand_ins = old.stand_ins.carried(change)
     with new.packed() as packed:
-        (arrays,) = packed.groups["torch"]
+        replaced = {
+            group: dict(part) for group in ("torch", DENSE) for part in packed.groups[group]
+        }
 
     tables = dict(state.learner["torch"]["tables"])
     by_field = [layer for layer in _LAYERS_BY_FIELD if f"{layer}.table" in tables]
@@ -55,7 +58,7 @@ def with_fields(design: Design, saved: SavedModel, change: FieldChange) -> Saved
         "torch": packed.state["torch"] | {"tables": tables},
     }
     groups = [TABLE_GROUPS[layer] for layer in by_field]
-    source = ChangedParts(saved.source, change, groups, {"torch": dict(arrays)})
+    source = ChangedParts(saved.source, change, groups, replaced)
     return SavedModel(replace(state, schema=change.schema, learner=learner), source)
 
 

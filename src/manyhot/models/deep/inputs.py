@@ -21,6 +21,11 @@ class Inputs(NamedTuple):
     ids: Ragged
     factors: Tensor | None
 
+    def on(self, device: torch.device) -> tuple[Ragged, Tensor | None]:
+        if self.ids.device == device:
+            return self.ids, self.factors
+        return self.ids.to(device), None if self.factors is None else self.factors.to(device)
+
 
 def inputs_for(batch: Batch, fields: int, *, is_shared: bool, for_cpu_tables: bool) -> Inputs:
     """A batch that `is_shared` has rows of other ranks too."""

@@ -22,15 +22,18 @@ from manyhot.kernels.compiler.parallel import on_own_threads
 from manyhot.models.ages import Ages
 from manyhot.models.deep.inputs import Inputs, inputs_for
 from manyhot.models.deep.kernel_layers import use_kernels
+from manyhot.models.deep.lookups import are_known, sighting_of
 from manyhot.models.deep.networks import WideAndDeep
 from manyhot.models.deep.optimizers import WideRates, optimizers_for, rates_for, set_pace
-from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer
+from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer, stand_in_bags
 from manyhot.models.deep.sharded import of_all_ranks
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.learner import SAMPLE_ROWS
 from manyhot.models.losses import loss_of
 from manyhot.models.losses.baseline import Targets
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
+from manyhot.models.stand_ins import StandIns, measure
+from manyhot.models.typical import set_stand_ins
 from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
 from manyhot.nn.parameter import split_parameters
 from manyhot.nn.store import tables_left_out
@@ -76,6 +79,8 @@ class DeepLearner(Learner):
         self.ages = Ages()
         self.device = find_device(setup.device)
         self._design = design
+        self._width = self.loss.output_count + shape["dim"]
+        self.stand_ins = StandIns.none(self._width)
         # The caller's own random numbers are left as they were.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.unsigned_seed)
@@ -119,6 +124,7 @@ class DeepLearner(Learner):
         learner = DeepLearner(design, setup, state["shape"], WideRates())
         learner.baseline.restore(state["baseline"])
         learner.ages = Ages.from_saved(state["ages"])
+        learner.stand_ins = StandIns.from_saved(saved.dense(), learner._width)
         torch_part: Any = _TorchPart(saved.source, state["torch"])
         unpack(torch_part, learner.module, *learner.optimizers)
         learner.optimizers.wide.param_groups[0]["l1"] = setup.settings.l1
@@ -163,9 +169,18 @@ class DeepLearner(Learner):
         size = self.batch_size(_MAX_BATCH**2)
         pieces = (batch.slice(at, at + size) for at in range(0, len(batch), size))
         with self._sharing_cores(), torch.no_grad():
-            raw = torch.cat([self._forward(inputs) for inputs in self._prepared(pieces)])
+            raw = torch.cat([self._score(inputs) for inputs in self._prepared(pieces)])
         scale, offset = self.baseline.scale_and_offset()
         return batch.with_bases(raw.double().numpy(force=True) * scale + offset)
+
+    def take_as_typical(self, batches: Iterable[Batch]) -> None:
+        """Under hashed weights, no value is known to be new."""
+        if self.tables:
+            set_stand_ins(self, batches, self.baseline.scale_and_offset()[0])
+
+    def measure_stand_ins(self, own: Batch) -> StandIns:
+        ranks = self.setup.ranks
+        return measure(sighting_of(own, self.tables, ranks), self.setup.schema, ranks)
 
     def shift(self, change: Array | float) -> None:
         self.baseline.shift += change
@@ -217,7 +232,7 @@ class DeepLearner(Learner):
             dense = {name: x.numpy(force=True) for name, x in self.module.state_dict().items()}
         dense.pop("items.weight", None)  # Hashed, these are the weights of the embeddings.
         dense["scale"], dense["offset"] = map(np.array, self.baseline.scale_and_offset())
-        return dense
+        return dense | self.stand_ins.to_saved()
 
     @contextlib.contextmanager
     def _sharing_cores(self) -> Iterator[None]:
@@ -244,12 +259,25 @@ class DeepLearner(Learner):
         return found
 
     def _forward(self, inputs: Inputs) -> Tensor:
-        batch, chosen, ids, factors = inputs
-        if ids.device != self.device:
-            ids = ids.to(self.device)
-            factors = None if factors is None else factors.to(self.device)
-        own: Tensor = self.module(ids, factors)
-        return own if chosen is None else of_all_ranks(own, chosen, len(batch), self.setup.ranks)
+        return self._of_all_ranks(self.module(*inputs.on(self.device)), inputs)
+
+    def _score(self, inputs: Inputs) -> Tensor:
+        """`_forward`, with stand-ins for the values never seen."""
+        if not len(self.stand_ins.vectors):
+            return self._forward(inputs)
+        module, own = self.module, inputs.batch.own_rows()[1]
+        is_known = are_known(own, self.tables[WEIGHTS], self.setup.ranks)
+        added = torch.from_numpy(stand_in_bags(self.stand_ins, own, is_known, module.fields))
+        weights, vectors = added.to(self.device).tensor_split([self.loss.output_count], dim=2)
+        ids, factors = inputs.on(self.device)
+        weights = weights + module.wide(ids, per_sample_weights=factors)
+        vectors = vectors + module.embed(ids, factors)
+        return self._of_all_ranks(module.logits(weights, vectors), inputs)
+
+    def _of_all_ranks(self, own: Tensor, inputs: Inputs) -> Tensor:
+        if inputs.chosen is None:
+            return own
+        return of_all_ranks(own, inputs.chosen, len(inputs.batch), self.setup.ranks)
 
     def _prepared(self, batches: Iterable[Batch]) -> Iterator[Inputs]:
         prepare = functools.partial(

@@ -68,8 +68,11 @@ class WideAndDeep(nn.Module):
         if isinstance(ids, Tensor):
             ids = Ragged(ids.flatten(), torch.arange(ids.numel() + 1, device=ids.device), ids.shape)
             values = None if values is None else values.flatten()
-        wide: Tensor = self.wide(ids, per_sample_weights=values).sum(1).squeeze(1)
-        return self.bias + wide + self.interact(self.embed(ids, values))
+        return self.logits(self.wide(ids, per_sample_weights=values), self.embed(ids, values))
+
+    def logits(self, weights: Tensor, vectors: Tensor) -> Tensor:
+        """From the weights and the vector of each row and field."""
+        return self.bias + weights.sum(1).squeeze(1) + self.interact(vectors)
 
     def embed(self, ids: Ragged, values: Tensor | None) -> Tensor:
         """One vector for each row and field."""

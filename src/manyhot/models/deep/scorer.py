@@ -20,6 +20,7 @@ from manyhot.models.deep.scoring_layers import Layer, Perceptron, numbered
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.settings import DEFAULT_DIM, Settings
+from manyhot.models.stand_ins import StandIns
 from manyhot.table.serving import as_floats
 
 # The saved model's group for the table of each layer.
@@ -37,6 +38,19 @@ Shape = Mapping[str, Any]
 def pair_scale(fields: int, given: float | None) -> float:
     """Unscaled, FM's sum over hundreds of pairs would swamp the rest and overfit."""
     return 2 / max(fields, 2) if given is None else given
+
+
+def stand_in_bags(stand_ins: StandIns, batch: Batch, is_known: Array, fields: int) -> Array:
+    """By row and field, what stands in for unknown IDs: weights, and then an embedding."""
+    vectors = np.zeros((len(batch.ids), stand_ins.vectors.shape[-1]), np.float32)
+    stand_ins.fill(batch, is_known, vectors)
+    return _summed(batch, batch.values, vectors, fields)
+
+
+def _summed(batch: Batch, values: Array, vectors: Array, fields: int) -> Array:
+    bags = np.zeros((len(batch), fields, vectors.shape[1]), np.float32)
+    sum_into_bags(batch.offsets, batch.fields, values, vectors, bags)
+    return bags
 
 
 class RowFinder(Protocol):
@@ -64,6 +78,7 @@ class DeepScorer(ABC):
         self._salts = np.array(shape.get("salts") or range(self._fields), np.int64)
         self._scale = dense["scale"]
         self._offset = dense["offset"]
+        self.stand_ins = StandIns.from_saved(dense, len(dense["bias"]) + self._dim)
         names = dense.keys() - {"scale", "offset"}
         self._dense = {name: np.asarray(dense[name], np.float32) for name in names}
         self._tables = tables
@@ -84,8 +99,14 @@ class DeepScorer(ABC):
         if len(batch) > step:
             starts = range(0, len(batch), step)
             return np.concatenate([self.outputs(batch.slice(at, at + step)) for at in starts])
-        wide = self._bags("wide", len(biases), batch, batch.values).sum(1) + biases
-        raw = self._add_interactions(wide if len(biases) > 1 else wide[:, 0], self._embed(batch))
+        weights, is_known = self._vectors("wide", len(biases), batch.fields, batch.ids)
+        wide = _summed(batch, batch.values * is_known, weights, self._fields).sum(1) + biases
+        vectors = self._embed(batch)
+        if len(self.stand_ins.vectors) and not is_known.all():
+            added = stand_in_bags(self.stand_ins, batch, is_known, self._fields)
+            wide += added[:, :, : len(biases)].sum(1)
+            vectors += added[:, :, len(biases) :]
+        raw = self._add_interactions(wide if len(biases) > 1 else wide[:, 0], vectors)
         return batch.with_bases(raw.astype(np.float64) * self._scale + self._offset)
 
     @abstractmethod
@@ -93,16 +114,14 @@ class DeepScorer(ABC):
         """`raw` plus what the network makes of one vector for each row and field."""
 
     def _embed(self, batch: Batch) -> Array:
-        return self._bags("embeddings", self._dim, batch, batch.values)
+        return self._bags(batch, batch.values)
 
     def _flat(self, vectors: Array) -> Array:
         return vectors.reshape(len(vectors), self._fields * self._dim)
 
-    def _bags(self, layer: str, width: int, batch: Batch, values: Array) -> Array:
-        vectors, known = self._vectors(layer, width, batch.fields, batch.ids)
-        bags = np.zeros((len(batch), self._fields, width), np.float32)
-        sum_into_bags(batch.offsets, batch.fields, values * known, vectors, bags)
-        return bags
+    def _bags(self, batch: Batch, values: Array) -> Array:
+        vectors, known = self._vectors("embeddings", self._dim, batch.fields, batch.ids)
+        return _summed(batch, values * known, vectors, self._fields)
 
     def _vectors(self, layer: str, width: int, fields: Array, ids: Array) -> tuple[Array, Array]:
         """A vector for each ID, and whether it is the ID's own or a filler."""
@@ -184,7 +203,7 @@ class DINScorer(DeepFMScorer):
         shared = np.concatenate([items, history])
         values = batch.values.copy()
         values[shared] = 0
-        vectors = self._bags("embeddings", self._dim, batch, values)
+        vectors = self._bags(batch, values)
 
         fields = np.zeros(len(shared), np.int32)
         rows, known = self._vectors("items", self._dim, fields, batch.ids[shared])

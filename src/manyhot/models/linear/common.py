@@ -18,6 +18,7 @@ from manyhot.models.linear.layout import (
 from manyhot.models.linear.priors import Priors
 from manyhot.models.linear.update import BIAS_MEMORY, BIAS_PRIOR_PRECISION
 from manyhot.models.losses.loss import Loss, Units
+from manyhot.models.stand_ins import StandIns
 
 # In a mean row's size, a row counts as at most this many times as large as nine in ten are.
 _USUAL_SHARE = 0.9
@@ -31,6 +32,7 @@ class Common:
 
     Attributes:
         outputs: a row for each output, with the columns that `layout` names.
+        stand_ins: weights, in `units`.
         least_common, bias_memory: see `Shared`.
     """
 
@@ -42,6 +44,7 @@ class Common:
         self.priors = Priors(outputs, fields, row_size)
         self.outputs = np.zeros((outputs, OUTPUT_COLUMNS))
         self.thresholds = np.full(outputs, l1, np.float32)
+        self.stand_ins = StandIns.none(outputs)
         self._l1 = l1
         self._dispersions = np.ones(outputs)
         self._earlier_total = np.zeros(outputs)
@@ -130,6 +133,7 @@ class Common:
             "bias_precision": self.outputs[:, BIAS_PRECISION].copy(),
             "total_precision": self.outputs[:, TOTAL_PRECISION].copy(),
             "prior_precisions": self.priors.precisions.T.copy(),
+            **self.stand_ins.scaled(self.units.output_unit / np.where(scale, scale, 1)).to_saved(),
         }
 
     def to_saved(self) -> dict[str, Array]:
@@ -140,6 +144,7 @@ class Common:
             "is_repeating": np.array(self._is_repeating),
             **self.units.to_saved(),
             **self.priors.to_saved(),
+            **self.stand_ins.to_saved(),
         }
 
     @staticmethod
@@ -147,6 +152,7 @@ class Common:
         outputs, fields = saved["slopes"].shape
         common = Common(outputs, fields, l1, Units.from_saved(saved), 1.0)
         common.priors.restore(saved)
+        common.stand_ins = StandIns.from_saved(saved, outputs)
         common.outputs[:] = saved["outputs"]
         common._dispersions[:] = saved["dispersions"]
         common._earlier_total[:] = saved["earlier_total"]

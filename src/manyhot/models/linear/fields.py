@@ -9,6 +9,7 @@ from manyhot.models.linear.layout import BIAS_PRECISION
 from manyhot.models.linear.learner import COMMON
 from manyhot.models.linear.priors import Priors
 from manyhot.models.saved import WEIGHTS, SavedModel
+from manyhot.models.stand_ins import StandIns
 
 # A dropped field takes its mean effect with it, so the intercept must be free to move.
 _BIAS_PRECISION_ON_DROP = 4.0
@@ -23,6 +24,7 @@ def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
     for name in ("logs", "squares"):
         own = change.carried(common[name][:, :-1], fresh[name][:, :-1])
         changed[name] = np.column_stack([own, common[name][:, -1]])
+    changed |= StandIns.from_saved(common, len(common["slopes"])).carried(change).to_saved()
     if DROPPED in change.numbers:
         outputs = changed["outputs"] = common["outputs"].copy()
         outputs[:, BIAS_PRECISION] = outputs[:, BIAS_PRECISION].clip(max=_BIAS_PRECISION_ON_DROP)

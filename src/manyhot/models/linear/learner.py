@@ -25,6 +25,8 @@ from manyhot.models.linear.sliding import SLIDING_PRECISION, sliding_lists
 from manyhot.models.linear.update import BIAS_MEMORY_BESIDE_TIMES, WORK_ROWS, update_kernel
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
+from manyhot.models.stand_ins import Sighting, StandIns, measure
+from manyhot.models.typical import set_stand_ins
 from manyhot.table.cpu.table import Table
 
 # A new model takes the size of a row, and the unit of its labels, from this many rows.
@@ -123,6 +125,27 @@ class LinearLearner(Learner):
 
     def outputs(self, batch: Batch) -> Array:
         return self.scorer().outputs(batch)
+
+    def take_as_typical(self, batches: Iterable[Batch]) -> None:
+        set_stand_ins(self, batches, self.common.units.output_unit)
+
+    @property
+    def stand_ins(self) -> StandIns:
+        return self.common.stand_ins
+
+    @stand_ins.setter
+    def stand_ins(self, stand_ins: StandIns) -> None:
+        self.common.stand_ins = stand_ins
+
+    def measure_stand_ins(self, own: Batch) -> StandIns:
+        """The less a weight is known, the rarer its ID."""
+        keys = find_keys(own)
+        evidence, precision = self.beliefs.split(self.beliefs_about(keys))
+        precision = precision.clip(min=0)
+        weights = self.common.weights(keys.fields, evidence, precision)
+        priors = self.common.priors.precisions.take(keys.fields, 0)
+        sighting = Sighting(own, keys.places, weights, 1 / (precision + priors).mean(1))
+        return measure(sighting, self.setup.schema, self.setup.ranks)
 
     def shift(self, change: Array | float) -> None:
         self.common.shift(change)

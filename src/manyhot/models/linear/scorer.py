@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.kernels.compiler.jit import kernel
-from manyhot.kernels.cpu.serving import score_keys
+from manyhot.kernels.compiler.simd import prefetch
+from manyhot.kernels.cpu.serving import TYPICAL_ID, find_stand_in, score_keys
 from manyhot.models.linear.beliefs import BeliefTable
 from manyhot.models.linear.common import Common
+from manyhot.models.stand_ins import StandIns
 from manyhot.table.serving import ServingTable
 
-_NUMBERS_AT_ONCE = 1 << 22
+_AHEAD = 64
 
 
 class LinearScorer:
@@ -25,7 +28,9 @@ class LinearScorer:
         self._scales = np.array(dense["scale"], np.float64, ndmin=1)
         self._shape = _output_shape(self._biases)
         half = table.rows.dtype == np.float16
-        self._index = table.starts, table.keys, table.rows.view(np.uint16) if half else table.rows
+        self.stand_ins = StandIns.from_saved(dense, len(self._biases))
+        weights = table.rows.view(np.uint16) if half else table.rows
+        self._index = table.starts, table.keys, weights, self.stand_ins.vectors
         self._halves = _half_values() if half else None
 
     def outputs(self, batch: Batch) -> Array:
@@ -52,32 +57,41 @@ class LinearScorer:
         return scaled.reshape(len(ids), *self._shape)
 
 
+class _LiveWeights(NamedTuple):
+    """What `Common.weights` makes the weights of, and what stands in for those that are missing."""
+
+    beliefs: Array
+    priors: Array
+    thresholds: Array
+    stand_ins: Array
+
+
 class LiveScorer:
-    """Over the beliefs of a model that may go on learning."""
+    """Over the beliefs of a model that may go on learning. It holds until it does."""
 
     def __init__(self, beliefs: BeliefTable, common: Common) -> None:
         self._beliefs = beliefs
         self._common = common
+        self.stand_ins = common.stand_ins
+        self._biases = common.biases
+        self._shape = _output_shape(self._biases)
+        self._weights = _LiveWeights(
+            beliefs.table.rows, common.priors.precisions, common.thresholds, self.stand_ins.vectors
+        )
 
     def outputs(self, batch: Batch) -> Array:
-        common = self._common
-        if len(batch.ids) * len(common.outputs) > _NUMBERS_AT_ONCE and len(batch) > 1:
-            halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2, len(batch))
-            return np.concatenate([*map(self.outputs, halves)])
-        found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
-        evidence, precision = self._beliefs.split(found)
-        weights = common.weights(batch.fields, evidence, precision.clip(min=0))
-        outputs: Array = common.biases + sum_rows(batch, weights) * common.units.output_unit
-        return batch.with_bases(outputs.reshape(len(batch), *_output_shape(common.biases)))
+        features, work = (batch.fields, batch.ids, batch.values), np.empty(len(batch.ids), np.int64)
+        return batch.with_bases(self.score(len(batch), batch.offsets, features, work))
 
-    def deviations(self, batch: Batch) -> Array:
-        """The standard deviation of each output, which is the root of the update's V."""
-        common = self._common
-        found = self._beliefs.read(self._beliefs.table.find(batch.fields, batch.ids))
-        spreads = common.spreads(batch, self._beliefs.split(found)[1].clip(min=0))
-        variances = common.bias_variances + sum_rows(batch, spreads * batch.values[:, None])
-        deviations: Array = np.sqrt(variances) * common.noise
-        return deviations.reshape(len(batch), *_output_shape(common.biases))
+    def score(
+        self, examples: int, offsets: Array, features: tuple[Array, Array, Array], work: Array
+    ) -> Array:
+        """As `LinearScorer.score`."""
+        size = offsets[examples]
+        work[:size] = self._beliefs.table.find(features[0][:size], features[1][:size])
+        outputs, scales = np.empty((examples, *self._shape)), self._common.units.output_unit
+        _score_beliefs(self._weights, offsets, features, work, self._biases, scales, outputs)
+        return outputs
 
 
 def _output_shape(biases: Array) -> tuple[int, ...]:
@@ -99,6 +113,37 @@ def _sum_rows(offsets: Array, values: Array, weights: Array, sums: Array) -> Non
             for i in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
                 total += weights[i, k] * np.float64(values[i])
             sums[row, k] = total
+
+
+@kernel
+def _score_beliefs(
+    weights: _LiveWeights,
+    offsets: Array,
+    features: tuple[Array, Array, Array],
+    rows: Array,
+    biases: Array,
+    scales: Array,
+    outputs: Array,
+) -> None:
+    beliefs, priors, thresholds, stand_ins = weights
+    fields, ids, values = features
+    count, last = len(biases), offsets[len(outputs)] - 1
+    flat_outputs = outputs.reshape(-1)
+    for example in range(len(outputs)):
+        first = offsets[example]
+        for k in range(count):
+            total = 0.0
+            for i in range(first, offsets[example + 1]):
+                prefetch(beliefs, rows[min(i + _AHEAD, last)] * beliefs.shape[1])
+                if rows[i] >= 0:
+                    evidence = beliefs[rows[i], k]
+                    evidence -= min(max(evidence, -thresholds[k]), thresholds[k])
+                    precision = max(beliefs[rows[i], count + k], np.float32(0))
+                    total += evidence / (precision + priors[fields[i], k]) * np.float64(values[i])
+                elif values[i] == 1 and fields[i] < len(stand_ins):
+                    found = find_stand_in(stand_ins, fields, first, i, ids[i] == TYPICAL_ID)
+                    total += stand_ins[found][k]
+            flat_outputs[example * count + k] = biases[k] + scales[k] * total
 
 
 @functools.cache

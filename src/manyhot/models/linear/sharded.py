@@ -70,8 +70,10 @@ class ShardedLearner(LinearLearner):
         keys = find_keys(own)
         evidence, precision = self.beliefs.split(self.beliefs_about(keys))
         weights = self.common.weights(keys.fields, evidence, precision.clip(min=0))
+        weights = weights[keys.places]
+        self.common.stand_ins.fill(own, precision[keys.places, 0] >= 0, weights)
         sums = np.zeros((len(batch), self._output_count))
-        sums[chosen] = sum_rows(own, weights[keys.places])
+        sums[chosen] = sum_rows(own, weights)
         sums = self.setup.ranks.all_reduce(sums)
         outputs: Array = self.common.biases + sums * self.common.units.output_unit
         return batch.with_bases(self.loss.shaped(outputs))

@@ -94,7 +94,7 @@ class Softmax(Loss):
 
     def _label_column(self, schema: Schema) -> LabelColumn:
         assert schema.classes is not None
-        return ManyClasses(schema.classes)
+        return ManyClasses(schema.classes, schema.rules)
 
 
 def _below_highest(logits: Array) -> Array:

@@ -9,8 +9,10 @@ from manyhot.models.linear import fields as linear_fields
 from manyhot.models.saved import DENSE, SavedModel
 from manyhot.models.stack.descent import Descent
 from manyhot.models.stack.learner import NETWORK
+from manyhot.models.stack.notes import note_width
 from manyhot.models.stack.scorer import slots_of
 from manyhot.models.stack.slots import slots_wanted
+from manyhot.models.stand_ins import StandIns
 
 
 def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
@@ -26,8 +28,9 @@ def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
 
     (network,) = saved.source.parts(NETWORK)
     descent = Descent.from_saved(old, network).with_slots(wider)
+    stand_ins = StandIns.from_saved(dense, note_width(old.outputs)).carried(change)
     replaced = {
-        DENSE: dense | {"slots": np.array(wider.count), "spans": spans},
+        DENSE: dense | stand_ins.to_saved() | {"slots": np.array(wider.count), "spans": spans},
         NETWORK: network | descent.to_saved(),
     }
     changed = linear_fields.with_fields(saved, change)

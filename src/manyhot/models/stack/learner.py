@@ -14,18 +14,21 @@ from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.keys import Keys, find_keys
-from manyhot.models.linear.layout import BIAS, Examples
+from manyhot.models.linear.layout import ABSENT, BIAS, Examples
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.linear.sharded import learner_class
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
+from manyhot.models.stack import new_values
 from manyhot.models.stack.descent import Descent, Lesson
-from manyhot.models.stack.notes import Tallies, note_width, tally_columns
+from manyhot.models.stack.notes import NO_NOTE, Tallies, note_width, tally_columns
 from manyhot.models.stack.orders import Orders, order_columns
 from manyhot.models.stack.rounds import Noted, Round, Schedule
 from manyhot.models.stack.scorer import StackScorer, slots_of
 from manyhot.models.stack.slots import Slots
 from manyhot.models.stack.trust import Trust, share_slopes
+from manyhot.models.stand_ins import StandIns
+from manyhot.models.typical import set_stand_ins
 from manyhot.table.cpu.table import Table
 
 # Crosses give a row many fairly common features. Were each to leave its share to the intercept,
@@ -53,6 +56,7 @@ class StackLearner(Learner):
         self._schedule = schedule
         self.orders = Orders.new(linear)
         self.trust = Trust()
+        self.stand_ins = StandIns.none(note_width(linear.loss.output_count))
 
     @staticmethod
     def new(setup: Setup, sample: Batch) -> "StackLearner":
@@ -65,8 +69,10 @@ class StackLearner(Learner):
     def load(setup: Setup, saved: SavedModel) -> "StackLearner":
         linear = learner_class(setup).load(setup, saved, **_columns(setup))
         (arrays,) = saved.source.parts(NETWORK)
-        descent = Descent.from_saved(slots_of(saved.dense()), arrays)
+        dense = saved.dense()
+        descent = Descent.from_saved(slots_of(dense), arrays)
         learner = StackLearner(setup, linear, descent, Schedule(int(arrays["most_round_rows"])))
+        learner.stand_ins = StandIns.from_saved(dense, note_width(linear.loss.output_count))
         learner.tallies.total[:] = arrays["tally"]
         learner.orders = Orders.from_saved(linear, arrays)
         learner.trust = Trust(np.array(arrays["trust_slopes"]), bool(arrays["is_validated"]))
@@ -120,6 +126,13 @@ class StackLearner(Learner):
     def outputs_for_learned(self, batch: Batch) -> Array:
         """The network would take these rows' own labels in their notes for strong evidence."""
         return self.linear.outputs(batch)
+
+    def take_as_typical(self, batches: Iterable[Batch]) -> None:
+        set_stand_ins(self, batches, self.linear.common.units.output_unit)
+
+    def measure_stand_ins(self, own: Batch) -> StandIns:
+        keys = find_keys(own)
+        return self._measure(own, keys.places, keys.fields, self.linear.beliefs_about(keys))
 
     def shift(self, change: Array | float) -> None:
         self.linear.shift(change)
@@ -178,14 +191,19 @@ class StackLearner(Learner):
             return Round(known + rows, self._dispersion(), max(fullness, _LEAST_FULLNESS))
 
         present = round_after(0)
+        # The rows being learned, and their beliefs, which the linear model updates in place.
+        watched: list[tuple[Examples, Array]] = []
 
         def watch(examples: Examples, keys: Keys, beliefs: Array) -> None:
             notes = self._notes(keys.fields, beliefs, present.fullness)
-            present.noted.append(Noted(examples, notes, self._biases()))
+            notes[self._seen(beliefs) == 0, -1] = NO_NOTE
+            present.noted.append(Noted(examples, notes, self.stand_ins.vectors, self._biases()))
+            watched.append((examples, beliefs))
             self.tallies.add(examples, beliefs, self.setup.ranks)
 
         rows = 0
         for batch, _ in self.linear.learn(self._schedule.cut(batches, known, where), where, watch):
+            self._follow_round(*watched.pop(), present.fullness)
             present.batches.append(batch)
             rows += len(batch)
             if len(present) >= self._schedule.next_rows(present.rows_before, where):
@@ -195,6 +213,22 @@ class StackLearner(Learner):
             yield present
         if rows == where.rows_left:
             self.orders.end(where)
+
+    def _follow_round(self, examples: Examples, beliefs: Array, fullness: float) -> None:
+        """So that the network meets new values in training as it will when it scores."""
+        rows = new_values.sample_of(examples)
+        places = np.arange(len(rows.ids), dtype=np.int32)
+        found = self._measure(rows, places, rows.fields, beliefs[rows.ids], fullness)
+        self.stand_ins = self.stand_ins.followed_by(found, self.setup.ranks.total(len(rows)))
+
+    def _measure(
+        self, rows: Batch, places: Array, fields: Array, beliefs: Array, fullness: float = 1.0
+    ) -> StandIns:
+        notes = self._notes(fields, beliefs, fullness)
+        return new_values.stand_ins_for(rows, places, notes, self._seen(beliefs), self.setup)
+
+    def _seen(self, beliefs: Array) -> Array:
+        return beliefs[:, self.linear.table.columns["seen"].start]
 
     def _teach_network(self, learned: Round, where: Pass) -> tuple[Batch, Array]:
         """Returns the rows, with their outputs from before either part had learned them."""
@@ -244,12 +278,17 @@ class StackLearner(Learner):
         """From this process's table, which is left as it is."""
         keys, beliefs = find_keys(batch), self.linear.beliefs
         found = beliefs.read(beliefs.table.find(keys.fields, keys.ids))
-        return keys.places, self._notes(keys.fields, found)
+        return self._notes_to_score(keys, found)
 
     def _shared_notes(self, batch: Batch) -> tuple[Array, Array]:
         """From the tables of all ranks, which call it together."""
         keys = find_keys(batch)
-        return keys.places, self._notes(keys.fields, self.linear.beliefs_about(keys))
+        return self._notes_to_score(keys, self.linear.beliefs_about(keys))
+
+    def _notes_to_score(self, keys: Keys, beliefs: Array) -> tuple[Array, Array]:
+        notes = self._notes(keys.fields, beliefs)
+        notes[self.linear.beliefs.split(beliefs)[1][:, 0] == ABSENT, -1] = NO_NOTE
+        return keys.places, notes
 
     def _dense(self) -> dict[str, Array]:
         units, standards = self.linear.common.units, self.descent.standards()
@@ -263,6 +302,7 @@ class StackLearner(Learner):
             "factors": standards.factors,
             "network": self.descent.mean_parameters,
             "trust": np.array(self._share),
+            **self.stand_ins.to_saved(),
         }
 
 

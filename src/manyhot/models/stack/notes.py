@@ -18,6 +18,8 @@ from manyhot.ranks import Ranks
 _PRIOR_ROWS = np.float32(0.3)
 # Below these, a spread in a weight, a mean label and a familiarity is taken for noise.
 _LEAST_SPREADS = 0.075, 0.6, 1.5
+# In the place of a familiarity, this says that the ID's stand-in is to be read instead.
+NO_NOTE = -1.0
 
 
 def tally_columns(outputs: int) -> dict[str, int]:

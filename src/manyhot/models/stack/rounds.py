@@ -34,12 +34,13 @@ class Noted(NamedTuple):
 
     examples: Examples
     notes: Array
+    stand_ins: Array
     biases: Array
 
     def lesson(self, slots: Slots) -> Lesson:
         rows = self.examples
         features = rows.fields, rows.places, rows.values
-        linear, inputs = slots.fill(rows.offsets, features, self.notes, self.biases)
+        linear, inputs = slots.fill(rows.offsets, features, self.notes, self.stand_ins, self.biases)
         return Lesson(inputs, linear, rows.bases, rows.labels, rows.weights)
 
 

@@ -7,9 +7,12 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.kernels.cpu.serving import TYPICAL_ID
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.stack.network import HIDDEN, Layers, Standards, forward
-from manyhot.models.stack.slots import Slots
+from manyhot.models.stack.notes import note_width
+from manyhot.models.stack.slots import TYPICAL_PLACE, Slots
+from manyhot.models.stand_ins import StandIns
 from manyhot.table.serving import ServingTable
 
 _NUMBERS_AT_ONCE = 1 << 18
@@ -31,6 +34,7 @@ class StackScorer:
         self._biases = np.array(dense["bias"])
         self._layers = Layers.of(np.array(dense["network"]), len(self._biases))
         self._standards = Standards(np.array(dense["centres"]), np.array(dense["factors"]))
+        self.stand_ins = StandIns.from_saved(dense, note_width(len(self._biases)))
         self._share = float(dense["trust"])
         self._origin = dense["origin"]
         self._unit = dense["unit"]
@@ -59,11 +63,15 @@ class StackScorer:
         """The linear outputs, and the whole corrections."""
         linear, corrections = np.zeros((2, len(batch), len(self._biases)))
         step = max(_NUMBERS_AT_ONCE // self._slots.inputs, 1)
+        places = np.where(batch.ids == TYPICAL_ID, TYPICAL_PLACE, places)
+        features = batch.fields, places, batch.values
+        stand_ins = self.stand_ins.vectors
         for start in range(0, len(batch), step):
             rows = slice(start, start + step)
-            features = batch.fields, places, batch.values
             offsets = batch.offsets[start : start + step + 1]
-            linear[rows], inputs = self._slots.fill(offsets, features, notes, self._biases)
+            linear[rows], inputs = self._slots.fill(
+                offsets, features, notes, stand_ins, self._biases
+            )
             if with_network:
                 hidden = np.empty((len(inputs), HIDDEN), np.float32)
                 forward(inputs, self._standards, self._layers, hidden, corrections[rows])

@@ -9,16 +9,19 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
 from manyhot.data.features.schema import Column, Schema
-from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import prefetch
-from manyhot.models.stack.notes import least_spreads, note_width
+from manyhot.kernels.cpu.serving import find_stand_in
+from manyhot.models.stack.notes import NO_NOTE, least_spreads, note_width
 
 # Past this many inputs, fields share slots.
 _MAX_INPUTS = 1024
 _AHEAD = 32
 
-# Each feature's field, the place of its note or -1, and its value.
+# Each feature's field, the place of its note, and its value. The place is -1 if it has no note,
+# and TYPICAL_PLACE if it stands for a typical value.
 Features = tuple[Array, Array, Array]
+TYPICAL_PLACE = -2
 
 
 @dataclass(frozen=True)
@@ -58,13 +61,14 @@ class Slots:
         return np.concatenate([of_note[self.outputs : -1], np.tile(of_note, self.count)])
 
     def fill(
-        self, offsets: Array, features: Features, notes: Array, biases: Array
+        self, offsets: Array, features: Features, notes: Array, stand_ins: Array, biases: Array
     ) -> tuple[Array, Array]:
         """The rows' linear outputs and their inputs."""
         count = len(offsets) - 1
         linear = np.empty((count, self.outputs))
         inputs = recycled((count, self.inputs), np.float32)
-        _fill_kernel(self.outputs)(offsets, features, notes, self.spans, biases, linear, inputs)
+        fill_slots = _fill_kernel(self.outputs)
+        fill_slots(offsets, features, notes, stand_ins, self.spans, biases, linear, inputs)
         return linear, inputs
 
 
@@ -86,11 +90,19 @@ def _usual_features(column: Column) -> int:
 def _fill_kernel(outputs: int) -> Callable[..., None]:
     width = note_width(outputs)
 
+    @inline
+    def add_note(note: Array, value: float, linear: Array, inputs: Array, at: int) -> None:
+        for k in range(outputs):
+            linear[k] += np.float64(value) * note[k]
+        for column in range(width):
+            inputs[np.uint64(at + column)] += value * note[column]
+
     @kernel
     def fill_slots(
         offsets: Array,
         features: Features,
         notes: Array,
+        stand_ins: Array,
         spans: Array,
         biases: Array,
         linear: Array,
@@ -110,13 +122,13 @@ def _fill_kernel(outputs: int) -> Callable[..., None]:
                 span = spans[np.uint64(fields[i])]
                 slot = min(slot + 1, span[1]) if fields[i] == field else span[0]
                 field = fields[i]
-                if places[i] < 0:
-                    continue
-                note, value = notes[np.uint64(places[i])], values[i]
-                for k in range(outputs):
-                    linear[row, k] += np.float64(value) * note[k]
-                for column in range(width):
-                    own[np.uint64(outputs + slot * width + column)] += value * note[column]
+                place, at = places[i], outputs + slot * width
+                if place >= 0 and notes[np.uint64(place), width - 1] != NO_NOTE:
+                    add_note(notes[np.uint64(place)], values[i], linear[row], own, at)
+                elif values[i] == 1 and field < len(stand_ins):
+                    first, is_typical = offsets[row], place == TYPICAL_PLACE
+                    found = find_stand_in(stand_ins, fields, first, int(np.int64(i)), is_typical)
+                    add_note(stand_ins[found], values[i], linear[row], own, at)
             for k in range(outputs):
                 own[k] = linear[row, k]
 
