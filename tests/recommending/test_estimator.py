@@ -1,0 +1,115 @@
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from logs import write
+from purchases import lists_of, purchases, run, train
+from servers import eventually, serving
+from sklearn.base import clone
+
+import manyhot as mh
+from manyhot.errors import CheckpointError, InputError
+
+ROWS = purchases()
+FRAME = pd.DataFrame(ROWS)
+ITEMS = sorted(set(FRAME.item))
+some_items = st.lists(st.sampled_from([*ITEMS, "unheard"]), max_size=30)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return mh.Recommender(user="user", item="item").fit(FRAME)
+
+
+def post(server, path, body):
+    with server.connect() as connection:
+        connection.request("POST", path, json.dumps(body))
+        response = connection.getresponse()
+        return response.status, json.load(response)
+
+
+def test_the_command_the_estimator_and_the_server_agree(tmp_path, model):
+    train(write(tmp_path / "log.csv", ROWS), folder := tmp_path / "m", "--threads", 1)
+    lists = lists_of(folder, "--top", 10)
+    with ThreadPoolExecutor(4) as pool:
+        assert [items for items, _ in pool.map(model.recommend, lists)] == [*lists.values()]
+    with serving(folder) as server:
+        asked = {"user": "u7", "history": ["7-29"], "without": ["7-0"], "explain": 2}
+        items, scores, because = model.recommend(**asked, k=4)
+        expected = {"items": items, "scores": scores.tolist(), "because": because}
+        version = server.version()
+        answer = post(server, "/recommend", asked | {"top_k": 4})
+        assert answer == (200, expected | {"model": version})
+        assert post(server, "/similar", {"item": "3-1"})[1]["items"] == model.similar("3-1")[0]
+        assert post(server, "/recommend", {"top_k": 10**6})[0] == 422
+        assert post(server, "/predict", {"rows": []})[0] == 404
+        assert "/similar" in json.loads(server.get("/openapi.json"))["paths"]
+        later = write(tmp_path / "later.csv", purchases(5, first_user=900))
+        run("train", later, "--from", folder, "--out", folder)
+        eventually(lambda: server.version() != version)
+        assert post(server, "/recommend", {"user": "u903"})[1]["items"][0].startswith("3-")
+
+
+@settings(max_examples=60)
+@given(some_items, st.none() | some_items, some_items, st.booleans(), st.sampled_from([1, 10, 400]))
+def test_filters_choose_items_and_change_no_score(model, history, among, without, repeats, k):
+    everything = dict(zip(*model.recommend(history=history, k=400, repeats=repeats), strict=True))
+    assert {*everything} == {*ITEMS} - {*([] if repeats else history)}
+    items, scores = model.recommend(
+        history=history, k=k, among=among, without=without, repeats=repeats
+    )
+    allowed = {*everything} & {*(ITEMS if among is None else among)} - {*without}
+    assert {*items} <= allowed
+    assert len({*items}) == len(items) == min(k, len(allowed))
+    assert scores.tolist() == sorted((everything[item] for item in items), reverse=True)
+
+
+def test_a_history_stands_for_a_user_or_continues_theirs():
+    rows = FRAME.assign(time=np.arange(len(FRAME)))
+    model, own = mh.Recommender().fit(rows), rows.item[rows.user == "u7"].tolist()
+    assert model.recommend("u7")[0] == model.recommend(history=own)[0]
+    assert model.recommend("u7", ["2-0"])[0] == model.recommend(history=[*own, "2-0"])[0]
+    assert model.recommend("nobody")[0] == model.recommend(history=["unheard"])[0]
+
+
+def test_similar_items_share_users(model):
+    items, scores = model.similar("3-1", k=5, without=["3-0"])
+    assert [item[0] for item in items] == ["3"] * 5
+    assert not {"3-0", "3-1"} & {*items}
+    assert scores.tolist() == sorted(scores, reverse=True)
+    assert model.similar("unheard")[0] == []
+
+
+def test_it_is_saved_pickled_cloned_and_goes_on(tmp_path, model):
+    half = mh.Recommender().partial_fit(pl.DataFrame(ROWS[:1500]))
+    half.save(tmp_path / "m")
+    loaded, stale = mh.Recommender.load(tmp_path / "m"), mh.Recommender.load(tmp_path / "m")
+    loaded.partial_fit(ROWS[1500:]).save(tmp_path / "m", overwrite=True)
+    with pytest.raises(CheckpointError, match="replaced"):
+        stale.save(tmp_path / "m", overwrite=True)
+    for other in (loaded, pickle.loads(pickle.dumps(model)), clone(model).fit(FRAME)):
+        assert other.recommend("u7")[1].tolist() == model.recommend("u7")[1].tolist()
+
+
+def test_integers_come_back_as_integers(tmp_path):
+    mh.Recommender().fit({"user": [1, 1, 2], "item": [2**62, 5, 5]}).save(tmp_path / "m")
+    assert mh.Recommender.load(tmp_path / "m").recommend(np.int64(2))[0] == [2**62]
+
+
+def test_refusals(model):
+    with pytest.raises(InputError, match="come in a list"):
+        model.recommend(history="3-1")
+    with pytest.raises(InputError, match="from 1 to"):
+        model.recommend("u7", k=0)
+    with pytest.raises(InputError, match="no column 'sku'"):
+        mh.Recommender(item="sku").fit(FRAME)
+    with pytest.raises(InputError, match="forget_after must be"):
+        mh.Recommender(forget_after=-1).fit(FRAME)
+    with pytest.raises(InputError, match="which is no time"):
+        mh.Recommender().fit(FRAME.assign(time=[*FRAME.time[1:].astype(str), "soon"]))
