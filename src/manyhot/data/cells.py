@@ -51,6 +51,7 @@ class Cells:
     # What the columns' types say that their text does not: a time zone, and the width of floats.
     zones: Mapping[str, str] = field(default_factory=dict)
     float_bits: Mapping[str, int] = field(default_factory=dict)
+    is_ascii: bool = False  # as far as its reader knows
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -77,16 +78,17 @@ class Cells:
         spans = recycled((rows, width + len(constants), 2), np.int32)
         spans[:, :width], spans[:, width:] = self.spans, more.spans + size
         columns = self.columns | {name: width + place for name, place in more.columns.items()}
-        return replace(self, text=text, spans=spans, columns=columns)
+        is_ascii = self.is_ascii and all(map(str.isascii, constants.values()))
+        return replace(self, text=text, spans=spans, columns=columns, is_ascii=is_ascii)
 
     def cell(self, row: int, column: str) -> str:
         start, end = self.spans[row, self.columns[column]]
         return str(self.text[start:end].data, "utf-8", "replace")
 
-    def texts(self, rows: Array, column: str) -> list[str]:
+    def texts(self, rows: Array, column: str, errors: str = "replace") -> list[str]:
         """`cell` for many rows."""
         text, spans = self.text.data, self.spans[rows, self.columns[column]].tolist()
-        return [str(text[start:end], "utf-8", "replace") for start, end in spans]
+        return [str(text[start:end], "utf-8", errors) for start, end in spans]
 
     def shown(self, row: int, column: str) -> str:
         return self.cell(row, column).strip(" ").replace(LIST_SEPARATOR, "|")

@@ -114,6 +114,12 @@ CASES = {
             parquet(datetime.datetime(2024, 3, 5), use_deprecated_int96_timestamps=True),
         ),
     ],
+    "composed_text": [
+        ({"role": "id"}, text("Zu\u0308rich")),
+        ({"role": "id"}, parquet("\u1112\u1161\u11ab")),
+        ({"role": "multi", "separator": "|"}, text("a|\u304b\u3099")),
+        ({"role": "amount"}, text("\uff11\uff12\uff0e\uff15")),
+    ],
     "half_characters": [
         ({"role": "id"}, b'{"y": 1, "x": "cut \\ud83d and the rest"}\n'),
         ({"role": "multi", "separator": "|"}, text('["cut \\ud83d and the rest"]')),

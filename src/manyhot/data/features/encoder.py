@@ -10,8 +10,10 @@ from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, Cells, number_room
 from manyhot.data.features.checks import check_cells, kernel_fault
 from manyhot.data.features.clock import ClockReader
+from manyhot.data.features.composing import composed
 from manyhot.data.features.labels import LabelReader, read_bases
 from manyhot.data.features.plan import feature_plan
+from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.kernels import features
@@ -37,6 +39,7 @@ class Encoder:
         self._labels = labels
         self._names = schema.names
         self._of_many = [column for column in schema.columns if column.holds_many]
+        self._composed = [x for x in schema.columns if Rule.COMPOSED_TEXT in x.rules]
         self._plan, self._crosses, self._tables, self._letters = feature_plan(schema)
         self._most_in_row = features.MAX_PER_CELL * len(schema.columns) + len(schema.crosses)
         if any(column.may_hold_many for column in schema.columns):
@@ -69,6 +72,7 @@ class Encoder:
             check_cells(own, cells)
         labels, weights = self._targets(cells)
         bases = read_bases(cells, self._schema)
+        cells = composed(cells, self._composed)
         times = np.empty((len(cells), len(self._times)))
         for place, column in enumerate(self._times):
             times[:, place] = column.seconds(cells)

@@ -53,6 +53,8 @@ class Rule(Flag):
     INT96_IN_UTC = auto()
     # An escape such as `\ud83d` with no second half is U+FFFD, and leaves the text after it.
     HALF_CHARACTERS = auto()
+    # An accent that is stored apart, as macOS does, joins its letter. Wide digits are plain ones.
+    COMPOSED_TEXT = auto()
     # Of a file: `1.1` and `1.10`, or `101` and `0101`, are two classes.
     CLASS_CODES = auto()
 

@@ -79,7 +79,7 @@ class _Splitter:
                 yield piece
             elif len(cells := self._without_headers(piece)):
                 style = self._marks.style(cells)
-                yield cells if style == COMMA_UNKNOWN else replace(cells, number_style=style)
+                yield replace(cells, number_style=style, is_ascii=records.is_ascii)
 
     def _without_headers(self, cells: Cells) -> Cells:
         """Files that were joined, as by `cat`, repeat their header."""

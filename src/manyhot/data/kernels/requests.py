@@ -2,6 +2,7 @@
 
 from manyhot.arrays import Array
 from manyhot.data.kernels.features import AS_OPEN, AS_TIME, NO_FAULT, write_features
+from manyhot.data.kernels.loose_marks import has_loose_mark
 from manyhot.data.kernels.python_rows import copy_cells
 from manyhot.data.kernels.times import ANY_ORDER, NEEDS_ORDER, NO_DIGITS, read_times
 from manyhot.data.kernels.tokens import Out
@@ -26,6 +27,8 @@ def request_features(
     plan, crosses, tables, letters, objects = model
     text, spans, spare, short, number = work
     if not copy_cells(dicts, rows, objects, text, spans, number):
+        return False
+    if rows and has_loose_mark(text, ZERO, ZERO + spans[rows - 1, -1, 1]):
         return False
     seconds = no_times
     if times is not None and time_work is not None:
