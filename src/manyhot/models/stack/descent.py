@@ -111,6 +111,15 @@ class Descent:
             self._step(ranks.all_reduce(gradient))
         return corrections
 
+    def mean_corrections(self, standardised: Array) -> Array:
+        """Those of the parameters that score, for inputs as `learn` leaves them."""
+        plain = Standards(*(np.full(self.slots.inputs, x, np.float32) for x in (0, 1)))
+        hidden = np.empty((len(standardised), HIDDEN), np.float32)
+        corrections = np.empty((len(standardised), self.slots.outputs))
+        layers = Layers.of(self.mean_parameters, self.slots.outputs)
+        forward(np.ascontiguousarray(standardised), plain, layers, hidden, corrections)
+        return corrections
+
     def shift_linear(self, change: Array) -> None:
         """Follow a change of all the linear outputs, so that no correction undoes it."""
         rows, sums, squares = self.moments[:, : self.slots.outputs]

@@ -36,6 +36,10 @@ from manyhot.table.cpu.table import Table
 _LEAST_COMMON = 0.9
 # Counts from a smaller share of the rows are too rough to be projected further.
 _LEAST_FULLNESS = 0.01
+# The network's effect on the level is followed on one row in so many, over the last of so many
+# parts of the rows.
+_LEVEL_STRIDE = 8
+_LEVEL_MEMORY = 8
 # The group of what only training needs of the network.
 NETWORK = "network"
 
@@ -56,6 +60,8 @@ class StackLearner(Learner):
         self._schedule = schedule
         self.orders = Orders.new(linear)
         self.trust = Trust()
+        # The latest rows' mean prediction before they were learned, without and with the network.
+        self.levels = np.zeros((2, linear.loss.output_count))
         self.stand_ins = StandIns.none(note_width(linear.loss.output_count))
 
     @staticmethod
@@ -73,6 +79,7 @@ class StackLearner(Learner):
         descent = Descent.from_saved(slots_of(dense), arrays)
         learner = StackLearner(setup, linear, descent, Schedule(int(arrays["most_round_rows"])))
         learner.stand_ins = StandIns.from_saved(dense, note_width(linear.loss.output_count))
+        learner.levels[:] = arrays.get("levels", 0)
         learner.tallies.total[:] = arrays["tally"]
         learner.orders = Orders.from_saved(linear, arrays)
         learner.trust = Trust(np.array(arrays["trust_slopes"]), bool(arrays["is_validated"]))
@@ -124,8 +131,14 @@ class StackLearner(Learner):
         return scorer.finished(self._of_all_ranks(raw, chosen, len(batch)), batch)
 
     def outputs_for_learned(self, batch: Batch) -> Array:
-        """The network would take these rows' own labels in their notes for strong evidence."""
-        return self.linear.outputs(batch)
+        """The network would take these rows' own labels in their notes for strong evidence.
+
+        So it adds only what it has lately added to the level of rows before they were learned.
+        """
+        without, with_network = self.loss.unlink(self.levels)
+        added = (with_network - without) * self.linear.common.units.output_unit
+        outputs: Array = self.linear.outputs(batch) + added
+        return outputs
 
     def take_as_typical(self, batches: Iterable[Batch]) -> None:
         set_stand_ins(self, batches, self.linear.common.units.output_unit)
@@ -165,6 +178,7 @@ class StackLearner(Learner):
             **self.descent.to_saved(),
             **self.orders.to_saved(),
             "most_round_rows": np.array(self._schedule.most_rows),
+            "levels": self.levels,
             "tally": self.tallies.total,
             "trust_slopes": self.trust.slopes,
             "is_validated": np.array(self.trust.is_validated),
@@ -239,12 +253,24 @@ class StackLearner(Learner):
         # The later a row is in its pass, the more its notes are like those that will be scored.
         stressed = lesson._replace(weights=lesson.weights * learned.fullness)
         corrections = self.descent.learn(stressed, ends, step_rows, self.loss, self.setup.ranks)
+        self._follow_levels(lesson, len(batch) / (learned.rows_before + len(batch)))
 
         raw = self._of_all_ranks(lesson.linear + self.trust.share * corrections, chosen, len(batch))
         if where.is_first and not self.trust.is_validated:
             slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), learned.dispersion)
             self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
         return batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
+
+    def _follow_levels(self, lesson: Lesson, share_of_rows: float) -> None:
+        some = Lesson(*(part[::_LEVEL_STRIDE] for part in lesson))
+        linear = some.linear + some.bases[:, None]
+        corrected = linear + self.trust.share * self.descent.mean_corrections(some.inputs)
+        weights = some.weights.astype(np.float64)
+        sums = np.array([weights @ self.loss.link(outputs) for outputs in (linear, corrected)])
+        totals = self.setup.ranks.all_reduce(np.append(sums, weights.sum()))
+        if totals[-1] > 0:
+            levels = totals[:-1].reshape(self.levels.shape) / totals[-1]
+            self.levels += min(share_of_rows * _LEVEL_MEMORY, 1) * (levels - self.levels)
 
     @property
     def _is_grouped(self) -> bool:
