@@ -24,7 +24,13 @@ from manyhot.models.deep.inputs import Inputs, inputs_for
 from manyhot.models.deep.kernel_layers import use_kernels
 from manyhot.models.deep.lookups import are_known, sighting_of
 from manyhot.models.deep.networks import WideAndDeep
-from manyhot.models.deep.optimizers import WideRates, optimizers_for, rates_for, set_pace
+from manyhot.models.deep.optimizers import (
+    WideRates,
+    optimizers_for,
+    pace_of_pass,
+    rates_for,
+    set_pace,
+)
 from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer, stand_in_bags
 from manyhot.models.deep.sharded import of_all_ranks
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
@@ -141,11 +147,12 @@ class DeepLearner(Learner):
         self.module.train()
         steps = RowStream(batches).cut(self._batch_sizes(where))
         rows_left = where.rows_left or 0
+        pace = pace_of_pass(where, self.baseline.rows)
         with self._sharing_cores(), torch.enable_grad():
             for inputs in self._prepared(steps):
                 batch = inputs.batch
                 targets = self.baseline.targets(batch, first_pass=where.is_first)
-                set_pace(self.optimizers, rows_left / where.rows if where.rows else 1.0)
+                set_pace(self.optimizers, pace, rows_left / where.rows if where.rows else 1.0)
                 rows_left -= len(batch)
                 raw = self._step(inputs, targets)
                 if self.tables:

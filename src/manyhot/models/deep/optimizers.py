@@ -27,6 +27,8 @@ WIDE_BETA = 1.0
 WIDEST = 64
 # The last share of a pass, in which the rates fall.
 COOLING = 0.7
+# An update with this share of all the rows met is learned like a new log.
+_SHARE_AT_FULL_PACE = 1 / 6
 
 
 class AdagradWithPrior(Optimizer):
@@ -93,7 +95,18 @@ def optimizers_for(model: WideAndDeep, rates: WideRates) -> Optimizers:
     )
 
 
-def set_pace(optimizers: Iterable[torch.optim.Optimizer], share_left: float) -> None:
+def pace_of_pass(where: Pass, rows_met: int) -> float:
+    """The share of the rates that a pass starts at.
+
+    Many passes over a small update would outweigh all that was learned before, so they fade.
+    """
+    if where.is_first or not where.rows:
+        return 1.0
+    return min(where.rows / (rows_met * _SHARE_AT_FULL_PACE), 1.0) ** where.number
+
+
+def set_pace(optimizers: Iterable[torch.optim.Optimizer], pace: float, share_left: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * min(share_left / COOLING, 1)
+            full = group.setdefault("initial_lr", group["lr"])
+            group["lr"] = full * pace * min(share_left / COOLING, 1)
