@@ -89,7 +89,7 @@ def read(*paths, text=None, **declared):
     """The schema and all examples of a log."""
     log = Log(paths, InputOptions(**text or {}), threads=1)
     start = StartingModel(Job(log, TrainOptions(**declared)))
-    schema = start.settle_columns()
+    schema = start.schema
     pairs = log.read(schema, loss_of(schema).label_reader(schema))
     return schema, Batch.join([batch for _, batch in pairs])
 

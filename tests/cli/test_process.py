@@ -31,9 +31,10 @@ def test_standard_input_gives_the_same_model_quietly_and_without_torch(tmp_path,
     assert (predictions(tmp_path, log) == predictions(model, log)).all()
 
 
-def test_a_sorted_stream_is_refused(tmp_path):
+def test_a_sorted_stream_that_must_keep_its_order_is_refused(tmp_path):
     rows = csv_text(sorted(click_rows(2000), key=lambda row: row["click"])).encode()
-    result = spawn("train", "-", "--label", "click", "--out", tmp_path / "model", input=rows)
+    options = "--label", "click", "--no-shuffle", "--out", tmp_path / "model"
+    result = spawn("train", "-", *options, input=rows)
     assert result.returncode == 1
     assert b"sorted" in result.stderr
     assert not (tmp_path / "model").exists()

@@ -38,8 +38,13 @@ def test_a_random_hold_out_is_a_fifth_up_to_a_limit(tmp_path, monkeypatch):
     assert fewer.sum() == (fewer & held).sum() == 50
 
 
-def test_a_hold_out_by_time_takes_the_last_rows(tmp_path):
-    assert held_out(tmp_path, numbered(), "--hold-out", "time").tolist() == [0] * 800 + [1] * 200
+def test_a_hold_out_by_time_goes_by_the_clock_or_else_by_place(tmp_path):
+    rows = numbered()
+    held = held_out(tmp_path, rows, "--hold-out", "time")
+    days = np.array([row["day"] for row in rows], "M8[D]")
+    assert held.sum() == 200 and days[held].min() >= days[~held].max()
+    held = held_out(tmp_path, rows, "--hold-out", "time", "--time", "none")
+    assert held.tolist() == [0] * 800 + [1] * 200
 
 
 @pytest.mark.parametrize("options", [[], ["--ignore", "day"]])

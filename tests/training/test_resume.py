@@ -158,5 +158,5 @@ def test_a_daily_job_keeps_its_model_until_the_day_is_learned_once(tmp_path, mon
             *(predictions(x, day) for x in (model, tmp_path / "unbroken"))
         )
     assert [*(model / "checkpoint").iterdir()] == [notes]
-    write(day, click_rows(seed=2))
-    assert as_json(*arguments)["total_rows"] == 6000
+    next_day = write(tmp_path / "day3.csv", click_rows(seed=2))
+    assert as_json("train", next_day, *arguments[2:])["total_rows"] == 6000

@@ -58,6 +58,8 @@ def train(
         others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""
         note = f"skipped {skipped[0]}{others}, which the model has already learned"
         print(f"manyhot: {printable(note)}; --again would learn it again", file=sys.stderr)
+    if summary.get("worse_than_constant"):
+        print("manyhot: the model is clearly worse than a constant; do not use it", file=sys.stderr)
     if json:
         print_json(summary | {"bad_rows": log.bad_rows.count})
     elif summary.get("already_finished"):

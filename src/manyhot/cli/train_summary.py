@@ -23,6 +23,7 @@ _REMARKS = {
     "new_columns": "is new, and not used. Learn it with --add, or pass it over with --ignore.",
     "changed_columns": "has suddenly almost no value that the model has seen. "
     "Check whether its spelling has changed.",
+    "constant_labels": "has had the same label in every row, so only that is predicted.",
 }
 
 
@@ -34,10 +35,17 @@ def print_summary(summary: Mapping[str, Any]) -> None:
     columns += [(name or "(no name)", "not used") for name in summary["unused_columns"]]
     print_table(columns, ("Column", "Read as"))
     print()
+    print_decisions(summary["decisions"])
+    print()
     print_table(_figures(summary))
     for key, remark in _REMARKS.items():
         for name in summary[key]:
             print(f"\nColumn {printable(repr(name))} {remark}")
+    for jump in summary["rate_jumps"]:
+        print(
+            f"\nThe mean of {printable(repr(jump['label']))} has jumped from {jump['before']:.4g} "
+            f"to {jump['now']:.4g}. Check that these rows' labels are complete."
+        )
     if (
         summary["model"] == "linear"
         and _LEAST_FOR_STACK <= summary["total_rows"] <= _MOST_FOR_STACK
@@ -46,8 +54,10 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def print_decisions(decisions: Sequence[Decision]) -> None:
-    rows = [(x["what"].capitalize(), x["chosen"], x["why"], x["option"]) for x in decisions]
-    print_table(rows, ("Decided", "", "Why", "To change it"))
+    print_table(
+        (x["what"][0].upper() + x["what"][1:], f"{x['chosen']}: {x['why']} ({x['option']})")
+        for x in decisions
+    )
 
 
 def _roles(columns: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
@@ -62,9 +72,7 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if summary["model"] != "linear":
         attends = f", attending over {settings['history']} for {settings['item']}"
         yield "Model", summary["model"] + (attends if settings["history"] else "")
-    rows = f"{summary['rows']:,} in {summary['seconds']:.1f} s"
-    rows += ", shuffled" if summary["shuffled"] else ""
-    yield "Rows", rows
+    yield "Rows", f"{summary['rows']:,} in {summary['seconds']:.1f} s"
     if summary["skipped_rows"]:
         yield "Rows skipped", f"{summary['skipped_rows']:,}, with no label or weight 0"
     if summary["thinned_rows"]:
@@ -73,8 +81,7 @@ def _figures(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Passes", f"{summary['epochs']}" + _REFITS[valid and valid["refit"]]
     yield from _metrics("Progressive", summary["loss"], summary)
     if valid:
-        held = f", held out ({valid['hold_out']})" if valid["hold_out"] else ""
-        yield "Validation rows", f"{valid['rows']:,}{held}"
+        yield "Validation rows", f"{valid['rows']:,}"
         yield from _metrics("Validation", summary["loss"], valid)
     if "network_percent" in summary:
         percent = summary["network_percent"]

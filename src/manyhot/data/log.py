@@ -139,11 +139,15 @@ class Log:
         finally:
             release_buffers()
 
-    def repeatable(self) -> "Log":
-        """The same log, whose reading does not use it up: a stream is copied as far as it goes."""
+    def repeatable(self, most_bytes: int | None = None) -> "Log":
+        """The same log, whose reading does not use it up, unless a stream passes `most_bytes`."""
         other = copy.copy(self)
-        other.sources = [source.repeatable() for source in self.sources]
+        other.sources = [source.repeatable(most_bytes) for source in self.sources]
         return other
+
+    @property
+    def can_repeat(self) -> bool:
+        return all(source.can_repeat for source in self.sources)
 
     def has_weights(self, schema: Schema) -> bool:
         return schema.weight is not None or schema.trials is not None

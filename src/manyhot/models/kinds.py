@@ -30,8 +30,8 @@ class Kind(ABC):
         is_additive: whether its output is a sum over the features.
         has_beliefs: whether its weights are Gaussian beliefs, for which a row may count as many.
         averages_passes: whether each pass starts anew, and the model is the mean of them.
-        follows_time: whether its passes keep the order of a log that is in order of time.
-        hold_out: which rows validate it, unless the user or a column of times says.
+        follows_time: whether its passes go by the clock, if there is one.
+        hold_out: which rows validate it, unless the user or a clock says.
         crosses_freely_up_to: the rows up to which it takes the likeliest crosses untried.
         streams_from: the rows from which it streams once, though it makes passes on fewer.
     """
@@ -76,6 +76,7 @@ class Kind(ABC):
 class Linear(Kind):
     has_beliefs = True
     is_additive = True
+    follows_time = True
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
         from manyhot.models.linear.learner import SAMPLE_ROWS

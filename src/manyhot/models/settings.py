@@ -1,5 +1,6 @@
 """The options that a model keeps, and that `--from` carries over."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
@@ -14,6 +15,7 @@ NO_CLOCK = "none"
 _MAX_DIM = 256
 _MAX_L1 = 1e30
 _LEAST_RATE = 1e-9
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _BOUNDS_OF_TABLES = ("entry", "max_rows", "forget_after")
 
 _model_option = partial(option, panel="Model")
@@ -87,6 +89,8 @@ class Settings(SettingOptions):
             raise InputError(f"--l1 must be a finite number of at least 0, not {self.l1}")
         if self.sampled_at is not None:
             check_rate("--sampled-at", self.sampled_at)
+        if self.label_delay is not None:
+            parse_delay(self.label_delay)
         if self.dim is not None and not 1 <= self.dim <= _MAX_DIM:
             raise InputError(f"--dim must be from 1 to {_MAX_DIM}, not {self.dim}")
         try:
@@ -126,6 +130,14 @@ class Settings(SettingOptions):
         for name in _BOUNDS_OF_TABLES:
             if getattr(self, name) not in (None, 0, "none"):
                 raise InputError(f"{flag_of(name)} bounds a table; --hashed-weights has none")
+
+
+def parse_delay(delay: str) -> tuple[float, bool]:
+    """The span, and whether it is in seconds or in a clock's own numbers."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", str(delay))
+    if not found:
+        raise InputError(f"--label-delay takes a span such as 30m, 12h, 7d or 2w, not {delay!r}")
+    return float(found[1]) * _SECONDS.get(found[2], 1), bool(found[2])
 
 
 def check_rate(flag: str, rate: float) -> None:

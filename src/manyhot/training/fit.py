@@ -1,7 +1,6 @@
 """Train a model on a log: settle the columns, choose the order of rows, learn, validate."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,29 +10,30 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
+from manyhot.models.settings import NO_CLOCK
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
-from manyhot.training.first_look import sort_files_by_time
+from manyhot.training.files import sort_files_by_time
 from manyhot.training.job import Job
-from manyhot.training.plan import Order, Plan, make_plan
+from manyhot.training.level import Level
+from manyhot.training.plan import Plan, make_plan, revised
 from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
 from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
-from manyhot.training.rows.latest import NewestRows, needed_shift
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
 from manyhot.training.stopping import EarlyStopping, likely_passes, most_passes
-from manyhot.training.summary import summarise
+from manyhot.training.summary import Outcome, summarise
 from manyhot.training.trainer import Trainer
 
 # Up to this share of held-out rows, learning just those on top does as well as starting anew.
 _MOST_TO_TOP_UP = 0.1
-
-
-class _SortedByLabelError(Exception):
-    """The rows must be learned again, shuffled."""
+# This much of a stream is kept in a temporary file, in case that its order misleads.
+_MAX_KEPT_OF_STREAM = 1 << 30
+# The log of the chance below which a run of one label cannot be that of earlier training.
+_IMPOSSIBLE = -30
 
 
 def fit(
@@ -42,35 +42,33 @@ def fit(
     """Train in memory. A model that `start` holds is used up: go on with the one returned."""
     start = start or StartingModel(job)
     resumed = checkpoints.load(start) if checkpoints else None
-    if resumed:
-        schema = without_searched_crosses(resumed.model.schema, job, start)
-    else:
-        schema = start.settle_columns()
-    if job.options.shuffle is None and not job.partial:
+    schema = without_searched_crosses(resumed.model.schema, job, start) if resumed else start.schema
+    if job.options.shuffle is None and not job.partial and start.settings.time != NO_CLOCK:
         sort_files_by_time(job.log, schema)
     plan = make_plan(job, start, schema, resumed.position if resumed else None)
     trainer = Trainer(job.on_progress, checkpoints.saving if checkpoints else None)
     learning = _Learning(job, start, schema, trainer, resumed)
     del resumed
+    outcome = learning.learn(plan)
 
-    outcome = None
-    try:
-        outcome = learning.learn(plan)
-    except _SortedByLabelError:
-        plan = replace(plan, order=Order.SHUFFLED, streams=False)
-    # Outside the handler, whose traceback would keep the ruined model in memory.
-    state, counts, cached = outcome or learning.learn(plan)
-
-    model = state.model
+    model, counts = outcome.state.model, outcome.counts
     model.learner.finish()
+    level = over_constant = None
+    if counts.kept:
+        typical = learning.level(counts, outcome.plan)
+        model.learner.take_as_typical(typical.batches(model))
+        is_as_validated = outcome.cached and outcome.cached.valid and not job.options.refit
+        if not job.partial and not is_as_validated:
+            level, over_constant = typical, typical.give_to(model, start.rows)
     model.rows = start.rows + counts.rows
-    model.curve = state.curve.points
+    model.curve = outcome.state.curve.points
     model.version = start.version
     inputs = [source.name for source in job.log.sources]
     model.provenance = start.provenance.after_training(inputs, start.version)
-    earlier = start.earlier.schema if start.earlier else None
-    summary = summarise(job, state, counts, cached)
-    return model, summary | remarks(job, earlier, model, counts.sample)
+    if start.ripe:
+        model.provenance = replace(model.provenance, learned_until=start.ripe.until)
+    summary = summarise(job, start, outcome, level)
+    return model, summary | remarks(job, start, model, counts, over_constant)
 
 
 @dataclass
@@ -83,16 +81,35 @@ class _Learning:
     trainer: Trainer
     resumed: TrainingState | None
 
-    def learn(self, plan: Plan) -> tuple[TrainingState, RowCounts, CachedRows | None]:
-        if plan.streams:
-            return *self._stream(plan), None
+    def learn(self, plan: Plan) -> Outcome:
+        if not plan.streams:
+            return self._from_cache(plan)
+        state, counts = self._stream(plan)
+        changed = revised(plan, self.job, self.start, self.schema, counts.sample)
+        if changed == plan:
+            return Outcome(state, plan, counts, None)
+        if not self.job.log.can_repeat:
+            raise InputError(
+                f"the labels of {self.job.log.name} move with the order of its rows, and it is too "
+                "long a stream to learn again; pass --shuffle, which goes through temporary files, "
+                "or --no-shuffle if that order is one of time"
+            )
+        del state, counts  # Two models at once would double the peak memory.
+        return self._from_cache(changed)
+
+    def level(self, counts: RowCounts, plan: Plan, share: float = 1.0) -> Level:
+        """The rows whose rate the model is to have, once it has learned this share of the log."""
+        wanted = self.start.settings.level
+        if self.schema.clock:
+            latest = wanted != "all"
+        else:
+            latest = (wanted == "latest" or self.job.partial) and not plan.was_misled
+        return Level.of(counts.sample, self.schema, latest=latest, share=share)
+
+    def _from_cache(self, plan: Plan) -> Outcome:
         cached = cache_rows(self.job, self.start, self.schema, plan)
-        plan = replace(plan, hold_out=cached.hold_out)
-        if cached.is_shuffled:
-            plan = replace(plan, order=Order.SHUFFLED)
-        self._check_labels(cached.counts, plan)
-        if not len(cached.everything):
-            raise InputError(f"--negative-rate left no row of {self.job.log.name} to learn from")
+        plan = cached.plan
+        self._check_labels(cached.counts)
         if self.resumed:
             cached = cached.crossed(self.resumed.model.schema)
         elif plan.searches_crosses and cached.valid:
@@ -101,16 +118,15 @@ class _Learning:
                 self.job, self.start, self.schema, *samples, len(cached.training)
             )
             cached = cached.crossed(crossed)
-        state = self._search_and_refit(cached, plan)
-        self._follow_latest_rows(state, cached, plan)
-        return state, cached.counts, cached
+        return Outcome(self._search_and_refit(cached, plan), plan, cached.counts, cached)
 
     def _stream(self, plan: Plan) -> tuple[TrainingState, RowCounts]:
         """One pass, straight from the log."""
         job = self.job
-        log = share_of(job.log, job.ranks, keep_order=True)
-        newest = NewestRows(plan.newest_by) if plan.newest_by else None
-        rows = TrainingRows(log, self.schema, self.start, job.options.negative_rate, newest)
+        log = share_of(job.log.repeatable(_MAX_KEPT_OF_STREAM), job.ranks, keep_order=True)
+        rows = TrainingRows(
+            log, self.schema, self.start, job.options.negative_rate, self.start.ripe
+        )
         # The model in memory must not have learned half of a batch that is then refused.
         stream = RowStream([*rows.batches()] if job.partial else rows.batches())
 
@@ -135,10 +151,7 @@ class _Learning:
         job.log.unread_columns = log.unread_columns
         state.curve.mark()
         counts = rows.counts(job.ranks)
-        self._check_labels(counts, plan)
-        if newest is not None:
-            own = map(Crossing(self.schema, schema), newest.batches())
-            _take_level_of(in_common(own, None, job.ranks, schema), state.model)
+        self._check_labels(counts)
         return state, counts
 
     def _search_and_refit(self, cached: CachedRows, plan: Plan) -> TrainingState:
@@ -187,60 +200,42 @@ class _Learning:
         limit = passes * pass_rows
         stopping = None
         if cached.valid:
-            stopping = EarlyStopping(cached.valid, pass_rows, limit, state, keep_best=keep_best)
+            share = pass_rows / len(cached.everything) if plan.hold_out == "time" else 1.0
+            typical = self.level(cached.counts, plan, share)
+            stopping = EarlyStopping(
+                cached.valid, typical, pass_rows, limit, state, keep_best=keep_best
+            )
         self.trainer.make_passes(state, cached.training, limit, stopping)
         state.curve.mark()
         state.position.best_at = state.position.best_at or state.position.done
 
-    def _follow_latest_rows(self, state: TrainingState, cached: CachedRows, plan: Plan) -> None:
-        """Unless they were learned last, or the user has said that it means nothing."""
-        options = self.job.options
-        # A pass that starts anew follows the latest rows as the first does.
-        repeated = state.position.best_at > len(cached.training)
-        repeated &= not self.start.kind.averages_passes
-        held_out_others = cached.held_out > 0 and not plan.holds_out_end
-        was_mixed = cached.is_shuffled or held_out_others or repeated
-        were_last = not was_mixed and plan.newest_by is None
-        is_as_validated = cached.valid is not None and not options.refit
-        if were_last or is_as_validated or options.shuffle or cached.latest is None:
+    def _check_labels(self, counts: RowCounts) -> None:
+        job, earlier = self.job, self.start.earlier
+        if job.partial or len(counts.one_sided) < len(self.schema.labels):
             return
-        _take_level_of(cached.latest.read(), state.model)
-
-    def _check_labels(self, counts: RowCounts, plan: Plan) -> None:
-        job, name = self.job, self.job.log.name
-        if job.partial:
+        name, label = next(iter(counts.one_sided.items()))
+        if earlier and len(self.schema.labels) > 1:
             return
-        # A short log of one label may follow earlier training; a long one is half a sorted log.
-        if counts.one_sided and (not self.start.rows or counts.is_sorted):
-            thinned = " that --negative-rate kept" if job.options.negative_rate < 1 else ""
-            raise InputError(
-                f"every row of {name}{thinned} has the same label in {counts.one_sided[0]!r}; "
-                "a model needs rows of another class too"
-            )
-        if plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted:
-            raise _SortedByLabelError
-        if plan.order is Order.KEPT and counts.is_sorted:
-            raise InputError(
-                f"the rows of {name} are sorted or grouped by label, which would ruin the model; "
-                "pass --shuffle, which goes through temporary files"
-            )
+        if earlier:
+            # A short log of one label may follow earlier training; a long one is half a sorted log.
+            if not counts.kept:
+                return
+            baseline = earlier.learner["baseline"]
+            alike = baseline["positives"] if label else baseline["rows"] - baseline["positives"]
+            chance = (alike + counts.kept) / (baseline["rows"] + counts.kept)
+            if counts.kept * math.log(chance) + math.log(counts.kept) >= _IMPOSSIBLE:
+                return
+        thinned = " that --negative-rate kept" if job.options.negative_rate < 1 else ""
+        raise InputError(
+            f"every row of {job.log.name}{thinned} has the same label in {name!r}; a model needs "
+            "rows of another class too. To recommend from positives alone, see --recommend"
+        )
 
     def _take_resumed(self) -> TrainingState | None:
         resumed, self.resumed = self.resumed, None
         return resumed
 
 
-def _take_level_of(latest: Iterable[Batch], model: Model) -> None:
-    learner = model.learner
-    # As they were learned. With thinned negatives weighted up, memorising would look like a shift.
-    thinning = -math.log(learner.baseline.negative_rate)
-    scored = (
-        (learner.outputs_for_learned(batch) + thinning, batch.labels, batch.weights)
-        for batch in latest
-    )
-    learner.shift(needed_shift(model.loss, scored))
-
-
 def _begin(model: Model, stage: str, plan: Plan) -> TrainingState:
-    position = Position(stage, plan.order is Order.SHUFFLED, plan.hold_out)
+    position = Position(stage, plan.order.value, plan.hold_out)
     return TrainingState(model, position, Curve(model.loss, list(model.curve)))

@@ -40,13 +40,16 @@ class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
     hold_out: str | None = _pass_option(
         "Stop early by the loss on rows held out: random, time, time:COLUMN, group:COLUMN or none.",
         "HOW",
-        shown_default="for several passes, time in a log in order of time, else random",
+        shown_default="for several passes, time with a clock, else random",
         choices=("random", "time", "none"),
         takes_others=True,
     )
     refit: bool = _pass_option("Learn the held-out rows too, in the end.", default=True)
     shuffle: bool | None = _pass_option(
-        "Shuffle the rows.", shown_default="yes; for linear, only if sorted by label"
+        "Shuffle the rows, or keep their order.", shown_default="whichever does no harm"
+    )
+    counts: bool | None = option(
+        "Whether a weight counts equal rows.", shown_default="if they are grouped", panel="Columns"
     )
     negative_rate: float = _long_option("Learn from this share of the negatives.", "R", default=1.0)
     min_count: int | None = option(

@@ -1,26 +1,34 @@
 """How a log is learned, once the defaults are filled in."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
 
-from manyhot.data.features.schema import Column, Schema
-from manyhot.training.first_look import TimeOrder, find_time_order, likely_rows, unit_of_counts
+from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
+from manyhot.data.rows import RowStream
+from manyhot.errors import InputError
+from manyhot.models.losses import loss_of
+from manyhot.training.counts import are_grouped, look_like_counts
 from manyhot.training.job import Job
+from manyhot.training.order import is_sorted_by_label, misleads
 from manyhot.training.position import Position
+from manyhot.training.rows.reading import TrainingRows, first_rows
+from manyhot.training.rows.sample import Sample
 from manyhot.training.start import StartingModel
 
 _PASSES_ON_TINY_LOG = 5
 # One step cannot take in a row that stands for thousands, so such rows are learned in shares.
 _PASSES_ON_COUNTED_ROWS = 10
+_FIRST_ROWS = 20_000
 
 
 class Order(Enum):
     """The order in which rows are learned."""
 
-    AS_GIVEN = auto()  # whatever the labels
-    KEPT = auto()  # and a log that is sorted by label is refused
-    KEPT_UNLESS_SORTED = auto()
-    SHUFFLED = auto()
+    GIVEN = "as given"
+    BY_TIME = "by time"
+    SHUFFLED = "shuffled"
 
 
 @dataclass(frozen=True)
@@ -29,64 +37,49 @@ class Plan:
 
     Attributes:
         hold_out: how validation rows are taken from the log, if they are.
-        streams: whether the rows are learned as they are read, without a cache.
-        is_by_key: whether the rows were grouped, so that their order is that of their values.
-        time_order: how the log is in order of time, if it is a whole one and in such an order.
         passes: how many there are if nothing is validated.
+        streams: whether the rows are learned as they are read, without a cache.
         weight_unit: the weight of one row, if weights count rows and the model can use that.
+        was_misled: whether the given order has been found to mislead.
     """
 
     order: Order
     hold_out: str | None
     searches_crosses: bool
-    streams: bool
-    is_by_key: bool
-    time_order: TimeOrder | None
     passes: int
+    streams: bool
     weight_unit: float | None
-
-    @property
-    def newest_by(self) -> Column | None:
-        """The column of times that tells the newest rows, if they are not the last."""
-        order = self.time_order
-        return None if order is None or order.ends_with_latest else order.column
-
-    @property
-    def holds_out_end(self) -> bool:
-        """Whether the rows that are held out are the last of the log."""
-        order = self.time_order
-        if order is not None and order.ends_with_latest and self.hold_out == order.hold_out:
-            return True
-        return self.hold_out == "time"
+    was_misled: bool = False
 
 
 def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
     """A run that is `resumed` keeps to the choices that it began with."""
-    options = job.options
-    weight_unit = unit_of_counts(job.log, schema) if start.kind.has_beliefs else None
+    options, kind = job.options, start.kind
+    head = _Head(job, start, schema)
+    weight_unit = _weight_unit(job, start, schema, head) if kind.has_beliefs else None
     # Grouped rows are not independent, so those held out could not judge the others.
     is_grouped = weight_unit is not None and schema.trials is None
-    validates_unasked = start.kind.makes_passes and not is_grouped
-    time_order = find_time_order(job.log, schema)
-    # The intercept would follow each group's drift, and the key's weights would make up for it.
-    starts_anew = time_order is not None and time_order.is_within_groups
-    is_long = validates_unasked and not starts_anew and _is_long(job, start, schema)
+    validates_unasked = kind.makes_passes and not is_grouped
+    is_long = validates_unasked and _is_long(job, start, head)
     makes_passes = validates_unasked and not is_long
-    hold_out = _hold_out(job, start, time_order, unasked=makes_passes)
+    hold_out = _hold_out(job, start, schema, unasked=makes_passes)
     in_shares = weight_unit is not None and not job.partial and not validates_unasked
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes
     one_plain_pass = job.valid is None and hold_out is None and passes == 1
 
-    is_by_key = in_shares and time_order is None
-    follows_time = start.kind.follows_time and time_order is not None
-    shuffles = is_by_key or starts_anew or (makes_passes and not follows_time)
-    order = _order(job, shuffles=shuffles, streams=one_plain_pass)
-    if resumed and hold_out:
+    if options.shuffle is not None or job.partial:
+        order = Order.SHUFFLED if options.shuffle else Order.GIVEN
+    elif one_plain_pass and not makes_passes:
+        order = Order.GIVEN
+    elif schema.clock and kind.follows_time:
+        order = Order.BY_TIME
+    else:
+        order = Order.SHUFFLED if makes_passes or in_shares else Order.GIVEN
+    if resumed:
+        order = Order(resumed.order) if options.shuffle is not False else order
         # Format version 1 did not save its default, which was random.
-        hold_out = resumed.hold_out or options.hold_out or "random"
-    if resumed and resumed.shuffled and options.shuffle is not False:
-        order = Order.SHUFFLED
+        hold_out = hold_out and (resumed.hold_out or options.hold_out or "random")
     searches_crosses = options.searches_crosses
     if searches_crosses is None:
         searches_crosses = is_long or (makes_passes and not one_plain_pass)
@@ -94,26 +87,83 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         order=order,
         hold_out=hold_out,
         searches_crosses=searches_crosses and not start.earlier,
-        streams=one_plain_pass and order is not Order.SHUFFLED,
-        is_by_key=is_by_key,
-        time_order=None if job.partial else time_order,
         passes=passes,
+        streams=one_plain_pass and order is Order.GIVEN,
         weight_unit=weight_unit,
     )
 
 
-def _is_long(job: Job, start: StartingModel, schema: Schema) -> bool:
+def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: Sample) -> Plan:
+    """The plan, once all rows have been read. It raises if they must keep a ruinous order."""
+    options, loss = job.options, loss_of(schema)
+    goes_by_place = plan.hold_out == "time" and not schema.clock and not options.hold_out
+    if job.partial or not (plan.order is Order.GIVEN or goes_by_place):
+        return plan
+    # The order of the rows may stand in for a clock, for the level or for the hold-out.
+    trusts_order = options.shuffle is False or plan.order is not Order.GIVEN
+    trusts_order |= start.settings.level == "latest" and not schema.clock
+    if not (is_sorted_by_label if trusts_order else misleads)(sample, loss):
+        return plan
+    if options.shuffle is False:
+        raise InputError(
+            f"the rows of {job.log.name} are sorted or grouped by label, which would ruin the "
+            "model; pass --shuffle, which goes through temporary files"
+        )
+    return replace(
+        plan,
+        order=Order.BY_TIME if schema.clock else Order.SHUFFLED,
+        hold_out="random" if goes_by_place else plan.hold_out,
+        streams=False,
+        was_misled=True,
+    )
+
+
+class _Head:
+    """The first rows of a log, which are read only if a choice depends on them."""
+
+    def __init__(self, job: Job, start: StartingModel, schema: Schema) -> None:
+        ahead = job.log.repeatable()
+        ahead.threads = 1  # No thread may go on reading a stream.
+        self._reading = TrainingRows(ahead, schema, start)
+
+    @cached_property
+    def rows(self) -> Batch:
+        return first_rows(RowStream(self._reading.batches()), _FIRST_ROWS)
+
+    @property
+    def likely_rows(self) -> float:
+        """About how many the whole log has. A stream counts as short."""
+        share = self._reading.share_read if len(self.rows) else None
+        return self._reading.rows / share if share else 0
+
+
+def _weight_unit(job: Job, start: StartingModel, schema: Schema, head: _Head) -> float | None:
+    """The weight of one row, if the log's weights say how many equal rows each stands for."""
+    if not job.log.has_weights(schema):
+        return None
+    if schema.trials is not None and schema.weight is None:
+        return 1.0
+    if job.options.counts is not None:
+        return 1.0 if job.options.counts else None
+    rows = head.rows
+    if not look_like_counts(rows.weights):
+        return None
+    # A mean stands for its whole group, which leaves no twin to show the grouping.
+    may_be_means = not loss_of(schema).has_classes or bool((rows.labels % 1 > 0).any())
+    is_counted = (may_be_means and not start.kind.makes_passes) or are_grouped(rows)
+    return float(rows.weights.min()) if is_counted else None
+
+
+def _is_long(job: Job, start: StartingModel, head: _Head) -> bool:
     """Whether a kind that makes passes is to stream this log, since nothing else was asked."""
     options, least = job.options, start.kind.streams_from
     asked = job.valid, options.hold_out, options.epochs, options.shuffle or None
-    if least is None or job.partial or job.ranks.size > 1 or any(x is not None for x in asked):
+    if least is None or job.partial or job.log.is_stream or any(x is not None for x in asked):
         return False
-    return (likely_rows(job.log, schema) or 0) >= least
+    return head.likely_rows >= least
 
 
-def _hold_out(
-    job: Job, start: StartingModel, time_order: TimeOrder | None, *, unasked: bool
-) -> str | None:
+def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) -> str | None:
     """Rows are held out wherever there is something for them to decide."""
     options = job.options
     if job.valid is not None or options.hold_out == "none":
@@ -125,19 +175,6 @@ def _hold_out(
         makes_passes = options.epochs > 1
     if not makes_passes and not options.searches_crosses:
         return None
-    if time_order is not None:
-        return time_order.hold_out
+    if schema.clock:
+        return "time"
     return "random" if options.shuffle else start.kind.hold_out
-
-
-def _order(job: Job, *, shuffles: bool, streams: bool) -> Order:
-    if job.options.shuffle:
-        return Order.SHUFFLED
-    if job.partial:
-        return Order.AS_GIVEN
-    if job.options.shuffle is False:
-        return Order.KEPT
-    if shuffles:
-        return Order.SHUFFLED
-    # Of a stream that is learned as it comes, nothing is left to shuffle.
-    return Order.KEPT if job.log.is_stream and streams else Order.KEPT_UNLESS_SORTED

@@ -18,14 +18,14 @@ class Position:
     """A place in a training, in rows learned since the start of the stage, over all its passes.
 
     Attributes:
-        shuffled, hold_out: what the plan was, which a resumed run must keep to.
+        order, hold_out: what the plan was, which a resumed run must keep to.
         best_at: where the validation loss was lowest.
         gained_at: where it last fell clearly.
         mid_pass_loss: the last validation loss within the present pass.
     """
 
     stage: str
-    shuffled: bool
+    order: str
     hold_out: str | None
     done: int = 0
     best_at: int = 0
@@ -39,11 +39,13 @@ class Position:
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "Position":
+        if "order" not in saved:  # Format versions 1 and 2 did not sort by time.
+            saved = {**saved, "order": "shuffled" if saved["shuffled"] else "as given"}
         return Position(**{name: saved[name] for name in _SAVED})
 
 
 _SAVED = (
-    *("stage", "shuffled", "hold_out", "done", "best_at", "gained_at"),
+    *("stage", "order", "hold_out", "done", "best_at", "gained_at"),
     *("best_loss", "mid_pass_loss", "best_metrics"),
 )
 

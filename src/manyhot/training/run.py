@@ -49,18 +49,22 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
     checkpoints.check()
 
     start = StartingModel(job)
-    new = find_new_files(job, start, again=saving.again)
-    if not new.places:
+    # Under --label-delay files change as labels arrive, and the clock tells which rows are new.
+    goes_by_clock = start.provenance.learned_until is not None
+    new = find_new_files(job, start, again=saving.again or goes_by_clock)
+    if new.places:
+        job.log.keep_only(new.places)
+        start.kind.start_importing()
+    if not new.places or start.has_nothing_ripe:
         _carry_over(start, out, overwrite=overwrite, in_place=goes_on_in_place)
         summary = {"model": start.kind_name, "rows": 0, "total_rows": start.rows}
         return summary | {"skipped_files": new.skipped}
-    job.log.keep_only(new.places)
-    start.kind.start_importing()
     model, summary = fit(job, start, checkpoints=checkpoints)
 
     job.on_progress(Progress("Saving", summary["rows"]))
-    fingerprints = dict.fromkeys((*model.provenance.fingerprints, *new.fingerprints))
-    model.provenance = replace(model.provenance, fingerprints=tuple(fingerprints))
+    if start.ripe is None:
+        fingerprints = dict.fromkeys((*model.provenance.fingerprints, *new.fingerprints))
+        model.provenance = replace(model.provenance, fingerprints=tuple(fingerprints))
     finished = checkpoints.finished(summary)
     nonzero_weights = model.save(out, overwrite=overwrite, finished=finished, source=source)
     checkpoints.delete()
@@ -74,7 +78,7 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
 def _carry_over(start: StartingModel, out: Path, *, overwrite: bool, in_place: bool) -> None:
     """No row is left to learn, but the next step of a job still expects its model in `out`."""
     assert start.earlier is not None
-    schema = start.settle_columns()
+    schema = start.schema
     if in_place and (schema, start.settings) == (start.earlier.schema, start.earlier.settings):
         return
     model = start.model(schema, lambda _: Batch.empty(), None)

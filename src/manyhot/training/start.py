@@ -1,13 +1,16 @@
 """The model that a training starts from."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 from manyhot.data.batch import Batch
 from manyhot.data.features.declared import check_agrees
-from manyhot.data.features.schema import Schema
+from manyhot.data.features.schema import Column, Schema
 from manyhot.data.inference.changes import changed_schema
+from manyhot.data.inference.clock import likely_clock, named_clock
 from manyhot.data.inference.columns import infer_schema
+from manyhot.data.selection import folded
 from manyhot.errors import InputError
 from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
 from manyhot.models.learner import Setup
@@ -16,8 +19,9 @@ from manyhot.models.losses.loss import Loss
 from manyhot.models.model import Model, check_trainable
 from manyhot.models.provenance import Provenance
 from manyhot.models.saved import ModelState, SavedModel, open_model
-from manyhot.models.settings import SETTING_NAMES, Settings
+from manyhot.models.settings import NO_CLOCK, SETTING_NAMES, Settings
 from manyhot.options import flag_of
+from manyhot.training.delay import Ripe, ripe_times
 from manyhot.training.job import Job
 from manyhot.training.remarks.unseen import note_unseen
 
@@ -39,6 +43,7 @@ class StartingModel:
         self._job = job
         self._in_memory: Model | SavedModel | None = in_memory
         self._name = "the model" if in_memory else f"the model in {options.start_from}"
+        self.ranks = job.ranks
         self.directory = options.start_from
         earlier, self.version = self._earlier_state()
         self.earlier = earlier
@@ -53,11 +58,47 @@ class StartingModel:
         if earlier:
             self._check_options_agree(earlier)
 
-    def settle_columns(self) -> Schema:
+    @functools.cached_property
+    def ripe(self) -> Ripe | None:
+        """The times that this run learns, under `--label-delay`."""
+        if (delay := self.settings.label_delay) is None:
+            return None
+        return ripe_times(self._job.log, self.schema, delay, self.provenance.learned_until)
+
+    @property
+    def has_nothing_ripe(self) -> bool:
+        return self.ripe is not None and self.ripe.until == self.ripe.after
+
+    @functools.cached_property
+    def schema(self) -> Schema:
         """How the log is read. A decimal mark that is named holds from now on."""
         schema = self._columns()
         decimal = self._job.log.options.decimal or schema.layout.decimal
-        return replace(schema, layout=replace(schema.layout, decimal=decimal))
+        schema = replace(schema, layout=replace(schema.layout, decimal=decimal))
+        return replace(schema, clock=self._clock(schema))
+
+    def _clock(self, schema: Schema) -> Column | None:
+        log, options, name = self._job.log, self._job.options, self.settings.time
+        if name == NO_CLOCK:
+            return None
+        saved = schema.clock
+        if saved and (name is None or folded(name) == folded(saved.name)):
+            is_dropped = name is None and saved.name in schema.dropped
+            # --zone may have changed the feature.
+            features = {column.name: column for column in schema.columns if column.role == "time"}
+            return None if is_dropped else features.get(saved.name, saved)
+        if name is not None:
+            return named_clock(log, schema, name)
+        # A new model's columns have come with their clock.
+        if self.earlier and self._looks_for_clock:
+            return likely_clock(log, schema, options.ignored)
+        return None
+
+    @property
+    def _looks_for_clock(self) -> bool:
+        """A batch of many is learned as it stands, and needs none."""
+        has_use = not self._job.partial or self.settings.label_delay is not None
+        return has_use and self.settings.time is None
 
     def _columns(self) -> Schema:
         """How the log is read: as the model has read others, or as the log's own rows suggest."""
@@ -72,7 +113,7 @@ class StartingModel:
                 "--add and --drop change a model that goes on learning; "
                 "for a new one, see --cross and --ignore"
             )
-        schema = infer_schema(log, options, self._loss.name)
+        schema = infer_schema(log, options, self._loss.name, with_clock=self._looks_for_clock)
         self._check_targets(schema)
         if self._job.classes:
             return replace(schema, classes=self._job.classes)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from manyhot.data.batch import Batch
 from manyhot.models.kinds import saved_kind
 from manyhot.models.metrics import Metrics
+from manyhot.training.level import Level
 from manyhot.training.position import TrainingState
 from manyhot.training.rows.cached import Rows
 from manyhot.training.rows.reading import unthinned
@@ -44,14 +45,22 @@ class EarlyStopping:
     """The judge of a search. It validates after each pass, and on a large log within later ones.
 
     `limit` is the most rows that the search may learn. With `keep_best`, a model that is the best
-    so far is set aside before more is learned.
+    so far is set aside before more is learned. `typical` are the latest rows that it learns.
     """
 
     def __init__(
-        self, valid: Rows, pass_rows: int, limit: int, state: TrainingState, *, keep_best: bool
+        self,
+        valid: Rows,
+        typical: Level,
+        pass_rows: int,
+        limit: int,
+        state: TrainingState,
+        *,
+        keep_best: bool,
     ) -> None:
         self.has_stopped = False
         self._valid = valid
+        self._typical = typical
         self._pass_rows = pass_rows
         self._limit = limit
         self._state = state
@@ -77,6 +86,7 @@ class EarlyStopping:
 
     def check(self) -> None:
         state, position = self._state, self._state.position
+        state.model.learner.take_as_typical(self._typical.batches(state.model))
         tuned = state.model.learner.tune(self._valid_rows())
         metrics = self._validate()
         loss = metrics.loss

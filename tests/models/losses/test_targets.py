@@ -270,7 +270,7 @@ def test_vowpal_wabbits_base_is_an_offset(tmp_path):
         ("y,x\n" + "".join(f"c{n},a\n" for n in range(1200)), "--loss softmax", "record 1002: "),
         ("y,x\na,a\na,b\n", "--loss softmax", "fewer than two classes"),
         ("y,n,x\na,1,a\nb,1,b\n", "--loss softmax --offset n", "takes one label"),
-        ("y,z,x\n1,0,a\n0,0,b\n", "--label z", "the same label in 'z'"),
+        ("y,z,x\n1,0,a\n1,0,b\n", "--label z", "the same label in 'y'"),
         ("y,z,x\n1,0,a\n0,1,b\n", "--label z --negative-rate 0.5", "two classes in one label"),
         ("y,x\n0.5,a\n0,b\n", "--sampled-at 0.5", "labels between 0 and 1"),
         ("y,x\n1,a\n0,b\n", "--label Y", "cannot be both"),

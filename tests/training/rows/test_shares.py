@@ -83,7 +83,7 @@ def test_a_rank_reads_little_more_than_its_share_of_the_bytes(tmp_path, monkeypa
             counts.append(len(content := super().read(size)))
             return content
 
-    for method in ("_open_file", "open_for_arrow"):
+    for method in ("open_unbuffered", "open_for_arrow"):
         monkeypatch.setattr(LocalFile, method, lambda _: Counting(path))
     layout, own_numbers = Layout("table", ("n", "x")), []
     for share in shares(path, 4):

@@ -28,13 +28,10 @@ _MEAN, _VARIANCE, _SOLUTION, _SLOPE, _CURVATURE, _PULL, _GAIN = range(7)
 WORK_ROWS = 7
 
 BIAS_PRIOR_PRECISION = 0.25
-# The intercept remembers about one in this many of the rows so far, and no more than it takes
-# to know a rate to 1%.
+# The intercept remembers about one in this many of the rows so far.
 BIAS_MEMORY = 6
-# The present hour and weekday take their share of any change in the rate, so it must be quicker.
-BIAS_MEMORY_BESIDE_TIMES = 12
+BIAS_MEMORY_BESIDE_TIMES = BIAS_MEMORY
 _FORGETTING_DELAY = 200
-_MAX_BIAS_PRECISION = 1e4
 
 _MAX_NEWTON_STEPS = 60
 # After a step this short, the error left is of the order of its square.
@@ -201,5 +198,5 @@ def _change_bias(own: Array, pull: float, gain: float, lent: float, forgotten: f
     variance = _bias_variance(own)
     own[BIAS] += variance * pull - lent
     precision = own[BIAS_PRECISION] + gain / max(1 - variance * gain, float(features.LEAST_DIVISOR))
-    own[BIAS_PRECISION] = min(precision * (1 - forgotten), _MAX_BIAS_PRECISION)
+    own[BIAS_PRECISION] = precision * (1 - forgotten)
     own[TOTAL_PRECISION] += min(gain, features.MAX_PRECISION_GAIN)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.models.learner import Pass, Setup
@@ -13,6 +12,7 @@ from manyhot.models.linear.keys import find_keys
 from manyhot.models.linear.learner import LinearLearner
 from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
+from manyhot.training.rows.sample import is_above_zero
 
 _ROWS_PER_SIDE = 1_000
 _FEATURES_PER_SIDE = 1 << 19
@@ -24,57 +24,36 @@ _LEFT_OF_CLASSES, _LEFT_OF_NUMBERS = 0.15, 0.03
 _LEFT_BY_ALL = 0.6
 
 
-class BalancedSample:
-    """A log's first rows whose label is 0, and its first others, however rare either kind is."""
+def _balanced(sample: Batch) -> Batch | None:
+    """Shuffled rows of weight 1, as many with a label of 0 as without. None if they are too few.
 
-    def __init__(self) -> None:
-        self._pieces: list[Batch] = []
-        self._rows_left = [_ROWS_PER_SIDE, _ROWS_PER_SIDE]
-        self._features_left = [_FEATURES_PER_SIDE, _FEATURES_PER_SIDE]
-
-    def add(self, batch: Batch) -> None:
-        for side in (0, 1):
-            if not len(batch) or min(self._rows_left[side], self._features_left[side]) <= 0:
-                continue
-            rows = np.flatnonzero(_sides(batch) == side)[: self._rows_left[side]]
-            if len(rows):
-                self._pieces.append(piece := batch.take(rows))
-                self._rows_left[side] -= len(piece)
-                self._features_left[side] -= len(piece.ids)
-
-    def shuffled(self) -> Batch | None:
-        """Rows of weight 1, or None if they are too few to judge by.
-
-        IDs that occur once become one ID, so that having an order number at all can be learned.
-        """
-        if sum(map(len, self._pieces)) < _LEAST_ROWS:
-            return None
-        rows = Batch.join(self._pieces)
-        keys = find_keys(rows)
-        ids = np.where(keys.repeats[keys.places] > 1, rows.ids, 0)
-        rows = replace(rows, ids=ids, weights=np.ones(len(rows)), bases=None)
-        return rows.take(np.random.default_rng(0).permutation(len(rows)))
+    IDs that occur once become one ID, so that having an order number at all can be learned.
+    """
+    random = np.random.default_rng(0)
+    most_rows = min(_ROWS_PER_SIDE, _FEATURES_PER_SIDE * len(sample) // max(len(sample.ids), 1))
+    is_above = is_above_zero(sample)
+    sides = [random.permutation(np.flatnonzero(x))[:most_rows] for x in (is_above, ~is_above)]
+    rows = sample.take(random.permutation(np.concatenate(sides)))
+    if len(rows) < _LEAST_ROWS:
+        return None
+    keys = find_keys(rows)
+    ids = np.where(keys.repeats[keys.places] > 1, rows.ids, 0)
+    return replace(rows, ids=ids, weights=np.ones(len(rows)), bases=None)
 
 
-def leaking_columns(schema: Schema, sample: BalancedSample, names: Collection[str]) -> list[str]:
+def leaking_columns(schema: Schema, sample: Batch, names: Collection[str]) -> list[str]:
     """Those of the `names` from which a linear model predicts the sample almost perfectly."""
     fields = [field for field, name in enumerate(schema.names) if name in names]
-    if not fields or (rows := sample.shuffled()) is None:
+    if not fields or (rows := _balanced(sample)) is None:
         return []
     has_classes = loss_of(schema).has_classes
-    if has_classes and np.bincount(_sides(rows), minlength=2).min() < _LEAST_ROWS_PER_CLASS:
+    if has_classes and np.bincount(is_above_zero(rows), minlength=2).min() < _LEAST_ROWS_PER_CLASS:
         return []
     constant = _late_loss(schema, _with_fields(rows, []))
     if not _late_loss(schema, _with_fields(rows, fields)) < _LEFT_BY_ALL * constant:
         return []
     limit = (_LEFT_OF_CLASSES if has_classes else _LEFT_OF_NUMBERS) * constant
     return [schema.names[x] for x in fields if _late_loss(schema, _with_fields(rows, [x])) < limit]
-
-
-def _sides(batch: Batch) -> Array:
-    """1 for a row with a label above 0, and else 0."""
-    sides: Array = (batch.labels.reshape(len(batch), -1) > 0).any(1).astype(int)
-    return sides
 
 
 def _with_fields(batch: Batch, fields: list[int]) -> Batch:

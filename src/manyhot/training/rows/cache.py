@@ -1,7 +1,7 @@
-"""Parsed rows, kept for later passes and fully shuffled in bounded memory.
+"""Parsed rows, kept for later passes, and fully shuffled or sorted by time in bounded memory.
 
 Buffers and block shuffles do not mend a sorted file. So rows that outgrow memory are dealt at
-random into piles on disk, each small enough to shuffle whole.
+random, or by their times, into piles on disk, each small enough to put in order whole.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +12,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.checkpoint.spool import Spool, Ticket
 from manyhot.data.batch import Batch
+from manyhot.training.rows.sample import Sample, known_times
 
 MEMORY_BYTES = 96 << 20
 # The allocator reuses blocks of this size, while larger ones come as fresh pages each time.
@@ -55,6 +56,7 @@ class RowCache:
         self._seed = None if seed is None else seed % 2**64
         self._whole: Piece | None = None
         self._piles: list[_Pile] = []
+        self._is_by_time = False
 
     def fill(self, rows: Iterable[Piece]) -> None:
         """Take in all the rows. It is called once."""
@@ -72,26 +74,48 @@ class RowCache:
                 self._piles[-1].add(*load)
             return
         random = np.random.default_rng([self._seed, 0])
-        piles = _deal(loads, [_Pile(Spool()) for _ in range(_FIRST_PILES)], random)
+
+        def at_random(batch: Batch) -> Array:
+            return random.random(len(batch))
+
+        piles = _deal(loads, [_Pile(Spool()) for _ in range(_FIRST_PILES)], at_random)
         while piles:
             if (pile := piles.pop()).size > MEMORY_BYTES:
                 spool = Spool()
                 smaller = [_Pile(spool) for _ in range(2 * pile.size // MEMORY_BYTES)]
-                self._piles += _deal(_in_loads(pile.pieces()), smaller, random)
+                self._piles += _deal(_in_loads(pile.pieces()), smaller, at_random)
             else:
                 self._piles.append(pile)
+
+    def sort_by_time(self, seed: int, sample: Sample) -> None:
+        """From now on its passes go by time, and only rows that tie are shuffled."""
+        self._seed = seed % 2**64
+        self._is_by_time = True
+        if self._piles:
+            random = np.random.default_rng([self._seed, 0])
+            spool = Spool()
+            count = 2 * sum(pile.size for pile in self._piles) // MEMORY_BYTES
+            piles = [_Pile(spool) for _ in range(count)]
+            loads = _in_loads(self.pieces())
+            self._piles = _deal(
+                loads, piles, lambda x: sample.shares_before(known_times(x), random)
+            )
 
     def read(
         self, number: int = 0, wanted: Callable[[Array], Array] | None = None
     ) -> Iterator[Batch]:
         """The pass of this `number`, over the rows whose priorities are `wanted`."""
         random = None if self._seed is None else np.random.default_rng([self._seed, 1, number])
-        order = range(len(self._piles)) if random is None else random.permutation(len(self._piles))
+        order = np.arange(len(self._piles))
+        if random is not None and not self._is_by_time:
+            order = random.permutation(len(self._piles))
         loads = (_joined(list(self._piles[place].pieces())) for place in order)
         for batch, priorities in [self._whole] if self._whole else loads:
             chosen = np.arange(len(batch)) if wanted is None else np.flatnonzero(wanted(priorities))
             if random is not None:
                 random.shuffle(chosen)
+            if self._is_by_time:
+                chosen = chosen[known_times(batch)[chosen].argsort(kind="stable")]
             step = max(len(batch) * _BATCH_FEATURES // max(len(batch.ids), _BATCH_FEATURES), 1)
             for start in range(0, len(chosen), step):
                 yield batch.take(chosen[start : start + step])
@@ -109,9 +133,12 @@ class RowCache:
             yield Batch.join([batch]), priorities
 
 
-def _deal(loads: Iterable[Piece], piles: list[_Pile], random: np.random.Generator) -> list[_Pile]:
+def _deal(
+    loads: Iterable[Piece], piles: list[_Pile], places: Callable[[Batch], Array]
+) -> list[_Pile]:
+    """`places` tells how far along the piles each row belongs, from 0 to 1."""
     for batch, priorities in loads:
-        numbers = (random.random(len(batch)) * len(piles)).astype(np.int32)
+        numbers = np.minimum(places(batch) * len(piles), len(piles) - 1).astype(np.int32)
         ends = np.bincount(numbers, minlength=len(piles)).cumsum()
         shares = np.split(np.argsort(numbers, kind="stable"), ends[:-1])
         for pile, chosen in zip(piles, shares, strict=True):

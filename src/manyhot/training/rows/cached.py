@@ -1,6 +1,6 @@
 """A log that is read once into a cache, and divided into rows to learn and rows to validate on."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,16 +10,14 @@ from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.data.features.crossing import Crossing
 from manyhot.data.features.schema import Schema
-from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.progress import Progress
 from manyhot.ranks import Ranks
 from manyhot.training.job import Job
-from manyhot.training.plan import Order, Plan
+from manyhot.training.plan import Order, Plan, revised
 from manyhot.training.rows.cache import RowCache
 from manyhot.training.rows.hold_out import HoldOut
-from manyhot.training.rows.latest import LatestRows, NewestRows
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, share_of
 from manyhot.training.start import StartingModel
@@ -69,16 +67,14 @@ class Rows:
 class CachedRows:
     """A log's rows. `valid` are those held out of `everything`, or those of a log of their own.
 
-    `latest` are those of the log's end, unless its order is that of the labels.
+    `plan` is the one that was followed, which may have changed once all rows were known.
     """
 
     counts: RowCounts
-    is_shuffled: bool
-    hold_out: str | None
+    plan: Plan
     everything: Rows
     training: Rows
     valid: Rows | None
-    latest: Rows | None
 
     @property
     def held_out(self) -> int:
@@ -91,66 +87,53 @@ class CachedRows:
             everything=replace(self.everything, schema=schema),
             training=replace(self.training, schema=schema),
             valid=self.valid and replace(self.valid, schema=schema),
-            latest=self.latest and replace(self.latest, schema=schema),
         )
 
 
 def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> CachedRows:
     """Read the job's logs. Each of several ranks caches its own share."""
-    options, ranks, seed = job.options, job.ranks, start.settings.seed
-    shuffles = plan.order is Order.SHUFFLED
+    options, ranks = job.options, job.ranks
+    seed = start.settings.seed + ranks.rank
+    keeps_order = plan.order is not Order.SHUFFLED or (plan.hold_out == "time" and not schema.clock)
 
-    def own_share(log: Log) -> Log:
-        return share_of(log, ranks, keep_order=not shuffles or plan.hold_out == "time")
-
-    def whole(cache: RowCache, negative_rate: float) -> Rows:
+    def whole(cache: RowCache, negative_rate: float = options.negative_rate) -> Rows:
         counts = ranks.gather("the numbers of rows", cache.rows)
-        return Rows(cache, counts, None, schema, schema, negative_rate, ranks, job.log.threads)
+        kept_rate = negative_rate * start.sampled_at
+        return Rows(cache, counts, None, schema, schema, kept_rate, ranks, job.log.threads)
 
-    def in_order(batches: Iterable[Batch]) -> Rows:
-        cache = RowCache(None)
-        cache.fill((batch, np.zeros(len(batch))) for batch in batches)
-        return whole(cache, options.negative_rate * start.sampled_at)
+    def new_hold_out(text: str) -> HoldOut:
+        return HoldOut(text, schema, start.settings.seed, ranks)
 
-    hold_out = HoldOut(plan.hold_out, schema, seed, ranks) if plan.hold_out else None
-    end = NewestRows(plan.newest_by) if plan.newest_by else LatestRows()
-    rows = TrainingRows(own_share(job.log), schema, start, options.negative_rate, end)
-    cache, counts = _read(job, rows, hold_out, seed + ranks.rank if shuffles else None)
-    job.log.unread_columns = rows.log.unread_columns
-    must_shuffle = plan.order is Order.KEPT_UNLESS_SORTED and counts.is_sorted
-    # The end of a log that is sorted by label could judge nothing.
-    must_draw = (
-        plan.hold_out == "time"
-        and not options.hold_out
-        and (counts.is_sorted or counts.ends_in_run)
-    )
-    if must_shuffle or must_draw:
-        shuffles |= must_shuffle
-        pieces, cache = cache.pieces(), RowCache(seed + ranks.rank if shuffles else None)
-        if must_draw:
-            hold_out = drawn = HoldOut("random", schema, seed, ranks)
+    hold_out = new_hold_out(plan.hold_out) if plan.hold_out else None
+    log = share_of(job.log, ranks, keep_order=keeps_order)
+    rows = TrainingRows(log, schema, start, options.negative_rate, start.ripe)
+    cache, counts = _read(job, rows, hold_out, seed if plan.order is Order.SHUFFLED else None)
+    job.log.unread_columns = log.unread_columns
+    if not counts.kept:
+        raise InputError(f"--negative-rate left no row of {job.log.name} to learn from")
+    changed = revised(plan, job, start, schema, counts.sample)
+    if changed != plan:
+        pieces, cache = cache.pieces(), RowCache(seed if changed.order is Order.SHUFFLED else None)
+        if changed.hold_out != plan.hold_out:
+            hold_out = drawn = new_hold_out("random")
             pieces = ((batch, drawn.random_priorities(len(batch))) for batch, _ in pieces)
         cache.fill(pieces)
-    everything = whole(cache, options.negative_rate * start.sampled_at)
-    is_in_order_of_arrival = not (counts.is_sorted or counts.ends_in_run or plan.is_by_key)
-    latest = in_order(end.batches()) if is_in_order_of_arrival else None
-    cached = CachedRows(
-        counts,
-        shuffles,
-        "random" if must_draw else plan.hold_out,
-        everything,
-        everything,
-        None,
-        latest,
-    )
+    if changed.order is Order.BY_TIME:
+        cache.sort_by_time(seed, counts.sample)
+    everything = whole(cache)
+    cached = CachedRows(counts, changed, everything, everything, None)
     if job.valid is not None:
-        valid, _ = _read(job, TrainingRows(own_share(job.valid), schema, start))
-        return replace(cached, valid=whole(valid, start.sampled_at))
+        log = share_of(job.valid, ranks, keep_order=keeps_order)
+        valid, _ = _read(job, TrainingRows(log, replace(schema, clock=None), start))
+        return replace(cached, valid=whole(valid, 1.0))
     if hold_out is None or len(everything) < (1 if options.hold_out else _LEAST_ROWS_TO_SPLIT):
         return cached
 
     threshold = hold_out.threshold()
-    held = in_order(cache.read(0, lambda priorities: priorities >= threshold))
+    kept_apart = RowCache(None)
+    late = cache.read(0, lambda priorities: priorities >= threshold)
+    kept_apart.fill((batch, np.zeros(len(batch))) for batch in late)
+    held = whole(kept_apart)
     if len(held) == len(everything):
         raise hold_out.nothing_left()
     training = replace(
@@ -158,9 +141,7 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
         counts=np.subtract(everything.counts, held.counts).tolist(),
         wanted=lambda priorities: priorities < threshold,
     )
-    if latest is not None and hold_out.is_by_time:
-        latest = held
-    return replace(cached, training=training, valid=held, latest=latest)
+    return replace(cached, training=training, valid=held)
 
 
 def _read(

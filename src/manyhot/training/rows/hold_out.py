@@ -7,6 +7,7 @@ count of the rows beforehand, and rows of one priority stay together.
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells, excerpt
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn
@@ -16,6 +17,7 @@ from manyhot.data.selection import folded
 from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 from manyhot.training.options import parse_hold_out
+from manyhot.training.rows.sample import known_times
 
 SHARE = 0.2
 MAX_ROWS = 50_000
@@ -23,6 +25,8 @@ MAX_ROWS = 50_000
 _HOLDING_OUT = 2
 # As a share of the log, it orders the rows of a block and never two blocks.
 _ONE_RECORD = 2.0**-50
+# As a share of a time, under a second: it draws among the rows of one date.
+_BLUR = 2.0**-32
 
 
 class HoldOut:
@@ -48,15 +52,14 @@ class HoldOut:
         """The columns that it reads, be they features or not."""
         return [] if self._column is None else [self._column]
 
-    @property
-    def is_by_time(self) -> bool:
-        return self._kind == "time"
-
-    def priorities(self, cells: Cells, kept: Array) -> Array:
-        """The priorities of the rows `kept`, which are the next to be trained on."""
+    def priorities(self, batch: Batch, cells: Cells, kept: Array) -> Array:
+        """Those of the next rows to be trained on, which are the rows `kept` of the cells."""
         if self._kind == "random":
             return self.random_priorities(len(kept))
-        if self._column is None and self._ranks.size > 1:
+        if self._column is None and batch.times is not None:
+            blur = _BLUR * np.fmax(np.abs(batch.times), 1)
+            priorities = known_times(batch) + blur * self._random.random(len(batch))
+        elif self._column is None and self._ranks.size > 1:
             # No rank knows how many rows the others have had, but each knows its place in the log.
             priorities = cells.share_read + cells.records[kept] * _ONE_RECORD
         elif self._column is None:

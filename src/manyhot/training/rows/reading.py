@@ -1,6 +1,6 @@
 """The rows of a log, as training takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,12 @@ from manyhot.data.log import Log
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
+from manyhot.models.losses.loss import Loss
 from manyhot.ranks import Ranks
-from manyhot.training.remarks.leaks import BalancedSample
+from manyhot.training.delay import Ripe
+from manyhot.training.order import label_columns
 from manyhot.training.rows.hold_out import HoldOut
-from manyhot.training.rows.latest import LatestRows
-from manyhot.training.rows.orders import Orders
+from manyhot.training.rows.sample import Sample, Sampling
 from manyhot.training.start import StartingModel
 
 _MAX_SAMPLE_FEATURES = 1 << 22
@@ -29,28 +30,23 @@ class RowCounts:
     """What one reading of a log has found, over all ranks.
 
     Attributes:
+        rows: all but those that `--label-delay` leaves to other runs.
+        waiting: those that it leaves to later ones, or that have no time.
         skipped: the rows with no label or weight 0.
-        kept: those left after skipping and thinning.
-        one_sided: the labels of two classes that have had only one of them.
-        ends_in_run: whether their last labels are alike beyond chance.
-        is_sorted: whether their order would ruin the model.
-        sample: some of this rank's kept rows.
+        kept: those left after skipping and thinning, which `sample` is of.
+        one_sided: the labels of two classes that have had only one of them, with that one.
     """
 
     rows: int
+    waiting: int
     skipped: int
     kept: int
-    one_sided: Sequence[str]
-    ends_in_run: bool
-    is_sorted: bool
-    sample: BalancedSample
+    one_sided: Mapping[str, int]
+    sample: Sample
 
 
 class TrainingRows:
-    """One reading of a log. It leaves out rows of weight 0, and thins the negatives.
-
-    `latest` is shown the rows that are left.
-    """
+    """One reading of a log. It leaves out rows of weight 0 or not `ripe`, and thins negatives."""
 
     def __init__(
         self,
@@ -58,7 +54,7 @@ class TrainingRows:
         schema: Schema,
         start: StartingModel,
         negative_rate: float = 1.0,
-        latest: LatestRows | None = None,
+        ripe: Ripe | None = None,
     ) -> None:
         self.log = log
         self.rows = 0
@@ -66,65 +62,99 @@ class TrainingRows:
         self._schema = schema
         self._start = start
         self._negative_rate = negative_rate
-        self._latest = latest
+        self._ripe = ripe
+        self._waiting = 0
         self._skipped = 0
         self._kept = 0
-        self._sample = BalancedSample()
-        earlier = start.earlier.learner["baseline"] if start.earlier else {}
-        self._orders = Orders(loss_of(schema), earlier)
+        # For each label, the rows in which it is above 0, and those in which it is below 1.
+        self._sides = np.zeros((2, len(schema.labels)), np.int64)
+        self._sampling = Sampling(schema, start.ranks)
 
     def batches(self) -> Iterator[Batch]:
         return (batch for batch, _ in self.with_priorities(None))
 
     def with_priorities(self, hold_out: HoldOut | None) -> Iterator[tuple[Batch, Array]]:
         """The rows, each with the number by which the hold-out will choose."""
-        start = self._start
+        start, schema = self._start, self._schema
         random = np.random.default_rng([start.settings.unsigned_seed, _THINNING, start.rows])
-        labels = loss_of(self._schema).label_reader(self._schema)
+        labels = loss_of(schema).label_reader(schema)
+        columns = [schema.clock.name] if schema.clock else []
         for cells, batch in self.log.read(
-            self._schema, labels, hold_out.columns if hold_out else ()
+            schema, labels, columns + (hold_out.columns if hold_out else [])
         ):
-            self.rows += len(batch)
             self.share_read = self.log.share_read(cells)
-            wanted = batch.weights > 0
-            self._skipped += len(batch) - int(np.count_nonzero(wanted))
+            wanted = self._count(batch)
             if self._negative_rate < 1:
                 wanted &= (batch.labels > 0) | (random.random(len(batch)) < self._negative_rate)
             kept = np.flatnonzero(wanted)
             if len(kept) < len(batch):
                 batch = batch.take(kept)
-            self._kept += len(batch)
-            self._sample.add(batch)
-            if self._latest is not None:
-                self._latest.add(batch, cells, kept)
-            self._orders.add(batch.labels)
-            if self._orders.has_rates and start.is_thinned:
-                raise InputError(
-                    f"--negative-rate and --sampled-at need two classes, but {self.log.name} "
-                    "has labels between 0 and 1"
-                )
-            yield batch, hold_out.priorities(cells, kept) if hold_out else np.zeros(len(kept))
+            self._take_note(batch)
+            yield (
+                batch,
+                hold_out.priorities(batch, cells, kept) if hold_out else np.zeros(len(kept)),
+            )
 
     def counts(self, ranks: Ranks) -> RowCounts:
         """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
         self.log.add_up_bad_rows(ranks)
-        own = [self.rows, self._skipped, self._kept, *self._orders.findings()]
-        totals = ranks.all_reduce(np.array(own, np.int64)).tolist()
-        rows, skipped, kept, in_run, in_order, *by_class = totals
+        own = np.array([self.rows, self._waiting, self._skipped, self._kept], np.int64)
+        rows, waiting, skipped, kept = ranks.all_reduce(own).tolist()
+        name = self.log.name
+        if not rows and self._ripe:
+            raise InputError(f"--label-delay leaves no new row of {name} to learn from yet")
         if not rows:
             raise self.log.no_rows()
         if skipped == rows:
             raise InputError(
-                f"every row of {self.log.name} has a weight of zero, so there is nothing to learn"
+                f"every row of {name} has a weight of zero, so there is nothing to learn"
             )
-        pairs = zip(self._schema.labels, np.reshape(by_class, (-1, 2)), strict=True)
-        one_sided = [name for name, counts in pairs if not counts.all()]
-        return RowCounts(rows, skipped, kept, one_sided, in_run > 0, in_order > 0, self._sample)
+        loss = loss_of(self._schema)
+        one_sided = {}
+        if loss.has_classes and not loss.has_coupled_outputs:
+            sides = zip(self._schema.labels, *ranks.all_reduce(self._sides), strict=True)
+            one_sided = {x: int(above > 0) for x, above, below in sides if not (above and below)}
+        return RowCounts(rows, waiting, skipped, kept, one_sided, self._sampling.finish())
+
+    def _count(self, batch: Batch) -> Array:
+        """Returns which of the rows are to be learned."""
+        wanted = batch.weights > 0
+        rows = len(batch)
+        if self._ripe and batch.times is not None:
+            is_ripe = self._ripe.holds(batch.times)
+            wanted &= is_ripe
+            rows = int(np.count_nonzero(is_ripe))
+            learned = int(np.count_nonzero(batch.times <= self._ripe.after))
+            self._waiting += len(batch) - rows - learned
+        self.rows += rows
+        self._skipped += rows - int(np.count_nonzero(wanted))
+        return wanted
+
+    def _take_note(self, batch: Batch) -> None:
+        self._kept += len(batch)
+        self._sampling.add(batch)
+        labels = batch.labels
+        self._sides[0] += np.count_nonzero(labels > 0, 0 if labels.ndim > 1 else None)
+        self._sides[1] += np.count_nonzero(labels < 1, 0 if labels.ndim > 1 else None)
+        if self._start.is_thinned and (labels % 1 > 0).any():
+            raise InputError(
+                f"--negative-rate and --sampled-at need two classes, but {self.log.name} "
+                "has labels between 0 and 1"
+            )
 
 
 def first_rows(rows: RowStream, count: int) -> Batch:
     """A sample of bounded size, which stays in the stream."""
     return rows.sample(count, _MAX_SAMPLE_FEATURES) or Batch.empty()
+
+
+def mean_labels(loss: Loss, rows: Batch, negative_rate: float) -> Array:
+    """For each output, what a constant would predict."""
+    labels = label_columns(loss, rows.labels)
+    weights = unthinned(rows, negative_rate)
+    known = np.maximum(weights @ ~np.isnan(labels), np.finfo(float).tiny)
+    means: Array = weights @ np.nan_to_num(labels) / known
+    return means
 
 
 def unthinned(batch: Batch, negative_rate: float) -> Array:

@@ -115,7 +115,11 @@ def in_common(
     for own, places in pieces:
         order = np.concatenate(places).argsort(kind="stable")
         before = sum(map(len, places[: ranks.rank]))
-        yield _with_others(own or _no_rows(schema), before, order, ranks, features)
+        own = replace(own or no_rows(schema), times=None)
+        if features:
+            yield gathered(own, ranks).take(order)
+        else:
+            yield _with_others(own, before, order, ranks)
 
 
 def next_on_all(ranks: Ranks, read: Callable[[], Batch | None]) -> tuple[Batch | None, list[int]]:
@@ -152,26 +156,40 @@ def _as_counted(rows: RowStream, counts: Sequence[int], ranks: Ranks) -> Iterato
         starts = ends
 
 
-def _no_rows(schema: Schema) -> Batch:
+def no_rows(schema: Schema) -> Batch:
     """A batch whose arrays have the shapes of the other ranks'."""
     labels = np.empty((0, len(schema.labels)) if len(schema.labels) > 1 else 0)
-    return replace(Batch.empty(), labels=labels, bases=np.empty(0) if schema.offset else None)
+    bases, times = (np.empty(0) if x else None for x in (schema.offset, schema.clock))
+    return replace(Batch.empty(), labels=labels, bases=bases, times=times)
 
 
-def _with_others(own: Batch, before: int, order: Array, ranks: Ranks, features: bool) -> Batch:
+def gathered(own: Batch, ranks: Ranks) -> Batch:
+    """The rows of rank after rank, with all their features."""
+    if ranks.size == 1:
+        return own
+    arrays = vars(own) | {"offsets": np.diff(own.offsets), "labels": own.labels.astype(float)}
+    every = {name: ranks.all_gather("a sample", x) for name, x in arrays.items() if x is not None}
+    return Batch(**every | {"offsets": np.append(0, every["offsets"].cumsum())})
+
+
+def dealt(rows: Batch, ranks: Ranks) -> Batch:
+    """Rows that every rank has, as if the ranks had read them in turn."""
+    if ranks.size == 1:
+        return rows
+    is_own = np.arange(len(rows)) % ranks.size == ranks.rank
+    own = rows.take(np.flatnonzero(is_own))
+    offsets = np.append(0, (np.diff(rows.offsets) * is_own).cumsum())
+    features = own.fields, own.ids, own.values
+    return Batch(offsets, *features, rows.labels, rows.weights, rows.bases, is_own, rows.times)
+
+
+def _with_others(own: Batch, before: int, order: Array, ranks: Ranks) -> Batch:
     """All ranks' rows. `order` takes them from rank after rank, where ours come after `before`."""
     own_bases = np.zeros(len(own)) if own.bases is None else own.bases
-    table = np.column_stack([np.diff(own.offsets), own.weights, own_bases, own.labels])
-    rows = ranks.all_gather("the next rows", table)
-    lengths, weights = rows[:, 0].astype(np.int64), rows[:, 1]
-    labels = rows[:, 3:].reshape(len(rows), *own.labels.shape[1:])
-    bases = None if own.bases is None else rows[:, 2]
-    columns = own.fields, own.ids, own.values
-    if features:
-        fields, ids, values = (ranks.all_gather("a sample", column) for column in columns)
-        offsets = np.append(0, lengths.cumsum())
-        return Batch(offsets, fields, ids, values, labels, weights, bases).take(order)
+    table = np.column_stack([own.weights, own_bases, own.labels])
+    rows = ranks.all_gather("the next rows", table)[order]
+    labels = rows[:, 2:].reshape(len(rows), *own.labels.shape[1:]).copy()
+    bases = None if own.bases is None else rows[:, 1].copy()
     is_own = (order >= before) & (order < before + len(own))
-    offsets = np.append(0, (lengths[order] * is_own).cumsum())
-    bases = None if bases is None else bases[order]
-    return Batch(offsets, *columns, labels[order], weights[order], bases, is_own)
+    offsets = own.offsets[np.append(0, is_own.cumsum())]
+    return Batch(offsets, own.fields, own.ids, own.values, labels, rows[:, 0].copy(), bases, is_own)
