@@ -11,6 +11,7 @@ explorer on each problem.
 import argparse
 import itertools
 import logging
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,9 +148,13 @@ def speed(name: str, folder: Path) -> None:
     ours, peer = Ours([*contexts[0]], pays.shape[1], 0), Peer("--squarecb", pays.shape[1], 0)
     for player in (ours, peer):
         mean_reward(player, contexts[:2000], pays, 1000)
+    with tempfile.TemporaryDirectory() as saved:
+        ours.model.save(saved)
+        loaded = mh.Classifier.load(saved)
     own, theirs = itertools.cycle(contexts), itertools.cycle([*map(peer.lines, contexts)])
     contenders = {
-        OURS: lambda: ours.model.choose(ours.candidates, context=next(own)),
+        OURS: lambda: loaded.choose(ours.candidates, context=next(own)),
+        "manyhot, while learning": lambda: ours.model.choose(ours.candidates, context=next(own)),
         "Vowpal Wabbit": lambda: peer.model.predict(next(theirs)),
     }
     compare(f"{name}: one decision among {pays.shape[1]}", contenders)

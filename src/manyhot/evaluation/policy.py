@@ -136,9 +136,9 @@ class Offers:
         return worths(np.nan_to_num(labels), self._values)
 
     def _variances(self, predictions: Array) -> Array:
-        """What the model expects of the square of its error, where its loss says."""
+        """What the model expects of the square of its error, up to a factor."""
         if not self._loss.has_classes:
-            return np.zeros(len(predictions))
+            return np.ones(len(predictions))
         if self._loss.has_coupled_outputs:
             return worths(predictions, self._values**2) - worths(predictions, self._values) ** 2
         return worths(predictions * (1 - predictions), self._values**2)
@@ -175,8 +175,10 @@ class _Outcomes:
         self._shares = rows.weights / rows.weights.sum()
         self._errors = rows.rewards - rows.worths[rows.places, 0]
         self._is_unusual = rows.rewards != np.median(rows.rewards)
-        # A rate's noise is less than a single trial's, so only whole rewards go by the model's.
-        self._variances = rows.variances * (rows.weights == rows.weights.min()).all()
+        self._mean_square = float(self._shares @ self._errors**2)
+        # The model says which requests are noisier, and the log how noisy they are on the whole.
+        mean_variance = self._shares @ rows.variances
+        self._variances = rows.variances * (self._mean_square / (mean_variance or 1))
 
     def figures(self, policy: _Policy) -> dict[str, Any]:
         reward, interval = self.estimate(policy)
@@ -205,13 +207,14 @@ class _Outcomes:
         if len(terms) < 2:
             return mean, None
         variance = shares**2 @ (terms - mean) ** 2
-        # A rare reward that misses the few heavy requests would make the interval too short.
-        variance += max((shares * ratios) ** 2 @ (self._variances - self._errors**2), 0)
+        # The few heavy requests seldom have a rare reward, so their own errors would mostly make
+        # the interval too short. It takes the mean of those and of what is expected of them.
+        variance += (shares * ratios) ** 2 @ (self._variances - self._errors**2) / 2
         # Choices that the log never tried could be off by as much as any reward is.
         untried, error = _shortfall(ratios, expected_ratio, shares)
-        variance += max(untried**2 - error**2, 0) * (shares @ self._errors**2)
+        variance += max(untried**2 - (_UNTRIED_ERRORS * error) ** 2, 0) * self._mean_square
         units = _effective_count(shares * np.abs(ratios)) or len(terms)
-        return mean, interval_around(mean, math.sqrt(variance), units, TAIL)
+        return mean, interval_around(mean, math.sqrt(max(variance, 0)), units, TAIL)
 
     def _why_too_thin(self, policy: _Policy, effective: float) -> str | None:
         untried, error = _shortfall(policy.ratios, 1, self._shares)

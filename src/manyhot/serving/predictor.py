@@ -13,7 +13,7 @@ from manyhot.data.features.crossing import Crossing, without_late_crosses
 from manyhot.errors import InputError
 from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Scorer
-from manyhot.models.linear.scorer import LinearScorer
+from manyhot.models.linear.scorer import LinearScorer, LiveScorer
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.choosing import Chooser
@@ -79,7 +79,7 @@ class Predictor:
         reader, scorer = self.requests, self.scorer
         if whole is not None and self.schema.offset is None and reader.read_quickly(whole):
             work = reader.workspace
-            if isinstance(scorer, LinearScorer):
+            if isinstance(scorer, (LinearScorer, LiveScorer)):
                 # Making a batch would take as long as scoring one row.
                 return scorer.score(len(rows), work.offsets, work.features, work.spare_rows)
             return scorer.outputs(work.batch(len(rows)))
