@@ -21,7 +21,11 @@ def sighting_of(rows: Batch, tables: Mapping[str, EmbeddingTable], ranks: Ranks)
     embeddings = tables[TABLE_GROUPS["embeddings"]]
     weights = _read(tables[WEIGHTS], "weight", keys, ranks)
     vectors = np.hstack([weights, _read(embeddings, "weight", keys, ranks)])
-    steps = _read(embeddings, "steps", keys, ranks)[:, 0]
+    # The optimizer counts each embedding's steps, in a column that it adds with the first.
+    counters = [name for name in embeddings.store.core.widths if name.endswith(".steps")]
+    steps = (
+        _read(embeddings, counters[0], keys, ranks)[:, 0] if counters else np.zeros(len(vectors))
+    )
     return Sighting(rows, keys.places, vectors, 1 / (1 + steps))
 
 
