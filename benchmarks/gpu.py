@@ -2,7 +2,10 @@
 
 import argparse
 import itertools
+import statistics
+import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from csr_attention import gather_and_scatter
@@ -11,14 +14,60 @@ from torch import Tensor
 
 import manyhot as mh
 
+
+class Work(NamedTuple):
+    """A bag of `length` 0 is a single ID, without pooling."""
+
+    optimizer: str
+    fields: int
+    samples: int
+    length: int
+    width: int
+
+
 # The work of NVIDIA's benchmark of DynamicEmb: ten tables of a million rows, and no pooling.
-TABLES, VOCABULARY, SAMPLES, WIDTH = 10, 2**20, 104_857, 128
-PUBLISHED = "1.6 to 1.9 ms"
+MILLION = Work("Adagrad", 10, 104_857, 0, 128)
+WORKS = [
+    *(MILLION._replace(optimizer=name) for name in ("SGD", "Adagrad", "Adam")),
+    Work("Adagrad", 26, 512, 1, 16),
+    Work("Adagrad", 26, 8192, 1, 64),
+    Work("Adagrad", 26, 65_536, 1, 128),
+    Work("Adagrad", 26, 8192, 20, 128),
+]
+VOCABULARY = 2**20
+SCATTER = -7046029254386353131
 BATCHES = 8
 ENTRIES, NODES, NUMBERS = 4_000_000, 200_000, 2**28
-CALLS = 8
+CALLS = 24
 
 Step = Callable[[], object]
+
+
+def stepper(
+    layer: torch.nn.Module, optimizer: torch.optim.Optimizer, grad: Tensor
+) -> Callable[[Tensor], None]:
+    def step(ids: Tensor) -> None:
+        layer(ids).backward(grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def over(function: Callable[[Tensor], object], batches: list[Tensor]) -> Step:
+    stream = itertools.cycle(batches)
+    return lambda: function(next(stream))
+
+
+def replayed(step: Callable[[Tensor], None], batches: list[Tensor]) -> Step:
+    """The step as a CUDA graph. Its time includes copying the IDs in."""
+    for batch in batches:
+        step(batch)
+    ids = batches[0].clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(ids)
+    # The graph does not keep the table, but the step does.
+    return over(lambda batch: (ids.copy_(batch), graph.replay(), step), batches)
 
 
 class Bench:
@@ -39,43 +88,79 @@ class Bench:
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device)
 
-    def skewed_ids(self) -> list[Tensor]:
-        """Batches of shape (samples, TABLES). Each table's IDs follow a power law of 1.05."""
+    def skewed_rows(self, work: Work) -> list[Tensor]:
+        """Batches of row numbers. Each table's follow a power law of 1.05."""
         size = VOCABULARY // self.shrink
-        shape = BATCHES, SAMPLES // self.shrink, TABLES
+        shape = BATCHES, max(work.samples // self.shrink, 1), work.fields, work.length or 1
         uniform = torch.rand(shape, dtype=torch.float64, device=self.device)
         ranks = ((1 + uniform * (size**-0.05 - 1)) ** -20).long().clamp(max=size) - 1
-        return list(torch.randperm(size, device=self.device)[ranks])
+        rows = torch.randperm(size, device=self.device)[ranks]
+        return list(rows if work.length else rows.squeeze(-1))
 
-    def table(self, name: str) -> None:
-        """Lookup without pooling, backward and step, on IDs that the tables already hold."""
-        batches = self.skewed_ids()
-        grad = self.random(*batches[0].shape, WIDTH)
+    def our_step(
+        self, work: Work, **settings: object
+    ) -> tuple[torch.nn.Module, Callable[[Tensor], None]]:
+        kind = mh.nn.DynamicEmbeddingBag if work.length else mh.nn.DynamicEmbedding
+        layer = kind(work.width, fields=work.fields, device=self.device, **settings)
+        optimizer = getattr(mh.optim, work.optimizer)(layer.parameters(), lr=0.01, capturable=True)
+        grad = self.random(max(work.samples // self.shrink, 1), work.fields, work.width)
+        return layer, stepper(layer, optimizer, grad)
 
-        def stepper(
-            layer: torch.nn.Module, kind: Callable[..., torch.optim.Optimizer], inputs: list[Tensor]
-        ) -> Step:
-            optimizer, stream = kind(layer.parameters(), lr=0.01), itertools.cycle(inputs)
-
-            def step() -> None:
-                layer(next(stream)).backward(grad)
-                optimizer.step()
-                optimizer.zero_grad()
-
-            return step
-
-        ours = mh.nn.DynamicEmbedding(WIDTH, fields=TABLES, device=self.device)
+    def table(self, work: Work) -> None:
+        """Lookup, backward and step, on IDs that the tables hold. Torch gets row numbers."""
+        rows = self.skewed_rows(work)
+        ids = [x * SCATTER for x in rows]
         size = VOCABULARY // self.shrink
-        theirs = torch.nn.Embedding(TABLES * size, WIDTH, sparse=True, device=self.device)
-        their_kind = getattr(torch.optim, name.replace("Adam", "SparseAdam"))
-        first_rows = torch.arange(TABLES, device=self.device) * size
-        contenders = {
-            OURS: stepper(ours, getattr(mh.optim, name), batches),
-            "nn.Embedding, sparse": stepper(theirs, their_kind, [x + first_rows for x in batches]),
-        }
-        title = f"A step of {name} on {batches[0].numel():,} IDs in {TABLES} tables"
-        report(title, self.time(contenders))
-        print(f"  (NVIDIA publishes {PUBLISHED} for DynamicEmb on an H100)")
+        first_rows = torch.arange(work.fields, device=self.device) * size
+        shape, options = (work.fields * size, work.width), {"sparse": True, "device": self.device}
+        grad = self.random(len(rows[0]), work.fields, work.width)
+        if work.length:
+            theirs = torch.nn.EmbeddingBag(*shape, mode="sum", **options)
+            rows, grad = [(x + first_rows[:, None]).flatten(0, 1) for x in rows], grad.flatten(0, 1)
+        else:
+            theirs, rows = torch.nn.Embedding(*shape, **options), [x + first_rows for x in rows]
+        their_kind = getattr(torch.optim, work.optimizer.replace("Adam", "SparseAdam"))
+        their_step = stepper(theirs, their_kind(theirs.parameters(), lr=0.01), grad)
+        ours, our_step = self.our_step(work)
+        steps = {OURS: over(our_step, ids), "torch, sparse": over(their_step, rows)}
+        if self.device.type == "cuda":
+            steps["manyhot, as a graph"] = replayed(self.our_step(work)[1], ids)
+        report(f"A step: {work}", self.time(steps))
+        with torch.no_grad():
+            lookups = {OURS: over(ours.eval(), ids), "torch": over(theirs, rows)}
+            report("Its lookup alone", self.time(lookups))
+
+    def eviction(self) -> None:
+        """Half of the IDs are new at each step, so counters are evicted at about every second."""
+        work = MILLION._replace(width=64)
+        limit = 10_000_000 // self.shrink
+        layer, step = self.our_step(work, max_rows=limit, entry=mh.CountFilterEntry(2))
+        synchronize, times = torch.get_device_module(self.device).synchronize, []
+        for number in range(150):
+            shape = work.samples // self.shrink, work.fields
+            uniform = torch.rand(shape, dtype=torch.float64, device=self.device)
+            ids = (uniform * 27.6).exp().long() + number * 1000
+            synchronize()
+            start = time.perf_counter()
+            step(ids)
+            synchronize()
+            times.append(time.perf_counter() - start)
+        # The first steps compile the kernels.
+        times = times[30:]
+        seconds = {"median": statistics.median(times), "mean": statistics.mean(times)}
+        title = f"Steps under an entry rule and max_rows, {layer.table.stats()}"
+        report(title, seconds | {"least": min(times)}, ours="median")
+
+    def spill(self) -> None:
+        work = MILLION._replace(optimizer="RowwiseAdagrad")
+        ids, steps = self.skewed_rows(work), {}
+        for rows in (None, 1_000_000, 250_000, 0):
+            layer, step = self.our_step(work, device_rows=rows and rows // self.shrink)
+            for batch in ids:
+                step(batch)
+            layer.table.remove(ids[0][0, 0])
+            steps[OURS if rows is None else f"device_rows={rows:,}"] = over(step, ids)
+        report(f"A step on a table of {len(layer.table):,} rows", self.time(steps))
 
     def pattern(self, rows: int, entries: int) -> tuple[Tensor, Tensor]:
         numbers = torch.randint(rows, (entries,), device=self.device).sort().values
@@ -135,8 +220,10 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    for name in ("SGD", "Adagrad", "Adam"):
-        bench.table(name)
+    for work in WORKS:
+        bench.table(work)
+    bench.eviction()
+    bench.spill()
     for mean_length in (16, 256, 1_000_000):
         bench.softmax(mean_length)
     for heads, depth in ((8, 8), (4, 32)):

@@ -61,7 +61,7 @@ _POWERS = {
 _MODULE = """\
 import triton.language as tl
 
-from manyhot.kernels.gpu.elementary import divide, from_bits, power, read, sqrt, write
+from manyhot.kernels.gpu.elementary import divide, from_bits, number, power, read, sqrt, write
 from manyhot.kernels.gpu.jit import kernel
 
 
@@ -90,7 +90,11 @@ def loop(
 
 
 def run_loop(
-    plan: Plan, dtype: str, numbers: list[float], *arrays: Tensor, length: int | None = None
+    plan: Plan,
+    dtype: str,
+    numbers: Sequence[float | Tensor],
+    *arrays: Tensor,
+    length: int | None = None,
 ) -> None:
     """`arrays` are the operands' memory, flat, and then the arrays of indices.
 
@@ -98,7 +102,7 @@ def run_loop(
     """
     rows, width = plan.rows_and_width(length)
     memory = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in arrays]
-    arguments = *memory, *map(bits_of, numbers), rows, width, *plan.geometry()
+    arguments = *memory, *map(number_argument, numbers), rows, width, *plan.geometry()
     columns = _columns(plan.loop, width)
     height = _TILE // columns
     multiple = math.gcd(_VECTOR, width, *_dense_steps(plan))
@@ -120,6 +124,11 @@ def run_loop(
         launch(tiled=False, vectors=False)
 
 
+def number_argument(number: float | Tensor) -> int | Tensor:
+    """As `elementary.number` takes it. A tensor is read when the kernel runs."""
+    return number if isinstance(number, Tensor) else bits_of(number)
+
+
 def _dense_steps(plan: Plan) -> list[int]:
     """The strides between the rows of the operands that vectors can load."""
     steps = []
@@ -139,25 +148,36 @@ def _columns(loop: Loop, width: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _kernel(program: Program, loop: Loop) -> Any:
-    return load_source(_Printer(program, loop).module()).loop
+    return load_source(TritonPrinter(program, loop).module()).loop
 
 
-class _Printer(LoopPrinter):
+class TritonPrinter(LoopPrinter):
     def module(self) -> str:
-        numbers = [f"number{i}" for i in range(len(self.loop.numbers))]
+        numbers = self.number_names()
         arguments = [*self.array_names(), *numbers, "rows", "width", *self.geometry_names()]
-        body = self.index_names() + self._row_starts()
-        for node in self.per_call:
-            body += self._number(node)
-        for node in self.per_row:
-            body += self._per_row(node)
-        body += self._writes()
+        body = self.index_names() + self._row_starts() + self.rule()
         return _MODULE.format(
             varying=", ".join(map(repr, ["rows", *numbers])),
             arguments=", ".join(arguments),
             hints="\n".join(indent(self._hints())),
             body="\n".join(indent(body)),
         )
+
+    def number_names(self) -> list[str]:
+        return [f"number{i}" for i in range(len(self.loop.numbers))]
+
+    def rule(self) -> list[str]:
+        """The lines that follow once each operand's row has been found."""
+        lines = []
+        for node in self.per_call:
+            lines += self._number(node)
+        for node in self.per_row:
+            lines += self._per_row(node)
+        return lines + self._writes()
+
+    def vector(self, node: Node) -> str:
+        """An argument's numbers in the columns of this pass."""
+        return f"read({self._pointer(self.place_of(node))}, mask, real)"
 
     def _hints(self) -> list[str]:
         """Lines that change no value, but show the compiler that rows hold whole vectors."""
@@ -180,7 +200,7 @@ class _Printer(LoopPrinter):
     def _number(self, node: Node) -> list[str]:
         """Arithmetic among numbers is in float64, as in Python."""
         if node.operation == "argument":
-            text = f"unit * from_bits(number{self.loop.numbers.index(str(node.value))})"
+            text = f"unit * number(number{self.loop.numbers.index(str(node.value))}, real)"
         elif isinstance(node.value, float):
             text = f"unit * from_bits({bits_of(node.value)})  # {node.value}"
         else:
@@ -224,10 +244,7 @@ class _Printer(LoopPrinter):
             if operand.layout == "indexed":
                 lines.append(f"picked{i} = tl.load(index{i} + column, column < width, 0)")
         for node in self.per_vector(results):
-            if node.operation == "argument":
-                text = f"read({self._pointer(self.place_of(node))}, mask, real)"
-            else:
-                text = self._operation(node)
+            text = self.vector(node) if node.operation == "argument" else self._operation(node)
             lines.append(f"{self.names[node]} = {text}")
         return ["for start in range(first, end, columns):", *indent([*lines, *finish])]
 

@@ -18,6 +18,13 @@ def has_kernels(device: torch.device) -> bool:
     return device.type in ("cpu", _GPU_TYPE)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on this device goes into a CUDA graph, and so cannot be waited for."""
+    if device.type != _GPU_TYPE:
+        return False
+    return bool(torch.get_device_module(device).is_current_stream_capturing())
+
+
 def uses_triton(device: torch.device) -> bool:
     """Whether Triton's kernels serve this device, and not Numba's. Raises if neither can."""
     if not has_kernels(device):

@@ -51,6 +51,7 @@ class TableLayer(OpaqueWeightModule):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         storage: str | os.PathLike[str] | StorageFolder | None = None,
+        device_rows: int | None = None,
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
@@ -64,6 +65,8 @@ class TableLayer(OpaqueWeightModule):
             fields = whole_number("fields", fields, 1, _MAX_FIELDS)
         if padding_id is not None:
             padding_id = signed_bits("padding_id", padding_id)
+        if device_rows is not None:
+            device_rows = whole_number("device_rows", device_rows, 0)
         if seed is None:
             seed = int(torch.randint(2**63 - 1, (), device="cpu"))
         contents = empty_table(
@@ -74,6 +77,7 @@ class TableLayer(OpaqueWeightModule):
             seed=signed_bits("seed", seed),
             init_std=float(init_std),
             folder=storage_folder(storage),
+            device_rows=device_rows,
         )
         # This fills in torch's default device, and the number of a GPU.
         device = torch.empty(0, device=device).device
@@ -182,6 +186,7 @@ class DynamicEmbedding(TableLayer):
         dtype: that of the rows and the results. With bfloat16 or float16, state is float32.
         device: the CPU or a CUDA device.
         storage: a folder on disk to keep the rows in, for a table that exceeds memory.
+        device_rows: the most rows that a GPU holds. Further ones lie in the host's memory.
 
     >>> layer = mh.nn.DynamicEmbedding(8, entry=mh.CountFilterEntry(2))
     >>> layer(torch.tensor([2**60, -5, 2**60])).shape

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from manyhot.kernels.devices import is_capturing
 from manyhot.nn.replication import note_training
 from manyhot.nn.supervision import note_unheld, supervise_steps
 from manyhot.nn.table import EmbeddingTable
-from manyhot.table.backend import RowGradient
+from manyhot.table.backend import RowGradient, Settings
 from manyhot.table.cpu.update import Update
 from manyhot.table.state import State
 from manyhot.torch_internals import (
@@ -53,6 +54,11 @@ class TableParameter(nn.Parameter):
     _lacks_rows: bool
     _shown: Tensor | None
     _writes_when_shown: int
+    # How often the tensor that the first part has borrowed had been written by then.
+    _writes_when_borrowed: int
+    # Whether the parts were made in a CUDA graph, and whether a step has used them.
+    _is_captured: bool
+    _is_used: bool
 
     def __new__(cls, table: EmbeddingTable, requires_grad: bool = True) -> "TableParameter":
         self = make_leaf(cls, _stand_in(table), requires_grad)
@@ -92,6 +98,7 @@ class TableParameter(nn.Parameter):
     @outside_graphs
     def grad(self) -> Tensor | None:
         with self.table.store.lock:
+            self._check_capture()
             if self._shown is None and self._parts:
                 gradient = self._merged()
                 with torch.inference_mode(False):
@@ -117,6 +124,9 @@ class TableParameter(nn.Parameter):
         `lacks_rows` says that the lookup could admit nothing, and met IDs without a row.
         """
         self._drop_if_zeroed()
+        self._check_borrowed()
+        self._is_captured = is_capturing(self.table.device)
+        self._is_used = False
         self._seen_at = min(self._seen_at, seen_at) if self._parts else seen_at
         self._lacks_rows |= lacks_rows
         self._hold([*self._parts, gradient])
@@ -144,7 +154,7 @@ class TableParameter(nn.Parameter):
         optimizer: torch.optim.Optimizer,
         update: Update,
         states: Mapping[str, State],
-        settings: Mapping[str, float],
+        settings: Settings,
     ) -> None:
         """Apply an optimizer's rule to the rows that have a gradient, and let all IDs age."""
         store = self.table.store
@@ -153,6 +163,7 @@ class TableParameter(nn.Parameter):
             gradient = self._merged() if self._parts else None
             scales = self.table.lr_scales
             store.update(optimizer, gradient, self._seen_at, update, states, settings, scales)
+            self._is_used = True
             if requires_grad(self):
                 store.end_step(optimizer)
                 note_training(store)
@@ -190,8 +201,29 @@ class TableParameter(nn.Parameter):
     def _hold(self, parts: list[RowGradient]) -> None:
         self._parts = parts
         self._shown = None
+        if parts and (borrowed := parts[0].borrowed) is not None:
+            self._writes_when_borrowed = _writes_to(borrowed)
+
+    def _check_capture(self) -> None:
+        """A gradient's rows differ from step to step, so it cannot enter or leave a graph."""
+        if not self._parts or self._is_captured == is_capturing(self.table.device):
+            return
+        if not self._is_captured:
+            raise RuntimeError("call zero_grad(set_to_none=True) before capturing a table's step")
+        if not self._is_used:
+            raise RuntimeError("a table's backward was captured in a graph; capture its step too")
+        self._clear()
+
+    def _check_borrowed(self) -> None:
+        borrowed = self._parts[0].borrowed if self._parts else None
+        if borrowed is not None and _writes_to(borrowed) != self._writes_when_borrowed:
+            raise RuntimeError(
+                "the gradient of a lookup's result was changed in place after backward, but a "
+                "table on a GPU reads it only at the step; give backward a copy of that tensor"
+            )
 
     def _merged(self) -> RowGradient:
+        self._check_borrowed()
         merged = self.table.store.add_up(self._parts)
         if merged is not self._parts[0]:
             self._hold([merged])
@@ -199,7 +231,10 @@ class TableParameter(nn.Parameter):
 
     def _drop_if_zeroed(self) -> None:
         """Follow `zero_grad(set_to_none=False)`, which only zeroes what `grad` showed."""
-        if self._shown is not None and times_written(self._shown) != self._writes_when_shown:
+        self._check_capture()
+        if self._shown is None or self._is_captured:
+            return
+        if times_written(self._shown) != self._writes_when_shown:
             values = self._parts[0].values
             if not values[:_ROWS_GLANCED_AT].any() and not values.any():
                 self._clear()
@@ -223,6 +258,10 @@ def named_tables(model: nn.Module) -> dict[str, EmbeddingTable]:
         for name, parameter in model.named_parameters()
         if isinstance(parameter, TableParameter)
     }
+
+
+def _writes_to(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else times_written(tensor)
 
 
 def _stand_in(table: EmbeddingTable) -> Tensor:

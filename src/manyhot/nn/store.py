@@ -16,6 +16,7 @@ from manyhot.kernels.cpu.index import ADMIT, MAX_COUNT, READ
 from manyhot.nn.clock import StepClock
 from manyhot.nn.rates import by_rate
 from manyhot.nn.replay import LookupLog
+from manyhot.ragged.checks import check_bags
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import (
     TORCH_TYPES,
@@ -23,6 +24,7 @@ from manyhot.table.backend import (
     LocalLookup,
     Lookup,
     RowGradient,
+    Settings,
     empty_table,
     weight_type,
 )
@@ -178,6 +180,8 @@ class TableStore:
     # A training step
 
     def look_up(self, bagged: BaggedIds, action: int, *, for_backward: bool) -> Lookup:
+        if bagged.offsets is not None and not self.backend.checks_offsets:
+            bagged.longest = check_bags(bagged.offsets, bagged.ids.shape[0])
         if action != READ:
             self._clock.note_lookup()
         return self._find_rows(bagged, action, for_backward)
@@ -207,7 +211,7 @@ class TableStore:
         seen_at: int,
         update: Update,
         states: Mapping[str, State],
-        settings: Mapping[str, float],
+        settings: Settings,
         lr_scales: Mapping[int, float],
     ) -> None:
         """Apply the owner's rule to the rows that have a gradient, at each field's own rate.
@@ -292,6 +296,7 @@ class TableStore:
             self.dtype,
             entry=self.core.entry,
             max_rows=self.core.max_rows,
+            device_rows=self.core.device_rows,
             seed=header["seed"],
             init_std=self.core.init_std,
             folder=self.core.folder,
@@ -335,20 +340,19 @@ class TableStore:
         self, lookup: LocalLookup, ids: Tensor, action: int, for_backward: bool
     ) -> None:
         core = self.backend.core
-        first_new = core.next_row
+        if not is_in_backward():
+            lookup.count_into(self._usage.tally)
         self._log.find_rows(lookup, ids, core, action, for_backward)
         if action == ADMIT:
             # The keys that come from other ranks start with their ID.
             own_ids = ids if ids.dim() == 1 else ids[:, 0]
-            self._removals.uncounted.note(own_ids, core.step, rows=first_new)
-        if not is_in_backward():
-            lookup.tally(first_new, self.fields, self._usage.tallies)
+            self._removals.uncounted.note(own_ids, core.step, rows=core.rough_size)
 
     def _start_history(self, last_removal: int) -> None:
         """Take the present rows for the start. An ID last went at the step `last_removal`."""
         self._chain = DeltaChain()
         self._removals = ChangeLog(last_removal)
-        self._usage = Usage(self.core, self.fields, self.backend.device)
+        self._usage = Usage(self.backend, self.fields)
         # A strong reference would make a cycle, and keep the rows until the collector runs.
         self.core.on_removal = functools.partial(TableStore._note_removal, weakref.proxy(self))
 
@@ -359,11 +363,9 @@ class TableStore:
     def _adopt(self, contents: Table, device: torch.device) -> None:
         old = self.core
         self.backend = backend_for(device, contents)
-        self.core.removals = old.removals + 1
-        self.core.on_removal = old.on_removal
+        self.core.succeed(old)
         self.core.keep_room(self._reserved)
-        with torch.inference_mode(False):
-            self._usage.tallies = self._usage.tallies.to(self.backend.device)
+        self._usage.move_to(self.backend)
         self._log.clear()
 
     def _followed(self, gradient: RowGradient) -> RowGradient:
@@ -377,4 +379,4 @@ class TableStore:
         rows = self.backend.find(fields, ids)
         values = gradient.values.to(device, self.real)
         moved = RowGradient(fields, ids, rows, values, removals)
-        return moved.take((rows >= 0).nonzero().flatten())
+        return moved.only(rows >= 0)

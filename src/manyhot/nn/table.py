@@ -119,6 +119,7 @@ class EmbeddingTable(TableView):
             marker,
             self.features,
             self.lr_scales,
+            self.store.core.device_rows,
         )
         return _empty_table, settings, (for_pickle(self._copy_state()), self.counting)
 
@@ -162,9 +163,12 @@ def _empty_table(
     marker: Tensor | None,
     features: tuple[str, ...] = (),
     lr_scales: Mapping[int, float] | None = None,
+    device_rows: int | None = None,
 ) -> EmbeddingTable:
     """What a pickle calls, by this name and with these arguments."""
-    contents = empty_table(dim, dtype, entry=entry, max_rows=max_rows, init_std=init_std)
+    contents = empty_table(
+        dim, dtype, entry=entry, max_rows=max_rows, init_std=init_std, device_rows=device_rows
+    )
     device = torch.device("cpu") if marker is None else marker.device
     table = EmbeddingTable(contents, device, fields, padding_id, features)
     table.lr_scales.update(lr_scales or {})

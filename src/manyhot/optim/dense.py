@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.kernels.devices import cpu_threads, has_kernels, uses_triton
+from manyhot.kernels.devices import cpu_threads, has_kernels, is_capturing, uses_triton
 from manyhot.nn.dtensor import is_dtensor, local_part, spread_like
-from manyhot.table.backend import NUMPY_TYPES
+from manyhot.table.backend import NUMPY_TYPES, Settings
 from manyhot.table.cpu.pooling import MAX_LANES
 from manyhot.table.cpu.update import Update
 from manyhot.table.state import State
@@ -34,6 +34,8 @@ def fit_state(parameter: Tensor, held: dict[str, Tensor], states: Mapping[str, S
         if x.device != parameter.device:
             held[name] = x.to(parameter.device)
     if held.keys() != states.keys():
+        if is_capturing(parameter.device):
+            raise RuntimeError("take a step before capturing one, so that its state exists")
         for name in held.keys() - states.keys():
             del held[name]
         for name, state in states.items():
@@ -63,7 +65,7 @@ def update_dense(
     held: dict[str, Tensor],
     update: Update,
     states: Mapping[str, State],
-    settings: Mapping[str, float],
+    settings: Settings,
 ) -> None:
     if not parameter.is_floating_point():
         raise TypeError(f"mh.optim trains real parameters, not {parameter.dtype}")
@@ -86,7 +88,7 @@ def _update_local(
     grad: Tensor,
     held: Mapping[str, Tensor],
     update: Update,
-    settings: Mapping[str, float],
+    settings: Settings,
 ) -> None:
     count = _count_rows(parameter)
     width = parameter.numel() // max(count, 1)
@@ -123,7 +125,7 @@ def _update_with_triton(
     grad: Tensor,
     rows: Tensor | None,
     update: Update,
-    settings: Mapping[str, float],
+    settings: Settings,
 ) -> None:
     from manyhot.table.gpu.update import update_matrices
 
@@ -141,7 +143,7 @@ def _update_with_torch(
     grad: Tensor,
     rows: Tensor | None,
     update: Update,
-    settings: Mapping[str, float],
+    settings: Settings,
 ) -> None:
     """The rule step by step, for the devices, types and layouts that have no kernel."""
     dtype = state_dtype(tensors["weight"])

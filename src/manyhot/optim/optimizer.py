@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from manyhot.kernels.devices import is_capturing
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.supervision import note_step
@@ -89,6 +90,7 @@ class Optimizer(LightOptimizer):
                 loss = closure()
         for parameter, _ in self.tables():
             parameter.check_gradient()
+        self._check_capturable()
         with torch.set_grad_enabled(False):
             for group in self.param_groups:
                 self._step_group(group)
@@ -183,6 +185,15 @@ class Optimizer(LightOptimizer):
                     f"it has {', '.join(self.defaults)}"
                 )
 
+    def _check_capturable(self) -> None:
+        for group in self.param_groups:
+            first = next(iter(group["params"]), None)
+            if first is not None and not group.get("capturable") and _is_captured(first):
+                raise RuntimeError(
+                    f"to capture a step of {type(self).__name__} in a CUDA graph, make it with "
+                    "capturable=True. The graph keeps its settings, unless they are tensors"
+                )
+
     def _hold_tables(self) -> None:
         for parameter, _ in self.tables():
             parameter.optimizers.add(self)
@@ -199,8 +210,9 @@ class Optimizer(LightOptimizer):
 
     def _step_group(self, group: Group) -> None:
         states = self.states(group)
+        is_capturable = bool(group.get("capturable"))
         settings = {
-            name: float(value)
+            name: value if is_capturable and _is_on_device(value) else float(value)
             for name, value in self.settings(group).items()
             if value is not None and isinstance(value, _NUMBER_TYPES)
         }
@@ -212,3 +224,12 @@ class Optimizer(LightOptimizer):
                 parameter.take_step(self, update, states, settings)
             elif (grad := parameter.grad) is not None:
                 update_dense(parameter, grad, self.state[parameter], update, states, settings)
+
+
+def _is_on_device(setting: object) -> bool:
+    return isinstance(setting, Tensor) and not setting.is_cpu
+
+
+def _is_captured(parameter: Tensor) -> bool:
+    is_table = type(parameter) is TableParameter
+    return is_capturing(parameter.table.device if is_table else parameter.device)  # type: ignore[attr-defined]

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
+from manyhot.kernels.cpu.index import NO_ROW
+from manyhot.kernels.devices import is_capturing
 from manyhot.table.base import BaseTable
 from manyhot.table.cpu.bags import DistinctIds
 from manyhot.table.cpu.table import Table
@@ -28,17 +30,24 @@ TORCH_TYPES = {numpy_type: torch_type for torch_type, numpy_type in NUMPY_TYPES.
 HALVES = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _HALF_TYPES = {half: torch_type for torch_type, half in HALVES.items()}
 
+# A rule's numbers. For a capturable optimizer on a GPU, some may be tensors of one number.
+Settings = Mapping[str, Any]
+
 
 def weight_type(table: BaseTable) -> torch.dtype:
     return TORCH_TYPES[table.dtype] if table.half is None else _HALF_TYPES[table.half]
 
 
-def empty_table(dim: int, dtype: torch.dtype, **settings: Any) -> Table:
+def empty_table(
+    dim: int, dtype: torch.dtype, *, device_rows: int | None = None, **settings: Any
+) -> Table:
     """A table for weights of this type, with the other `settings` of a `Table`."""
     if dtype not in NUMPY_TYPES and dtype not in HALVES:
         raise TypeError(f"a growing table is bfloat16, float16, float32 or float64, not {dtype}")
     real = NUMPY_TYPES[torch.promote_types(dtype, torch.float32)]
-    return Table({"weight": dim}, dtype=real, half=HALVES.get(dtype), **settings)
+    table = Table({"weight": dim}, dtype=real, half=HALVES.get(dtype), **settings)
+    table.device_rows = device_rows
+    return table
 
 
 @dataclass
@@ -48,7 +57,8 @@ class BaggedIds:
     There are `samples` by `fields` bags: each of `length` IDs, or bounded by unchecked `offsets`.
     They and their rows in the result go sample by sample, unless they go `by_field`.
     `numbers` has the table's own number for each field, if they differ. It never falls.
-    `distinct` is given where the CPU has listed these IDs already.
+    `distinct` is given where the CPU has listed these IDs already. `longest` is the most IDs in
+    a bag when the offsets were checked, and only guides the choice of a kernel.
     """
 
     ids: Tensor
@@ -60,17 +70,33 @@ class BaggedIds:
     by_field: bool = False
     numbers: tuple[int, ...] | None = None
     distinct: DistinctIds | None = None
+    longest: int = 0
 
 
 @dataclass
 class RowGradient:
-    """A row of `values` for each of some IDs. `rows` holds while the table has these `removals`."""
+    """A row of `values` for each of some IDs. `rows` holds while the table has these `removals`.
+
+    In a CUDA graph its size is fixed, so it also has entries with NO_ROW, which count for nothing.
+    """
 
     fields: Tensor
     ids: Tensor
     rows: Tensor
     values: Tensor
     removals: int
+
+    @property
+    def borrowed(self) -> Tensor | None:
+        """A tensor from autograd that it has yet to read, and which therefore must not change."""
+        return None
+
+    def only(self, flags: Tensor) -> "RowGradient":
+        """The flagged IDs' part."""
+        if not is_capturing(flags.device):
+            return self.take(flags.nonzero().flatten())
+        rows = self.rows.masked_fill(~flags, NO_ROW)
+        return RowGradient(self.fields, self.ids, rows, self.values, self.removals)
 
     def take(self, chosen: Tensor) -> "RowGradient":
         return RowGradient(
@@ -107,11 +133,8 @@ class LocalLookup(Lookup, Protocol):
     def finish(self) -> None:
         """Admit the new IDs now. A device that must wait for that leaves it to `pool`."""
 
-    def tally(self, first_new: int, fields: Array, totals: Tensor) -> None:
-        """Add the occurrences of IDs, and those that found a row below `first_new`, to `totals`.
-
-        That has a pair for each of `fields`, which are all that the table has.
-        """
+    def count_into(self, tally: Any) -> None:
+        """Have `find_rows` add its IDs to one of the back end's tallies."""
 
     def hide_rows(self, first: int) -> None:
         """Read the rows from this number on as if their IDs had none."""
@@ -136,11 +159,18 @@ class Backend(Protocol):
     (int32) and `ids` (int64) are contiguous vectors of one length, on `device`.
     """
 
+    # If it does not, its caller checks them, and sets `BaggedIds.longest`.
+    checks_offsets: bool
+
     @property
     def core(self) -> BaseTable: ...
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def host_core(self) -> Table | None:
+        """`core`, if it lies in the host's memory."""
 
     def on_host(self) -> Table:
         """The table in the host's memory: `core` itself if it lies there, or else a copy."""
@@ -169,8 +199,14 @@ class Backend(Protocol):
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         """Forget the rows and counters of these IDs."""
 
+    def new_tally(self, fields: Array) -> Any:
+        """Counters for the lookups of `fields`, which are all that the table has."""
+
+    def read_tally(self, tally: Any) -> Array:
+        """For each field, the occurrences of IDs, and those that found a row already there."""
+
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
-        """Check the offsets, and change nothing yet."""
+        """It changes nothing yet."""
 
     def start_serving(self, keys: Tensor, received: Array, fields: Array) -> LocalLookup:
         """A lookup of the keys that came from the ranks: `received[r]` of them from rank r.
@@ -186,6 +222,6 @@ class Backend(Protocol):
         update: Update,
         gradient: RowGradient,
         columns: Mapping[str, str],
-        settings: Mapping[str, float],
+        settings: Settings,
     ) -> None:
         """Apply a rule to these distinct rows. `columns` names that of each of its arrays."""

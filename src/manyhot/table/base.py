@@ -61,6 +61,8 @@ class BaseTable(ABC):
     """
 
     folder: StorageFolder | None = None
+    # On a GPU, the rows from this number on lie in the host's memory.
+    device_rows: int | None = None
 
     def __init__(
         self,
@@ -160,6 +162,20 @@ class BaseTable(ABC):
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         """Forget `number` admitted or waiting IDs over all ranks. This rank has `size` of them."""
 
+    @property
+    def rough_size(self) -> int:
+        """The number of rows a lookup or two ago, which no device has to be waited for."""
+        return len(self)
+
+    def succeed(self, old: "BaseTable") -> None:
+        """Take the place of another table, whose row numbers then no longer hold."""
+        self.removals = old.removals + 1
+        self.on_removal = old.on_removal
+
+    def make_room(self, ids: int) -> None:
+        """Make room for this many new IDs."""
+        self.reserve(self.next_row + ids, self.waiting)
+
     def keep_room(self, rows: int) -> None:
         """Make room for this many rows, and under a count filter for as many waiting IDs."""
         min_count, _ = self._entry_terms()
@@ -212,6 +228,7 @@ class BaseTable(ABC):
         """Make this empty table a copy of `other`, but for its row numbers and any `own_type`."""
         self.entry = other.entry
         self.max_rows = other.max_rows
+        self.device_rows = other.device_rows
         self.seed = other.seed
         self.init_std = other.init_std
         self.step = other.step

@@ -2,6 +2,7 @@
 
 Its tensors refuse `numpy()` and refuse to meet CPU tensors, autograd runs their backward on a
 thread of its own, and `waits` lists the operations at which a GPU would make its caller wait.
+`launches` lists those that would give it work, and a `Graph` records them to run them again.
 Triton's interpreter runs the kernels. Once made, the device stays for the life of the process.
 """
 
@@ -16,6 +17,7 @@ from manyhot.nn import parameter
 
 aten = torch.ops.aten
 waits = []
+launches = []
 # The addresses of the memory that was marked as in use by a stream.
 recorded = []
 
@@ -24,6 +26,7 @@ _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "set_"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "repeat_interleave"}
 _WAITING |= {"_unique2", "unique_consecutive", "bincount", "isin"}
+_ALLOCATING = {"empty", "empty_strided"}
 _library = torch.library.Library("_", "IMPL")
 _aten_library = torch.library.Library("aten", "IMPL")
 
@@ -36,6 +39,7 @@ def make():
     torch.mock.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.mock.current_stream = lambda _=None: torch.Stream("cpu")
     torch.mock.Event = _Event
+    torch.mock.is_current_stream_capturing = lambda: Graph.capturing is not None
     _library.fallback(_run, "PrivateUse1")
     for operator in (aten.index_put_.default, aten.index_add_.default):
         _aten_library.impl(operator, functools.partial(_run, operator), "PrivateUse1")
@@ -47,18 +51,59 @@ def make():
     def run(kernel, *arguments, **options):
         if any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(arguments)):
             raise ValueError("a kernel was given a CPU tensor")
-        return interpret(kernel, *tree_map(_on_host, arguments), **options)
+        on_host = tree_map(_on_host, arguments)
+        _launch(kernel.fn.__name__, lambda: interpret(kernel, *on_host, **options))
 
     InterpretedFunction.run = run
     return torch.device("mock:0")
 
 
+class Graph:
+    """As a CUDA graph, but the work also runs while it is captured."""
+
+    capturing = None
+
+    def __init__(self):
+        self._work = []
+
+    def __enter__(self):
+        Graph.capturing = self
+        waits.clear()
+        return self
+
+    def __exit__(self, kind, *_):
+        Graph.capturing = None
+        assert kind or not waits, f"a capture cannot wait: {waits}"
+
+    def replay(self):
+        with torch.no_grad():
+            for work in self._work:
+                work()
+
+
 class _Event:
+    """The device is always behind: it has passed an event once the host has recorded another."""
+
+    latest = None
+
     def record(self, stream):
-        pass
+        _Event.latest = self
+
+    def query(self):
+        assert Graph.capturing is None
+        return _Event.latest is not self
 
     def synchronize(self):
         waits.append("event")
+        _Event.latest = None
+
+
+def _launch(name, work, *, again=None):
+    launches.append(name)
+    result = work()
+    if Graph.capturing:
+        Graph.capturing._work.append(functools.partial(again, result) if again else work)
+    return result
 
 
 def _swap_data(old, new):
@@ -105,8 +150,10 @@ def _run(operator, *args, **kwargs):
         source, target, *non_blocking = args
         if source.device != target.device and source.numel() and not any(non_blocking):
             waits.append(f"copy to {target.device.type}")
-        _on_host(target).copy_(_on_host(source))
+        _launch("copy", functools.partial(_on_host(target).copy_, _on_host(source)))
         return target
+    if name == "_assert_async":
+        return _launch(name, functools.partial(operator, _on_host(args[0]), *args[1:]))
     if name == "record_stream":
         recorded.append(args[0].data_ptr())
         return None
@@ -129,7 +176,14 @@ def _run(operator, *args, **kwargs):
     pairs = zip(operator._schema.arguments, args, strict=False)
     if any(str(x.type) == "Tensor" and not isinstance(given, torch.Tensor) for x, given in pairs):
         operator = operator.overloadpacket
-    result = operator(*host_args, **host_kwargs)
+    work = functools.partial(operator, *host_args, **host_kwargs)
+
+    def again(first):
+        for old, new in zip(tree_leaves(first), tree_leaves(work()), strict=True):
+            if isinstance(old, torch.Tensor) and old is not new:
+                old.copy_(new)
+
+    result = work() if name in _ALLOCATING else _launch(name, work, again=again)
     originals = {id(hosts[id(x)]): x for x in tensors if _is_mock(x)}
     for x in originals.values():
         if x.shape != hosts[id(x)].shape:

@@ -9,6 +9,7 @@ import torch
 
 import manyhot as mh
 
+KERNELS = "_pool_bags", "_sum_seldom"
 narrow, wide = mh.nn.DynamicEmbeddingBag(8), mh.nn.DynamicEmbeddingBag(64)
 optimizers = mh.optim.SGD(narrow.parameters()), mh.optim.RowwiseAdagrad(wide.parameters())
 
@@ -24,5 +25,5 @@ def step():
 step()
 sm90.record(launches := set())
 step()
-chosen = [launch for launch in launches if launch[0][2] in ("_reduce", "loop")]
+chosen = [launch for launch in launches if launch[0][2] in KERNELS]
 Path(sys.argv[1]).write_bytes(pickle.dumps(chosen))

@@ -61,6 +61,13 @@ def table(device):
         bag(ids).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
+    # One ID fills most of a long bag, and its gradient is added up before the step.
+    ids = mh.Ragged((torch.arange(ENTRIES) // 150), torch.tensor([0, 1, ENTRIES]), (1, 2))
+    for is_read in (False, True):
+        bag(ids.to(device)).square().sum().backward()
+        assert not is_read or bag.weight.grad.shape == (3, 8)
+        optimizer.step()
+        optimizer.zero_grad()
     with torch.no_grad():
         return bag.eval()(batches[0]), bag.state_dict()
 

@@ -65,7 +65,7 @@ def test_rows_whose_stride_is_no_multiple_of_16_are_loaded_as_vectors(tmp_path):
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     python(HERE / "sm90.py", tmp_path / "launches", **settings)
     programs = [path.read_text() for path in tmp_path.glob("*/*.ptx")]
-    assert len(programs) == 6
+    assert len(programs) == 4
     for program in programs:
         assert "ld.global.v4.b32" in program and "st.global.v4.b32" in program
         # Only a row's one accumulator is stored alone.

@@ -38,6 +38,27 @@ def test_the_command_trains_as_on_the_cpu(device, tmp_path):
     assert losses[0] == pytest.approx(losses[1], abs=0.01)
 
 
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("model", ["deepfm", "dcn"])
+def test_captured_steps_learn_what_plain_ones_do(model, device, monkeypatch):
+    from manyhot.models.deep import captured
+
+    numbers = torch.randint(300, (3000, 3), generator=torch.Generator().manual_seed(0)).tolist()
+    rows = [
+        {"user": f"u{a}", "item": f"i{b}" if c % 3 else None, "x": c / 7} for a, b, c in numbers
+    ]
+    labels, replays, found = [(a + b) % 2 for a, b, _ in numbers], [], []
+    learn = captured.CapturedStep.learn
+    monkeypatch.setattr(captured.CapturedStep, "learn", lambda *x: replays.append(learn(*x)))
+    for wait in (10**9, 2):
+        assert not replays
+        monkeypatch.setattr(captured, "_STEPS_BEFORE_CAPTURE", wait)
+        classifier = mh.Classifier(model=model, device="cuda", epochs=2).fit(rows, labels)
+        found.append(classifier.predict_proba(rows))
+    assert replays
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
+
+
 def test_partial_fit_leaves_the_tables_on_their_device(monkeypatch):
     copies = []
     on_host = CpuBackend.on_host

@@ -135,6 +135,129 @@ def test_sparse_gradients(agree):
     agree(run)
 
 
+@pytest.mark.parametrize("dim", [3, 1030])
+def test_sums_of_ids_that_occur_any_number_of_times(dim, device):
+    """The counts lie on both sides of each length at which a sum is cut differently."""
+    counts = torch.tensor([1, 8, 9, 127, 128, 129, 2, 255, 256, 257, 130, 130])[
+        : 12 if dim < 9 else 6
+    ]
+    ids = torch.arange(len(counts)).repeat_interleave(counts)
+    for order in (torch.arange(len(ids)), torch.randperm(len(ids))):
+        layer = mh.nn.DynamicEmbedding(dim, init_std=0, padding_id=1, device=device)
+        grad = torch.randint(-9, 9, (len(ids), dim)).float()
+        layer(ids[order].to(device)).backward(grad.to(device))
+        mh.optim.SGD(layer.parameters(), lr=1).step()
+        expected = -torch.zeros(len(counts), dim).index_add_(0, ids[order], grad)
+        expected[1] = 0
+        assert torch.equal(layer.table.get(range(len(counts))).cpu(), expected)
+
+
+@pytest.mark.parametrize("mode", MODES[:3])
+def test_bags_too_long_for_one_thread(mode, agree, monkeypatch):
+    monkeypatch.setattr("manyhot.kernels.gpu.embedding.LONGEST_BAG", 2)
+
+    def run(device):
+        bag = mh.nn.DynamicEmbeddingBag(3, mode, padding_id=0, init_std=1, device=device)
+        optimizer, ids = mh.optim.SGD(bag.parameters(), lr=1), skewed(4, 5, ids=9).to(device)
+        weights = (torch.rand(4, 5) + 0.5).to(device).requires_grad_()
+        rows = step(bag, optimizer, ids), step(bag, optimizer, ids, None, weights)
+        return rows, weights.grad, bag.state_dict()
+
+    agree(run)
+
+
+def test_a_gradient_that_changes_before_the_step_is_refused(device):
+    layer, grad = mh.nn.DynamicEmbedding(2, device=device), torch.ones(7, 2, device=device)
+    layer(EDGES.to(device)).backward(grad)
+    grad.zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        mh.optim.SGD(layer.parameters()).step()
+
+
+@pytest.mark.parametrize("launched", [0, 1, 2])
+def test_an_interrupted_lookup_leaves_the_table_whole(launched, device, monkeypatch):
+    from manyhot.kernels.gpu import index
+
+    layer, twin = (mh.nn.DynamicEmbedding(2, seed=1, device=device) for _ in range(2))
+    run, calls = index.run, itertools.count()
+
+    def interrupted(*arguments, **options):
+        number = next(calls)
+        if (number, launched) != (0, 0):
+            run(*arguments, **options)
+        if number == max(launched - 1, 0):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(index, "run", interrupted)
+        layer(EDGES.to(device))
+    assert len(layer.table) == (len(EDGES) if launched else 0)
+    assert torch.equal(layer(EDGES.to(device)), twin(EDGES.to(device)))
+    assert len(layer.table) == len(EDGES)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_removals_in_place_leave_every_other_id_to_be_found(seed, device, backend):
+    torch.manual_seed(seed)
+    size = 300_000 if backend == "cuda" else 150
+    table, ids = mh.nn.DynamicEmbedding(1, device=device).table, torch.randperm(size)
+    table.reserve(1)
+    # In small lots, the index fills up to its limit.
+    for lot in ids.split(size // 5):
+        table.set(lot, lot[:, None].float())
+    slots = table.store.core._slots
+    for gone in ids.split([size // 10, size // 2, size - size // 10 - size // 2]):
+        ids = ids[len(gone) :]
+        assert table.remove(torch.cat([gone, gone[:3]])) == len(gone)
+        assert not table.contains(gone).any() and table.contains(ids).all()
+        assert torch.equal(table.get(ids).cpu(), ids[:, None].float())
+    assert table.store.core._slots is slots and not slots.any()
+
+
+@pytest.mark.parametrize("deviations", [5, -1])
+def test_eviction_is_exact_whatever_its_sample_says(deviations, agree, monkeypatch):
+    monkeypatch.setattr("manyhot.table.gpu.eviction._SAMPLED_SLOTS", 300)
+    monkeypatch.setattr("manyhot.table.gpu.eviction._DEVIATIONS", deviations)
+
+    def run(device):
+        layer = mh.nn.DynamicEmbedding(1, fields=2, max_rows=150, device=device)
+        optimizer = mh.optim.SGD(layer.parameters(), lr=0)
+        for _ in range(3):
+            step(layer, optimizer, skewed(120, 2, ids=999).to(device))
+        return layer.state_dict(), layer.table.stats()
+
+    agree(run, exactly=True)
+
+
+@pytest.mark.parametrize("device_rows", [0, 128])
+def test_rows_in_the_hosts_memory_train_alike(device_rows, agree):
+    def run(device):
+        layer = mh.nn.DynamicEmbedding(8, max_rows=200, device_rows=device_rows, device=device)
+        optimizer = mh.optim.Adagrad(layer.parameters())
+        rows = [step(layer, optimizer, skewed(250, ids=999).to(device)) for _ in range(3)]
+        if device != CPU:
+            on_device = [x for x in layer.table.store.core.pages._blocks if not x.is_cpu]
+            assert sum(map(len, on_device)) == device_rows
+        return rows, contents(layer, optimizer)
+
+    agree(run)
+
+
+@pytest.mark.parametrize("event", ["evict", "load"])
+def test_the_most_frequent_rows_move_to_the_device(event, device):
+    layer = mh.nn.DynamicEmbedding(32, device_rows=64, device=device)
+    ids = torch.arange(200).to(device)
+    rows = layer(ids)
+    layer(ids[136:])
+    if event == "evict":
+        layer.table.remove(0)
+    else:
+        layer.load_state_dict(layer.state_dict())
+    numbers = layer.table.store.find(torch.zeros_like(ids, dtype=torch.int32), ids)
+    assert numbers[136:].max() == 63
+    assert torch.equal(layer.table.get(ids[1:]), rows[1:])
+
+
 def test_the_tables_methods(agree):
     def run(device):
         layer = mh.nn.DynamicEmbedding(3, fields=2, entry=mh.CountFilterEntry(2), padding_id=5)
@@ -335,9 +458,10 @@ def test_memory_that_is_dropped_outlasts_the_work_queued_on_it(device):
     from kernels.gpu.mock_device import recorded
 
     def addresses():
-        return {x.data_ptr() for x in (core._slots, core.pages._page_places, *core.pages._pages)}
+        return {x.data_ptr() for x in (core._slots, core.pages._page_places, *core.pages._blocks)}
 
     layer = mh.nn.DynamicEmbedding(4, device=device)
+    layer(EDGES.to(device))
     core, optimizer = layer.table.store.core, mh.optim.Adagrad(layer.parameters())
     ids = torch.arange(900).to(device)
     grow, add_state = lambda: layer(ids).sum().backward(), optimizer.step
@@ -345,7 +469,7 @@ def test_memory_that_is_dropped_outlasts_the_work_queued_on_it(device):
         before = addresses()
         recorded.clear()
         change()
-        assert set() < before - addresses() <= set(recorded)
+        assert set() < before - addresses() <= set(recorded), change
 
 
 @pytest.mark.backends("mock")

@@ -41,45 +41,63 @@ def count_waits(device, monkeypatch):
     return count
 
 
-@pytest.mark.parametrize(("ragged", "training"), [(0, 1), (1, 1), (0, 0), (1, 0)])
-def test_a_table_waits_once_to_train_and_once_to_check_offsets(
-    ragged, training, device, count_waits
-):
+def make_step(device, mode, form, *, training=True):
+    """A step on new IDs each time, with nothing in it but the table's own work."""
     settings = {"entry": mh.CountFilterEntry(2), "padding_id": 0, "max_rows": 1000}
-    bag = mh.nn.DynamicEmbeddingBag(4, "mean", fields=2, device=device, **settings).train(
-        bool(training)
-    )
-    dense = torch.nn.Linear(4, 1, device=device)
-    optimizer = mh.optim.Adam([bag.weight, *dense.parameters()])
-    ids, offsets = torch.arange(12, device=device) // 2, torch.arange(5, device=device) * 3
+    bag = mh.nn.DynamicEmbeddingBag(4, mode, fields=2, device=device, **settings).train(training)
+    optimizer = mh.optim.Adam(bag.parameters())
+    offsets, grad = torch.arange(5, device=device) * 40, torch.ones(2, 2, 4, device=device)
+    batches = [torch.arange(160, device=device) // 9 + 3 * number for number in range(4)]
+    inputs = iter([mh.Ragged(x, offsets, (2, 2)) if form else x.view(2, 2, 40) for x in batches])
 
     def step():
-        ids.add_(3)
-        with torch.set_grad_enabled(bool(training)):
-            out = bag(mh.Ragged(ids, offsets, (2, 2)) if ragged else ids.view(2, 2, 3))
-        dense(out).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        with torch.set_grad_enabled(training):
+            out = bag(next(inputs))
+        if training:
+            out.backward(grad)
+            optimizer.step()
+            optimizer.zero_grad()
 
-    assert count_waits(step) == ragged + training
+    step()
+    return step
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("mode", "ragged"), [("sum", False), ("mean", True), ("max", False)])
+def test_a_step_waits_for_nothing(mode, ragged, training, device, count_waits):
+    assert count_waits(make_step(device, mode, ragged, training=training)) == 0
 
 
 @pytest.mark.backends("mock")
-def test_known_ids_are_gathered_before_the_wait(device, monkeypatch):
-    from kernels.gpu.mock_device import waits
+@pytest.mark.parametrize(("training", "most"), [(True, 20), (False, 3)])
+@pytest.mark.parametrize(("mode", "ragged"), [("sum", False), ("mean", True)])
+def test_a_step_has_few_launches(mode, ragged, training, most, device):
+    from kernels.gpu.mock_device import launches
 
-    from manyhot.kernels.gpu import embedding
+    step = make_step(device, mode, ragged, training=training)
+    step()
+    launches.clear()
+    step()
+    assert len(launches) <= most, launches
 
-    gather = embedding.gather
-    monkeypatch.setattr(embedding, "gather", lambda *x: gather(*x) or waits.append("gather"))
-    layer, ids = mh.nn.DynamicEmbedding(4, device=device), torch.arange(5, device=device)
-    orders = []
-    for shift in (0, 0, 0, 1):
-        waits.clear()
-        rows = layer(ids + shift)
-        orders.append(" ".join(waits))
-    assert orders == ["event gather", "event gather", "gather event", "gather event gather"]
-    assert torch.equal(rows, layer.table.get(ids + 1))
+
+def test_a_table_grows_without_waiting(device, count_waits, monkeypatch):
+    monkeypatch.setattr("manyhot.table.gpu.storage._PAGE_BYTES", 256)
+    layer = mh.nn.DynamicEmbedding(2, device=device)
+    batches, sizes = iter(torch.arange(600, device=device).split(300)), []
+    assert count_waits(lambda: (layer(next(batches)), sizes.append(layer.table.nbytes))) == 0
+    assert sizes[1] > sizes[0] and len(layer.table) == 600
+
+
+def test_offsets_are_checked_again_once_they_change(device):
+    bag = mh.nn.DynamicEmbeddingBag(4, device=device)
+    ids = mh.Ragged(torch.arange(4, device=device), torch.tensor([0, 1, 4]).to(device))
+    bag(ids)
+    with pytest.raises(ValueError, match="end at 3"):
+        bag(mh.Ragged(ids.values[:3], ids.offsets))
+    ids.offsets[1:2].add_(9)
+    with pytest.raises(ValueError, match="fall"):
+        bag(ids)
 
 
 def test_sorting_ids_by_owner_waits_once(device, count_waits):
@@ -104,4 +122,4 @@ def test_operators_wait_only_to_check_their_indices(device, count_waits):
         "fuse": lambda: scale(state, 2),
     }
     counts = {name: count_waits(call) for name, call in calls.items()}
-    assert counts == dict(zip(calls, (2, 2, 4, 2, 0, 2, 0), strict=True))
+    assert counts == dict(zip(calls, (0, 0, 2, 0, 0, 2, 0), strict=True))

@@ -12,6 +12,16 @@ def from_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @inline
+def number(argument: tl.tensor, real: tl.constexpr) -> tl.tensor:
+    """A float64 from its bits, or from a tensor of one number, which is first rounded to `real`."""
+    if argument.dtype.is_ptr():
+        value = tl.load(argument).to(real).to(tl.float64)
+    else:
+        value = from_bits(argument)
+    return value
+
+
+@inline
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """In float32, Triton's `/` and `sqrt` are approximations."""
     return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y

@@ -1,61 +1,104 @@
-"""Reach a table's rows, which lie in pages, and merge the bags' gradients into one row per ID."""
+"""Reach a table's rows, which lie in pages, and pool them into bags."""
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from manyhot.kernels.compiler.access import lanes_for
+from manyhot.kernels.cpu import index
+from manyhot.kernels.gpu.elementary import write
 from manyhot.kernels.gpu.jit import blocks, constant, inline, kernel, own_items, run
-from manyhot.kernels.gpu.pooling import Pooled, Source, fetch, share
-from manyhot.kernels.gpu.segments import Tile, map_entries, reduce_rows
+from manyhot.kernels.gpu.pooling import Source, fetch
+from manyhot.kernels.gpu.segments import Tile, map_entries, own_block
 
+# One thread goes through a whole bag, so longer ones are better cut into pieces.
+LONGEST_BAG = 256
 _BLOCK = 512
+_MOST_COLUMNS = 128
+# The numbers that a program pools, and how many of a bag's rows it has on their way at once.
+_SINGLES_TILE = 2048
+_BAGS_TILE = 512
+_ROWS_AHEAD = 4
+_PADDING = tl.constexpr(index.PADDING)
 
 
-def locate(rows: Tensor, page_places: Tensor, page_bits: int, row_units: int) -> Tensor:
-    """Each row's place, as a `Source` has it. Negative rows stay as they are."""
-    out, count = torch.empty_like(rows), len(rows)
-    run(_locate, blocks(count, _BLOCK), rows, count, page_places, page_bits, row_units, out, _BLOCK)
+class Paging(NamedTuple):
+    """Where rows lie. A row's *place* is its address, in units of `unit` cells.
+
+    `root` holds the address of a list with the place of each page of 2**`page_bits` rows.
+    """
+
+    root: Tensor
+    page_bits: tl.constexpr
+    row_units: tl.constexpr
+    unit: tl.constexpr
+
+
+def locate(rows: Tensor, paging: Paging) -> Tensor:
+    """Each row's place. Negative rows stay as they are."""
+    out = torch.empty_like(rows)
+    run(_locate, blocks(len(rows), _BLOCK), rows, len(rows), (*paging,), out, _BLOCK)
     return out
 
 
-def gather(source: Source, out: Tensor) -> None:
-    map_entries(fetch, (*source,), None, out)
+def gather(source: Source, column: int, out: Tensor) -> None:
+    """Copy the rows' numbers from `column` on."""
+    map_entries(_take, (constant(column), *source), None, out)
 
 
-def scatter(values: Tensor, target: Source) -> None:
+def scatter(values: Tensor, target: Source, column: int) -> None:
     """The places must be distinct, and none negative."""
-    map_entries(_put, (values, constant(values.shape[1]), *target), None, values, keep=False)
+    arguments = values, constant(values.shape[1]), constant(column), *target
+    map_entries(_put, arguments, None, values, keep=False)
 
 
-def merge(
-    grad: Tensor,
-    bags: Tensor | None,
+def pool_bags(
+    source: Source,
     weights: Tensor | None,
-    pooled: Pooled,
-    starts: Tensor,
-    order: Tensor,
+    offsets: Tensor | None,
+    length: int,
+    mode: str,
     out: Tensor,
-) -> None:
-    """Sum each ID's shares. `bags` has each entry's row of `grad`, by default its own."""
-    arguments = order, bags, grad, constant(grad.shape[1]), weights, *pooled
-    reduce_rows(_occurrence, arguments, starts, len(order), out)
+) -> Tensor | None:
+    """Pool bags that have `offsets`, or else this `length`, and return their `Pooled.scales`."""
+    width = out.shape[-1]
+    bags = out.numel() // width
+    scales = None if mode == "sum" else out.new_empty(bags, dtype=source.real)
+    are_single = offsets is None and length == 1
+    columns = lanes_for(width, _MOST_COLUMNS)
+    height = min((_SINGLES_TILE if are_single else _BAGS_TILE) // columns, _BLOCK)
+    steps = 1 if are_single else _ROWS_AHEAD
+    programs = blocks(bags, height) * blocks(width, columns)
+    shape = width, mode == "sqrtn", steps, height, columns
+    run(_pool_bags, programs, out, (*source,), weights, offsets, scales, bags, length, *shape)
+    return scales
 
 
-@kernel("count", "page_bits", "row_units")
+@inline
+def place_of(
+    row: tl.tensor, root: tl.tensor, page_bits: tl.tensor, row_units: tl.tensor, unit: tl.tensor
+) -> tl.tensor:
+    pages = tl.load(root).to(tl.pointer_type(tl.int64))
+    page = row >> page_bits
+    place = tl.load(pages + page, row >= 0, 0) + (row - (page << page_bits)) * row_units
+    return tl.where(row >= 0, place, row)
+
+
+@kernel("count")
 def _locate(
-    rows: tl.tensor,
-    count: tl.tensor,
-    page_places: tl.tensor,
-    page_bits: tl.tensor,
-    row_units: tl.tensor,
-    out: tl.tensor,
-    size: tl.constexpr,
+    rows: tl.tensor, count: tl.tensor, paging: tl.tuple, out: tl.tensor, size: tl.constexpr
 ) -> None:
     i = own_items(size)
-    row = tl.load(rows + i, i < count, -1)
-    page = row >> page_bits
-    place = tl.load(page_places + page, row >= 0, 0) + (row - (page << page_bits)) * row_units
-    tl.store(out + i, tl.where(row >= 0, place, row), i < count)
+    tl.store(out + i, place_of(tl.load(rows + i, i < count, -1), *paging), i < count)
+
+
+@inline
+def _take(
+    at: Tile, first: tl.tensor, memory: tl.tensor, stride: tl.tensor, places: tl.tensor
+) -> tl.tensor:
+    return fetch(at, memory + first, stride, places)
 
 
 @inline
@@ -63,28 +106,62 @@ def _put(
     at: Tile,
     values: tl.tensor,
     width: tl.tensor,
+    first: tl.tensor,
     memory: tl.tensor,
     stride: tl.tensor,
     places: tl.tensor,
 ) -> tl.tensor:
     value = tl.load(values + at.entry * width + at.column, at.mask, 0)
-    tl.store(memory + tl.load(places + at.entry, at.live, 0) * stride + at.column, value, at.mask)
+    start = memory + tl.load(places + at.entry, at.live, 0) * stride + first
+    tl.store(start + at.column, value, at.mask)
     return value
 
 
-@inline
-def _occurrence(
-    at: Tile,
-    order: tl.tensor,
-    bags: tl.tensor,
-    grad: tl.tensor,
-    width: tl.tensor,
+@kernel("bags", "length")
+def _pool_bags(
+    out: tl.tensor,
+    source: tl.tuple,
     weights: tl.tensor,
+    offsets: tl.tensor,
     scales: tl.tensor,
-    winners: tl.tensor,
-) -> tl.tensor:
-    entry = tl.load(order + at.entry, at.live, 0)
-    bag = entry if bags is None else tl.load(bags + entry, at.live, 0)
-    return share(
-        Tile(entry, bag, at.column, at.live, at.mask), grad, width, weights, scales, winners
-    )
+    bags: tl.tensor,
+    length: tl.tensor,
+    width: tl.constexpr,
+    by_root: tl.constexpr,
+    steps: tl.constexpr,
+    height: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    real: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+    block, across = own_block(width, columns)
+    bag = block * height + tl.arange(0, height)[:, None]
+    column = across[None, :]
+    exists = bag < bags
+    if offsets is None:
+        first = bag * length
+        end = tl.where(exists, first + length, 0)
+        longest = 1 if steps == 1 else length
+    else:
+        first = tl.load(offsets + bag, exists, 0)
+        end = tl.load(offsets + bag + 1, exists, 0)
+        longest = tl.max(end - first).to(tl.int32)
+
+    total = tl.full((height, columns), 0, real)
+    size = tl.full((height, 1), 0, tl.float64)
+    for done in range(0, longest, steps):
+        for step in tl.static_range(steps):
+            entry = first + done + step
+            live = entry < end
+            value = fetch(Tile(entry, bag, column, live, live & (column < width)), *source)
+            weight = (tl.load(source[2] + entry, live, _PADDING) != _PADDING).to(real)
+            if weights is not None:
+                weight = tl.where(weight != 0, tl.load(weights + entry, live, 0), 0)
+                value *= weight
+            # A single row keeps its very bits, a negative zero's too.
+            total = value if steps == 1 else total + value
+            size += weight.to(tl.float64) * (weight.to(tl.float64) if by_root else 1)
+    if scales is not None:
+        scale = tl.where(size == 0, 0, 1 / (tl.sqrt(size) if by_root else size)).to(real)
+        tl.store(scales + bag, scale, exists)
+        total *= scale
+    write(out + bag * width + column, total, exists & (column < width))

@@ -25,5 +25,10 @@ def combine(state: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 
 @inline
+def key_bits(field: tl.tensor, id_: tl.tensor) -> tl.tensor:
+    return mix(unsigned(id_) + unsigned(field) * GOLDEN)
+
+
+@inline
 def scale_down(bits: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (((bits >> 32) * unsigned(size)) >> 32).to(tl.int64)

@@ -1,8 +1,10 @@
-"""A hash index from (field, ID) to a row number, in the CPU's slots of three 64-bit words.
+"""Look a batch up in a table's index, and admit its new IDs, all without the host.
 
-Inserting is free of races by construction, since no launch both searches and inserts. `touch`
-searches for distinct IDs. `claim` gives a slot to each of those that have none: it compares no
-keys, and takes the first slot whose tag it can swap from zero. `admit` then searches again.
+Kernels find a table's sizes, clock and index through its *header*, a few words on the device. So
+the launches that a CUDA graph has captured stay right as the table ages and grows.
+
+`_touch` searches and inserts at once. That is free of races because it sees each key only once,
+and because a new slot gets its tag negated, which matches no search, until `_finish` turns it.
 """
 
 from typing import NamedTuple
@@ -11,291 +13,280 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from manyhot.kernels.compiler.access import lanes_for
 from manyhot.kernels.cpu import index as cpu
-from manyhot.kernels.gpu.distinct import SortedIds
+from manyhot.kernels.gpu.distinct import Distinct
 from manyhot.kernels.gpu.elementary import from_bits, write
-from manyhot.kernels.gpu.hashing import GOLDEN, combine, mix, scale_down, unsigned
-from manyhot.kernels.gpu.jit import bits_of, blocks, inline, kernel, own_items, run
-from manyhot.kernels.gpu.pooling import Source
-from manyhot.kernels.gpu.segments import Tile, map_entries
+from manyhot.kernels.gpu.embedding import Paging, place_of
+from manyhot.kernels.gpu.hashing import combine, mix, unsigned
+from manyhot.kernels.gpu.jit import (
+    any_of,
+    bits_of,
+    blocks,
+    inline,
+    kernel,
+    own_items,
+    run,
+    tickets,
+)
+from manyhot.kernels.gpu.keys import VARYING, Keys, Tally, add_to_tally, key_at, tally_arguments
+from manyhot.kernels.gpu.slots import BLOCK, ROW, SEEN, TAG, member, probe, take_slot
 
-WORDS = 3
-# A slot's last four members, as places among its six 32-bit halves.
-TAG, ROW, SEEN, STEP = range(2, 6)
-# What `touch` finds that an ID needs, as bits.
-NEEDS_SLOT, NEEDS_ROW = 1, 2
-# A block with fewer IDs than threads would have several threads work on one ID.
-_BLOCK = 256
+# The words of a header. REFUSED is set when an ID finds no room, and at any use once it is CLOSED.
+SLOTS_USED, ROWS_USED, REFUSED, CLOCK, LOOKUPS, SEED = map(tl.constexpr, range(6))
+ADDRESS, CAPACITY, MOST_SLOTS, MOST_ROWS, CLOSED = map(tl.constexpr, range(6, 11))
+# These last words stay zero, to serve a closed header as an empty index.
+EMPTY_SLOT, HEADER_WORDS = 11, 14
+# The first of a lookup's `counters`: how many IDs asked for a slot or a row, and what the header
+# said before. `sums.py` has the rest.
+_NEW_SLOTS, _NEW_ROWS, _OLD_SLOTS, _OLD_ROWS, _OLD_LOOKUPS, _TOUCHED = map(tl.constexpr, range(6))
+# What `find` can give.
+ROWS, SLOTS, COUNTS = map(tl.constexpr, range(3))
 
-_TAG, _ROW, _SEEN, _STEP = map(tl.constexpr, (TAG, ROW, SEEN, STEP))
+_FINISH_BLOCK = 256
+_DRAWN_AT_ONCE = 512
 _NO_ROW, _PADDING, _MAX_COUNT = map(tl.constexpr, (cpu.NO_ROW, cpu.PADDING, cpu.MAX_COUNT))
 _MAX_SEEN = tl.constexpr(cpu.MAX_SEEN)
-_NEEDS_SLOT, _NEEDS_ROW = map(tl.constexpr, (NEEDS_SLOT, NEEDS_ROW))
-_READ, _COUNT = map(tl.constexpr, (cpu.READ, cpu.COUNT))
 _PER_DEVIATION = tl.constexpr(cpu.PER_DEVIATION)
 
 
-class Admission(NamedTuple):
-    """The count at which an ID may enter, and its chance at each occurrence, with its draw."""
+class Visit(NamedTuple):
+    """What a lookup does to its IDs, and whether it `advances` the table's count of lookups.
 
-    min_count: int
+    If it `admits`, an ID may enter at `min_count`, with this `probability` at each occurrence.
+    """
+
+    marks: bool = False
+    admits: bool = False
+    counts: bool = False
+    advances: bool = False
+    min_count: int = 0
     probability: float = 1.0
-    seed: int = 0
-    lookup: int = 0
+
+
+class NewRow(NamedTuple):
+    """How a row starts: `width` weights drawn with `std`, and cells from `first` on of `template`.
+
+    `memory` and `weights` are address zero, in the types of the cells and of the weights.
+    """
+
+    memory: Tensor
+    weights: Tensor
+    template: Tensor
+    std: float
+    width: int
+    first: int
 
 
 def find(
-    slots: Tensor, fields: Tensor, ids: Tensor, padding_id: int | None, *, places: bool = False
+    header: Tensor,
+    keys: Keys,
+    paging: Paging | None,
+    tally: Tally | None = None,
+    *,
+    gives: tl.constexpr = ROWS,
 ) -> Tensor:
-    """Each ID's row, NO_ROW or PADDING; or with `places` its slot, and -1 without one."""
-    out = torch.empty_like(ids)
-    count = len(ids)
-    grid = blocks(count, _BLOCK)
-    run(_find, grid, slots, len(slots), fields, ids, count, padding_id, out, places, _BLOCK)
+    """Each ID's row, or with `paging` that row's place; or else NO_ROW or PADDING.
+
+    It `gives` instead each ID's place in the index, if it has one, or its occurrences.
+    """
+    out = torch.empty_like(keys.ids)
+    count = out.shape[0]
+    arguments = header, *keys, count, paging and (*paging,), *tally_arguments(tally), out
+    run(_find, blocks(count, BLOCK), *arguments, gives.value, BLOCK)
     return out
 
 
-def touch(
-    slots: Tensor,
-    distinct: SortedIds,
+def look_up(
+    header: Tensor,
+    distinct: Distinct,
     repeats: Tensor,
-    padding_id: int | None,
-    action: int,
-    step: int,
-    admission: Admission,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Look distinct IDs up, and count those that need no new slot or row.
+    visit: Visit,
+    paging: Paging,
+    new_row: NewRow,
+    tally: Tally | None,
+) -> tuple[Tensor, Tensor]:
+    """The row at each leader, with NO_ROW elsewhere, and the place of each position's row.
 
-    Returns each ID's row and needs, and four totals: the IDs in use, those that need a slot,
-    those that need a row, and those that stay without one.
+    `repeats` has each leader's occurrences. An ID that finds no room stays without a row.
     """
-    rows = torch.empty_like(distinct.ids)
-    needs = torch.empty_like(distinct.fields)
-    totals = rows.new_zeros(4)
-    run(
-        _touch,
-        blocks(len(rows), _BLOCK),
-        slots,
-        len(slots),
-        distinct.fields,
-        distinct.ids,
-        repeats,
-        distinct.in_use,
-        padding_id,
-        rows,
-        needs,
-        totals,
-        step,
-        admission.min_count,
-        bits_of(admission.probability),
-        _signed(admission.seed),
-        admission.lookup,
-        action,
-        admission.probability < 1,
-        _BLOCK,
-        # Without fused multiply-adds, the chance has the CPU's bits.
-        enable_fp_fusion=False,
-    )
-    return rows, needs, totals
+    fields, ids, leaders, counts, counters = distinct
+    count = ids.shape[0]
+    rows = torch.empty_like(ids)
+    places = torch.empty_like(ids)
+    # The new slots' places in the index, and then the new rows' leaders.
+    news = ids.new_empty(2 * count)
+    shared = header, fields, ids, count, counters, rows, news
+    cells = new_row.template.shape[0]
+    columns = lanes_for(max(new_row.width, cells - new_row.first), _DRAWN_AT_ONCE)
 
+    def finish() -> None:
+        run(
+            _finish,
+            blocks(count, _FINISH_BLOCK) or 1,
+            *shared,
+            leaders,
+            places,
+            (*paging,),
+            new_row.memory,
+            new_row.weights,
+            new_row.template,
+            bits_of(new_row.std),
+            int(visit.advances),
+            new_row.width,
+            new_row.first,
+            cells,
+            _DRAWN_AT_ONCE // columns,
+            columns,
+            _FINISH_BLOCK,
+            # Without fused multiply-adds, the draws have the CPU's bits.
+            enable_fp_fusion=False,
+        )
 
-def claim(slots: Tensor, fields: Tensor, ids: Tensor, needs: Tensor) -> None:
-    """Give each ID that needs one a slot, without a row. The index must have the room."""
-    run(_claim, blocks(len(ids), _BLOCK), slots, len(slots), fields, ids, needs, len(ids), _BLOCK)
-
-
-def admit(
-    slots: Tensor,
-    fields: Tensor,
-    ids: Tensor,
-    repeats: Tensor,
-    needs: Tensor,
-    step: int,
-    first_row: int,
-    rows: Tensor,
-) -> None:
-    """Count the IDs that `touch` left, and number their new rows from `first_row` on."""
-    entered = (needs >= NEEDS_ROW).cumsum(0)
-    run(
-        _admit,
-        blocks(len(rows), _BLOCK),
-        slots,
-        len(slots),
-        fields,
-        ids,
-        repeats,
-        needs,
-        entered,
-        rows,
-        len(rows),
-        step,
-        first_row,
-        _BLOCK,
-    )
-
-
-def place_all(source: Tensor, slots: Tensor) -> None:
-    """Copy the used slots of `source`, whose IDs must be distinct and not in `slots` yet."""
-    run(_place_all, blocks(len(source), _BLOCK), source, len(source), slots, len(slots), _BLOCK)
-
-
-def draw_rows(
-    target: Source,
-    fields: Tensor,
-    ids: Tensor,
-    template: Tensor,
-    drawn: int,
-    seed: int,
-    std: float,
-) -> None:
-    """Fill new rows: `drawn` columns with the CPU's very draws, and the rest from `template`."""
-    arguments = *target, fields, ids, template, drawn, _signed(~seed), bits_of(std)
-    shape = template.expand(len(ids), -1)
-    map_entries(_draw, arguments, None, shape, keep=False, enable_fp_fusion=False)
-
-
-def _signed(number: int) -> int:
-    return (number + 2**63) % 2**64 - 2**63
+    try:
+        run(
+            _touch,
+            blocks(count, BLOCK) or 1,
+            *shared,
+            counts,
+            repeats,
+            *tally_arguments(tally),
+            visit.min_count,
+            bits_of(visit.probability),
+            visit.marks,
+            visit.admits,
+            visit.counts,
+            visit.probability < 1,
+            BLOCK,
+            enable_fp_fusion=False,
+        )
+        finish()
+    except BaseException:
+        # Ctrl-C between the launches must not leave half-made rows. A second finish does no harm.
+        finish()
+        raise
+    return rows, places
 
 
 @inline
-def _member(slots: tl.tensor, place: tl.tensor, half: tl.constexpr) -> tl.tensor:
-    return slots.to(tl.pointer_type(tl.int32)) + (place * 6 + half)
+def _index_of(header: tl.tensor) -> tl.tensor:
+    tl.store(header + REFUSED, 1, tl.load(header + CLOSED) != 0)
+    return tl.load(header + ADDRESS).to(tl.pointer_type(tl.int64)), tl.load(header + CAPACITY)
 
 
-@inline
-def _home(field: tl.tensor, id_: tl.tensor, capacity: tl.tensor) -> tl.tensor:
-    bits = mix(unsigned(id_) + unsigned(field) * GOLDEN)
-    return scale_down(bits, capacity)
-
-
-@inline
-def _any(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32), 0) != 0
-
-
-@inline
-def _probe(
-    slots: tl.tensor, capacity: tl.tensor, field: tl.tensor, id_: tl.tensor, live: tl.tensor
-) -> tl.tensor:
-    """Each ID's place, and whether it is there."""
-    place = _home(field, id_, capacity)
-    searching = live
-    found = live & ~live
-    while _any(searching):
-        tag = tl.load(_member(slots, place, _TAG), searching, 0)
-        found |= (tag == field + 1) & (tl.load(slots + place * 3, searching, 0) == id_)
-        searching &= (tag != 0) & ~found
-        place = tl.where(searching, tl.where(place + 1 < capacity, place + 1, 0), place)
-    return place, found
-
-
-@inline
-def _take_slot(
-    slots: tl.tensor, capacity: tl.tensor, field: tl.tensor, id_: tl.tensor, live: tl.tensor
-) -> tl.tensor:
-    # The swap has no mask. Idle lanes swap zero for zero, and spread out so as not to queue.
-    idle_place = own_items(live.shape[0]) % capacity
-    place = tl.where(live, _home(field, id_, capacity), idle_place)
-    searching = live
-    while _any(searching):
-        tag = tl.where(searching, field + 1, 0)
-        searching &= tl.atomic_cas(_member(slots, place, _TAG), tag * 0, tag, sem="relaxed") != 0
-        place = tl.where(searching, tl.where(place + 1 < capacity, place + 1, 0), place)
-    tl.store(slots + place * 3, id_, live)
-    return place
-
-
-@inline
-def _count_after(
-    slots: tl.tensor, place: tl.tensor, repeats: tl.tensor, mask: tl.tensor
-) -> tl.tensor:
-    count = tl.load(_member(slots, place, _SEEN), mask, 0).to(tl.int64) & _MAX_COUNT
-    return tl.minimum(count + repeats, count | _MAX_SEEN)
-
-
-@inline
-def _mark_seen(
-    slots: tl.tensor, place: tl.tensor, count: tl.tensor, step: tl.tensor, mask: tl.tensor
-) -> None:
-    word = count | (tl.cast(step, tl.int64) << 32)
-    tl.store(slots + place * 3 + 2, word, mask)
-
-
-@kernel("capacity", "count", "padding_id")
+@kernel(*VARYING, "count", "stripes", "known")
 def _find(
-    slots: tl.tensor,
-    capacity: tl.tensor,
+    header: tl.tensor,
+    ids: tl.tensor,
+    bags: tl.tensor,
+    offsets: tl.tensor,
+    length: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tensor,
+    numbers: tl.tensor,
+    padding_id: tl.tensor,
+    count: tl.tensor,
+    paging: tl.tuple,
+    known_fields: tl.tensor,
+    tally: tl.tensor,
+    stripes: tl.tensor,
+    known: tl.tensor,
+    out: tl.tensor,
+    gives: tl.constexpr,
+    size: tl.constexpr,
+) -> None:
+    slots, capacity = _index_of(header)
+    i = own_items(size)
+    field, id_, wanted = key_at(
+        i, i < count, ids, bags, offsets, length, stride, columns, numbers, padding_id
+    )
+    place, found = probe(slots, capacity, field, id_, wanted)
+    if gives == SLOTS:
+        result = tl.where(found, place, -1)
+    elif gives == COUNTS:
+        result = tl.load(member(slots, place, SEEN), found, 0).to(tl.int64) & _MAX_SEEN
+    else:
+        result = tl.load(member(slots, place, ROW), found, _NO_ROW).to(tl.int64)
+    add_to_tally(i, field, result >= 0, wanted, wanted, known_fields, tally, stripes, known)
+    if paging is not None:
+        result = place_of(result, *paging)
+    tl.store(out + i, tl.where(wanted, result, _PADDING), i < count)
+
+
+@kernel("count", "stripes", "known", "min_count", "probability")
+def _touch(
+    header: tl.tensor,
     fields: tl.tensor,
     ids: tl.tensor,
     count: tl.tensor,
-    padding_id: tl.tensor,
-    out: tl.tensor,
-    places: tl.constexpr,
-    size: tl.constexpr,
-) -> None:
-    i = own_items(size)
-    live = i < count
-    id_ = tl.load(ids + i, live, 0)
-    place, found = _probe(slots, capacity, tl.load(fields + i, live, 0), id_, live)
-    if places:
-        result = tl.where(found, place, -1)
-    else:
-        result = tl.load(_member(slots, place, _ROW), found, _NO_ROW)
-    if padding_id is not None:
-        result = tl.where(id_ == padding_id, _PADDING, result)
-    tl.store(out + i, result, live)
-
-
-@kernel("capacity", "padding_id", "step", "min_count", "probability", "seed", "lookup")
-def _touch(
-    slots: tl.tensor,
-    capacity: tl.tensor,
-    fields: tl.tensor,
-    ids: tl.tensor,
-    repeats: tl.tensor,
-    in_use: tl.tensor,
-    padding_id: tl.tensor,
+    counters: tl.tensor,
     rows: tl.tensor,
-    needs: tl.tensor,
-    totals: tl.tensor,
-    step: tl.tensor,
+    news: tl.tensor,
+    occurrences: tl.tensor,
+    repeats: tl.tensor,
+    known_fields: tl.tensor,
+    tally: tl.tensor,
+    stripes: tl.tensor,
+    known: tl.tensor,
     min_count: tl.tensor,
     probability: tl.tensor,
-    seed: tl.tensor,
-    lookup: tl.tensor,
-    action: tl.constexpr,
+    marks: tl.constexpr,
+    admits: tl.constexpr,
+    counts: tl.constexpr,
     draws: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
+    """It changes no size in the header, so all programs number their new rows from one start."""
+    slots, capacity = _index_of(header)
+    old_slots = tl.load(header + SLOTS_USED)
+    old_rows = tl.load(header + ROWS_USED)
+    lookup = tl.load(header + LOOKUPS)
+    if tl.program_id(0) == 0:
+        tl.store(counters + _OLD_SLOTS, old_slots)
+        tl.store(counters + _OLD_ROWS, old_rows)
+        tl.store(counters + _OLD_LOOKUPS, lookup)
+        tl.store(counters + _TOUCHED, 1)
+
     i = own_items(size)
-    live = i < tl.load(in_use)
-    field, id_ = tl.load(fields + i, live, 0), tl.load(ids + i, live, 0)
-    wanted = live if padding_id is None else live & (id_ != padding_id)
-    place, found = _probe(slots, capacity, field, id_, wanted)
-    row = tl.load(_member(slots, place, _ROW), found, _NO_ROW)
-    needs_slot, needs_row = live & ~live, live & ~live
-    if action >= _COUNT:
-        times = tl.load(repeats + i, live, 0)
-        count = _count_after(slots, place, times, found)
-        enters = wanted & (row < 0) & (count >= min_count)
-        needs_slot, needs_row = wanted & ~found, enters
+    live = tl.load(occurrences + i, i < count, 0) > 0
+    field = tl.load(fields + i, i < count, 0)
+    id_ = tl.load(ids + i, i < count, 0)
+    times = tl.load(repeats + i, i < count, 0).to(tl.int64)
+    place, found = probe(slots, capacity, field, id_, live)
+    row = tl.load(member(slots, place, ROW), found, _NO_ROW)
+    add_to_tally(i, field, row >= 0, times, live, known_fields, tally, stripes, known)
+    seen = tl.load(member(slots, place, SEEN), found, 0).to(tl.int64) & _MAX_COUNT
+    if counts:
+        seen = tl.minimum(seen + times, seen | _MAX_SEEN)
+
+    enters = live & ~live
+    if admits:
+        enters = live & (row < 0) & (seen >= min_count)
         if draws:
-            draw = combine(combine(combine(mix(unsigned(seed)), field), id_), lookup)
-            lucky = (draw >> 11).to(tl.float64) * 2.0**-53 < _chance(from_bits(probability), times)
-            needs_slot, needs_row = needs_slot & lucky, needs_row & lucky
-        if action == _COUNT:
-            _mark_seen(slots, place, count, step, found & ~enters)
-    elif action != _READ:
-        tl.store(_member(slots, place, _STEP), tl.cast(step, tl.int32), found)
-    tl.store(rows + i, tl.where(wanted, row, _PADDING), live)
-    tl.store(
-        needs + i, needs_slot.to(tl.int32) * _NEEDS_SLOT + needs_row.to(tl.int32) * _NEEDS_ROW, live
-    )
-    _tally(totals, live)
-    _tally(totals + 1, needs_slot)
-    _tally(totals + 2, needs_row)
-    _tally(totals + 3, live & (row < 0) & ~needs_row)
+            draw = combine(combine(mix(unsigned(tl.load(header + SEED))), field), id_)
+            share = (combine(draw, lookup) >> 11).to(tl.float64) * 2.0**-53
+            live &= ~enters | (share < _chance(from_bits(probability), times))
+        is_new = live & ~found
+        if any_of(is_new):
+            ticket = tickets(counters + _NEW_SLOTS, is_new)
+            is_new &= old_slots + ticket < tl.load(header + MOST_SLOTS)
+            place = tl.where(
+                is_new, take_slot(slots, capacity, place, -1 - field, id_, is_new), place
+            )
+            tl.store(news + ticket, place, is_new)
+        found = live & (found | is_new)
+        enters &= found
+        if any_of(enters):
+            ticket = tickets(counters + _NEW_ROWS, enters)
+            enters &= old_rows + ticket < tl.load(header + MOST_ROWS)
+            row = tl.where(enters, (old_rows + ticket).to(tl.int32), row)
+            tl.store(news + count + ticket, i, enters)
+        tl.store(member(slots, place, ROW), row, is_new | enters)
+        enters |= is_new
+    if marks or admits:
+        word = seen | (tl.load(header + CLOCK) << 32)
+        tl.store(slots + place * 3 + 2, word, found if marks else enters)
+    tl.store(rows + i, row, i < count)
 
 
 @inline
@@ -303,95 +294,93 @@ def _chance(probability: tl.tensor, times: tl.tensor) -> tl.tensor:
     """1 - (1 - probability) ** times, by squaring, as on the CPU."""
     factor = 1 - probability
     miss = tl.full(times.shape, 1, tl.float64)
-    while _any(times != 0):
+    while any_of(times != 0):
         miss = tl.where((times & 1) != 0, miss * factor, miss)
         times = times >> 1
         factor = factor * factor
     return 1 - miss
 
 
-@inline
-def _tally(total: tl.tensor, flags: tl.tensor) -> None:
-    number = tl.sum(flags.to(tl.int32), 0)
-    tl.atomic_add(total, number.to(tl.int64), number != 0, sem="relaxed")
-
-
-@kernel("capacity", "count")
-def _claim(
-    slots: tl.tensor,
-    capacity: tl.tensor,
+@kernel("count", "std", "advance")
+def _finish(
+    header: tl.tensor,
     fields: tl.tensor,
     ids: tl.tensor,
-    needs: tl.tensor,
     count: tl.tensor,
-    size: tl.constexpr,
-) -> None:
-    i = own_items(size)
-    live = (tl.load(needs + i, i < count, 0) & _NEEDS_SLOT) != 0
-    field, id_ = tl.load(fields + i, live, 0), tl.load(ids + i, live, 0)
-    tl.store(_member(slots, _take_slot(slots, capacity, field, id_, live), _ROW), _NO_ROW, live)
-
-
-@kernel("capacity", "count", "step", "first_row")
-def _admit(
-    slots: tl.tensor,
-    capacity: tl.tensor,
-    fields: tl.tensor,
-    ids: tl.tensor,
-    repeats: tl.tensor,
-    needs: tl.tensor,
-    entered: tl.tensor,
+    counters: tl.tensor,
     rows: tl.tensor,
-    count: tl.tensor,
-    step: tl.tensor,
-    first_row: tl.tensor,
+    news: tl.tensor,
+    leaders: tl.tensor,
+    places: tl.tensor,
+    paging: tl.tuple,
+    memory: tl.tensor,
+    weights: tl.tensor,
+    template: tl.tensor,
+    std: tl.tensor,
+    advance: tl.tensor,
+    width: tl.constexpr,
+    first: tl.constexpr,
+    cells: tl.constexpr,
+    height: tl.constexpr,
+    columns: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
+    """Place each position's row, open the new slots, fill the new rows, and enter the sizes."""
+    is_touched = tl.load(counters + _TOUCHED) != 0
     i = own_items(size)
-    need = tl.load(needs + i, i < count, 0)
-    live = need != 0
-    enters = (need & _NEEDS_ROW) != 0
-    place, _ = _probe(
-        slots, capacity, tl.load(fields + i, live, 0), tl.load(ids + i, live, 0), live
-    )
-    seen = _count_after(slots, place, tl.load(repeats + i, live, 0), live)
-    _mark_seen(slots, place, seen, step, live)
-    row = tl.load(entered + i, enters, 0) - 1 + first_row
-    tl.store(_member(slots, place, _ROW), row.to(tl.int32), enters)
-    tl.store(rows + i, row, enters)
+    leader = tl.load(leaders + i, i < count, 0).to(tl.int32)
+    row = tl.load(rows + leader, is_touched & (i < count) & (leader < count), _PADDING)
+    tl.store(places + i, place_of(row, *paging), i < count)
 
+    old_slots = tl.load(counters + _OLD_SLOTS)
+    old_rows = tl.load(counters + _OLD_ROWS)
+    asked_slots = tl.load(counters + _NEW_SLOTS)
+    asked_rows = tl.load(counters + _NEW_ROWS)
+    new_slots = tl.minimum(asked_slots, tl.load(header + MOST_SLOTS) - old_slots)
+    new_rows = tl.minimum(asked_rows, tl.load(header + MOST_ROWS) - old_rows)
+    if is_touched & (tl.program_id(0) == 0):
+        tl.store(header + SLOTS_USED, old_slots + new_slots)
+        tl.store(header + ROWS_USED, old_rows + new_rows)
+        tl.store(header + LOOKUPS, tl.load(counters + _OLD_LOOKUPS) + advance)
+        tl.store(header + REFUSED, 1, (new_slots < asked_slots) | (new_rows < asked_rows))
 
-@kernel("count", "capacity")
-def _place_all(
-    source: tl.tensor, count: tl.tensor, slots: tl.tensor, capacity: tl.tensor, size: tl.constexpr
-) -> None:
-    i = own_items(size)
-    tag = tl.load(_member(source, i, _TAG), i < count, 0)
-    live = tag != 0
-    place = _take_slot(slots, capacity, tag - 1, tl.load(source + i * 3, live, 0), live)
-    tl.store(_member(slots, place, _ROW), tl.load(_member(source, i, _ROW), live, 0), live)
-    tl.store(slots + place * 3 + 2, tl.load(source + i * 3 + 2, live, 0), live)
+    slots = tl.load(header + ADDRESS).to(tl.pointer_type(tl.int64))
+    tag = member(slots, tl.load(news + i, i < new_slots, 0), TAG)
+    tl.store(tag, tl.abs(tl.load(tag, i < new_slots, 0)), i < new_slots)
+
+    done = tl.program_id(0).to(tl.int64) * height
+    while done < new_rows:
+        number = done + tl.arange(0, height)[:, None]
+        live = number < new_rows
+        owner = tl.load(news + count + number, live, 0)
+        state = combine(mix(unsigned(~tl.load(header + SEED))), tl.load(fields + owner, live, 0))
+        state = combine(state, tl.load(ids + owner, live, 0))
+        start = memory + place_of(tl.where(live, old_rows + number, -1), *paging) * paging[3]
+        _fill_rows(start, live, state, weights, template, std, width, first, cells, columns)
+        done += tl.num_programs(0) * height
 
 
 @inline
-def _draw(
-    at: Tile,
-    memory: tl.tensor,
-    stride: tl.tensor,
-    places: tl.tensor,
-    fields: tl.tensor,
-    ids: tl.tensor,
+def _fill_rows(
+    start: tl.tensor,
+    live: tl.tensor,
+    state: tl.tensor,
+    weights: tl.tensor,
     template: tl.tensor,
-    drawn: tl.tensor,
-    seed: tl.tensor,
     std: tl.tensor,
-) -> tl.tensor:
-    state = combine(mix(unsigned(seed)), tl.load(fields + at.entry, at.live, 0))
-    state = combine(state, tl.load(ids + at.entry, at.live, 0))
-    draw = (from_bits(std) * _normal(combine(state, at.column))).to(template.dtype.element_ty)
-    value = tl.where(at.column < drawn, draw, tl.load(template + at.column, at.mask, 0))
-    write(memory + tl.load(places + at.entry, at.live, 0) * stride + at.column, value, at.mask)
-    return value
+    width: tl.constexpr,
+    first: tl.constexpr,
+    cells: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, columns)[None, :]
+    for done in range(0, width, columns):
+        draw = from_bits(std) * _normal(combine(state, done + lane))
+        value = tl.where(std != 0, draw, 0).to(template.dtype.element_ty)
+        write(start.to(weights.dtype) + done + lane, value, live & (done + lane < width))
+    for done in range(first, cells, columns):
+        initial = tl.load(template + done + lane, done + lane < cells, 0)
+        tl.store(start + done + lane, initial, live & (done + lane < cells))
 
 
 @inline

@@ -1,5 +1,6 @@
 """The one home of Triton's options and of its launches."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# Of programs that loop over a list whose length only the device knows.
+_PROGRAMS_PER_PROCESSOR = 64
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
@@ -31,6 +35,16 @@ def blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
+@functools.cache
+def most_programs(device: torch.device) -> int:
+    """Enough programs to keep the device busy. The interpreter runs them in turn."""
+    if device.type != "cuda":
+        return 2
+    processors: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return processors * _PROGRAMS_PER_PROCESSOR
+
+
+@functools.cache
 def constant(number: int) -> Any:
     """A width or a stride, to be compiled in.
 
@@ -49,3 +63,16 @@ def bits_of(number: float) -> int:
 def own_items(size: tl.constexpr) -> tl.tensor:
     """This program's share, where each takes `size` neighbours."""
     return tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
+
+
+@inline
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) != 0
+
+
+@inline
+def tickets(counter: tl.tensor, flags: tl.tensor) -> tl.tensor:
+    """A number of its own for each flagged lane, at one atomic addition for the block."""
+    ones = flags.to(tl.int32)
+    first = tl.atomic_add(counter, tl.sum(ones, 0).to(tl.int64), sem="relaxed")
+    return first + tl.cumsum(ones, 0) - 1

@@ -154,7 +154,7 @@ def share(
     winners: tl.tensor,
 ) -> tl.tensor:
     """The term that gives an entry its part of its row's gradient."""
-    value = tl.load(grad + at.row * width + at.column, at.mask, 0)
+    value = fetch(Tile(at.row, at.row, at.column, at.live, at.mask), grad, width, None)
     if scales is not None:
         value *= tl.load(scales + at.row, at.live, 0)
     if weights is not None:

@@ -4,8 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from manyhot.kernels.gpu.hashing import combine, scale_down, unsigned
-from manyhot.kernels.gpu.jit import blocks, kernel, own_items, run
+from manyhot.kernels.gpu.hashing import GOLDEN, combine, scale_down, unsigned
+from manyhot.kernels.gpu.index import CLOCK, SEED
+from manyhot.kernels.gpu.jit import blocks, inline, kernel, own_items, run
 
 _BLOCK = 512
 
@@ -38,6 +39,20 @@ def _find_owners(
 ) -> None:
     i = own_items(size)
     live = i < count
-    field = tl.load(fields + i, live, 0)
-    bits = combine(combine(unsigned(field * 0), field), tl.load(ids + i, live, 0))
-    tl.store(owners + i, scale_down(bits, ranks), live)
+    owner = _owner(tl.load(fields + i, live, 0), tl.load(ids + i, live, 0), ranks)
+    tl.store(owners + i, owner, live)
+
+
+@inline
+def _owner(field: tl.tensor, id_: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    return scale_down(combine(combine(unsigned(field * 0), field), id_), ranks)
+
+
+@inline
+def noise_row(
+    header: tl.tensor, fields: tl.tensor, ids: tl.tensor, live: tl.tensor, levels: tl.constexpr
+) -> tl.tensor:
+    """Where an ID's rounding noise starts at this step. `halves.noise_salt` has the salt."""
+    salt = unsigned(tl.load(header + SEED)) + unsigned(tl.load(header + CLOCK)) * GOLDEN
+    salted = unsigned(tl.load(ids, live, 0)) ^ (salt << 1 >> 1)
+    return _owner(tl.load(fields, live, 0), salted, levels)

@@ -96,7 +96,7 @@ def _count_rows(offsets: Tensor | None) -> int:
 
 
 @inline
-def _row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
+def row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """By bisection, which stays among the rows whatever the entry."""
     row = entry * 0
     while rows > 1:
@@ -107,7 +107,7 @@ def _row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _own_block(width: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+def own_block(width: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
     """This program's number along the rows, and its columns."""
     across = (width + columns - 1) // columns
     program = tl.program_id(0)
@@ -127,9 +127,9 @@ def _map(
     height: tl.constexpr,
     columns: tl.constexpr,
 ) -> None:
-    block, across = _own_block(width, columns)
+    block, across = own_block(width, columns)
     down = block * height + tl.arange(0, height)
-    row = down if offsets is None else _row_of(offsets, rows, down)
+    row = down if offsets is None else row_of(offsets, rows, down)
     entry, column = down[:, None], across[None, :]
     live = entry < entries
     mask = live & (column < width)
@@ -153,7 +153,7 @@ def _sum_columns(
     columns: tl.constexpr,
 ) -> None:
     pair = tl.program_id(0).to(tl.int64) * height + tl.arange(0, height)
-    row = _row_of(offsets, rows, pair // heads)[:, None]
+    row = row_of(offsets, rows, pair // heads)[:, None]
     entry, head, live = (pair // heads)[:, None], (pair % heads)[:, None], (pair < pairs)[:, None]
     total = tl.full((height, columns), 0, out.dtype.element_ty)
     for first in range(0, depth, columns):
@@ -187,14 +187,14 @@ def _reduce(
     Each whole piece holds one entry that is a multiple of `piece`. That multiple numbers the piece
     after it, so no list of the pieces is needed. `owners` gets the row at each second piece.
     """
-    block, across = _own_block(width, columns)
+    block, across = own_block(width, columns)
     later_blocks = (pieces + spans - 1) // spans
     is_later = block < later_blocks
     span = tl.where(is_later, block, block - later_blocks) * spans + tl.arange(0, spans)
     exists = span < tl.where(is_later, pieces, rows)
     row = span
     if is_later:
-        row = _row_of(offsets, rows, span * piece)
+        row = row_of(offsets, rows, span * piece)
     first, end = tl.load(offsets + row, exists, 0), tl.load(offsets + row + 1, exists, 0)
     if is_later:
         number = (span * piece - first) // piece + 1
@@ -241,7 +241,7 @@ def _join(
     steps: tl.constexpr,
     columns: tl.constexpr,
 ) -> None:
-    first, across = _own_block(width, columns)
+    first, across = own_block(width, columns)
     row = tl.load(owners + first)
     if row >= 0:
         count = (tl.load(offsets + row + 1) - tl.load(offsets + row) - 1) // piece

@@ -1,6 +1,7 @@
 """The back end of a table in the host's memory: tensors in and out, NumPy and Numba between."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,13 +29,21 @@ from manyhot.table.cpu.update import NOISE, Update
 from manyhot.table.halves import NOISE_LEVELS, noise_for, noise_salt
 
 
+class Tally(NamedTuple):
+    """The lookups and the hits of each of a table's fields."""
+
+    fields: Array
+    totals: Array
+
+
 class CpuBackend:
     """A `Backend`."""
 
     device = torch.device("cpu")
+    checks_offsets = True
 
     def __init__(self, core: Table) -> None:
-        self.core = core
+        self.core = self.host_core = core
         self._searched: tuple[tuple[int, ...], Members] | None = None
 
     def on_host(self) -> Table:
@@ -73,6 +82,12 @@ class CpuBackend:
 
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         self.core.remove(fields.numpy(), ids.numpy())
+
+    def new_tally(self, fields: Array) -> Tally:
+        return Tally(fields, np.zeros((len(fields), 2), np.int64))
+
+    def read_tally(self, tally: Tally) -> Array:
+        return tally.totals
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
         ids = bagged.ids.numpy()
@@ -165,6 +180,7 @@ class CpuLookup:
         self._positions: Positions | None = distinct
         self._padding_id = padding_id
         self._copies: Array | None = None
+        self._tally: Tally | None = None
 
     @property
     def _matrix(self) -> Array:
@@ -177,7 +193,16 @@ class CpuLookup:
         self._distinct = self._positions
         return self._distinct
 
+    def count_into(self, tally: Tally) -> None:
+        self._tally = tally
+
     def find_rows(self, action: int, *, for_backward: bool) -> None:
+        first_new = self._core.next_row
+        self._meet_index(action, for_backward)
+        if self._tally:
+            self._count(first_new, self._tally)
+
+    def _meet_index(self, action: int, for_backward: bool) -> None:
         if self._positions is None and action == READ and not for_backward:
             threads = cpu_threads()
             rows = self._core.find_each(
@@ -198,7 +223,7 @@ class CpuLookup:
     def finish(self) -> None:
         """`find_rows` has done it all."""
 
-    def tally(self, first_new: int, fields: Array, totals: Tensor) -> None:
+    def _count(self, first_new: int, tally: Tally) -> None:
         positions = self._positions
         assert positions is not None
         numbers, bounds = self._spaces
@@ -208,7 +233,7 @@ class CpuLookup:
         else:
             runs = numbers, field_starts(self._bags)
             rows, repeats = positions.inverse, None
-        reading.tally(*runs, rows, repeats, first_new, fields, totals.numpy())
+        reading.tally(*runs, rows, repeats, first_new, *tally)
 
     def hide_rows(self, first: int) -> None:
         self._rows[self._rows >= first] = NO_ROW

@@ -1,49 +1,31 @@
 """The bags of a lookup on a GPU."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from manyhot.bags import check_offsets
+from manyhot.kernels.gpu.keys import Keys
 from manyhot.table.backend import BaggedIds
 
 
-class GpuBags(NamedTuple):
-    """The bags' `offsets`, and for each ID its bag's number and its field, below `field_count`."""
-
-    offsets: Tensor
-    numbers: Tensor
-    fields: Tensor
-    field_count: int
-
-
-def bags_of(bagged: BaggedIds) -> GpuBags:
-    """Offsets are copied and checked, and that check waits."""
-    device = bagged.ids.device
-    entries = torch.arange(len(bagged.ids), device=device)
-    if bagged.offsets is None:
-        offsets = torch.arange(bagged.samples * bagged.fields + 1, device=device) * bagged.length
-        numbers = entries // max(bagged.length, 1)
-    else:
-        offsets = bagged.offsets.clone()
-        check_offsets("offsets", offsets, len(entries))
-        numbers = torch.searchsorted(offsets[1:], entries, right=True)
-    columns = numbers // max(bagged.samples, 1) if bagged.by_field else numbers % bagged.fields
-    if bagged.numbers is None:
-        return GpuBags(offsets, numbers, columns.int(), bagged.fields)
-    fields = uploaded_fields(bagged.numbers, device)[columns]
-    return GpuBags(offsets, numbers, fields, bagged.numbers[-1] + 1)
+def keys_of(bagged: BaggedIds, padding_id: int | None) -> Keys:
+    numbers = None if bagged.numbers is None else _uploaded(bagged.numbers, bagged.ids.device)
+    length = max(bagged.length, 1) if bagged.offsets is None else bagged.samples * bagged.fields
+    stride = max(bagged.samples, 1) if bagged.by_field else 1
+    return Keys(
+        bagged.ids, None, bagged.offsets, length, stride, bagged.fields, numbers, padding_id
+    )
 
 
-def single_ids(fields: Tensor, field_count: int) -> GpuBags:
-    """A bag for each ID, given its field."""
-    offsets = torch.arange(len(fields) + 1, device=fields.device)
-    return GpuBags(offsets, offsets[:-1], fields, field_count)
+def offsets_of(bagged: BaggedIds) -> Tensor:
+    if bagged.offsets is not None:
+        return bagged.offsets
+    bags = bagged.samples * bagged.fields
+    return torch.arange(bags + 1, device=bagged.ids.device) * bagged.length
 
 
-@functools.lru_cache(maxsize=1024)
-def uploaded_fields(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """They are kept, since each upload would wait."""
+# They are kept, since each upload would wait, and a captured graph may read them.
+@functools.cache
+def _uploaded(numbers: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor(numbers, dtype=torch.int32, device=device)

@@ -1,72 +1,83 @@
 """One lookup's arithmetic on a GPU: rows into bags, and the bags' gradient back."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from manyhot.bags import WEIGHTED_MODES
+from manyhot.kernels.cpu.index import PADDING
 from manyhot.kernels.gpu import embedding, pooling
-from manyhot.kernels.gpu.distinct import SortedIds
 from manyhot.kernels.gpu.pooling import Pooled, Source
-from manyhot.table.gpu.bags import GpuBags
+from manyhot.kernels.gpu.sums import Shares
+from manyhot.table.backend import BaggedIds
+from manyhot.table.gpu.bags import offsets_of
+
+_UNSCALED = Pooled(None, None)
 
 
 class GpuPooling:
-    """Pools a `Source` with an entry for each ID. A `mode` of None gives one row per ID.
+    """Pools a `Source` with an entry for each ID. A `mode` of None gives one row per ID."""
 
-    `padding` flags the entries that are the padding ID. `dtype` is that of the arithmetic.
-    """
-
-    def __init__(
-        self,
-        bags: GpuBags,
-        mode: str | None,
-        weights: Tensor | None,
-        padding: Tensor | None,
-        dtype: torch.dtype,
-    ) -> None:
-        self._bags = bags
+    def __init__(self, bagged: BaggedIds, mode: str | None, weights: Tensor | None) -> None:
+        if weights is not None and torch.is_grad_enabled():
+            # The caller may fill these anew before the step, which is when they are read.
+            weights = weights.clone()
+            if bagged.offsets is not None:
+                bagged = replace(bagged, offsets=bagged.offsets.clone())
+        self._bagged = bagged
         self._mode = mode
-        self._dtype = dtype
-        self._pooled = Pooled(None, None)
-        # A weight of zero takes an entry out of its bag. The other modes' kernels see its place.
-        self._padding = padding if mode in WEIGHTED_MODES else None
         self._weights = weights
-        if self._padding is not None and weights is not None:
-            self._weights = weights.masked_fill(self._padding, 0)
-        elif self._padding is not None and mode != "sum":
-            self._weights = (~self._padding).to(dtype)
+        self._pooled = _UNSCALED
 
-    def pool(self, source: Source, shape: tuple[int, ...]) -> Tensor:
+    def pool(self, source: Source, shape: tuple[int, ...], *, has_padding: bool) -> Tensor:
         """Read the source's first columns. The result is no view, so it may change in place."""
-        width = shape[-1]
+        bagged = self._bagged
         if self._mode is None:
             out = source.memory.new_empty(shape)
-            embedding.gather(source, out.view(-1, width))
+            embedding.pool_bags(source, None, None, 1, "sum", out)
             return out
-        out = source.memory.new_empty(shape, dtype=source.real)
-        offsets = self._bags.offsets
-        size = len(self._bags.numbers)
-        self._pooled = pooling.prepare(source, self._weights, offsets, size, width, self._mode)
-        pooling.pool_rows(source, self._weights, offsets, size, self._pooled, out.view(-1, width))
-        return out.to(source.memory.dtype)
+        longest = bagged.length if bagged.offsets is None else bagged.longest
+        if self._mode in WEIGHTED_MODES and longest <= embedding.LONGEST_BAG:
+            out = source.memory.new_empty(shape)
+            bags = bagged.offsets, bagged.length
+            scales = embedding.pool_bags(source, self._weights, *bags, self._mode, out)
+            self._pooled = Pooled(scales, None)
+            return out
+        return self._pool_in_pieces(source, shape, self._mode, has_padding)
 
-    def merge(self, grad: Tensor, distinct: SortedIds, count: int) -> Tensor:
-        """The gradient of each of the `count` distinct IDs."""
-        grad = self._as_matrix(grad)
-        bags = None if self._mode is None else self._bags.numbers
-        starts = distinct.starts[: count + 1]
-        merged = grad.new_empty(count, grad.shape[1])
-        embedding.merge(grad, bags, self._weights, self._pooled, starts, distinct.order, merged)
-        return merged
+    def shares(self, grad: Tensor, bags: Tensor | None) -> Shares:
+        """`bags` has the bag of each ID, where they are uneven."""
+        if self._mode is None:
+            return Shares(grad)
+        return Shares(grad, bags, max(self._bagged.length, 1), self._weights, *self._pooled)
 
     def weight_gradient(self, source: Source, grad: Tensor) -> Tensor:
-        assert self._weights is not None and self._mode is not None
-        grad = self._as_matrix(grad)
-        out = grad.new_empty(len(self._weights))
+        assert self._weights is not None and self._mode is not None and source.places is not None
+        grad = grad.view(-1, grad.shape[-1]).to(source.real)
+        padding = source.places == PADDING
+        weights = self._weights.masked_fill(padding, 0)
+        out = torch.empty_like(weights)
+        offsets = offsets_of(self._bagged)
         pooling.weight_gradient(
-            source, self._weights, self._bags.offsets, self._mode, self._pooled.scales, grad, out
+            source, weights, offsets, self._mode, self._pooled.scales, grad, out
         )
-        return out if self._padding is None else out.masked_fill_(self._padding, 0)
+        return out.masked_fill_(padding, 0)
 
-    def _as_matrix(self, grad: Tensor) -> Tensor:
-        return grad.view(-1, grad.shape[-1]).to(self._dtype)
+    def _pool_in_pieces(
+        self, source: Source, shape: tuple[int, ...], mode: str, has_padding: bool
+    ) -> Tensor:
+        assert source.places is not None
+        weights = self._weights
+        # A weight of zero takes an entry out of its bag. The other modes' kernels see its place.
+        if has_padding and weights is not None:
+            weights = weights.masked_fill(source.places == PADDING, 0)
+        elif has_padding and mode in ("mean", "sqrtn"):
+            weights = (source.places != PADDING).to(source.real)
+        out = source.memory.new_empty(shape, dtype=source.real)
+        offsets = offsets_of(self._bagged)
+        size = len(source.places)
+        width = shape[-1]
+        self._pooled = pooling.prepare(source, weights, offsets, size, width, mode)
+        pooling.pool_rows(source, weights, offsets, size, self._pooled, out.view(-1, width))
+        return out.to(source.memory.dtype)
