@@ -158,10 +158,11 @@ def test_decimals_that_repeat_are_ids_too(count, order):
 @pytest.mark.parametrize(
     "amounts",
     [
-        np.where(RANDOM.random(12_000) < 0.95, 0, RANDOM.lognormal(size=12_000)),
-        RANDOM.lognormal(size=4000).repeat(3),
+        np.where(RANDOM.random(12_000) < 0.95, 0, RANDOM.lognormal(size=12_000).round(4)),
+        RANDOM.lognormal(size=4000).round(4).repeat(3),
+        RANDOM.integers(20, size=12_000) / 7,
     ],
-    ids=["mostly 0", "in short runs"],
+    ids=["mostly 0", "in short runs", "computed"],
 )
 def test_other_decimals_are_not(tmp_path, amounts):
     assert not read_column(tmp_path / "log", amounts)[0].with_ids

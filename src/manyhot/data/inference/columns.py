@@ -166,6 +166,8 @@ class _Evidence:
         """Whether they may be versions, codes or list prices. One common value says nothing."""
         if len(self._distinct.rows) > _MOST_DISTINCT_AT_FIRST * len(self._sample):
             return False
+        if not self._distinct.are_short:
+            return False
         counts = self._look.repeats(self._name)[:-1]
         cells = min(counts.sum(), _CELLS_OF_AMOUNTS)
         return bool(0 < distinct_among(counts, cells) <= cells / _ENOUGH_REPEATS)

@@ -13,6 +13,8 @@ from manyhot.data.kernels.values import AMBIGUOUS, DECIMAL, INTEGER, TEXT
 _STRAY_WORDS = 3
 _RANGES_WANTED = 6
 _MAX_BITS = 12
+# So many digits come through float32, JSON and a spreadsheet as they were typed.
+_TYPED_DIGITS = 6
 _LONG_IDS = 1e15, 2.0**64
 
 
@@ -47,6 +49,13 @@ class Distinct:
     def are_sorted(self) -> bool:
         steps = np.diff(self.numbers)
         return len(steps) > 1 and bool((steps > 0).all() or (steps < 0).all())
+
+    @property
+    def are_short(self) -> bool:
+        """Whether nearly all numbers have few digits. Longer ones are rounded by each writer."""
+        rounded = np.array([float(f"{x:.{_TYPED_DIGITS}g}") for x in self.numbers.tolist()])
+        is_short = np.isclose(rounded, self.numbers, rtol=np.finfo(np.float32).eps, atol=0)
+        return bool(is_short.sum() > 0.9 * len(is_short))
 
     @property
     def role(self) -> str:
