@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -11,6 +10,8 @@ from safetensors.numpy import load_file
 from torch.utils.data import DataLoader
 
 import manyhot as mh
+
+pl = pytest.importorskip("polars")
 
 WORDS = ["u7", "7", "a much longer value, with a comma", "naïve", "u7"]
 LISTS = [["a", "b"], [], None, ["c", None, "a"]]

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.bags import check_mode, check_offsets
+from manyhot.bags import check_mode
 from manyhot.nn.inputs import bagged_ids, integers, sample_weights
 from manyhot.nn.padding import with_one_padding
 from manyhot.ragged import Ragged
+from manyhot.ragged.checks import check_offsets, longest_row, note_checked
 from manyhot.table.backend import BaggedIds
 
 Features = Mapping[str, Tensor | Ragged]
@@ -87,7 +88,7 @@ def _split_by_key(features: Any, mode: Mode) -> tuple[Features, Features]:
         raise ValueError("a feature occurs twice in the KeyedJaggedTensor")
     size = features.stride()
     offsets = features.offsets()
-    check_offsets("offsets", offsets.numpy() if offsets.is_cpu else offsets, len(features.values()))
+    check_offsets("offsets", offsets, len(features.values()))
     counts = np.diff(features.offset_per_key()).tolist()
     lengths = offsets.diff().view(len(names), size)
     # Bags of one length need no offsets, which makes them much quicker.
@@ -171,14 +172,16 @@ def _joined_offsets(all_bags: list[BaggedIds]) -> Tensor:
     """The offsets of all bags, feature by feature, checked before any table changes."""
     pieces: list[Tensor] = []
     start = 0
+    longest = max(bagged.length for bagged in all_bags)
     for bagged in all_bags:
         offsets = bagged.offsets
         if offsets is None:
             offsets = torch.arange(bagged.samples + 1, device=bagged.ids.device) * bagged.length
         else:
-            check_offsets(
-                "offsets", offsets.numpy() if offsets.is_cpu else offsets, len(bagged.ids)
-            )
+            check_offsets("offsets", offsets, len(bagged.ids))
+            longest = max(longest, longest_row(offsets, len(bagged.ids)))
         pieces.append(offsets[1 if pieces else 0 :] + start)
         start += len(bagged.ids)
-    return torch.cat(pieces)
+    joined = torch.cat(pieces)
+    note_checked(joined, start, longest)
+    return joined

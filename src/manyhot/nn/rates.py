@@ -20,5 +20,5 @@ def by_rate(
     for field, scale in lr_scales.items():
         is_own = gradient.fields == field
         is_plain &= ~is_own
-        yield gradient.take(is_own.nonzero().flatten()), {**settings, "lr": settings["lr"] * scale}
-    yield gradient.take(is_plain.nonzero().flatten()), settings
+        yield gradient.only(is_own), {**settings, "lr": settings["lr"] * scale}
+    yield gradient.only(is_plain), settings

@@ -51,7 +51,6 @@ class LookupLog:
         lookup.find_rows(action, for_backward=for_backward)
         # These are the marks of checkpointing with and without `use_reentrant`.
         if is_in_custom_forward() or saved_tensors_are_hooked():
-            lookup.finish()
             # The reentrant kind makes its node first, and then runs forward without gradients.
             node_number = next_node_number() - (not torch.is_grad_enabled())
             self._entries.append(_Logged(_fingerprint(ids), node_number, core.next_row))

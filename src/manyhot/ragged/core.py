@@ -9,7 +9,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
+from manyhot.ragged.checks import (
+    INDEX_TYPES,
+    check_offsets,
+    check_range,
+    check_tensor,
+    moved_offsets,
+)
 from manyhot.ragged.csr import Components, check_structure, join_torch, split_scipy, split_torch
 from manyhot.torch_internals import (
     MarkedTensor,
@@ -117,7 +123,8 @@ class Ragged:
     def to(self, *args: Any, **kwargs: Any) -> "Ragged":
         """As `Tensor.to`. The offsets follow to the device and keep their dtype."""
         values = self.values.to(*args, **kwargs)
-        return _unchecked(values, self.offsets.to(values.device), self.shape)
+        offsets = moved_offsets(self.offsets, values.shape[0], values.device)
+        return _unchecked(values, offsets, self.shape)
 
     def pin_memory(self) -> "Ragged":
         return _unchecked(self.values.pin_memory(), self.offsets.pin_memory(), self.shape)
