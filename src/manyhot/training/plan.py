@@ -142,7 +142,8 @@ def _weight_unit(job: Job, start: StartingModel, schema: Schema, head: _Head) ->
     if not job.log.has_weights(schema):
         return None
     if schema.trials is not None and schema.weight is None:
-        return 1.0
+        # Beside a number, trials are an exposure, whose unit says nothing.
+        return 1.0 if loss_of(schema).has_classes else None
     if job.options.counts is not None:
         return 1.0 if job.options.counts else None
     rows = head.rows
