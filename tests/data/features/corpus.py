@@ -79,6 +79,7 @@ CASES = {
         ({"role": "id"}, parquet(bytes(range(16)))),
         ({"role": "id"}, parquet(datetime.datetime(2024, 3, 5, tzinfo=datetime.UTC))),
     ],
+    "distinct_time_parts": [(TIME, text("2024-03-07 09:30:00"))],
     "calendar_months": [(TIME, text("2024-03-01 00:30:00"))],
     "compact_times": [
         (TIME, text("20240305T134500")),

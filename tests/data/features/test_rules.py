@@ -1,5 +1,6 @@
 """Saved models hold only IDs, so no rule may ever read a cell otherwise."""
 
+import datetime
 import json
 
 import pytest
@@ -14,6 +15,9 @@ from manyhot.data.features.rules import (
     named_rules,
     rule_names,
 )
+from manyhot.data.features.schema import Column, Schema
+from manyhot.data.log import Log
+from manyhot.data.selection import Layout
 
 FEATURES = json.loads(PINNED.read_text())
 
@@ -42,3 +46,14 @@ def test_a_model_that_merged_two_codes_still_takes_both():
     cells = cells_of(["1.10", "0101"], ["y"], "log")
     classes = ManyClasses(("1.1", "101"), RULES_OF_VERSION[2])
     assert classes.read(cells, "y", cells.records < 0).tolist() == [0, 1]
+
+
+def test_the_parts_of_a_time_share_no_id(tmp_path):
+    start = datetime.datetime(2024, 1, 1)
+    times = (start + datetime.timedelta(hours=hour) for hour in range(0, 24 * 366, 5))
+    log = "y,x\n" + "".join(f"1,{time}\n" for time in times)
+    (path := tmp_path / "log").write_text(log)
+    column = Column("x", "time", bits=1)
+    schema = Schema(("y",), None, (column,), (), Layout("table", ("y", "x")), "logistic")
+    ids = {id_ for _, batch in Log([path]).read(schema) for id_ in batch.ids.tolist()}
+    assert len(ids) == 168 + 24 + 7 + 12 + 1

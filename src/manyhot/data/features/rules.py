@@ -57,6 +57,8 @@ class Rule(Flag):
     COMPOSED_TEXT = auto()
     # Of a file: `1.1` and `1.10`, or `101` and `0101`, are two classes.
     CLASS_CODES = auto()
+    # No two parts of a time share an ID. Without it, each weekday is also an hour of the day.
+    DISTINCT_TIME_PARTS = auto()
 
 
 NO_RULES = Rule(0)

@@ -69,7 +69,7 @@ _WORKING_SPACE = "needs", "run", "first", "size"
 RULES = (
     *("written_lists", "missing_words", "truth_numbers", "units", "intervals", "exact_ids"),
     *("vw_tokens", "half_characters"),
-    *("calendar_months", "compact_times", "further_times", "zone_names"),
+    *("calendar_months", "compact_times", "further_times", "zone_names", "distinct_time_parts"),
 )
 _NUMBERS = *_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE
 PLAN = np.dtype([*((x, "i8") for x in _NUMBERS), *((x, "?") for x in RULES)], align=True)
@@ -103,16 +103,18 @@ def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
     # Whole numbers divide many times as fast as floats.
     hours = int(np.floor(seconds)) // 3600
     days = hours // 24
-    at = put(out, at, field, combine(np.uint64(1), hours % 168), 1.0)
-    at = put(out, at, field, combine(np.uint64(2), hours % 24), 1.0)
-    at = put(out, at, field, combine(np.uint64(3), days % 7), 1.0)
+    # `combine` would not tell a small change of its state from one of its value.
+    shift = np.uint64(32 if step["distinct_time_parts"] else 0)
+    at = put(out, at, field, combine(np.uint64(1) << shift, hours % 168), 1.0)
+    at = put(out, at, field, combine(np.uint64(2) << shift, hours % 24), 1.0)
+    at = put(out, at, field, combine(np.uint64(3) << shift, days % 7), 1.0)
     if step["role"] == AS_OPEN or step["bits"]:
         if step["calendar_months"]:
             months = _months_since_1970(days)
         else:
             months = int(days * 12 // _DAYS_IN_YEAR)
-        at = put(out, at, field, combine(np.uint64(4), months % 12), 1.0)
-        at = put(out, at, field, combine(np.uint64(5), months // 12), 1.0)
+        at = put(out, at, field, combine(np.uint64(4) << shift, months % 12), 1.0)
+        at = put(out, at, field, combine(np.uint64(5) << shift, months // 12), 1.0)
     return at
 
 
