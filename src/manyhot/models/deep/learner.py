@@ -20,6 +20,7 @@ from manyhot.distributed import shard
 from manyhot.errors import InputError
 from manyhot.kernels.compiler.parallel import on_own_threads
 from manyhot.models.ages import Ages
+from manyhot.models.deep.captured import CapturedSteps
 from manyhot.models.deep.inputs import Inputs, inputs_for
 from manyhot.models.deep.kernel_layers import use_kernels
 from manyhot.models.deep.lookups import are_known, sighting_of
@@ -107,6 +108,9 @@ class DeepLearner(Learner):
             for name, layer in self.module.named_children()
             if isinstance(layer, DynamicEmbedding | DynamicEmbeddingBag)
         }
+        self._graphs = None
+        if self.device.type == "cuda" and setup.ranks.size == 1:
+            self._graphs = CapturedSteps(self.module, self.optimizers, self.tables.values())
 
     @staticmethod
     def new(design: Design, setup: Setup, sample: Callable[[int], Batch]) -> "DeepLearner":
@@ -213,8 +217,7 @@ class DeepLearner(Learner):
         return {name: self.setup.ranks.total(size) for name, size in own.items()}
 
     def host_table(self) -> Table | None:
-        core = self.tables[WEIGHTS].store.core if self.tables else None
-        return core if isinstance(core, Table) else None
+        return self.tables[WEIGHTS].store.backend.host_core if self.tables else None
 
     def scorer(self) -> DeepScorer:
         tables = {group: table.store.backend.on_host() for group, table in self.tables.items()}
@@ -254,10 +257,14 @@ class DeepLearner(Learner):
             torch.set_num_threads(torch_threads)
 
     def _step(self, inputs: Inputs, targets: Targets) -> Array:
-        raw = self._forward(inputs)
+        captured = self._graphs and self._graphs.step_for(inputs.ids, inputs.factors)
+        raw = captured.forward(inputs.ids, inputs.factors) if captured else self._forward(inputs)
         found: Array = raw.numpy(force=True).astype(np.float64)
         slopes, _ = self.loss.derivatives(found + targets.bases, targets.labels)
         gradient = torch.from_numpy((slopes * targets.weights).astype(np.float32))
+        if captured:
+            captured.learn(gradient)
+            return found
         # Handed the gradient itself, autograd would import SymPy to check its shape.
         torch.autograd.backward((raw * gradient.to(self.device)).sum())
         for optimizer in self.optimizers:
