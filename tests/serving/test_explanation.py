@@ -41,11 +41,20 @@ def test_effects_are_shapley_values_where_columns_interact_in_pairs(tmp_path, ki
     row = Batch.join([batch for _, batch in Log([log]).read(model.schema)]).slice(0, 1)
     if kind == "fm":  # A cross's embedding would make three columns interact.
         row = replace(row, values=row.values * (row.fields < 4))
+        model.learner.stand_ins.vectors[4] = 0
+    typical = model.scorer.stand_ins.typical_row()
 
     def output(columns):
         fields = [*columns, 4] if {0, 2} <= {*columns} else columns
-        some = replace(row, values=row.values * np.isin(row.fields, fields))
-        return model.scorer.outputs(some)[0]
+        own = replace(row, values=row.values * np.isin(row.fields, fields))
+        others = replace(typical, values=typical.values * ~np.isin(typical.fields, fields))
+        both = Batch.join([others, own])
+        return model.scorer.outputs(replace(row, **features_of(both)))[0]
+
+    def features_of(rows):
+        kept = np.flatnonzero(rows.values)
+        features = {name: getattr(rows, name)[kept] for name in ("fields", "ids", "values")}
+        return features | {"offsets": np.array([0, len(kept)])}
 
     orders = [*itertools.permutations(range(4))]
     wanted = np.zeros(4)

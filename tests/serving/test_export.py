@@ -55,7 +55,9 @@ def test_an_export_is_small_and_mapped(tmp_path):
     options = "--label", "click", "--l1", 0.3, "--out", tmp_path / "model"
     trained = as_json("train", write(tmp_path / "log", rows), *options)
     exported = as_json("export", tmp_path / "model", "--out", tmp_path / "out")
-    assert exported["ids"] == trained["nonzero_weights"] < trained["ids"]
+    # A column with few zeros keeps them, to tell them from values never seen.
+    assert trained["nonzero_weights"] <= exported["ids"] < trained["nonzero_weights"] + 100
+    assert exported["ids"] < trained["ids"]
     assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 24 * exported["ids"]
     served = mh.Classifier.load(tmp_path / "out")
     assert str(tmp_path / "out") in Path("/proc/self/maps").read_text()

@@ -24,6 +24,9 @@ from manyhot.ranks import Ranks
 _POSITIONS = 5
 # Fewer rows than this replace only their share of the earlier stand-ins.
 _ENOUGH_ROWS = 512
+# Under an L1 penalty or an entry rule, over this share of a column's values may have no weight.
+# A new one then has none either, and an export need not list the others to tell them from it.
+_OFTEN_ZERO = 0.1
 _SAVED = "stand_ins"
 # The columns of `_Sums.rarities`.
 _OF_ALL, _OF_ZEROS = range(2)
@@ -128,10 +131,8 @@ def measure(sighting: Sighting, schema: Schema, ranks: Ranks) -> StandIns:
     of_all = rarities[..., _OF_ALL, None]
     vectors[:, NEW] /= np.where(of_all > 0, of_all, 1)
     vectors[:, TYPICAL] /= weight or 1
-    # Under an L1 penalty or an entry rule most values may have no weight. A new one then has
-    # none either, and an export need not list the others to tell them from it.
     by_field = rarities.sum(1)
-    vectors[2 * by_field[:, _OF_ZEROS] > by_field[:, _OF_ALL], NEW] = 0
+    vectors[by_field[:, _OF_ZEROS] > _OFTEN_ZERO * by_field[:, _OF_ALL], NEW] = 0
     return StandIns(vectors.astype(np.float32))
 
 

@@ -1,10 +1,11 @@
 """Set a learner's stand-ins from the rows whose level it is to end at.
 
 Where a column's values take turns in time, as day numbers and versions do, every coming row has
-a new value. So there the stand-ins must give these rows' level exactly.
+a new value. So it has in a column of times, until a week has been learned. There the stand-ins
+must give these rows' level exactly.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -28,6 +29,10 @@ _END = 0.998
 _NEW_ID = TYPICAL_ID + 1
 # Each step leaves a small share of the gap between two levels.
 _STEPS = 3
+_MATCHED_ROWS = 8192
+# Positions among a time's features, as `data.kernels.features` writes them.
+_HOUR, _WEEKDAY = 1, 2
+_WEEK = 7 * 86_400
 
 
 class WithStandIns(Learner, Protocol):
@@ -58,44 +63,73 @@ def set_stand_ins(learner: WithStandIns, batches: Iterable[Batch], unit: Array |
         return
     rows, schema = Batch.join(held), learner.setup.schema
     earlier, found = learner.stand_ins, learner.measure_stand_ins(rows.own_rows()[1])
+    learner.stand_ins = found
+    changing: frozenset[str] = frozenset()
     if runs := _find_last_runs(rows, schema, learner.setup.ranks):
-        learner.stand_ins = found
-        _prepare_next_run(learner, rows, runs, unit)
-        found = learner.stand_ins
+        changing = runs.names
+        _keep_last_values(learner, rows, runs)
+        _match_level(learner, rows, changing, (runs.quickest, 0), unit)
+    for field, column in enumerate(schema.columns):
+        if column.role == "time" and not _span_a_week(rows):
+            _match_level(learner, rows, changing | {column.name}, (field, _WEEKDAY), unit)
     learner.stand_ins = earlier.followed_by(found, len(rows))
 
 
-def _prepare_next_run(
-    learner: WithStandIns, rows: Batch, runs: _LastRuns, unit: Array | float
-) -> None:
-    """Let the rows keep their level when they are moved to the next run.
+def _keep_last_values(learner: WithStandIns, rows: Batch, runs: _LastRuns) -> None:
+    """Let what outlasts the quickest column's last run stand in as it was in that run.
 
     Values that come together, as a day does with a version or with a range of day numbers, divide
-    an effect among them by chance. So those that stay are taken as they last were, and the new
-    value of the quickest column makes up the rest.
+    an effect among them by chance. So the mean of earlier ones would not fit with the last.
     """
     assert rows.times is not None
-    schema, vectors = learner.setup.schema, learner.stand_ins.vectors.copy()
+    schema, vectors = learner.setup.schema, learner.stand_ins.vectors
     quickest = schema.names[runs.quickest]
-    is_in_runs = np.array([not runs.names.isdisjoint(names) for names in schema.field_members])
-    stays = is_in_runs & [quickest not in names for names in schema.field_members]
+    stays = _fields_with(runs.names, schema) & ~_fields_with({quickest}, schema)
     last_rows = rows.take(np.flatnonzero(rows.times >= runs.start))
     last = learner.measure_stand_ins(last_rows.own_rows()[1]).vectors
     vectors[stays, NEW] = last[stays, NEW]
     vectors[runs.quickest, NEW, 1:] = last[runs.quickest, NEW, 1:]
-    learner.stand_ins = StandIns(vectors)
 
-    loss = loss_of(schema)
+
+def _match_level(
+    learner: WithStandIns, rows: Batch, names: Set[str], place: tuple[int, int], unit: Array | float
+) -> None:
+    """Move the stand-in at a field and position, until new values in `names` keep the level."""
+    schema, loss = learner.setup.schema, loss_of(learner.setup.schema)
+    rows = rows.take(np.arange(0, len(rows), len(rows) // _MATCHED_ROWS + 1))
 
     def level_of(outputs: Array) -> Array:
         means = np.average(loss.link(outputs), 0, rows.weights, keepdims=True)
         return loss.unlink(means).ravel()
 
+    is_new = _fields_with(names, schema)[rows.fields]
+    # The hour of the day is known tomorrow too.
+    is_time = np.array([column.role == "time" for column in schema.columns])
+    is_new &= ~(np.isin(rows.fields, np.flatnonzero(is_time)) & (_positions(rows) == _HOUR))
+    moved = replace(rows, ids=np.where(is_new, _NEW_ID, rows.ids))
     level = level_of(learner.outputs_for_learned(rows))
-    moved = replace(rows, ids=np.where(is_in_runs[rows.fields], _NEW_ID, rows.ids))
+    field, position = place
     for _ in range(_STEPS):
         gap = level - level_of(learner.outputs(moved))
-        vectors[runs.quickest, NEW, 0, : len(gap)] += gap / np.where(unit, unit, 1)
+        learner.stand_ins.vectors[field, NEW, position, : len(gap)] += gap / np.where(unit, unit, 1)
+
+
+def _fields_with(names: Set[str], schema: Schema) -> Array:
+    return np.array([not names.isdisjoint(members) for members in schema.field_members])
+
+
+def _positions(rows: Batch) -> Array:
+    """How many features of its cell come before each."""
+    numbers = np.arange(len(rows.ids))
+    is_first = (np.diff(rows.fields, prepend=-1) != 0) | (np.diff(rows.examples, prepend=-1) != 0)
+    positions: Array = numbers - np.maximum.accumulate(numbers * is_first)
+    return positions
+
+
+def _span_a_week(rows: Batch) -> bool:
+    """If so, no weekday will be new."""
+    times = np.empty(0) if rows.times is None else rows.times[~np.isnan(rows.times)]
+    return bool(len(times) and np.ptp(times) >= _WEEK)
 
 
 def _find_last_runs(rows: Batch, schema: Schema, ranks: Ranks) -> _LastRuns | None:

@@ -135,4 +135,6 @@ class _LogMean(Baseline):
         return labels / unit, self._shifted(before)[1] - np.log(unit)
 
     def _unit(self, sums: Sums) -> Array:
-        return _noise_over_mean(sums.first, sums.second, sums.known)
+        """Before the first event, the first rows' record stands in, so that no unit is assumed."""
+        unit = _noise_over_mean(sums.first, sums.second, sums.known)
+        return np.where((sums.first > 0) | (self.record == 0), unit, self.record)
