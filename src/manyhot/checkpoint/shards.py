@@ -1,17 +1,29 @@
 """Load a table that any number of ranks saved into any number of ranks."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
 from manyhot.ranks import Ranks
-from manyhot.table.base import BaseTable
-from manyhot.table.cpu.table import Table
 
 
-def count_shards(table: BaseTable, ranks: Ranks) -> list[list[int]]:
+class Restorable(Protocol):
+    """One table, or several that share a rank's IDs."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def waiting(self) -> int: ...
+
+    def reserve(self, rows: int, waiting: int = 0) -> None: ...
+
+    def restore(self, part: Mapping[str, Array]) -> None: ...
+
+
+def count_shards(table: Restorable, ranks: Ranks) -> list[list[int]]:
     """Each rank's numbers of rows and of waiting IDs, to be saved for `restore_share`."""
     return ranks.gather("a save", [len(table), table.waiting])
 
@@ -20,7 +32,7 @@ def restore_share(
     checkpoint: PartSource,
     group: str,
     sizes: list[list[int]],
-    table: Table,
+    table: Restorable,
     ranks: Ranks,
     names: Mapping[str, str] | None = None,
     fields: Array | None = None,

@@ -21,6 +21,9 @@ from manyhot.data.kernels.words import PADDING
 from manyhot.errors import InputError
 
 BLOCK_BYTES = 1 << 20
+# Python's work for each block holds the GIL, so many threads get larger blocks, up to this many
+# times. A look at the first rows has one thread, and stays quick.
+_MOST_BLOCK_FACTOR = 4
 MAX_RECORD_BYTES = 16 << 20
 # With fewer, one rank could get far more of a file than another.
 _LEAST_BLOCKS_PER_RANK = 2
@@ -71,6 +74,7 @@ class Text:
     source: str
     blocks: range | None = None
     mark: int = 0
+    threads: int = 1
 
     @property
     def is_dealt(self) -> bool:
@@ -90,7 +94,8 @@ class Text:
         """
         if self.blocks is None:
             content = Joined([self.head[start:]], self.rest)
-            yield from self._cut(content, BLOCK_BYTES, first, quoted_after, room)
+            block = BLOCK_BYTES * min(max(self.threads // 2, 1), _MOST_BLOCK_FACTOR)
+            yield from self._cut(content, block, first, quoted_after, room)
             return
         for offset in self.blocks:
             begin = self._next_record(offset, start, quoted_after)
@@ -164,7 +169,7 @@ def open_text(content: Content, reading: Reading) -> Text:
     is_large = size >= _LEAST_BLOCKS_PER_RANK * stride
     if reading.ranks > 1 and is_large and is_utf8 and content.is_plain:
         return Text(head, rest, source, range(reading.rank * BLOCK_BYTES, size, stride), mark)
-    return Text(head, rest, source)
+    return Text(head, rest, source, threads=reading.threads)
 
 
 def _recoded(content: IO[bytes], source: str, encoding: str) -> Iterator[bytes]:
