@@ -50,6 +50,12 @@ class GlooRanks(Ranks):
             group = dist.new_group(backend="gloo", timeout=timeout)
         # Held weakly, so that `destroy_process_group` closes it.
         self._held = weakref.ref(group)
+        self._channel: GlooRanks | None = None
+
+    def channel(self) -> Ranks:
+        if self._channel is None and (world := dist.group.WORLD) is not None:
+            self._channel = GlooRanks(world)
+        return self._channel or self
 
     @property
     def _group(self) -> Any:
