@@ -11,6 +11,7 @@ from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
 from manyhot.training.counts import are_grouped, look_like_counts
 from manyhot.training.job import Job
+from manyhot.training.level import DAY, STRAY_SHARE
 from manyhot.training.order import is_sorted_by_label, misleads
 from manyhot.training.position import Position
 from manyhot.training.rows.reading import TrainingRows, first_rows
@@ -96,6 +97,9 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
 def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: Sample) -> Plan:
     """The plan, once all rows have been read. It raises if they must keep a ruinous order."""
     options, loss = job.options, loss_of(schema)
+    if plan.order is Order.BY_TIME and start.kind.makes_passes and _is_one_day(sample, schema):
+        # In order of time every hour would be new, and the network would learn the day's course.
+        return replace(plan, order=Order.SHUFFLED)
     goes_by_place = plan.hold_out == "time" and not schema.clock and not options.hold_out
     if job.partial or not (plan.order is Order.GIVEN or goes_by_place):
         return plan
@@ -116,6 +120,11 @@ def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: 
         streams=False,
         was_misled=True,
     )
+
+
+def _is_one_day(sample: Sample, schema: Schema) -> bool:
+    span = sample.time_at(1 - STRAY_SHARE) - sample.time_at(STRAY_SHARE)
+    return schema.clock is not None and schema.clock.holds_times and span <= DAY
 
 
 class _Head:
