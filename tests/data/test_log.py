@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from logs import assert_same_examples, click_rows, command, csv_text, read, refusal, write
+from logs import assert_same_examples, click_rows, command, csv_text, printed, read, refusal, write
 
 from manyhot.data.batch import Batch
 from manyhot.data.buffers import recycled
@@ -26,15 +26,25 @@ def pairs(path, schema, threads):
     return list(Log([path], threads=threads).read(schema, loss_of(schema).label_reader(schema)))
 
 
-def test_threads_change_neither_the_batches_nor_their_records(tmp_path):
+def test_threads_change_neither_the_rows_nor_their_records(tmp_path):
     path = write(tmp_path / "log", "".join(LINES).replace("a b", '"a\nb"').replace("9\n", "9\n\n"))
     schema, whole = read(path, label="click")
     one, four = (pairs(path, schema, threads) for threads in (1, 4))
     assert len(one) > 10
-    for (cells, batch), (other_cells, other_batch) in zip(one, four, strict=True):
-        assert_same_examples(batch, other_batch)
-        np.testing.assert_array_equal(cells.records, other_cells.records)
+    records = (np.concatenate([cells.records for cells, _ in own]) for own in (one, four))
+    np.testing.assert_array_equal(*records)
     assert_same_examples(whole, Batch.join([batch for _, batch in four]))
+
+
+@pytest.mark.parametrize("options", [[], ["--negative-rate", 0.5], ["--model", "stack"]])
+def test_the_larger_blocks_of_many_threads_give_the_same_model(tmp_path, options):
+    path = write(tmp_path / "log", ROWS)
+    found = []
+    for threads in (1, 8):
+        model = tmp_path / f"model-{threads}"
+        printed("train", path, "--label", "click", *options, "--threads", threads, "--out", model)
+        found.append(printed("predict", model, path))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("threads", [1, 4])
