@@ -88,6 +88,22 @@ def test_a_head_has_the_stated_limit(server, excess, status):
         assert connection.recv(12) == b"HTTP/1.1 " + status
 
 
+@pytest.mark.parametrize("header", [b"", b"Connection: close\r\n"])
+def test_a_probe_may_ask_for_the_head_alone(server, header):
+    with connect(server) as connection:
+        connection.sendall(b"HEAD /health HTTP/1.1\r\n%s\r\n" % header)
+        assert re.fullmatch(rb"HTTP/1.1 200 .*\r\n\r\n", connection.recv(1000), re.DOTALL)
+
+
+def test_a_client_may_wait_for_leave_to_send_its_body(server):
+    head, gap, body = request(headers=b"Expect: 100-continue\r\n").partition(b"\r\n\r\n")
+    with connect(server) as connection:
+        connection.sendall(head + gap)
+        assert connection.recv(1000).startswith(b"HTTP/1.1 100")
+        connection.sendall(body)
+        assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+
+
 def test_a_client_that_reads_no_answers_is_not_read_from(server):
     idle, many = megabytes(server), b"GET /openapi.json HTTP/1.1\r\n\r\n" * 10_000
     with connect(server) as connection:

@@ -29,6 +29,7 @@ def compile_and_say(self, signature):
     return compile(self, signature)
 Dispatcher.compile = compile_and_say
 protocol.ARRIVAL_SECONDS = 2
+protocol.KEEP_ALIVE_SECONDS = 4
 main()
 """
 
@@ -80,9 +81,9 @@ def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(mod
     async def together():
         return await asyncio.gather(*map(reply, bodies))
 
-    turns = Turns(Published(model))
     asked = [[odd], *(rows(number % 4, number) for number in range(70))]
     bodies = [json.dumps({"rows": each}, separators=(",", ":")).encode() for each in asked]
+    turns = Turns(Published(model), under_way=bodies)
     assert asyncio.run(together()) == [asyncio.run(reply(body)) for body in bodies]
 
 
@@ -196,11 +197,14 @@ def test_words_where_numbers_belong_are_counted(server):
 
 
 def test_stalled_clients_hold_up_no_other_and_are_dropped(server):
-    with server.connect() as in_head, server.connect() as in_body:
+    with server.connect() as in_head, server.connect() as in_body, server.connect() as idle:
+        idle.request("GET", "/health")
+        idle.getresponse().read()
         in_head.send(b"POST /pre")
         in_body.send(b"POST /predict HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
         assert server.post({"rows": [ROW]})[0] == 200
         assert in_head.sock.recv(12) == in_body.sock.recv(12) == b"HTTP/1.1 408"
+        assert idle.sock.recv(1) == b""
 
 
 def test_a_port_in_use_is_named(server, model):

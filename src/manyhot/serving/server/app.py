@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from manyhot.errors import InputError
+from manyhot.serving.server.connection import CONNECTIONS
 from manyhot.serving.server.protocol import MAX_BODY_BYTES, Refusal, in_callers_terms
 from manyhot.serving.server.published import Published
 from manyhot.serving.server.statistics import Statistics
@@ -32,7 +33,7 @@ class App:
     def __init__(self, published: Published, statistics: Statistics) -> None:
         self._published = published
         self._statistics = statistics
-        self._turns = Turns(published)
+        self._turns = Turns(published, CONNECTIONS.unanswered)
         self._pages: dict[str, Callable[[], tuple[_Header, bytes]]] = {
             "/health": lambda: (_JSON, b'{"status":"ok"}'),
             "/model": lambda: (_JSON, _as_json(published.current.describe())),

@@ -5,14 +5,11 @@ import json
 import re
 import resource
 from collections import OrderedDict
-from typing import ClassVar
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manyhot.serving.server import protocol
-
-# Longer than load balancers keep an idle connection, so that none sends on one that is closing.
-KEEP_ALIVE_SECONDS = 620
 
 _MAX_CONNECTIONS = 10_000
 # For the model's files, and for connections that are accepted before others have closed.
@@ -29,11 +26,16 @@ _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.I)
 
 
 class _OpenConnections:
-    """Those of one worker. When there is no room for a new one, the least useful is closed."""
+    """Those of one worker. When there is no room for a new one, the least useful is closed.
+
+    Attributes:
+        unanswered: those that have a request under way.
+    """
 
     def __init__(self) -> None:
         self.silent: OrderedDict[BoundedConnection, None] = OrderedDict()
         self.heard: OrderedDict[BoundedConnection, None] = OrderedDict()
+        self.unanswered: set[BoundedConnection] = set()
         self.unread_bytes = 0
 
     def admit(self, connection: "BoundedConnection") -> None:
@@ -55,6 +57,38 @@ class _OpenConnections:
     def remove(self, connection: "BoundedConnection") -> None:
         self.silent.pop(connection, None)
         self.heard.pop(connection, None)
+        self.unanswered.discard(connection)
+
+
+CONNECTIONS = _OpenConnections()
+
+
+class _JoiningTransport:
+    """It sends an answer's head with its body. Apart, each costs a third of a small request."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+    def flush(self) -> None:
+        """The answer to HEAD has no body."""
+        if self._head:
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
 
 
 class BoundedConnection(HttpToolsProtocol):
@@ -64,36 +98,36 @@ class BoundedConnection(HttpToolsProtocol):
     bounds its size. Most requests come in one piece, and so never pay for a timer.
     """
 
-    _open: ClassVar = _OpenConnections()
     _unread = b""
     _is_in_body = False
     _body_left = 0  # Or 0 for a body in chunks.
-    _is_unanswered = False
     _has_ended = False
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._open.admit(self)
-        # Uvicorn would start its own only after a first answer.
-        self._silence = self.loop.call_later(KEEP_ALIVE_SECONDS, self._close_if_silent)
+        self._joining = _JoiningTransport(transport)
+        super().connection_made(cast(asyncio.Transport, self._joining))
+        CONNECTIONS.admit(self)
+        self._heard_at = self.loop.time()
+        self._close_when_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._open.remove(self)
-        self._open.unread_bytes -= len(self._unread)
+        CONNECTIONS.remove(self)
+        CONNECTIONS.unread_bytes -= len(self._unread)
         self._unread = b""
-        self._silence.cancel()
+        self._idle_timer.cancel()
         self._stop_timer()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._open.hear(self)
+        CONNECTIONS.hear(self)
+        self._heard_at = self.loop.time()
         self._pass_on(data)
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """A client that has no more to send may still be waiting for its answers."""
         self._has_ended = True
-        return self._is_unanswered and not self._is_in_body
+        return self in CONNECTIONS.unanswered and not self._is_in_body
 
     def on_message_complete(self) -> None:
         self._is_in_body = False
@@ -101,12 +135,14 @@ class BoundedConnection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        self._is_unanswered = False
-        super().on_response_complete()
+        # Uvicorn's own would start a timer for each request, and none is ever queued there.
+        CONNECTIONS.unanswered.discard(self)
+        self._joining.flush()
+        self.flow.resume_reading()
         if self._unread and not self.transport.is_closing():
             self.transport.resume_reading()
             self._pass_on(b"")
-        if self._has_ended and (self._is_in_body or not self._is_unanswered):
+        if self._has_ended and (self._is_in_body or self not in CONNECTIONS.unanswered):
             self.transport.close()
 
     def _pass_on(self, more: bytes) -> None:
@@ -115,7 +151,7 @@ class BoundedConnection(HttpToolsProtocol):
         while start < len(data) and not self.transport.is_closing():
             if self._is_in_body:
                 end = self._pass_body(data, start)
-            elif self._is_unanswered:
+            elif self in CONNECTIONS.unanswered:
                 break
             else:
                 end = self._pass_head(data, start)
@@ -144,7 +180,8 @@ class BoundedConnection(HttpToolsProtocol):
             else:
                 # The parser would take the body for the start of another protocol.
                 head = _UPGRADE.sub(b"", head)
-        self._is_in_body = self._is_unanswered = True
+        self._is_in_body = True
+        CONNECTIONS.unanswered.add(self)
         body = data[end : end + self._body_left]
         self._body_left -= len(body)
         super().data_received(head + body)
@@ -162,13 +199,13 @@ class BoundedConnection(HttpToolsProtocol):
 
     def _hold(self, unread: bytes) -> None:
         """Keep what must wait: for the rest of its request, or for an earlier one's answer."""
-        self._open.unread_bytes += len(unread) - len(self._unread)
+        CONNECTIONS.unread_bytes += len(unread) - len(self._unread)
         self._unread = unread
         if self.transport.is_closing():
             return
-        if self._open.unread_bytes > _MAX_UNREAD_BYTES and len(unread) > _USUAL_HEAD_BYTES:
+        if CONNECTIONS.unread_bytes > _MAX_UNREAD_BYTES and len(unread) > _USUAL_HEAD_BYTES:
             self.transport.abort()
-        elif unread and self._is_unanswered:
+        elif unread and self in CONNECTIONS.unanswered:
             self.transport.pause_reading()
         elif self._timer is None and (self._is_in_body or unread.strip()):
             seconds = protocol.ARRIVAL_SECONDS
@@ -182,9 +219,12 @@ class BoundedConnection(HttpToolsProtocol):
             self._timer.cancel()
             self._timer = None
 
-    def _close_if_silent(self) -> None:
-        if self in self._open.silent:
-            self.transport.close()
+    def _close_when_idle(self) -> None:
+        left = self._heard_at + protocol.KEEP_ALIVE_SECONDS - self.loop.time()
+        if left > 0:
+            self._idle_timer = self.loop.call_later(left, self._close_when_idle)
+        else:
+            self.transport.abort()
 
     def _refuse(self, status: str, message: str) -> None:
         if self.transport.is_closing():

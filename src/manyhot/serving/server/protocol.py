@@ -15,6 +15,8 @@ MAX_NESTING = 3  # of lists and objects within one value
 MAX_FEATURES = 1 << 21
 MAX_COPIED_BYTES = 16 << 20  # of the context's values that must be read for each row
 ARRIVAL_SECONDS = 10
+# Longer than load balancers keep an idle connection, so that none sends on one that is closing.
+KEEP_ALIVE_SECONDS = 620
 
 _MAX_MESSAGE = 300
 _FORM = '{"rows": [{"COLUMN": VALUE}]}, and /openapi.json lists its other keys'

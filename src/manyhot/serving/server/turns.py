@@ -1,7 +1,7 @@
 """Decide where and when each request is scored, so that none holds up the others."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 
 from manyhot.serving.server.protocol import Question, Refusal, read_question
@@ -27,7 +27,9 @@ class Turns:
         held_bytes: of the bodies that are arriving or waiting.
     """
 
-    def __init__(self, published: Published) -> None:
+    def __init__(self, published: Published, under_way: Sized) -> None:
+        """`under_way` are the requests that have begun to arrive, and have no answer yet."""
+        self._under_way = under_way
         self.held_bytes = 0
         self._published = published
         self._large = ThreadPoolExecutor(1, "manyhot-large")
@@ -47,7 +49,7 @@ class Turns:
         question = read_question(body)
         rows = len(question.rows)
         is_tiny = question.has_only_rows and rows <= _TINY_ROWS and len(body) <= _TINY_BODY
-        if is_tiny and (answer := await self._with_others(question)):
+        if is_tiny and len(self._under_way) > 1 and (answer := await self._with_others(question)):
             return answer, rows
         try:
             return served.answer(question, _SMALL_WORK), rows

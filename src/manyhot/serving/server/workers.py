@@ -22,7 +22,7 @@ import uvicorn
 
 from manyhot.errors import InputError
 from manyhot.serving.server.app import App
-from manyhot.serving.server.connection import KEEP_ALIVE_SECONDS, BoundedConnection
+from manyhot.serving.server.connection import BoundedConnection
 from manyhot.serving.server.published import Published
 from manyhot.serving.server.statistics import Slot, Statistics
 
@@ -90,7 +90,6 @@ def _work(
         proxy_headers=False,
         server_header=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)

@@ -1,5 +1,6 @@
 """Arrow arrays from buffers. `pa.array` and `pa.scalar` would load pandas, which takes 0.2 s."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import pyarrow.compute as pc
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells
 from manyhot.kernels.compiler.jit import kernel
+
+_SCALARS_KEPT = 1024
 
 
 def number_array(numbers: Array) -> pa.Array:
@@ -34,7 +37,7 @@ def cell_array(cells: Cells, name: str) -> pa.Array:
 
 def joined(*pieces: pa.Array | bytes) -> pa.Array:
     """Each row's pieces, one after another."""
-    given = [bytes_array([x])[0] if isinstance(x, bytes) else x for x in (*pieces, b"")]
+    given = [_scalar(x) if isinstance(x, bytes) else x for x in (*pieces, b"")]
     return pc.binary_join_element_wise(*given)
 
 
@@ -47,6 +50,12 @@ def content_of(lines: pa.Array) -> pa.Buffer:
 def digits(numbers: pa.Array) -> pa.Array:
     """The shortest text that reads back as each number."""
     return numbers.cast(pa.string()).view(pa.binary())
+
+
+@functools.lru_cache(_SCALARS_KEPT)
+def _scalar(text: bytes) -> pa.Scalar:
+    """Making one holds the GIL for as long as all the rest of a block's writing."""
+    return bytes_array([text])[0]
 
 
 def _binary(offsets: Array, content: Any) -> pa.Array:
