@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from manyhot.cli.options import Files, Model, with_flags
-from manyhot.cli.printing import print_bad_rows
+from manyhot.cli.printing import print_bad_rows, print_changed_cells
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.data.options import InputOptions, ThreadOptions
 
@@ -57,9 +57,4 @@ def predict(
     ):
         changed = prediction.predict(results, log, file, out.name, on_progress)
     print_bad_rows(log)
-    if changed:
-        print(
-            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
-            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
-            file=sys.stderr,
-        )
+    print_changed_cells(changed)

@@ -29,6 +29,22 @@ def print_bad_rows(log: "Log") -> None:
             print("  and more", file=sys.stderr)
 
 
+def print_changed_cells(changed: int) -> None:
+    if changed:
+        print(
+            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
+            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
+            file=sys.stderr,
+        )
+
+
+def print_skipped_files(skipped: Sequence[str]) -> None:
+    if skipped:
+        others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""
+        note = f"skipped {skipped[0]}{others}, which the model has already learned"
+        print(f"manyhot: {printable(note)}; --again would learn it again", file=sys.stderr)
+
+
 def print_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), *, numbers_from: int = 99
 ) -> None:

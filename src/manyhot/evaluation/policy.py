@@ -132,7 +132,8 @@ class Offers:
 
     def _rewards(self, labels: Array) -> Array:
         if self._loss.has_coupled_outputs:
-            return self._values.take(labels.astype(np.int64))
+            of_classes: Array = self._values[labels.astype(np.int64)]
+            return of_classes
         return worths(np.nan_to_num(labels), self._values)
 
     def _variances(self, predictions: Array) -> Array:
