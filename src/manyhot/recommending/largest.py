@@ -9,6 +9,7 @@ from manyhot.data.kernels.words import float_bits
 from manyhot.kernels.compiler.jit import inline, subroutine
 
 _LOW_HALF = 2**32 - 1
+_MOST_SAMPLES = 32
 
 
 @inline
@@ -23,15 +24,29 @@ def number_in(key: int) -> Any:
     return np.uint32(_LOW_HALF - (key & _LOW_HALF))
 
 
+@inline
+def _pivot(keys: Array, low: int, high: int, wanted: int) -> int:
+    """The second largest of a few, so many that it likely lies a little after the wanted ones.
+
+    It is never the least of the keys, so that both sides get one.
+    """
+    size = high - low
+    if size == 2:
+        return int(max(keys[low], keys[low + 1]))
+    samples = min(max(size // (wanted - low + 1), 3), _MOST_SAMPLES)
+    first = second = -1
+    for place in range(low, high, size // samples):
+        second = max(second, min(first, keys[place]))
+        first = max(first, keys[place])
+    return second
+
+
 @subroutine
 def put_largest_first(keys: Array, count: int, wanted: int) -> int:
-    """Move the `wanted` largest of the first `count` keys to the front. Returns how many."""
+    """Move the `wanted` largest of `count` different keys to the front. Returns how many."""
     low, high = 0, count
     while low < wanted < high:
-        a, b, c = keys[low], keys[(low + high) // 2], keys[high - 1]
-        # The middle one of three. It is not the least, so both sides get a key.
-        pivot = max(min(a, b), min(max(a, b), c)) if high - low > 2 else max(a, c)
-        edge = low
+        pivot, edge = _pivot(keys, low, high, wanted), low
         for place in range(low, high):
             # Swapping every key saves a branch that cannot be predicted.
             key = keys[np.uint64(place)]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from manyhot.recommending.ranker import Examples, Ranker, fit_ranker
 from manyhot.recommending.tables import Tables, Trends, build_tables, counted
 from manyhot.threads import map_in_order
 
-JUDGED_AT = 20
+_JUDGED_AT = 20
 _MOST_HELD_USERS = 11_000
 # One in so many of them is not learned from, and gives the summary's figures.
 _JUDGED_ONE_IN, _MOST_JUDGED = 5, 1000
@@ -34,13 +34,11 @@ class HoldOut:
     """The rows that stand for some users' futures.
 
     Attributes:
-        rest: all histories, without those rows.
         pasts, answers: of the chosen users, in order of `times`.
         times: when each one's answers begin.
     """
 
     how: str
-    rest: Histories
     pasts: Histories
     answers: Histories
     times: Array
@@ -64,6 +62,15 @@ class Learned:
     held_out: dict[str, Any] | None
 
 
+class _Described(NamedTuple):
+    """The held-out users, in blocks. Those who are judged have their examples apart."""
+
+    examples: list[Examples]
+    judged_examples: list[Examples]
+    judged_candidates: list[Candidates]
+    judged_users: Array
+
+
 def learn(
     positives: Positives,
     *,
@@ -76,32 +83,20 @@ def learn(
     """The network learns on tables that lack its answers. The model's own are then built anew."""
     size, random = len(positives.items), np.random.default_rng(seed)
     build = partial(build_tables, size=size, has_clock=has_clock, seed=seed, threads=threads)
-    held = hold_out(positives.histories, has_clock, random)
+    rest, held = hold_out(positives.histories, has_clock, random)
     repeated_share = held.repeated_share
     if repeats is None:
         repeats = repeated_share > _LEAST_REPEATED_SHARE
     on_stage("Finding neighbours")
-    tables, subspace = build(held.rest, earlier=None)
+    tables, subspace = build(rest, earlier=None)
+    trends = Trends(counted(rest), size) if has_clock else None
     on_stage("Learning to rank")
     judged_count = min(len(held.times) // _JUDGED_ONE_IN, _MOST_JUDGED)
     is_judged = random.permutation(len(held.times)) < judged_count
-    examples, judged = _describe(tables, held, is_judged, has_clock, repeats, random, threads)
-    pasts, answers = (own.take(np.flatnonzero(is_judged)) for own in (held.pasts, held.answers))
-    how = held.how
-    del tables, held
-
-    def rank() -> tuple[Ranker, dict[str, Any] | None]:
-        ranker = fit_ranker(examples, seed)
-        if not judged_count:
-            return ranker, None
-        lists = np.concatenate([best_of(x.items, ranker.scores(x), JUDGED_AT)[0] for x in judged])
-        popular = popular_lists(pasts, lists.shape[1], size, repeats=repeats)
-        figures = {"users": judged_count, "hold_out": how, "at": JUDGED_AT}
-        figures |= judge(lists, answers, JUDGED_AT, size)
-        return ranker, figures | {"popularity": judge(popular, answers, JUDGED_AT, size)}
-
+    described = _describe(tables, trends, held, is_judged, repeats, random, threads)
+    del tables, trends, rest
     with ThreadPoolExecutor(1) as pool:
-        ranking = pool.submit(rank)
+        ranking = pool.submit(_fit_and_judge, described, held, size, repeats, seed)
         if threads == 1:
             ranking.result()
         tables, _ = build(positives.histories, earlier=subspace)
@@ -109,11 +104,15 @@ def learn(
     return Learned(tables, ranker, repeats, repeated_share, held_out)
 
 
-def hold_out(histories: Histories, has_clock: bool, random: np.random.Generator) -> HoldOut:
-    """Some users' last baskets or, without a clock, a random part of their rows."""
-    first_times, last_times = (
-        histories.times[at] for at in (histories.starts[:-1], histories.starts[1:] - 1)
-    )
+def hold_out(
+    histories: Histories, has_clock: bool, random: np.random.Generator
+) -> tuple[Histories, HoldOut]:
+    """Some users' last baskets or, without a clock, a random part of their rows.
+
+    The first result is all the histories without those rows.
+    """
+    first_times = histories.times[histories.starts[:-1]]
+    last_times = histories.times[histories.starts[1:] - 1]
     has_two_rows, returns = histories.lengths > 1, first_times < last_times
     by_time = has_clock and returns.sum() > _LEAST_RETURNING_SHARE * has_two_rows.sum()
     users = random.permutation(np.flatnonzero(returns if by_time else has_two_rows))
@@ -131,9 +130,8 @@ def hold_out(histories: Histories, has_clock: bool, random: np.random.Generator)
         is_held[shuffled] = places < _HELD_SHARE * chosen.lengths[owners]
     is_kept = np.ones(len(histories.items), bool)
     is_kept[histories.starts[users][owners] + places] = ~is_held
-    return HoldOut(
+    return histories.where(is_kept), HoldOut(
         how="time" if by_time else "random",
-        rest=histories.where(is_kept),
         pasts=chosen.where(~is_held),
         answers=chosen.where(is_held).distinct(),
         times=last_times[users],
@@ -142,33 +140,51 @@ def hold_out(histories: Histories, has_clock: bool, random: np.random.Generator)
 
 def _describe(
     tables: Tables,
+    trends: Trends | None,
     held: HoldOut,
     is_judged: Array,
-    has_clock: bool,
     repeats: bool,
     random: np.random.Generator,
     threads: int,
-) -> tuple[list[Examples], list[Candidates]]:
-    """The examples of the users who are learned from, and the candidates of the others."""
-    trends = Trends(counted(held.rest), len(tables.facts)) if has_clock else None
+) -> _Described:
     own = threading.local()
 
     def find(users: Array) -> tuple[Candidates, Array]:
         if not hasattr(own, "room"):
-            own.room = Room.of(tables, has_clock=has_clock)
+            own.room = Room.of(tables, has_clock=trends is not None)
         found = find_candidates(tables, held.pasts.take(users), Rules(repeats), 0, own.room)
         answers = held.answers.take(users)
         # A user with many answers counts more, but not in proportion.
-        weights = (~is_judged[users] / np.sqrt(answers.lengths)).astype(np.float32)
+        weights = (answers.lengths**-0.5).astype(np.float32)
         hits = hits_of(found.items, answers) & (found.priors > -np.inf)
         return found, hits * weights[:, None]
 
     everyone = np.arange(len(held.times))
     blocks = [everyone[x] for x in blocks_of(len(everyone), HISTORIES_AT_ONCE)] or [everyone]
-    examples, judged = [], []
+    described = _Described([], [], [], np.flatnonzero(is_judged))
     for users, (found, targets) in zip(blocks, map_in_order(find, blocks, threads), strict=True):
         if trends is not None:
             trends.write(held.times[users], found.items, found.inputs)
-        examples.append(Examples.sample(found, targets, random))
-        judged.append(Candidates(*(array[is_judged[users]] for array in found)))
-    return examples, judged
+        marked = is_judged[users]
+        judged = Candidates(*(array[marked] for array in found))
+        described.examples.append(Examples.sample(found, targets * ~marked[:, None], random))
+        described.judged_examples.append(Examples.sample(judged, targets[marked], random))
+        described.judged_candidates.append(judged)
+    return described
+
+
+def _fit_and_judge(
+    described: _Described, held: HoldOut, size: int, repeats: bool, seed: int
+) -> tuple[Ranker, dict[str, Any] | None]:
+    ranker, users = fit_ranker(described.examples, seed), described.judged_users
+    if not len(users):
+        return ranker, None
+    best = (best_of(x.items, ranker.scores(x), _JUDGED_AT) for x in described.judged_candidates)
+    lists, answers = np.concatenate([items for items, _ in best]), held.answers.take(users)
+    popular = popular_lists(held.pasts.take(users), lists.shape[1], size, repeats=repeats)
+    figures = {"users": len(users), "hold_out": held.how, "at": _JUDGED_AT}
+    figures |= judge(lists, answers, _JUDGED_AT, size)
+    figures["popularity"] = judge(popular, answers, _JUDGED_AT, size)
+    if len(users) < _MOST_JUDGED:  # Users are scarce, so none is left out in the end.
+        ranker = fit_ranker(described.examples + described.judged_examples, seed)
+    return ranker, figures

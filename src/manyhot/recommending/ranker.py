@@ -13,7 +13,7 @@ from manyhot.models.stack.network import HIDDEN, Layers, Standards, backward, fo
 from manyhot.recommending.candidates import CANDIDATES, Candidates
 from manyhot.recommending.names import starts_of
 
-_MOST_STEPS, _MOST_PASSES, _USERS_PER_STEP = 600, 8, 32
+_PASSES, _USERS_PER_STEP = 8, 32
 _RATE = 0.01
 _MOMENTUM, _SQUARES_KEPT = 0.9, 0.99
 _TINY = np.float32(1e-12)
@@ -77,9 +77,8 @@ def fit_ranker(pieces: Sequence[Examples], seed: int) -> Ranker:
     spreads = sample.std(0)
     # An input that has never varied has learned nothing, and must not count when it does vary.
     standards = Standards(sample.mean(0), (np.ptp(sample, 0) > 0) / (spreads + _LEAST_SPREAD))
-    passes = min(-(-_MOST_STEPS * _USERS_PER_STEP // len(lengths)), _MOST_PASSES)
-    order = np.concatenate([random.permutation(len(lengths)) for _ in range(passes)])
-    steps = min(len(order) // _USERS_PER_STEP, _MOST_STEPS)
+    order = np.concatenate([random.permutation(len(lengths)) for _ in range(_PASSES)])
+    steps = len(order) // _USERS_PER_STEP
     batches = order[: steps * _USERS_PER_STEP].reshape(steps, _USERS_PER_STEP)
     state = np.zeros((4, len(parameters)), np.float32)
     room = _Room(
