@@ -29,6 +29,7 @@ from manyhot.recommending.histories import Histories
 from manyhot.recommending.largest import key_of, number_in, put_largest_first
 from manyhot.recommending.neighbours import Neighbours
 from manyhot.recommending.tables import LANES, LENGTH, PRIOR, STRENGTH, Tables
+from manyhot.recommending.vectors import aligned_zeros
 
 CANDIDATES = 200
 # Only the latest of a history count. All of it is still kept out of its list.
@@ -95,12 +96,12 @@ class Room(NamedTuple):
         width = _WIDTH if has_clock else _AT_FOLLOWING
         return Room(
             slots=np.full(size, _NO_SLOT),
-            sums=np.zeros((3, size, LANES), np.float32),
+            sums=aligned_zeros(3, size, LANES),
             is_barred=np.zeros(size, bool),
             weighting=np.array(_WITH_CLOCK if has_clock else _WITHOUT_CLOCK, np.float32),
             touched=np.empty(size + 1, np.uint32),
             keys=np.empty(size + 1, np.int64),
-            tastes=np.empty(tables.vectors.shape[1] * _TASTES, np.float32),
+            tastes=aligned_zeros(tables.vectors.shape[1] * _TASTES),
             usual=np.empty((CANDIDATES, width), np.float32),
             levels=np.empty(width, np.float32),
         )
@@ -226,8 +227,9 @@ def _add_neighbours(table: Neighbours, room: Room, sources: int, sums: Array, co
     is_square = lane_numbers(splat(_ZERO, LANES)) == _SQUARES
     for source in range(sources):
         item, coming = room.touched[source], room.touched[min(source + 1, sources - 1)]
-        prefetch_span(table.items, table.starts[coming], CANDIDATES)
-        prefetch_span(table.values, table.starts[coming], CANDIDATES)
+        first, end = table.starts[coming], table.starts[coming + 1]
+        prefetch_span(table.items, first, end - first)
+        prefetch_span(table.values, first, end - first)
         weights = load(room.sums[_OWN], source * LANES, LANES)
         for entry in range(table.starts[item], table.starts[item + 1]):
             slot, count = _slot_for(table.items[np.uint64(entry)], room, count)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.access import read_one, write_one
-from manyhot.kernels.compiler.jit import kernel
+from manyhot.kernels.compiler.access import prefetch_span, write_one
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import prefetch
 from manyhot.recommending.histories import Histories, stable_order
 from manyhot.recommending.largest import key_of, number_in, put_largest_first
 from manyhot.recommending.names import starts_of
@@ -19,6 +20,8 @@ _FOLLOWING_WEIGHTS = 0.7 ** np.arange(10)
 # In a large log, rare items keep fewer neighbours, so that a table stays within these.
 _ENTRIES_FOR_ANY_LOG = 20_000_000
 _ENTRIES_PER_ROW = 4
+_PIECES_PER_THREAD = 64
+_AHEAD, _USUAL_REACH = 8, 24
 _ZERO = np.float32(0)
 
 
@@ -56,6 +59,14 @@ class Pairs(NamedTuple):
         return Pairs(distinct.starts, distinct.items, distinct.owners(), *by_item, scales)
 
 
+class _Weights(NamedTuple):
+    """What a pair of rows counts: by its user, and by its lag from `first_lag` on."""
+
+    users: Array
+    lags: Array
+    first_lag: int
+
+
 def together(pairs: Pairs, threads: int) -> tuple[Neighbours, Array]:
     """By the users that two items share, of whom a busy one counts less. Also each item's sum."""
     user_weights = np.maximum(np.diff(pairs.starts), 1) ** -0.5
@@ -74,11 +85,26 @@ def _neighbours(
     starts = starts_of(_room(np.diff(pairs.item_starts), len(lag_weights)))
     table = Neighbours(starts, np.empty(starts[-1], np.uint32), np.empty(starts[-1], np.uint16))
     lengths, sums = np.empty(size, np.int64), np.empty(size, np.float32)
-    weights = user_weights.astype(np.float32), lag_weights.astype(np.float32)
+    weights = _Weights(user_weights.astype(np.float32), lag_weights.astype(np.float32), first_lag)
+    pieces = threads * _PIECES_PER_THREAD
+    bounds = pairs.item_starts.searchsorted(np.arange(pieces + 1) * len(pairs.items) // pieces)
+    bounds[-1] = size
 
     def fill(worker: int) -> None:
-        room = np.zeros(size, np.float32), np.empty(size + 1, np.uint32), np.empty(size, np.int64)
-        _fill(worker, threads, pairs, first_lag, *weights, room, table, lengths, sums)
+        totals = np.column_stack([np.zeros(size, np.float32), pairs.scales])
+        spare = np.empty(size + 1, np.uint32), np.empty(size, np.float32), np.empty(size, np.int64)
+        for piece in range(worker, pieces, threads):
+            _fill(
+                bounds[piece],
+                bounds[piece + 1],
+                pairs,
+                weights,
+                totals,
+                spare,
+                table,
+                lengths,
+                sums,
+            )
 
     list(map_in_order(fill, range(threads), threads))
     _close_gaps(table, lengths)
@@ -97,45 +123,68 @@ def _room(counts: Array, most_per_user: int) -> Array:
 
 @kernel
 def _fill(
-    worker: int,
-    workers: int,
+    start: int,
+    stop: int,
     pairs: Pairs,
-    first_lag: int,
-    user_weights: Array,
-    lag_weights: Array,
-    room: tuple[Array, Array, Array],
+    weights: _Weights,
+    totals: Array,
+    spare: tuple[Array, Array, Array],
     table: Neighbours,
     lengths: Array,
     sums: Array,
 ) -> None:
-    """Items are in order of their users, so taking them in turn evens out the work."""
-    totals, touched, keys = room
-    scales = pairs.scales
-    for item in range(worker, len(scales), workers):
+    """`totals` has each item's total beside its scale, so that both come in one cache line."""
+    touched, values, keys = spare
+    for item in range(start, stop):
         count = 0
         for entry in range(pairs.item_starts[item], pairs.item_starts[item + 1]):
-            row = pairs.item_rows[entry]
-            user, origin = pairs.owners[row], row + first_lag
-            weight = user_weights[user]
-            end = min(pairs.starts[user + 1], origin + len(lag_weights))
-            for place in range(max(pairs.starts[user], origin), end):
-                other = touched[np.uint64(count)] = pairs.items[np.uint64(place)]
-                count += totals[other] == 0
-                totals[other] += weight * lag_weights[np.uint64(place - origin)]
+            _prefetch_rows(pairs, weights, entry)
+            count = _add_row(pairs, weights, pairs.item_rows[entry], totals, touched, count)
         found = 0
         for place in range(count):
             other = touched[place]
-            keys[np.uint64(found)] = key_of(totals[other] * scales[other], other)
+            values[place] = totals[other, 0] * totals[other, 1] * totals[item, 1]
+            totals[other, 0] = 0
+            keys[np.uint64(found)] = key_of(values[place], place)
             found += other != item
         first = table.starts[item]
         lengths[item] = put_largest_first(keys, found, table.starts[item + 1] - first)
-        sums[item] = 0
-        for place in range(lengths[item]):
-            other = table.items[first + place] = number_in(keys[place])
-            write_one(table.values, first + place, totals[other] * scales[other] * scales[item])
-            sums[item] += read_one(table.values, first + place, _ZERO)
-        for place in range(count):
-            totals[touched[place]] = 0
+        total = _ZERO
+        for rank in range(lengths[item]):
+            place = number_in(keys[rank])
+            table.items[first + rank] = touched[place]
+            write_one(table.values, first + rank, values[place])
+            total += values[place]
+        sums[item] = total
+
+
+@inline
+def _prefetch_rows(pairs: Pairs, weights: _Weights, entry: int) -> None:
+    """An item's rows lie anywhere. Each leads to its user, so those are asked for later."""
+    last = len(pairs.item_rows) - 1
+    far, near = (
+        pairs.item_rows[min(entry + _AHEAD, last)],
+        pairs.item_rows[min(entry + _AHEAD // 2, last)],
+    )
+    prefetch(pairs.owners, far)
+    prefetch_span(pairs.items, far - _USUAL_REACH, 2 * _USUAL_REACH)
+    prefetch(pairs.starts, pairs.owners[near])
+    prefetch(weights.users, pairs.owners[near])
+
+
+@inline
+def _add_row(
+    pairs: Pairs, weights: _Weights, row: int, totals: Array, touched: Array, count: int
+) -> int:
+    """Add to the totals of the items around a row. Returns how many have been `touched`."""
+    user, origin = pairs.owners[row], row + weights.first_lag
+    weight = weights.users[user]
+    end = min(pairs.starts[user + 1], origin + len(weights.lags))
+    for place in range(max(pairs.starts[user], origin), end):
+        other = touched[np.uint64(count)] = pairs.items[np.uint64(place)]
+        count += totals[other, 0] == 0
+        totals[other, 0] += weight * weights.lags[np.uint64(place - origin)]
+    return count
 
 
 @kernel

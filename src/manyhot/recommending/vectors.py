@@ -11,9 +11,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from manyhot.arrays import Array
-from manyhot.kernels.compiler.jit import kernel
-from manyhot.kernels.compiler.simd import load, splat, store
+from manyhot.kernels.compiler.access import LINE_BYTES
+from manyhot.kernels.compiler.jit import inline, kernel
+from manyhot.kernels.compiler.simd import load, prefetch, splat, store
 from manyhot.recommending.histories import blocks_of
+from manyhot.recommending.names import starts_of
 from manyhot.recommending.neighbours import Pairs
 from manyhot.threads import map_in_order
 
@@ -26,6 +28,7 @@ _MOST_SPREAD = 500
 _LEAST_SQUARE = 1e-7
 # So many columns of all the vectors stay in the cache.
 _LANES = 32
+_AHEAD = 24
 _ROWS_PER_BLOCK = 2048
 
 
@@ -36,17 +39,33 @@ class Subspace(NamedTuple):
     edge: float
 
 
+class _Rows(NamedTuple):
+    """X, without the columns of the items that get no vector."""
+
+    starts: Array
+    items: Array
+    weights: Array  # one over each user's number of items
+    scales: Array
+
+
+def aligned_zeros(*shape: int) -> Array:
+    """Floats that start on a cache line, and take no memory until they are written."""
+    spare = np.zeros(math.prod(shape) + LINE_BYTES // 4, np.float32)
+    return np.ndarray(shape, np.float32, spare, -spare.ctypes.data % LINE_BYTES)
+
+
 def leading_subspace(pairs: Pairs, earlier: Subspace | None, seed: int, threads: int) -> Subspace:
     """`earlier` is that of nearly the same rows. It is used up."""
     vectors, edge = earlier or (_random_vectors(len(pairs.scales), seed), 0.0)
     left = _PRODUCTS_FROM_EARLIER if earlier else _PRODUCTS
+    rows = _common_rows(pairs, len(vectors))
     # BLAS rounds by how its own threads divide the work, so ours divide it, into fixed blocks.
     with threadpool_limits(1, "blas"):
         while left:
             # The unwanted eigenvalues shrink quickest when they lie around zero.
             shift = edge / 2
             products = min(_safe_products(shift), left)
-            _multiply(pairs, vectors, shift, products, threads)
+            _multiply(rows, vectors, shift, products, threads)
             edge = min(_orthonormalise(vectors, threads) ** (1 / products) + shift, 1.0)
             left -= products
     return Subspace(vectors, edge)
@@ -67,18 +86,22 @@ def _safe_products(shift: float) -> int:
     return max(int(math.log(_MOST_SPREAD, growth)), 1)
 
 
-def _multiply(pairs: Pairs, vectors: Array, shift: float, products: int, threads: int) -> None:
+def _common_rows(pairs: Pairs, items: int) -> _Rows:
+    is_common = pairs.items < items
+    weights = 1 / np.maximum(np.diff(pairs.starts), 1).astype(np.float32)
+    starts = starts_of(is_common)[pairs.starts]
+    return _Rows(starts, pairs.items[is_common], weights, pairs.scales[:items])
+
+
+def _multiply(rows: _Rows, vectors: Array, shift: float, products: int, threads: int) -> None:
     """By X'X less `shift`, in place."""
-    scales = pairs.scales[: len(vectors), None]
 
-    def multiply(columns: slice) -> None:
-        scaled = vectors[:, columns] * scales
-        sums = np.zeros_like(scaled)
-        for _ in range(products):
-            _gram_product(pairs.starts, pairs.items, pairs.scales, shift, scaled, sums)
-        np.divide(scaled, scales, out=vectors[:, columns])
+    def multiply(worker: int) -> None:
+        scaled, sums = aligned_zeros(2, len(vectors), _LANES)
+        for first in range(worker * _LANES, vectors.shape[1], threads * _LANES):
+            _multiply_columns(rows, vectors, first, shift, products, scaled, sums)
 
-    list(map_in_order(multiply, blocks_of(vectors.shape[1], _LANES), threads))
+    list(map_in_order(multiply, range(min(threads, vectors.shape[1] // _LANES)), threads))
 
 
 def _orthonormalise(vectors: Array, threads: int) -> float:
@@ -95,22 +118,34 @@ def _orthonormalise(vectors: Array, threads: int) -> float:
 
 
 @kernel
-def _gram_product(
-    starts: Array, items: Array, scales: Array, shift: float, scaled: Array, sums: Array
+def _multiply_columns(
+    rows: _Rows, vectors: Array, first: int, shift: float, products: int, scaled: Array, sums: Array
 ) -> None:
-    """`scaled` is vectors times `scales`, before and after. `sums` is zero before and after."""
-    zeros = splat(np.float32(0), _LANES)
-    for user in range(len(starts) - 1):
-        history = items[starts[user] : starts[user + 1]]
-        mean = zeros
-        for item in history:
-            if item < len(scaled):
-                mean += load(scaled, item * _LANES, _LANES)
-        mean = mean * (1 / max(len(history), 1))
-        for item in history:
-            if item < len(scaled):
-                store(sums, item * _LANES, load(sums, item * _LANES, _LANES) + mean)
-    for item in range(len(scaled)):
-        product = load(sums, item * _LANES, _LANES) * (scales[item] * scales[item])
-        store(scaled, item * _LANES, product - load(scaled, item * _LANES, _LANES) * shift)
-        store(sums, item * _LANES, zeros)
+    """Those from `first` on. They are worked on in `scaled`, times their items' scales."""
+    rank, scales = vectors.shape[1], rows.scales
+    for item in range(len(vectors)):
+        store(scaled, item * _LANES, load(vectors, item * rank + first, _LANES) * scales[item])
+    for _ in range(products):
+        _add_users_means(rows, scaled, sums)
+        for item in range(len(vectors)):
+            product = load(sums, item * _LANES, _LANES) * (scales[item] * scales[item])
+            store(scaled, item * _LANES, product - load(scaled, item * _LANES, _LANES) * shift)
+            store(sums, item * _LANES, splat(np.float32(0), _LANES))
+    for item in range(len(vectors)):
+        store(vectors, item * rank + first, load(scaled, item * _LANES, _LANES) / scales[item])
+
+
+@inline
+def _add_users_means(rows: _Rows, scaled: Array, sums: Array) -> None:
+    items = rows.items
+    for user in range(len(rows.weights)):
+        mean = splat(np.float32(0), _LANES)
+        for row in range(rows.starts[user], rows.starts[user + 1]):
+            coming = items[np.uint64(min(row + _AHEAD, len(items) - 1))] * _LANES
+            for at in (coming, coming + _LANES // 2):
+                prefetch(scaled, at)
+                prefetch(sums, at)
+            mean += load(scaled, items[np.uint64(row)] * _LANES, _LANES)
+        mean = mean * rows.weights[user]
+        for item in items[rows.starts[user] : rows.starts[user + 1]]:
+            store(sums, item * _LANES, load(sums, item * _LANES, _LANES) + mean)
