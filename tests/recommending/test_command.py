@@ -128,11 +128,13 @@ def test_histories_filters_and_sources(tmp_path, model):
     lists = lists_of(model, log, "--top", 3)
     assert [*lists] == ["new", "u7"]
     assert [[item[0] for item in items] for items in lists.values()] == [["4"] * 3, ["7"] * 3]
+    assert lists_of(model, write(tmp_path / "u.csv", "user\nu7\n")) == {"u7": lists_of(model)["u7"]}
     among = write(tmp_path / "stock.csv", "item,price\n4-1,1\n4-3,1\n4-4,1\n9-0,1\nother,1\n")
     without = write(tmp_path / "barred.csv", "item\n4-4\n")
     assert lists_of(model, log, "--among", among, "--without", without)["new"] == ["4-3", "9-0"]
     first = next(csv.DictReader(io.StringIO(run("recommend", model, log, "--explain", 3))))
     assert ({first["because_1"], first["because_2"]}, first["because_3"]) == ({"4-1", "4-2"}, "")
+    assert "passed over 1 row" in command("recommend", model, log, "--among", among)[2]
     assert "also an input" in refusal("recommend", model, "--among", among, "--out", among)
 
 
@@ -194,11 +196,17 @@ def test_a_crawler_and_an_item_that_everyone_has_spoil_no_list(tmp_path):
     assert all(item[0] == user[-1] for user, items in lists.items() for item in items)
 
 
+def test_rows_that_lack_a_cell_are_counted(tmp_path):
+    gaps = [ROWS[0] | {"user": "NULL"}, ROWS[0] | {"item": ""}, ROWS[0] | {"time": "0000-00-00"}]
+    summary = train(write(tmp_path / "log.csv", ROWS + gaps), "m")
+    assert (summary["skipped_rows"], summary["rows_without_time"]) == (2, 1)
+
+
 def test_negatives_are_pointed_to_label_and_other_flags_are_not(tmp_path):
     rows = [row | {"clicked": int(at < 2500), "is_gift": at % 2} for at, row in enumerate(ROWS)]
     log = write(tmp_path / "log.csv", rows)
     assert "with --label" in refusal("train", log, *NAMED, "--out", "m")
-    assert train(log, "m", "--ignore", "clicked")["rows"] == len(ROWS)
+    assert decided(train(log, "m", "--ignore", "clicked"))["no label"] == "is_gift"
     assert train(write(log, rows[:2500]), "n")["rows"] == 2500
 
 

@@ -111,5 +111,5 @@ def test_refusals(model):
         mh.Recommender(item="sku").fit(FRAME)
     with pytest.raises(InputError, match="forget_after must be"):
         mh.Recommender(forget_after=-1).fit(FRAME)
-    with pytest.raises(InputError, match="which is no time"):
-        mh.Recommender().fit(FRAME.assign(time=[*FRAME.time[1:].astype(str), "soon"]))
+    with pytest.raises(InputError, match="have no time"):
+        mh.Recommender().fit(FRAME).partial_fit(FRAME.assign(time="soon"))

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from manyhot.cli.options import Model, with_flags
-from manyhot.cli.printing import print_bad_rows, print_json, print_table
+from manyhot.cli.printing import (
+    print_bad_rows,
+    print_changed_cells,
+    print_json,
+    print_skipped_files,
+    print_table,
+)
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_decisions
 from manyhot.data.options import InputOptions, ThreadOptions
@@ -68,6 +74,7 @@ def recommend(
     """Write a list of items for each user."""
     from manyhot.data.log import Log
     from manyhot.recommending import saved
+    from manyhot.recommending.model import Asked
     from manyhot.recommending.reading import read_histories, read_items
     from manyhot.serving.lists import write_lists
     from manyhot.serving.output import replacing
@@ -77,38 +84,35 @@ def recommend(
     log = Log(histories or [], reading, machine.threads)
     if not histories and not len(loaded.positives.users):
         raise InputError(f"{model} was exported without histories; name a log of them")
-    filters = {path: Log([path], reading, 1) for path in (among, without) if path}
-    items = {path: read_items(table, columns.item) for path, table in filters.items()}
-    rules = loaded.rules(
-        repeats, items[among] if among else None, items[without] if without else ()
-    )
+    allowed, barred = (Log([path] if path else [], reading, 1) for path in (among, without))
+    allowed_items, barred_items = (read_items(table, columns.item) for table in (allowed, barred))
+    rules = loaded.rules(repeats, allowed_items if among else None, barred_items)
+    _note_unknown(len(allowed_items) - len(rules.among), allowed)
+    _note_unknown(len(barred_items) - len(rules.without), barred)
+    given = None
+    if histories:
+        with progress_bar() as on_progress:
+            users, own, unknown = read_histories(log, columns, loaded.positives.items, on_progress)
+        given = users, own
+        print_bad_rows(log)
+        _note_unknown(unknown, log)
     inputs = Log([], reading)
-    inputs.sources = [source for read in (log, *filters.values()) for source in read.sources]
+    inputs.sources = [*log.sources, *allowed.sources, *barred.sources]
     out = out or _STANDARD_OUTPUT
     standard_output = contextlib.nullcontext(sys.stdout.buffer)
     with (
         standard_output if out == _STANDARD_OUTPUT else replacing(out, inputs, model) as file,
         progress_bar(hidden=file.isatty()) as on_progress,
     ):
-        known = loaded.positives.items
-        changed = write_lists(
-            loaded,
-            read_histories(log, columns, known, on_progress) if histories else None,
-            file,
-            out.name,
-            k=top,
-            rules=rules,
-            explain=explain or 0,
-            threads=log.threads,
-            on_progress=on_progress,
-        )
-    print_bad_rows(log)
-    if changed:
-        print(
-            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
-            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
-            file=sys.stderr,
-        )
+        asked = Asked(top, rules, explain or 0)
+        changed = write_lists(loaded, given, asked, file, out.name, log.threads, on_progress)
+    print_changed_cells(changed)
+
+
+def _note_unknown(count: int, log: "Log") -> None:
+    if count:
+        note = f"passed over {count:,} row{'s' * (count > 1)} of {log.name}"
+        print(f"manyhot: {printable(note)}, with items that the model lacks", file=sys.stderr)
 
 
 def trains_recommender(asked: RecommendOptions, options: TrainOptions) -> bool:
@@ -142,10 +146,7 @@ def train_recommender(
     with progress_bar() as on_progress:
         summary = run.fit_and_save(log, choices, options.start_from, out, saving, on_progress)
     print_bad_rows(log)
-    for name in summary["skipped_files"][:1]:
-        others = len(summary["skipped_files"]) - 1
-        note = f"skipped {name}" + f" and {others:,} more" * bool(others)
-        print(f"manyhot: {printable(note)}, which the model has already learned", file=sys.stderr)
+    print_skipped_files(summary["skipped_files"])
     if json:
         print_json(summary | {"bad_rows": log.bad_rows.count})
     elif "decisions" not in summary:
@@ -154,6 +155,8 @@ def train_recommender(
         facts = [("Rows", f"{summary['rows']:,} in {summary['seconds']:.1f} s")]
         if skipped := summary["skipped_rows"]:
             facts.append(("Rows skipped", f"{skipped:,}, with no user or no item"))
+        if untimed := summary["rows_without_time"]:
+            facts.append(("Rows with no time", f"{untimed:,}, taken as the oldest"))
         print_table([*facts, *_contents(summary)])
         print()
         print_decisions(summary["decisions"])

@@ -1,7 +1,7 @@
 """Settle how a log of positives is read, by its first rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from manyhot.data.inference.clock import likely_clock, named_clock
 from manyhot.data.inference.columns import infer_columns
 from manyhot.data.inference.look_ahead import LookAhead
 from manyhot.data.inference.numbers import Distinct
+from manyhot.data.kernels.values import MISSING_IDS
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
@@ -30,8 +31,8 @@ _LABEL_NAME = re.compile(
 _NEGATIVES, _POSITIVES = ["0", "-1", "false", "no", "No"], ["1", "+1", "true", "yes", "Yes"]
 
 
-def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
-    """The columns, and how the clock was chosen."""
+def settle_columns(log: Log, choices: Choices) -> tuple[Columns, list[Decision]]:
+    """The columns, and what was guessed of them."""
     user, item = choices.user, choices.item
     if user is None or item is None:
         raise InputError("name the items' column with --recommend, and the users' with --for")
@@ -44,7 +45,7 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
     for name in (user, item):
         Distinct.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
     assert selection.layout is not None
-    _refuse_negatives(log, selection, [x for x in samples if _LABEL_NAME.fullmatch(folded(x))])
+    flags = _judge_flags(log, selection, samples)
     schema = Schema((item,), None, (), (), selection.layout, "")
     clock, why = _choose_clock(log, schema, look, samples, choices.time)
     separators = choices.multi or {}
@@ -53,7 +54,7 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, Decision]:
     separator = next(iter(separators.values()), None)
     chosen = clock.name if clock else NO_CLOCK
     decision = Decision(what="clock", chosen=chosen, why=why, option="--time")
-    return Columns(user, item, clock, selection.layout, separator), decision
+    return Columns(user, item, clock, selection.layout, separator), [decision, *flags]
 
 
 def _choose_clock(
@@ -73,26 +74,36 @@ def _choose_clock(
     return None, "no column holds times"
 
 
-def _refuse_negatives(log: Log, selection: Selection, names: Sequence[str]) -> None:
-    """A file is read to its end, since it may be sorted by its label."""
+def _judge_flags(log: Log, selection: Selection, samples: dict[str, Cells]) -> list[Decision]:
+    """Refuse a label that has negatives. Another column of 0 and 1 might be one, so it is shown."""
+    decisions = []
+    for name, sample in samples.items():
+        if _LABEL_NAME.fullmatch(folded(name)):
+            # A file is read to its end, since it may be sorted by its label.
+            blocks = [sample] if log.is_stream else log.blocks(selection.narrowed([name]))
+            if _has_negatives(blocks, name):
+                raise InputError(
+                    f"column {excerpt(name)} marks some rows as negatives, but a recommender "
+                    "takes every row for a positive; predict it with --label instead, or keep "
+                    "only the positive rows, or pass it over with --ignore"
+                )
+        elif _has_negatives([sample], name):
+            why = "it holds 0 and 1, but is not named as a label"
+            decisions.append(Decision(what="no label", chosen=name, why=why, option="--label"))
+    return decisions
+
+
+def _has_negatives(blocks: Iterable[Cells], name: str) -> bool:
+    """Counts and stars are no label, though some are 0."""
     negatives, positives = (cells_of(x, [""], "").ids("") for x in (_NEGATIVES, _POSITIVES))
-    for name in names:
-        has_negatives = False
-        for cells in log.repeatable().blocks(selection.narrowed([name])):
-            ids = cells.ids(name)
-            is_negative = np.isin(ids, negatives)
-            has_negatives |= bool(is_negative.any())
-            if np.mean(is_negative | np.isin(ids, positives)) < 0.5:
-                has_negatives = False  # It holds counts or stars.
-                break
-            if has_negatives or log.is_stream:
-                break
-        if has_negatives:
-            raise InputError(
-                f"column {excerpt(name)} marks some rows as negatives, but a recommender takes "
-                "every row for a positive; predict it with --label instead, or keep only the "
-                "positive rows, or pass it over with --ignore"
-            )
+    allowed = np.concatenate([negatives, positives, MISSING_IDS.view(np.int64)])
+    for cells in blocks:
+        ids = cells.ids(name)
+        if not np.isin(ids, allowed).all():
+            return False
+        if np.isin(ids, negatives).any():
+            return True
+    return False
 
 
 def check_same_columns(columns: Columns, choices: Choices, model: str) -> None:

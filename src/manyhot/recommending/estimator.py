@@ -21,7 +21,7 @@ from manyhot.options import as_names, in_keywords
 from manyhot.progress import ignore_progress
 from manyhot.recommending import saved
 from manyhot.recommending.folders import holds_recommender
-from manyhot.recommending.model import Items, RecommenderModel
+from manyhot.recommending.model import Asked, Items, RecommenderModel
 from manyhot.recommending.options import Choices
 from manyhot.recommending.run import Earlier, fit
 from manyhot.training.options import TrainOptions
@@ -75,7 +75,7 @@ class Recommender(BaseEstimator):  # type: ignore[misc]
         """
         model = self._fitted()
         rules = model.rules(repeats, among, without)
-        items, scores, sources = model.recommend(user, history, k, rules, explain)
+        items, scores, sources = model.recommend(user, history, Asked(k, rules, explain))
         if explain:
             return self._typed(items), scores, [*map(self._typed, sources)]
         return self._typed(items), scores
@@ -91,7 +91,7 @@ class Recommender(BaseEstimator):  # type: ignore[misc]
         """Up to `k` items that share the most users with this one, and their scores."""
         model = self._fitted()
         rules = model.rules(None, among, without)
-        items, scores, _ = model.similar(item, k, rules)
+        items, scores, _ = model.similar(item, Asked(k, rules))
         return self._typed(items), scores
 
     def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -11,7 +11,7 @@ from manyhot.errors import InputError
 from manyhot.progress import OnProgress
 from manyhot.recommending.histories import Histories, Rows
 from manyhot.recommending.metrics import by_user, judge, popular_lists
-from manyhot.recommending.model import RecommenderModel
+from manyhot.recommending.model import Asked, RecommenderModel
 from manyhot.recommending.names import UNKNOWN
 from manyhot.recommending.reading import read_rows
 
@@ -70,7 +70,7 @@ def _trial(model: RecommenderModel, rows: Rows, at: int, threads: int) -> _Trial
     if not len(positives.users):
         raise InputError("an export without histories knows no user; name the model it came from")
     histories = positives.histories.take(positives.users.find(rows.user_names.ids))
-    blocks = model.map_lists(lambda _, x: x.items, histories, at, model.rules(), threads=threads)
+    blocks = model.map_lists(lambda _, x: x.items, histories, Asked(at, model.rules()), threads)
     numbers = positives.items.find(rows.item_names.ids)
     numbers = np.where(numbers == UNKNOWN, len(positives.items) + np.arange(len(numbers)), numbers)
     return _Trial(histories, np.concatenate([*blocks]), rows.histories(numbers).distinct())

@@ -21,7 +21,7 @@ from manyhot.threads import map_in_order
 _JUDGED_AT = 20
 _MOST_HELD_USERS = 11_000
 # One in so many of them is not learned from, and gives the summary's figures.
-_JUDGED_ONE_IN, _MOST_JUDGED = 5, 1000
+_JUDGED_ONE_IN, _LEAST_JUDGED, _MOST_JUDGED = 5, 20, 1000
 _HELD_SHARE = 0.2
 # With fewer users who come back, as where each is one order, the clock cannot hold rows out.
 _LEAST_RETURNING_SHARE = 0.1
@@ -53,7 +53,7 @@ class HoldOut:
 
 @dataclass(frozen=True)
 class Learned:
-    """`held_out` has the summary's figures, unless no user had two rows."""
+    """`held_out` has the summary's figures, unless too few users have several rows."""
 
     tables: Tables
     ranker: Ranker
@@ -92,6 +92,8 @@ def learn(
     trends = Trends(counted(rest), size) if has_clock else None
     on_stage("Learning to rank")
     judged_count = min(len(held.times) // _JUDGED_ONE_IN, _MOST_JUDGED)
+    if judged_count < _LEAST_JUDGED:
+        judged_count = 0
     is_judged = random.permutation(len(held.times)) < judged_count
     described = _describe(tables, trends, held, is_judged, repeats, random, threads)
     del tables, trends, rest

@@ -26,6 +26,21 @@ HISTORIES_AT_ONCE = 64
 _LEAST_POPULARITY = np.float32(1e-30)
 
 
+@dataclass(frozen=True)
+class Asked:
+    """Lists of `k` items, with up to `explain` sources of each."""
+
+    k: int
+    rules: Rules
+    explain: int = 0
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.k <= MOST_LISTED:
+            raise InputError(f"a list holds from 1 to {MOST_LISTED:,} items, not {self.k}")
+        if not 0 <= self.explain <= MOST_SOURCES:
+            raise InputError(f"an item has up to {MOST_SOURCES} sources, not {self.explain}")
+
+
 class Lists(NamedTuple):
     """A row for each history, best first. Where items or their sources run out, UNKNOWN follows."""
 
@@ -48,13 +63,6 @@ def best_of(items: Array, scores: Array, k: int) -> tuple[Array, Array]:
     rows = np.arange(len(order))[:, None]
     best = scores[rows, order]
     return np.where(best > -np.inf, items[rows, order].astype(np.int64), UNKNOWN), best
-
-
-def check_lengths(k: int, explain: int = 0) -> None:
-    if not 1 <= k <= MOST_LISTED:
-        raise InputError(f"a list holds from 1 to {MOST_LISTED:,} items, not {k}")
-    if not 0 <= explain <= MOST_SOURCES:
-        raise InputError(f"an item is explained by up to {MOST_SOURCES} others, not {explain}")
 
 
 @dataclass(frozen=True)
@@ -86,37 +94,35 @@ class RecommenderModel:
         may_repeat = self.state.repeats if repeats is None else bool(repeats)
         return Rules(may_repeat, among is not None, allowed, barred)
 
-    def recommend(
-        self, user: Any, history: Items | None, k: int, rules: Rules, explain: int = 0
-    ) -> Listed:
+    def recommend(self, user: Any, history: Items | None, asked: Asked) -> Listed:
         """`history` goes on from the user's own."""
-        check_lengths(k, explain)
         histories = Histories.of_one(self._known(history))
         if user is not None:
             own = self.positives.histories.take(self.positives.users.find_values([user]))
             histories = own.followed_by(histories) if len(histories.items) else own
-        items, scores, sources = (rows[0] for rows in self.lists(histories, k, rules, explain))
+        items, scores, sources = (rows[0] for rows in self.lists(histories, asked))
         length, spelled = np.count_nonzero(items != UNKNOWN), self.positives.items.spelled
-        explained = [spelled(own[own != UNKNOWN]) for own in sources[:length]] if explain else []
+        explained = (
+            [spelled(own[own != UNKNOWN]) for own in sources[:length]] if asked.explain else []
+        )
         return Listed(spelled(items[:length]), scores[:length], explained)
 
-    def similar(self, item: Any, k: int, rules: Rules) -> Listed:
+    def similar(self, item: Any, asked: Asked) -> Listed:
         """The items that share the most users with it. An unknown item has none."""
-        check_lengths(k)
         known = self._known([item])
         if not len(known):
             return Listed([], np.empty(0, np.float32), [])
         others, nearness = self.tables.together.of(int(known[0]))
         scores = nearness * self.tables.boosts[others]
         order = np.lexsort((others, -scores))
-        order = order[_are_allowed(others[order], rules)][:k]
+        order = order[_are_allowed(others[order], asked.rules)][: asked.k]
         return Listed(self.positives.items.spelled(others[order]), scores[order], [])
 
-    def lists(self, histories: Histories, k: int, rules: Rules, explain: int = 0) -> Lists:
+    def lists(self, histories: Histories, asked: Asked) -> Lists:
         """An empty history gets what is popular now."""
         if not hasattr(self._rooms, "room"):
             self._rooms.room = Room.of(self.tables, has_clock=self.state.columns.has_clock)
-        room = self._rooms.room
+        room, k, rules, explain = self._rooms.room, asked.k, asked.rules, asked.explain
         found = find_candidates(self.tables, histories, rules, k, room)
         items, scores = best_of(found.items, self.ranker.scores(found), k)
         if not histories.lengths.all():
@@ -135,19 +141,15 @@ class RecommenderModel:
         self,
         work: Callable[[slice, Lists], Result],
         histories: Histories,
-        k: int,
-        rules: Rules,
-        *,
-        explain: int = 0,
+        asked: Asked,
         threads: int,
     ) -> Iterator[Result]:
         """`work` on the lists of each block of many histories, on threads and in order."""
-        check_lengths(k, explain)
-        at_once = max(HISTORIES_AT_ONCE * CANDIDATES // max(k, CANDIDATES), 1)
+        at_once = max(HISTORIES_AT_ONCE * CANDIDATES // max(asked.k, CANDIDATES), 1)
 
         def list_block(block: slice) -> Result:
             own = histories.take(np.arange(block.start, block.stop))
-            return work(block, self.lists(own, k, rules, explain))
+            return work(block, self.lists(own, asked))
 
         return map_in_order(list_block, blocks_of(len(histories), at_once), threads)
 

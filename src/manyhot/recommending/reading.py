@@ -15,9 +15,11 @@ from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
 from manyhot.progress import OnProgress, Progress
 from manyhot.recommending.histories import Histories, Rows, in_order
-from manyhot.recommending.names import Names, Numbering
+from manyhot.recommending.names import UNKNOWN, Names, Numbering
 from manyhot.recommending.state import Columns
 
+# A row whose time cannot be read counts as the oldest.
+NO_TIME = -np.inf
 _MISSING = MISSING_IDS.view(np.int64)
 
 
@@ -50,8 +52,13 @@ def read_rows(
         skipped += block.skipped
         on_progress(Progress("Reading", count, log.share_read(block.cells)))
     rows = Rows(users.names(), items.names(), *map(np.concatenate, zip(*pieces, strict=True)))
-    if clock is None:
+    if columns.clock is None:
         rows.times[len(earlier) :] = earlier.times.max(initial=0) + np.arange(1, count + 1)
+    elif (untimed := np.count_nonzero(rows.times[len(earlier) :] == NO_TIME)) > count / 2:
+        raise InputError(
+            f"{untimed:,} of the {count:,} rows of {log.name} have no time in column "
+            f"{excerpt(columns.clock.name)}; mend them, or train with another --time or none"
+        )
     if log.sources and not count:
         both = f"{excerpt(columns.user)} and {excerpt(columns.item)}"
         raise InputError(f"no row of {log.name} has both {both}") if skipped else log.no_rows()
@@ -60,19 +67,25 @@ def read_rows(
 
 def read_histories(
     log: Log, columns: Columns, known: Names, on_progress: OnProgress
-) -> tuple[Names, Histories]:
-    """Each user's `known` items: by the clock if the log has it, and else as the rows come."""
-    if columns.clock:
-        selection = Selection(columns.item, None, layout=columns.layout)
-        next(log.repeatable().blocks(selection), None)
-        if folded(columns.clock.name) not in map(folded, selection.unread):
-            columns = replace(columns, clock=None)
+) -> tuple[Names, Histories, int]:
+    """Each user's `known` items: by the clock if the log has it, and else as the rows come.
+
+    The last result is how many rows have other items.
+    """
+    selection = Selection(columns.user, None, layout=columns.layout)
+    next(log.repeatable().blocks(selection), None)
+    if columns.clock and folded(columns.clock.name) not in map(folded, selection.unread):
+        columns = replace(columns, clock=None)
+    if not selection.unread:  # It only names users.
+        rows, _ = read_rows(log, replace(columns, item=columns.user), Rows.empty(), on_progress)
+        return rows.user_names, rows.histories(np.full(len(rows.item_names), UNKNOWN)), 0
     rows, _ = read_rows(log, columns, Rows.empty(), on_progress)
     if columns.clock:
         rows = in_order(rows, has_clock=True)
     else:
         rows.times[:] = np.nan
-    return rows.user_names, rows.histories(known.find(rows.item_names.ids))
+    histories = rows.histories(known.find(rows.item_names.ids))
+    return rows.user_names, histories, len(rows) - len(histories.items)
 
 
 def read_items(log: Log, column: str) -> list[str]:
@@ -85,9 +98,8 @@ def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _B
     forms = cells.forms or {}
     if forms.get(columns.user) == "list":
         raise InputError(f"{cells.source}: column {excerpt(columns.user)} holds lists of users")
-    times = np.zeros(len(cells))
-    if clock and columns.clock:
-        times = _times(cells, columns.clock.name, clock)
+    times = clock.times(cells) if clock else np.zeros(len(cells))
+    times[np.isnan(times)] = NO_TIME
     item_cells, owners = cells, np.arange(len(cells))
     separator = LIST_SEPARATOR if forms.get(columns.item) == "list" else columns.separator
     if separator:
@@ -99,17 +111,6 @@ def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _B
     skipped = len(items) - len(kept)
     named = (users[kept], user_spans), (items[kept], item_spans)
     return _Block(cells, *named, times[owners[kept]], skipped)
-
-
-def _times(cells: Cells, name: str, clock: ClockReader) -> Array:
-    """A row with no time counts as the oldest."""
-    times = clock.times(cells)
-    unread = np.flatnonzero(np.isnan(times))
-    if len(unread) and not (is_missing := np.isin(cells.ids(name)[unread], _MISSING)).all():
-        problem = "which is no time; mend it, or name another clock or none with --time"
-        raise cells.fault(int(unread[is_missing.argmin()]), name, problem)
-    times[unread] = -np.inf
-    return times
 
 
 def _split(cells: Cells, name: str, separator: str) -> tuple[Cells, Array]:

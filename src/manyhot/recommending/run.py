@@ -21,7 +21,7 @@ from manyhot.recommending.histories import Positives, Rows, arrange
 from manyhot.recommending.learning import Learned, learn
 from manyhot.recommending.model import RecommenderModel
 from manyhot.recommending.options import Choices
-from manyhot.recommending.reading import read_rows
+from manyhot.recommending.reading import NO_TIME, read_rows
 from manyhot.recommending.state import State
 from manyhot.training.options import SaveOptions
 from manyhot.training.repeats import new_files
@@ -43,17 +43,18 @@ def fit(
 ) -> tuple[RecommenderModel, dict[str, Any]]:
     started = time.perf_counter()
     if earlier is None:
-        columns, clock = settle_columns(log, choices)
+        columns, decisions = settle_columns(log, choices)
     else:
         if earlier.state.is_export:
             raise InputError(f"{earlier.name} is an export, which cannot go on learning")
         columns, choices = earlier.state.columns, _carried_over(choices, earlier)
         chosen = columns.describe()["time"] or "none"
-        clock = Decision(what="clock", chosen=chosen, why="as before", option="--time")
+        decisions = [Decision(what="clock", chosen=chosen, why="as before", option="--time")]
     rows = earlier.positives.rows() if earlier else Rows.empty()
     earlier_rows = len(rows)
     rows, skipped = read_rows(log, columns, rows, on_progress)
     new_rows = len(rows) - earlier_rows
+    untimed = int((rows.times[earlier_rows:] == NO_TIME).sum())
     if not len(rows):
         raise log.no_rows()
     positives = arrange(rows, has_clock=columns.has_clock, most_rows=choices.forget_after)
@@ -81,7 +82,8 @@ def fit(
     return model, saved.describe(model) | {
         "rows": new_rows,
         "skipped_rows": skipped,
-        "decisions": [clock, _repeats_decision(learned, choices)],
+        "rows_without_time": untimed,
+        "decisions": [*decisions, _repeats_decision(learned, choices)],
         "seconds": time.perf_counter() - started,
     }
 

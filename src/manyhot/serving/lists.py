@@ -8,9 +8,8 @@ import pyarrow.compute as pc
 
 from manyhot.arrays import Array
 from manyhot.progress import OnProgress, Progress
-from manyhot.recommending.candidates import Rules
 from manyhot.recommending.histories import Histories
-from manyhot.recommending.model import Lists, RecommenderModel
+from manyhot.recommending.model import Asked, Lists, RecommenderModel
 from manyhot.recommending.names import UNKNOWN, Names
 from manyhot.serving.writers import open_writer
 from manyhot.serving.writers.arrays import number_array
@@ -19,12 +18,9 @@ from manyhot.serving.writers.arrays import number_array
 def write_lists(
     model: RecommenderModel,
     given: tuple[Names, Histories] | None,
+    asked: Asked,
     file: IO[bytes],
     name: str,
-    *,
-    k: int,
-    rules: Rules,
-    explain: int,
     threads: int,
     on_progress: OnProgress,
 ) -> int:
@@ -35,7 +31,7 @@ def write_lists(
     if given:
         histories = histories.followed_by(given[1])
     columns = {"user": pa.string(), "rank": pa.int32(), "item": pa.string(), "score": pa.float32()}
-    columns |= {f"because_{place + 1}": pa.string() for place in range(explain)}
+    columns |= {f"because_{place + 1}": pa.string() for place in range(asked.explain)}
     with open_writer(file, name, pa.schema(columns)) as writer:
 
         def encode(block: slice, lists: Lists) -> tuple[int, Any]:
@@ -49,7 +45,7 @@ def write_lists(
             ]
             return block.stop, writer.encode(arrays)
 
-        blocks = model.map_lists(encode, histories, k, rules, explain=explain, threads=threads)
+        blocks = model.map_lists(encode, histories, asked, threads)
         for done, block in blocks:
             writer.write(block)
             on_progress(Progress("Recommending", done, done / len(users)))

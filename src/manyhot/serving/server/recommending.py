@@ -7,7 +7,7 @@ import msgspec
 
 from manyhot.recommending import saved
 from manyhot.recommending.folders import KIND
-from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Listed, RecommenderModel
+from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Asked, Listed, RecommenderModel
 from manyhot.serving.server.openapi import document
 from manyhot.serving.server.protocol import decode
 from manyhot.serving.server.service import Reply
@@ -76,15 +76,18 @@ class ServedRecommender:
         return {}
 
     def _recommend(self, body: bytes) -> Reply:
-        asked = decode(body, _FOR_USER, '{"user": USER, "history": [ITEM]}')
-        rules = self._model.rules(asked.repeats, asked.among, asked.without)
-        listed = self._model.recommend(asked.user, asked.history, asked.top_k, rules, asked.explain)
-        return self._reply(listed, is_explained=asked.explain > 0)
+        question = decode(body, _FOR_USER, '{"user": USER, "history": [ITEM]}')
+        rules = self._model.rules(question.repeats, question.among, question.without)
+        listed = self._model.recommend(
+            question.user, question.history, Asked(question.top_k, rules, question.explain)
+        )
+        return self._reply(listed, is_explained=question.explain > 0)
 
     def _similar(self, body: bytes) -> Reply:
-        asked = decode(body, _FOR_ITEM, '{"item": ITEM}')
-        rules = self._model.rules(None, asked.among, asked.without)
-        return self._reply(self._model.similar(asked.item, asked.top_k, rules), is_explained=False)
+        question = decode(body, _FOR_ITEM, '{"item": ITEM}')
+        rules = self._model.rules(None, question.among, question.without)
+        listed = self._model.similar(question.item, Asked(question.top_k, rules))
+        return self._reply(listed, is_explained=False)
 
     def _reply(self, listed: Listed, *, is_explained: bool) -> Reply:
         because = listed.sources if is_explained else None
