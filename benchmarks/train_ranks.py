@@ -1,8 +1,8 @@
-"""`manyhot train` on two ranks, beside one process with one thread: loss, shares and time.
+"""The test loss of `manyhot train` on several ranks, beside that of one process.
 
-    python benchmarks/train_ranks.py FOLDER SETS
+    python benchmarks/train_ranks.py FOLDER [--ranks 2 8 16]
 
-FOLDER takes the generated logs. SETS holds answers.train.* and answers.test.*.
+FOLDER takes the generated logs: a long one, plain and compressed, and one of correlated columns.
 """
 
 import argparse
@@ -15,20 +15,29 @@ import numpy as np
 import pandas as pd
 from command import manyhot
 from criteo_log import write_logs
+from isal import igzip
 from timing import describe_machine
 from train_speed import MANYHOT, run
 
-TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-WIDE_ROWS, WIDE_COLUMNS, WIDE_VALUES = 120_000, 300, 50
+TEST_ROWS = 250_000
+WIDE_ROWS, WIDE_COLUMNS, WIDE_CAUSES = 120_000, 300, 10
+
+
+def torchrun(ranks: int) -> list[str]:
+    if ranks == 1:
+        return MANYHOT
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    return [sys.executable, *launcher.split(), str(ranks), "-m", "manyhot"]
 
 
 def write_wide(folder: Path) -> tuple[Path, Path]:
     random = np.random.default_rng(0)
-    values = np.minimum(random.zipf(1.5, (WIDE_ROWS, WIDE_COLUMNS)), WIDE_VALUES) - 1
-    effects = random.normal(0, 0.1, (WIDE_COLUMNS, WIDE_VALUES))
-    logits = effects[np.arange(WIDE_COLUMNS), values].sum(1)
-    frame = pd.DataFrame(values).add_prefix("c")
-    frame["label"] = (random.logistic(size=WIDE_ROWS) < logits - logits.mean() - 1).astype(int)
+    causes = random.normal(size=(WIDE_ROWS, WIDE_CAUSES))
+    values = causes @ random.normal(0, WIDE_CAUSES**-0.5, (WIDE_CAUSES, WIDE_COLUMNS))
+    values += random.normal(0, 0.5, values.shape)
+    frame = pd.DataFrame((2 * values).clip(-6, 6).round().astype(int)).add_prefix("c")
+    logits = values @ random.normal(0, 0.06, WIDE_COLUMNS) - 1
+    frame["label"] = (random.logistic(size=WIDE_ROWS) < logits).astype(int)
     paths = folder / "wide.train.csv", folder / "wide.test.csv"
     cut = WIDE_ROWS * 5 // 6
     frame[:cut].to_csv(paths[0], index=False)
@@ -36,22 +45,24 @@ def write_wide(folder: Path) -> tuple[Path, Path]:
     return paths
 
 
-def compare(name: str, train: Path, test: Path | None, model: Path) -> None:
-    """Without a `test` file, the loss is the progressive one."""
-    launchers = {"one": MANYHOT, "two": [sys.executable, *TORCHRUN.split(), "-m", "manyhot"]}
-    for ranks, launcher in launchers.items():
-        shutil.rmtree(model, ignore_errors=True)
-        options = "--label", "label", "--threads", "1", "--json", "--out", model
-        done = run(
-            [*launcher, "train", train, *options], GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1"
-        )
-        summary = json.loads(done.output)
-        loss = (manyhot("eval", model, test) if test else summary)["log_loss"]
-        shards = json.loads((model / "manifest.json").read_text())["state"]["learner"]["shards"]
-        shares = " ".join(f"{ids / summary['ids']:.3f}" for ids, _ in shards)
+def write_long(folder: Path, rows: int) -> tuple[Path, Path, Path]:
+    plain = write_logs(folder, rows)["tsv"]
+    packed = plain.with_suffix(".tsv.gz")
+    if not packed.exists():
+        with plain.open("rb") as source, igzip.open(packed, "wb", 1) as target:
+            shutil.copyfileobj(source, target)
+    return plain, packed, write_logs(folder, TEST_ROWS, seed=99)["tsv"]
+
+
+def compare(name: str, train: Path, test: Path, model: Path, sizes: list[int]) -> None:
+    for ranks in sizes:
+        options = "--label", "label", "--threads", "1", "--json", "--out", model, "--overwrite"
+        command = [*torchrun(ranks), "train", train, *options]
+        done = run(command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+        loss, seconds = manyhot("eval", model, test)["log_loss"], json.loads(done.output)["seconds"]
         print(
-            f"{name:<12}{ranks}: loss {loss:.4f}, process {done.seconds:5.1f} s, "
-            f"training alone {summary['seconds']:5.1f} s, shares of the IDs {shares}",
+            f"{name:<12}{ranks:3} ranks: loss {loss:.4f}, process {done.seconds:5.1f} s, "
+            f"training alone {seconds:5.1f} s",
             flush=True,
         )
 
@@ -59,15 +70,16 @@ def compare(name: str, train: Path, test: Path | None, model: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("sets", type=Path)
-    parser.add_argument("--rows", type=int, default=5_000_000)
+    parser.add_argument("--rows", type=int, default=3_000_000)
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2, 8, 16])
+    parser.add_argument("--logs", nargs="+", default=["plain", "compressed", "correlated"])
     options = parser.parse_args()
-    model = options.folder / "model"
     print(describe_machine())
-    answers = [next(options.sets.glob(f"answers.{part}.*")) for part in ("train", "test")]
-    compare("answers", *answers, model)
-    compare("300 columns", *write_wide(options.folder), model)
-    compare("generated", write_logs(options.folder, options.rows)["tsv"], None, model)
+    plain, packed, test = write_long(options.folder, options.rows)
+    for name in options.logs:
+        pairs = {"plain": (plain, test), "compressed": (packed, test)}
+        logs = pairs.get(name) or write_wide(options.folder)
+        compare(name, *logs, options.folder / f"ranks-{name}", options.ranks)
 
 
 if __name__ == "__main__":

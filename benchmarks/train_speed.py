@@ -28,6 +28,7 @@ VOWPAL_WABBIT = [sys.executable, "-m", "vowpalwabbit"]
 @dataclass(frozen=True)
 class Run:
     seconds: float
+    cpu_seconds: float
     peak_bytes: int
     output: bytes
 
@@ -39,7 +40,8 @@ def run(command: list[str | Path], **environment: str) -> Run:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"failed: {command}")
-    return Run(time.perf_counter() - started, usage.ru_maxrss * 1024, output)
+    seconds, cpu_seconds = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+    return Run(seconds, cpu_seconds, usage.ru_maxrss * 1024, output)
 
 
 def generate(folder: Path, rows: int) -> dict[str, Path]:

@@ -19,6 +19,10 @@ class Ranks:
     rank = 0
     size = 1
 
+    def channel(self) -> "Ranks":
+        """The same ranks, for calls from another thread. All ranks ask for it together."""
+        return self
+
     def gather(self, occasion: str, value: Any) -> list[Any]:
         """Each rank's value, which is plain JSON, in order."""
         return [value]

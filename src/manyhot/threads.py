@@ -45,18 +45,38 @@ def _text_of(path: Path) -> str:
         return ""
 
 
+def divide(threads: int) -> tuple[int, int]:
+    """How many of a training's threads read, and how many learn besides the caller's.
+
+    One reader is the caller itself. Where the machine is the limit, each side gets a spare thread,
+    so that no core idles while the other side is behind.
+    """
+    if threads == 1:
+        return 1, 0
+    spare = int(threads >= usable_cores())
+    readers = threads // 2
+    return readers + spare, threads - readers + spare
+
+
 def map_in_order(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
     """`map`, with only a few items ahead of the caller, which bounds the memory."""
-    if threads <= 1:
+    return map_on_workers(work, items, threads if threads > 1 else 0)
+
+
+def map_on_workers(
+    work: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """`map_in_order` on so many threads besides the caller's. Items start in their order."""
+    if not workers:
         yield from map(work, items)
         return
     running: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) > threads:
+            if len(running) > workers:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

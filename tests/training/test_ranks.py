@@ -9,6 +9,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch.distributed as dist
 from distributed.launch import TIME_LIMIT, on_ranks
@@ -76,6 +77,19 @@ def test_rows_of_a_thousand_columns_do_not_make_the_linear_model_diverge(tmp_pat
     train(2, [write(tmp_path / "log.csv", rows[:2000])], tmp_path / "model")
     held_out = write(tmp_path / "held-out.csv", rows[2000:])
     assert as_json("eval", tmp_path / "model", held_out)["log_loss"] < np.log(2)
+
+
+def test_eight_ranks_learn_a_long_log_as_one_process_does(tmp_path):
+    """Heavy rows give the intercept the precision of millions, where eight copies once diverged."""
+    random = np.random.default_rng(0)
+    ads, effects = random.integers(300, size=(2, 120_000)), random.normal(0, 0.5, 300)
+    clicks = random.binomial(50, 1 / (1 + np.exp(1 - effects[ads].sum(0))))
+    rows = {"click": clicks, "shown": 50, "ad": ads[0], "site": ads[1]}
+    pd.DataFrame(rows).to_csv(log := tmp_path / "log.csv.gz", index=False)
+    as_json(*training([log], tmp_path / "1", "--trials shown --epochs 1"))
+    summary, _ = train(8, [log], tmp_path / "8", "--trials shown --epochs 1")
+    one, eight = (as_json("eval", tmp_path / name, log)["log_loss"] for name in "18")
+    assert eight == pytest.approx(one, abs=0.002) and not summary["worse_than_constant"]
 
 
 @pytest.mark.parametrize("options", ["", "--l1 0.1 --entry count_filter_entry:3 --max-rows 40"])
@@ -157,7 +171,7 @@ def stop_after_each_save(*arguments):
 def test_resuming_again_and_again_ends_with_the_unbroken_model(options, tmp_path):
     log = write(tmp_path / "log.csv", click_rows(1100))
     expected, _ = train(2, [log], tmp_path / "unbroken", options)
-    arguments = training([log], tmp_path / "resumed", f"{options} --checkpoint-every 450 --resume")
+    arguments = training([log], tmp_path / "resumed", f"{options} --checkpoint-every 380 --resume")
     ((status, printed, error, _), stages), _ = on_ranks(stop_after_each_save, 2, *arguments)
     assert (status, error) == (0, "") and len(stages) >= 2
     assert json.loads(printed)["log_loss"] == expected["log_loss"]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from manyhot.cli.options import Files, Json, with_flags
-from manyhot.cli.printing import print_bad_rows, print_json
+from manyhot.cli.printing import print_bad_rows, print_json, print_skipped_files
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.recommend import train_recommender, trains_recommender
 from manyhot.cli.train_summary import print_summary
@@ -54,10 +54,7 @@ def train(
         return
     for read in job.logs:
         print_bad_rows(read)
-    if skipped := summary["skipped_files"]:
-        others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""
-        note = f"skipped {skipped[0]}{others}, which the model has already learned"
-        print(f"manyhot: {printable(note)}; --again would learn it again", file=sys.stderr)
+    print_skipped_files(summary["skipped_files"])
     if summary.get("worse_than_constant"):
         print("manyhot: the model is clearly worse than a constant; do not use it", file=sys.stderr)
     if json:

@@ -51,6 +51,11 @@ class Batch:
         gather_examples(self.offsets, features, chosen, (fields, ids, values))
         return Batch(offsets, fields, ids, values, *self._of_rows(chosen))
 
+    def without_features(self) -> "Batch":
+        offsets = np.zeros(len(self) + 1, np.int64)
+        fields, ids, values = self.fields[:0], self.ids[:0], self.values[:0]
+        return Batch(offsets, fields, ids, values, *self._of_rows(slice(None)))
+
     def with_bases(self, outputs: Array) -> Array:
         """What the features add up to, plus the rows' offsets."""
         return outputs if self.bases is None else (outputs.T + self.bases).T

@@ -113,7 +113,9 @@ class Log:
 
     def blocks(self, selection: Selection) -> Iterator[Cells]:
         """The cells alone, on the caller's thread."""
-        pieces = (piece for chunk in self.chunks(selection) for piece in chunk.split())
+        alone = copy.copy(self)
+        alone.threads = 1
+        pieces = (piece for chunk in alone.chunks(selection) for piece in chunk.split())
         return BadRows(self.options.max_bad_rows).without(pieces)
 
     def survey(self, selection: Selection, work: Callable[[Cells], Result]) -> Iterator[Result]:

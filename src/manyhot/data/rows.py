@@ -23,6 +23,20 @@ class RowStream:
             count -= len(batch)
             yield batch
 
+    def take_within(self, count: int, most_features: int | None) -> list[Batch]:
+        """`take`, but no more rows than fit this many features, and at least one."""
+        taken: list[Batch] = []
+        room = sys.maxsize if most_features is None else most_features
+        for batch in self.take(count):
+            if len(batch.ids) > room:
+                fitting = max(int(batch.offsets.searchsorted(room, "right")) - 1, not taken)
+                if fitting < len(batch):
+                    self._ahead.append(batch.slice(fitting, len(batch)))
+                return [*taken, batch.slice(0, fitting)] if fitting else taken
+            taken.append(batch)
+            room -= len(batch.ids)
+        return taken
+
     def next(self, count: int) -> Batch | None:
         """`take`, as one batch."""
         pieces = list(self.take(count))

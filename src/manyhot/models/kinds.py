@@ -79,15 +79,14 @@ class Linear(Kind):
     follows_time = True
 
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        from manyhot.models.linear.learner import SAMPLE_ROWS
-        from manyhot.models.linear.sharded import learner_class
+        from manyhot.models.linear.learner import SAMPLE_ROWS, LinearLearner
 
-        return learner_class(setup).new(setup, sample(SAMPLE_ROWS))
+        return LinearLearner.new(setup, sample(SAMPLE_ROWS))
 
     def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        from manyhot.models.linear.sharded import learner_class
+        from manyhot.models.linear.learner import LinearLearner
 
-        return learner_class(setup).load(setup, saved)
+        return LinearLearner.load(setup, saved)
 
     def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
         from manyhot.models.linear.fields import with_fields

@@ -13,7 +13,6 @@ from manyhot.models.saved import Groups
 from manyhot.models.settings import Settings
 from manyhot.models.stand_ins import StandIns
 from manyhot.ranks import SINGLE_PROCESS, Ranks
-from manyhot.table.cpu.table import Table
 
 
 @dataclass(frozen=True)
@@ -89,6 +88,15 @@ class Scorer(Protocol):
         """Each row's outputs, with its base. The loss's link makes predictions of them."""
 
 
+class KnownIds(Protocol):
+    """The IDs that a model has met."""
+
+    def find(self, fields: Array, ids: Array) -> Array:
+        """Negative for each ID that has no row."""
+
+    def size(self, field: int | None, *, admitted: bool) -> int: ...
+
+
 class Learner(Protocol):
     """A model that learns. The result depends on the rows and their order, never on batching."""
 
@@ -96,7 +104,7 @@ class Learner(Protocol):
     baseline: Baseline
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        """Yield the rows again, each with its output from before it was learned."""
+        """Yield the rows again, with their outputs from before. They may lack their features."""
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         """The fewest rows, from `rows` on, after which a pause would not change the result."""
@@ -131,7 +139,7 @@ class Learner(Protocol):
     def sizes(self) -> dict[str, int]:
         """Counts of IDs and bytes over all ranks, for the summary."""
 
-    def host_table(self) -> Table | None:
+    def host_table(self) -> KnownIds | None:
         """This rank's table of a weight for each ID, if it has one on the CPU."""
 
     def scorer(self) -> Scorer:

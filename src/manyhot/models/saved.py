@@ -149,25 +149,21 @@ class SavedModel:
         (dense,) = self.source.parts(DENSE)
         return dense
 
-    def serving_tables(
-        self, dtype: DTypeLike = "float32", *, drop_zeros: bool = False
-    ) -> dict[str, ServingTable]:
+    def serving_tables(self, dtype: DTypeLike = "float32") -> dict[str, ServingTable]:
         """An export's tables are mapped as they are. Others are built, without their state."""
         if self.state.export:
             mapped = {group: self.source.parts(group, mapped=True) for group in self.state.tables}
             return {group: ServingTable(*parts) for group, parts in mapped.items()}
         return {
-            group: ServingTable.build(self._weights(group, dtype, drop_zeros), width, dtype)
+            group: ServingTable.build(self._weights(group, dtype), width, dtype)
             for group, width in self.state.tables.items()
         }
 
-    def _weights(self, group: str, dtype: DTypeLike, drop_zeros: bool) -> Iterator[Part]:
+    def _weights(self, group: str, dtype: DTypeLike) -> Iterator[Part]:
         for part in self.source.parts(group):
-            if "weight" not in part:
-                continue  # These IDs are waiting.
-            weight = part["weight"].astype(dtype, copy=False)
-            kept = weight.any(1) if drop_zeros else slice(None)
-            yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}
+            if "weight" in part:  # Other IDs are waiting.
+                weight = part["weight"].astype(dtype, copy=False)
+                yield {"field": part["field"], "id": part["id"], "weight": weight}
 
 
 class SpooledParts:

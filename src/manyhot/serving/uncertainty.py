@@ -65,7 +65,7 @@ class Uncertainty:
         beliefs = model.learner.beliefs
 
         def precisions(batch: Batch) -> Array:
-            return beliefs.split(beliefs.read(beliefs.table.find(batch.fields, batch.ids)))[1]
+            return beliefs.split(beliefs.read(batch.fields, batch.ids))[1]
 
         return Uncertainty(model.loss, model.learner.common, precisions)
 

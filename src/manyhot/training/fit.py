@@ -11,6 +11,7 @@ from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
 from manyhot.models.settings import NO_CLOCK
+from manyhot.threads import divide
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
 from manyhot.training.files import sort_files_by_time
@@ -124,6 +125,7 @@ class _Learning:
         """One pass, straight from the log."""
         job = self.job
         log = share_of(job.log.repeatable(_MAX_KEPT_OF_STREAM), job.ranks, keep_order=True)
+        log.threads, _ = divide(log.threads)
         rows = TrainingRows(
             log, self.schema, self.start, job.options.negative_rate, self.start.ripe
         )

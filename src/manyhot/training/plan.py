@@ -38,6 +38,7 @@ class Plan:
 
     Attributes:
         hold_out: how validation rows are taken from the log, if they are.
+        holds_out_by_place: whether those are the last rows, where no clock tells rows apart.
         passes: how many there are if nothing is validated.
         streams: whether the rows are learned as they are read, without a cache.
         weight_unit: the weight of one row, if weights count rows and the model can use that.
@@ -46,6 +47,7 @@ class Plan:
 
     order: Order
     hold_out: str | None
+    holds_out_by_place: bool
     searches_crosses: bool
     passes: int
     streams: bool
@@ -87,6 +89,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     return Plan(
         order=order,
         hold_out=hold_out,
+        holds_out_by_place=hold_out == "time" and (not schema.clock or kind.hold_out == "time"),
         searches_crosses=searches_crosses and not start.earlier,
         passes=passes,
         streams=one_plain_pass and order is Order.GIVEN,
@@ -97,14 +100,18 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
 def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: Sample) -> Plan:
     """The plan, once all rows have been read. It raises if they must keep a ruinous order."""
     options, loss = job.options, loss_of(schema)
+    if job.partial:
+        return plan
+    if plan.holds_out_by_place and not options.hold_out and is_sorted_by_label(sample, loss):
+        hold_out = plan.hold_out if schema.clock else "random"
+        plan = replace(plan, hold_out=hold_out, holds_out_by_place=False, was_misled=True)
     if plan.order is Order.BY_TIME and start.kind.makes_passes and _is_one_day(sample, schema):
         # In order of time every hour would be new, and the network would learn the day's course.
         return replace(plan, order=Order.SHUFFLED)
-    goes_by_place = plan.hold_out == "time" and not schema.clock and not options.hold_out
-    if job.partial or not (plan.order is Order.GIVEN or goes_by_place):
+    if plan.order is not Order.GIVEN:
         return plan
-    # The order of the rows may stand in for a clock, for the level or for the hold-out.
-    trusts_order = options.shuffle is False or plan.order is not Order.GIVEN
+    # Either option says that the order of the rows stands in for a clock.
+    trusts_order = options.shuffle is False
     trusts_order |= start.settings.level == "latest" and not schema.clock
     if not (is_sorted_by_label if trusts_order else misleads)(sample, loss):
         return plan
@@ -113,13 +120,8 @@ def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: 
             f"the rows of {job.log.name} are sorted or grouped by label, which would ruin the "
             "model; pass --shuffle, which goes through temporary files"
         )
-    return replace(
-        plan,
-        order=Order.BY_TIME if schema.clock else Order.SHUFFLED,
-        hold_out="random" if goes_by_place else plan.hold_out,
-        streams=False,
-        was_misled=True,
-    )
+    order = Order.BY_TIME if schema.clock else Order.SHUFFLED
+    return replace(plan, order=order, streams=False, was_misled=True)
 
 
 def _is_one_day(sample: Sample, schema: Schema) -> bool:

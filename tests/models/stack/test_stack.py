@@ -168,9 +168,9 @@ def test_passes_over_a_second_log_count_both_logs_once(tmp_path):
     first, second = (write(tmp_path / f"{n}.csv", paired_rows(500, n)) for n in range(2))
     options = {"label": "click", "model": "stack", "hold_out": "none", "epochs": 3}
     model, _ = fitted(second, fitted(first, **options)[0], **options)
-    table_of_ids = model.learner.host_table()
-    seen = table_of_ids.rows[: len(table_of_ids), table_of_ids.columns["seen"]]
-    assert seen.sum() == pytest.approx(1000 * len(model.schema.field_names))
+    beliefs = model.learner.host_table()
+    seen = sum(shard.used_rows[:, beliefs.spans["seen"]].sum() for shard in beliefs.shards)
+    assert seen == pytest.approx(1000 * len(model.schema.field_names))
 
 
 def test_a_long_log_streams_once_with_the_crosses_that_its_first_rows_prove(tmp_path, monkeypatch):

@@ -1,156 +1,152 @@
-"""The table of what a linear model believes of each ID's weight, from which rows borrow."""
+"""The table of what a linear model believes of each ID's weight, from which pieces borrow."""
 
-import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.batch import Batch
+from manyhot.checkpoint.part import Part
+from manyhot.data.background import in_parallel
 from manyhot.data.buffers import recycled
-from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.compiler.simd import load, prefetch, store
-from manyhot.kernels.cpu import index
-from manyhot.models.linear.keys import Keys
+from manyhot.kernels.cpu.routing import find_owners
+from manyhot.models.linear import lending
 from manyhot.models.linear.layout import ABSENT
 from manyhot.models.settings import Settings
+from manyhot.ranks import Ranks
+from manyhot.table.base import check_size
 from manyhot.table.cpu.table import Table
 
 # The column in which a training of several passes keeps what was known before it.
 EARLIER = "earlier"
-_AHEAD = 64
-_GROWTH = 1.25
+# So many pieces can be at the table at once. More shards would each cost their calls from Python.
+_SHARDS = 8
+# Up to this many IDs are saved as one part, and so in one file.
+_IDS_IN_ONE_PART = 1 << 18
+_MOST_SAVING_THREADS = 4
 
 
-@dataclass(frozen=True)
-class Claim:
-    """Some rows, their distinct IDs, and those IDs' rows in the table.
+class Shard(Table):
+    """The IDs of one range of the hash. One thread at a time may use it."""
 
-    Among `values`, a feature that came before its ID was admitted has 0.
-    """
+    def lend(self, asked: Array, absent: Array, rows: Array, lent: Array, *, admit: bool) -> None:
+        """Write the `asked` keys' rows, and copies of those. To `admit` is to count them too."""
+        if admit:
+            check_size(len(self) + len(asked))
+            self._make_room(len(asked))
+        index = self._slots, self._sizes
+        lending.lend(index, self.rows, asked, self.step, admit, absent, rows, lent)
 
-    batch: Batch
-    keys: Keys
-    rows: Array
-    values: Array
+    @property
+    def index(self) -> Array:
+        return self._slots
+
+    @property
+    def used_rows(self) -> Array:
+        return self.rows[: self.next_row]
 
 
 class BeliefTable:
-    """Evidence and precision by ID, in one process. `more` columns are lent along with them.
+    """This rank's evidence and precision by ID. `more` columns are lent along with them."""
 
-    One thread may `claim` while another reads and writes the rows of earlier claims.
-    """
-
-    def __init__(self, outputs: int, settings: Settings, more: Mapping[str, int]) -> None:
+    def __init__(
+        self, outputs: int, settings: Settings, more: Mapping[str, int], ranks: Ranks
+    ) -> None:
         self.columns = {"evidence": outputs, "precision": outputs, **more}
-        self._width = sum(self.columns.values())
-        self._absent = np.zeros(self._width, np.float32)
-        self._absent[outputs : 2 * outputs] = ABSENT
-        self._moving_rows = threading.Lock()
-        self.table = Table(
-            self.columns,
-            entry=settings.entry_rule(),
-            max_rows=settings.max_rows,
-            seed=settings.seed,
-        )
+        self.width = sum(self.columns.values())
+        self.absent = np.zeros(self.width, np.float32)
+        self.absent[outputs : 2 * outputs] = ABSENT
+        entry, max_rows = settings.entry_rule(), settings.max_rows
+        # Admitting and evicting go by the whole table, and ranks are shards themselves.
+        count = _SHARDS if entry is None and max_rows is None and ranks.size == 1 else 1
+        self.shards = [
+            Shard(self.columns, entry=entry, max_rows=max_rows, seed=settings.seed)
+            for _ in range(count)
+        ]
 
-    def claim(self, batch: Batch, keys: Keys, *, counting: bool) -> Claim:
-        table, values = self.table, batch.values
-        if counting and (needed := table.next_row + len(keys.ids)) > len(table.rows):
-            with self._moving_rows:
-                table.reserve_rows(int(needed * _GROWTH))
-        if counting and table.entry is not None:
-            # One occurrence at a time, so that the result does not depend on the batches.
-            values = values * (table.admit(batch.fields, batch.ids) >= 0)
-            counting = False
-        rows = self.find(keys.fields, keys.ids, keys.repeats, counting=counting)
-        return Claim(batch, keys, rows, values)
+    def __len__(self) -> int:
+        return sum(map(len, self.shards))
 
-    def write(self, rows: Array, beliefs: Array) -> None:
-        with self._moving_rows:
-            _write_rows(self.table.rows, rows, beliefs)
+    @property
+    def waiting(self) -> int:
+        return sum(shard.waiting for shard in self.shards)
 
-    def add(self, rows: Array, changes: Array) -> None:
-        """The rows need not be distinct."""
-        _add_to_rows(self.table.rows, rows, changes)
+    @property
+    def nbytes(self) -> int:
+        return sum(shard.nbytes for shard in self.shards)
 
-    def find(self, fields: Array, ids: Array, repeats: Array, *, counting: bool) -> Array:
-        action = index.COUNT if counting else index.READ
-        return self.table.look_up(fields, ids, repeats, action=action)
+    @property
+    def spans(self) -> Mapping[str, slice]:
+        """Where each column lies in a row."""
+        return self.shards[0].columns
 
-    def read(self, rows: Array) -> Array:
-        beliefs = recycled((len(rows), self._width), np.float32)
-        with self._moving_rows:
-            _read_rows(self.table.rows, rows, self._absent, beliefs)
+    def size(self, field: int | None, *, admitted: bool) -> int:
+        return sum(shard.size(field, admitted=admitted) for shard in self.shards)
+
+    def find(self, fields: Array, ids: Array) -> Array:
+        """Negative for each ID that has no row."""
+        return self.split(self.read(fields, ids))[1][:, 0]
+
+    def read(self, fields: Array, ids: Array) -> Array:
+        """A copy of these IDs' beliefs. It changes nothing, so threads may share the table."""
+        beliefs = recycled((len(ids), self.width), np.float32)
+        indexes = tuple([shard.index for shard in self.shards])
+        matrices = tuple([shard.rows for shard in self.shards])
+        keys = fields, ids, self._shards_of(fields, ids)
+        lending.read(indexes, matrices, keys, self.absent, np.empty(len(ids), np.int64), beliefs)
         return beliefs
 
     def split(self, beliefs: Array) -> tuple[Array, Array]:
         """Their evidence and their precision."""
-        columns = self.table.columns
-        return beliefs[:, columns["evidence"]], beliefs[:, columns["precision"]]
+        return beliefs[:, self.spans["evidence"]], beliefs[:, self.spans["precision"]]
+
+    def parts(self, finish: Callable[[Part], Part], threads: int) -> Iterator[Part]:
+        """All that it holds. `finish` is given each part that has rows, on any thread."""
+
+        def of_shard(shard: Shard) -> Iterator[Part]:
+            return (finish(part) if "evidence" in part else part for part in shard.parts())
+
+        if len(self) <= _IDS_IN_ONE_PART and not self.waiting:
+            parts = [part for shard in self.shards for part in shard.parts()]
+            yield finish({name: np.concatenate([x[name] for x in parts]) for name in parts[0]})
+        elif threads == 1:
+            yield from itertools.chain.from_iterable(map(of_shard, self.shards))
+        else:
+            yield from in_parallel(self.shards, of_shard, min(threads, _MOST_SAVING_THREADS))
+
+    def reserve(self, rows: int, waiting: int = 0) -> None:
+        for shard in self.shards:
+            shard.reserve(rows // len(self.shards), waiting // len(self.shards))
+
+    def restore(self, part: Mapping[str, Array]) -> None:
+        """Add a saved part."""
+        numbers = self._shards_of(part["field"], part["id"])
+        for number, shard in enumerate(self.shards):
+            if len(own := np.flatnonzero(numbers == number)) == len(numbers):
+                shard.restore(part)
+            elif len(own):
+                shard.restore({name: array[own] for name, array in part.items()})
 
     def keep_earlier(self) -> None:
         """Note what is known now, so that `discount` leaves it whole."""
-        self.table.change_columns(self.columns | {EARLIER: self._width}, {})
-        rows = self._used_rows()
-        rows[:, self.table.columns[EARLIER]] = rows[:, : self._width]
+        for shard in self.shards:
+            shard.change_columns(self.columns | {EARLIER: self.width}, {})
+            shard.used_rows[:, shard.columns[EARLIER]] = shard.used_rows[:, : self.width]
 
     def drop_earlier(self) -> None:
-        if EARLIER in self.table.columns:
-            self.table.change_columns(self.columns, {})
+        for shard in self.shards if EARLIER in self.spans else ():
+            shard.change_columns(self.columns, {})
 
     def discount(self, share: float) -> None:
         """Keep only this share of what the present training has added."""
-        rows = self._used_rows()
-        beliefs = rows[:, : self._width]
-        if EARLIER not in self.table.columns:
+        for shard in self.shards:
+            beliefs = shard.used_rows[:, : self.width]
+            earlier = shard.used_rows[:, self.spans[EARLIER]] if EARLIER in self.spans else 0
+            beliefs -= earlier
             beliefs *= np.float32(share)
-            return
-        earlier = rows[:, self.table.columns[EARLIER]]
-        beliefs -= earlier
-        beliefs *= np.float32(share)
-        beliefs += earlier
+            beliefs += earlier
 
-    def _used_rows(self) -> Array:
-        return self.table.rows[: self.table.next_row]
-
-
-@kernel
-def _read_rows(matrix: Array, rows: Array, absent: Array, beliefs: Array) -> None:
-    for i in range(len(rows)):
-        _prefetch_ahead(matrix, rows, i)
-        _copy(matrix[np.uint64(rows[i])] if rows[i] >= 0 else absent, beliefs[i], len(absent))
-
-
-@kernel
-def _write_rows(matrix: Array, rows: Array, beliefs: Array) -> None:
-    for i in range(len(rows)):
-        _prefetch_ahead(matrix, rows, i)
-        if rows[i] >= 0:
-            _copy(beliefs[i], matrix[np.uint64(rows[i])], beliefs.shape[1])
-
-
-@kernel
-def _add_to_rows(matrix: Array, rows: Array, changes: Array) -> None:
-    for i in range(len(rows)):
-        _prefetch_ahead(matrix, rows, i)
-        if rows[i] >= 0:
-            for column in range(np.uint64(changes.shape[1])):
-                matrix[np.uint64(rows[i]), column] += changes[i, column]
-
-
-@inline
-def _prefetch_ahead(matrix: Array, rows: Array, i: int) -> None:
-    width = matrix.shape[1]
-    start = rows[np.uint64(min(i + _AHEAD, len(rows) - 1))] * width
-    prefetch(matrix, start)
-    prefetch(matrix, start + width - 1)
-
-
-@inline
-def _copy(source: Array, target: Array, width: int) -> None:
-    """In pairs, since an evidence has its precision. Rows are too short for the compiler's way."""
-    for at in range(0, width - 1, 2):
-        store(target, at, load(source, at, 2))
-    target[np.uint64(width - 1)] = source[np.uint64(width - 1)]
+    def _shards_of(self, fields: Array, ids: Array) -> Array:
+        numbers = np.empty(len(ids), np.int32)
+        find_owners(fields, ids, len(self.shards), numbers)
+        return numbers

@@ -1,11 +1,14 @@
 """What a linear model holds besides its IDs: the intercepts, the priors and the labels' unit."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
+from manyhot.kernels.compiler.jit import kernel
+from manyhot.models.linear.keys import Keys
 from manyhot.models.linear.layout import (
     BIAS,
     BIAS_PRECISION,
@@ -33,11 +36,13 @@ class Common:
     Attributes:
         outputs: a row for each output, with the columns that `layout` names.
         stand_ins: weights, in `units`.
-        least_common, bias_memory: see `Shared`.
+        least_common: see `Shared`.
+        row_features: how many features its first rows had on average.
+        crowding: how many of a row's features each correct its error, lately. Unless there are
+            this many known rows for each that is outstanding, their corrections could overshoot.
     """
 
     least_common = 0.0
-    bias_memory = BIAS_MEMORY
 
     def __init__(self, outputs: int, fields: int, l1: float, units: Units, row_size: float) -> None:
         self.units = units
@@ -45,6 +50,8 @@ class Common:
         self.outputs = np.zeros((outputs, OUTPUT_COLUMNS))
         self.thresholds = np.full(outputs, l1, np.float32)
         self.stand_ins = StandIns.none(outputs)
+        self.row_features = float(fields)
+        self.crowding = 0.0
         self._l1 = l1
         self._dispersions = np.ones(outputs)
         self._earlier_total = np.zeros(outputs)
@@ -53,7 +60,37 @@ class Common:
     @staticmethod
     def for_sample(sample: Batch, loss: Loss, fields: int, l1: float) -> "Common":
         units = loss.units(loss.baseline().absorbed(sample).labels)
-        return Common(loss.output_count, fields, l1, units, _row_size(sample))
+        common = Common(loss.output_count, fields, l1, units, _row_size(sample))
+        common.row_features = len(sample.ids) / len(sample) if len(sample) else fields
+        return common
+
+    def copy(self) -> "Common":
+        """One for a piece to change while others are learned."""
+        other = copy.copy(self)
+        other.outputs = self.outputs.copy()
+        other.thresholds = self.thresholds.copy()
+        other.priors = self.priors.copy()
+        return other
+
+    def totals(self) -> Array:
+        """All that rows add to, as one array."""
+        return np.append(self.outputs, self.priors.slopes)
+
+    def count_known(self, keys: Keys, beliefs: Array) -> float:
+        """Count these features, each by how far rows rather than its prior decide its weight."""
+        return _count_known(keys.fields, keys.repeats, beliefs, self.priors.precisions)
+
+    def add(self, changes: Array, known_features: float, rows: int, rows_before: int) -> None:
+        """Take in what some rows have added to a copy's `totals`, and their `count_known`."""
+        to_outputs = changes[: self.outputs.size].reshape(self.outputs.shape)
+        # Rows that teach more than earlier ones did move each weight further. Rows that teach less
+        # have a wider variance, as when a log repeats, and the priors are then on the move.
+        earlier = self.outputs[:, TOTAL_PRECISION].sum() / max(rows_before, 1)
+        lately = to_outputs[:, TOTAL_PRECISION].sum() / rows
+        if min(earlier, lately) > 0:
+            self.crowding = float(known_features / rows * max(lately / earlier, earlier / lately))
+        self.outputs += to_outputs
+        self.priors.slopes += changes[self.outputs.size :].reshape(self.priors.slopes.shape)
 
     @property
     def shared(self) -> Shared:
@@ -64,7 +101,6 @@ class Common:
             priors.slopes,
             self.thresholds,
             self.least_common,
-            self.bias_memory,
         )
 
     @property
@@ -76,6 +112,11 @@ class Common:
         """The deviation that a variance of 1 in the beliefs stands for, in the outputs' unit."""
         deviations: Array = np.sqrt(self._dispersions) * self.units.output_unit
         return deviations
+
+    @property
+    def dispersion(self) -> float:
+        """The variance of the noise, over that which the loss's curvature stands for."""
+        return float(self._dispersions.mean())
 
     def weights(self, fields: Array, evidence: Array, precision: Array) -> Array:
         """The means of some IDs' weights, in `units`. Each array has a column for each output."""
@@ -111,7 +152,7 @@ class Common:
     def set_repeating(self, is_repeating: bool) -> None:
         """Repeated rows make the intercepts firm. New rows must be able to move them again."""
         if self._is_repeating and not is_repeating:
-            remembered = self.outputs[:, TOTAL_PRECISION] / self.bias_memory
+            remembered = self.outputs[:, TOTAL_PRECISION] / BIAS_MEMORY
             self.outputs[:, BIAS_PRECISION] = np.minimum(
                 self.outputs[:, BIAS_PRECISION], remembered
             )
@@ -142,6 +183,8 @@ class Common:
             "dispersions": self._dispersions,
             "earlier_total": self._earlier_total,
             "is_repeating": np.array(self._is_repeating),
+            "row_features": np.array(self.row_features),
+            "crowding": np.array(self.crowding),
             **self.units.to_saved(),
             **self.priors.to_saved(),
             **self.stand_ins.to_saved(),
@@ -157,12 +200,27 @@ class Common:
         common._dispersions[:] = saved["dispersions"]
         common._earlier_total[:] = saved["earlier_total"]
         common._is_repeating = bool(saved["is_repeating"])
+        # Format version 3 was the first to save these.
+        common.row_features = float(saved.get("row_features", fields))
+        common.crowding = float(saved.get("crowding", 0))
         common._refresh_thresholds()
         return common
 
     def _refresh_thresholds(self) -> None:
         limit = np.finfo(np.float32).max
         self.thresholds[:] = np.minimum(self._l1 * np.sqrt(self._dispersions), limit)
+
+
+@kernel
+def _count_known(fields: Array, repeats: Array, beliefs: Array, priors: Array) -> float:
+    outputs, total = priors.shape[1], 0.0
+    for i in range(len(fields)):
+        for k in range(np.uint64(outputs)):
+            precision = max(beliefs[i, np.uint64(outputs) + k], np.float32(0))
+            total += (
+                np.float32(repeats[i]) * precision / (precision + priors[np.uint64(fields[i]), k])
+            )
+    return float(total / outputs)
 
 
 def _row_size(sample: Batch) -> float:

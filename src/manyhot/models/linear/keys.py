@@ -44,8 +44,8 @@ class _Room(threading.local):
 _room = _Room()
 
 
-def find_keys(batch: Batch) -> Keys:
-    features = len(batch.ids)
+def find_keys(*batches: Batch) -> Keys:
+    features = sum(len(batch.ids) for batch in batches)
     slots = int(features * _SLOTS_PER_FEATURE) + 1
     if len(_room.slots) < slots:
         _room.slots = np.empty(2 * slots, np.uint32)
@@ -53,7 +53,11 @@ def find_keys(batch: Batch) -> Keys:
         _room.fields = np.empty(2 * slots, np.int32)
     places = recycled((features,), np.int32)
     found = _room.keys, _room.fields
-    count = _number_keys(batch.fields, batch.ids, _room.slots[:slots], found, _room.block, places)
+    count = done = 0
+    for batch in batches:
+        given, own_places = (batch.fields, batch.ids), places[done:]
+        count = _number_keys(*given, _room.slots[:slots], found, count, _room.block, own_places)
+        done += len(batch.ids)
     keys = Keys(np.empty(count, "i4"), np.empty(count, "i8"), np.zeros(count, "i4"), places)
     _unpack(found, places, keys.fields, keys.ids, keys.repeats)
     return keys
@@ -61,17 +65,24 @@ def find_keys(batch: Batch) -> Keys:
 
 @kernel
 def _number_keys(
-    fields: Array, ids: Array, slots: Array, found: tuple[Array, Array], block: Array, places: Array
+    fields: Array,
+    ids: Array,
+    slots: Array,
+    found: tuple[Array, Array],
+    count: int,
+    block: Array,
+    places: Array,
 ) -> int:
-    """List the keys and their fields in order of first occurrence, and return their number.
+    """List the keys and their fields after the `count` so far, and return their number.
 
     A key is an ID offset by its field. IDs are hashes, so that adds no collisions to speak of.
     Most features are found at their first slot, which takes no branch. The rest go one by one.
     """
-    slots[:] = _EMPTY
+    if not count:
+        slots[:] = _EMPTY
     found_keys, found_fields = found
     keys, homes = block[0], block[1]
-    size = np.uint64(0)
+    size = np.uint64(count)
     for first in range(0, len(ids), _BLOCK):
         length = min(_BLOCK, len(ids) - first)
         own_fields, own_ids, own_places = fields[first:], ids[first:], places[first:]

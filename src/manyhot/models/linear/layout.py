@@ -38,7 +38,6 @@ class Shared(NamedTuple):
         prior_slopes: by output and field. The kernel adds to them.
         thresholds: the evidence up to which a weight stays zero.
         least_common: the share of the rows from which a feature is taken to repeat the intercept.
-        bias_memory: the intercept remembers about one in this many of the rows so far.
     """
 
     outputs: Array
@@ -46,4 +45,3 @@ class Shared(NamedTuple):
     prior_slopes: Array
     thresholds: Array
     least_common: float
-    bias_memory: int

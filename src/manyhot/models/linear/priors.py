@@ -1,5 +1,6 @@
 """How large each field's weights are expected to be, which the model learns as it goes."""
 
+import copy
 import math
 from collections.abc import Mapping
 
@@ -46,6 +47,13 @@ class Priors:
     def step(self) -> None:
         _climb(self.slopes, self.precisions, self.least_precisions, self._squares, self._logs)
         self._refresh()
+
+    def copy(self) -> "Priors":
+        """One that takes no step, and whose slopes are its own."""
+        other = copy.copy(self)
+        other.slopes = self.slopes.copy()
+        other.precisions = self.precisions.copy()
+        return other
 
     def hold(self, fields: list[int], least_precision: float) -> None:
         self.least_precisions[fields] = least_precision

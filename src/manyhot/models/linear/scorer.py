@@ -9,14 +9,15 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.kernels.compiler.jit import kernel
-from manyhot.kernels.compiler.simd import prefetch
 from manyhot.kernels.cpu.serving import TYPICAL_ID, find_stand_in, score_keys
 from manyhot.models.linear.beliefs import BeliefTable
 from manyhot.models.linear.common import Common
+from manyhot.models.linear.layout import ABSENT
 from manyhot.models.stand_ins import StandIns
 from manyhot.table.serving import ServingTable
 
-_AHEAD = 64
+# The most beliefs that are copied at once.
+_NUMBERS_AT_ONCE = 1 << 22
 
 
 class LinearScorer:
@@ -60,7 +61,6 @@ class LinearScorer:
 class _LiveWeights(NamedTuple):
     """What `Common.weights` makes the weights of, and what stands in for those that are missing."""
 
-    beliefs: Array
     priors: Array
     thresholds: Array
     stand_ins: Array
@@ -76,11 +76,14 @@ class LiveScorer:
         self._biases = common.biases
         self._shape = _output_shape(self._biases)
         self._weights = _LiveWeights(
-            beliefs.table.rows, common.priors.precisions, common.thresholds, self.stand_ins.vectors
+            common.priors.precisions, common.thresholds, self.stand_ins.vectors
         )
 
     def outputs(self, batch: Batch) -> Array:
-        features, work = (batch.fields, batch.ids, batch.values), np.empty(len(batch.ids), np.int64)
+        if len(batch.ids) * len(self._biases) > _NUMBERS_AT_ONCE and len(batch) > 1:
+            halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2, len(batch))
+            return np.concatenate([*map(self.outputs, halves)])
+        features, work = (batch.fields, batch.ids, batch.values), np.empty(0, np.int64)
         return batch.with_bases(self.score(len(batch), batch.offsets, features, work))
 
     def score(
@@ -88,9 +91,9 @@ class LiveScorer:
     ) -> Array:
         """As `LinearScorer.score`."""
         size = offsets[examples]
-        work[:size] = self._beliefs.table.find(features[0][:size], features[1][:size])
+        beliefs = self._beliefs.read(features[0][:size], features[1][:size])
         outputs, scales = np.empty((examples, *self._shape)), self._common.units.output_unit
-        _score_beliefs(self._weights, offsets, features, work, self._biases, scales, outputs)
+        _score_beliefs(self._weights, offsets, features, beliefs, self._biases, scales, outputs)
         return outputs
 
 
@@ -120,25 +123,25 @@ def _score_beliefs(
     weights: _LiveWeights,
     offsets: Array,
     features: tuple[Array, Array, Array],
-    rows: Array,
+    beliefs: Array,
     biases: Array,
     scales: Array,
     outputs: Array,
 ) -> None:
-    beliefs, priors, thresholds, stand_ins = weights
+    """`beliefs` has a row for each feature."""
+    priors, thresholds, stand_ins = weights
     fields, ids, values = features
-    count, last = len(biases), offsets[len(outputs)] - 1
+    count = len(biases)
     flat_outputs = outputs.reshape(-1)
     for example in range(len(outputs)):
         first = offsets[example]
         for k in range(count):
             total = 0.0
             for i in range(first, offsets[example + 1]):
-                prefetch(beliefs, rows[min(i + _AHEAD, last)] * beliefs.shape[1])
-                if rows[i] >= 0:
-                    evidence = beliefs[rows[i], k]
+                if beliefs[i, count] != ABSENT:
+                    evidence = beliefs[i, k]
                     evidence -= min(max(evidence, -thresholds[k]), thresholds[k])
-                    precision = max(beliefs[rows[i], count + k], np.float32(0))
+                    precision = max(beliefs[i, count + k], np.float32(0))
                     total += evidence / (precision + priors[fields[i], k]) * np.float64(values[i])
                 elif values[i] == 1 and fields[i] < len(stand_ins):
                     found = find_stand_in(stand_ins, fields, first, i, ids[i] == TYPICAL_ID)

@@ -30,7 +30,6 @@ WORK_ROWS = 7
 BIAS_PRIOR_PRECISION = 0.25
 # The intercept remembers about one in this many of the rows so far.
 BIAS_MEMORY = 6
-BIAS_MEMORY_BESIDE_TIMES = BIAS_MEMORY
 _FORGETTING_DELAY = 200
 
 _MAX_NEWTON_STEPS = 60
@@ -105,7 +104,7 @@ def _kernel_for(
                 features.change(group, examples, beliefs, count, scratch)
                 if tunes_priors:
                     features.add_prior_slopes(group, examples, shared.prior_slopes, scratch)
-            forgotten = (shared.bias_memory - 1) / (ages[row] + _FORGETTING_DELAY)
+            forgotten = (BIAS_MEMORY - 1) / (ages[row] + _FORGETTING_DELAY)
             for k in range(count):
                 if work[_GAIN, k] > 0:
                     lent = scratch.terms[features.LENT_SUM, k]

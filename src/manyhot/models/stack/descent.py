@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import sqrt, where
 from manyhot.models.losses.loss import Loss
@@ -47,6 +48,9 @@ class Lesson(NamedTuple):
     bases: Array
     labels: Array
     weights: Array
+
+    def part(self, rows: slice) -> "Lesson":
+        return Lesson(*(array[rows] for array in self))
 
     def slopes(self, loss: Loss, corrections: Array | float) -> Array:
         """Those of the rows' weighted losses."""
@@ -119,6 +123,20 @@ class Descent:
         layers = Layers.of(self.mean_parameters, self.slots.outputs)
         forward(np.ascontiguousarray(standardised), plain, layers, hidden, corrections)
         return corrections
+
+    def corrector(self) -> Callable[[Array], Array]:
+        """A function from inputs to their present corrections, which later steps leave as it is."""
+        outputs, standards = self.slots.outputs, self.standards()
+        layers = Layers.of(self.state[_PARAMETERS].copy(), outputs)
+
+        def correct(inputs: Array) -> Array:
+            corrections = np.empty((len(inputs), outputs))
+            forward(
+                inputs, standards, layers, recycled((len(inputs), HIDDEN), np.float32), corrections
+            )
+            return corrections
+
+        return correct
 
     def shift_linear(self, change: Array) -> None:
         """Follow a change of all the linear outputs, so that no correction undoes it."""

@@ -1,7 +1,7 @@
 """Train a stack: the linear model learns rows, and the network what it had made of them before."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,33 +9,31 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Shard
-from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
+from manyhot.models.linear.beliefs import BeliefTable
 from manyhot.models.linear.keys import Keys, find_keys
-from manyhot.models.linear.layout import ABSENT, BIAS, Examples
+from manyhot.models.linear.layout import ABSENT, BIAS
 from manyhot.models.linear.learner import LinearLearner
-from manyhot.models.linear.sharded import learner_class
+from manyhot.models.linear.pieces import Piece
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.models.stack import new_values
 from manyhot.models.stack.descent import Descent, Lesson
 from manyhot.models.stack.notes import NO_NOTE, Tallies, note_width, tally_columns
+from manyhot.models.stack.noting import Noted, Noting
 from manyhot.models.stack.orders import Orders, order_columns
-from manyhot.models.stack.rounds import Noted, Round, Schedule
+from manyhot.models.stack.rounds import Schedule, rows_for_network, step_rows
 from manyhot.models.stack.scorer import StackScorer, slots_of
 from manyhot.models.stack.slots import Slots
 from manyhot.models.stack.trust import Trust, share_slopes
 from manyhot.models.stand_ins import StandIns
 from manyhot.models.typical import set_stand_ins
-from manyhot.table.cpu.table import Table
+from manyhot.threads import map_on_workers
 
 # Crosses give a row many fairly common features. Were each to leave its share to the intercept,
 # the errors of doing so would add up. So only features of nearly all rows do.
 _LEAST_COMMON = 0.9
-# Counts from a smaller share of the rows are too rough to be projected further.
-_LEAST_FULLNESS = 0.01
 # The network's effect on the level is followed on one row in so many, over the last of so many
 # parts of the rows.
 _LEVEL_STRIDE = 8
@@ -66,14 +64,14 @@ class StackLearner(Learner):
 
     @staticmethod
     def new(setup: Setup, sample: Batch) -> "StackLearner":
-        linear = learner_class(setup).new(setup, sample, **_columns(setup))
+        linear = LinearLearner.new(setup, sample, **_columns(setup))
         slots = Slots.for_schema(setup.schema, linear.loss.output_count)
         descent = Descent.new(slots, setup.settings.unsigned_seed)
         return StackLearner(setup, linear, descent, Schedule.for_sample(sample, slots))
 
     @staticmethod
     def load(setup: Setup, saved: SavedModel) -> "StackLearner":
-        linear = learner_class(setup).load(setup, saved, **_columns(setup))
+        linear = LinearLearner.load(setup, saved, **_columns(setup))
         (arrays,) = saved.source.parts(NETWORK)
         dense = saved.dense()
         descent = Descent.from_saved(slots_of(dense), arrays)
@@ -91,12 +89,12 @@ class StackLearner(Learner):
             # label. The network would learn that, and so it stays at zero.
             yield from self.linear.learn(batches, where)
             return
-        rounds = self._teach_linear(batches, replace(where, anew=True))
-        # The linear model never waits for the network. Ranks must talk from one thread, though.
-        if self.setup.threads > 1 and self.setup.ranks.size == 1:
-            rounds = in_background(rounds)
-        for learned in rounds:
-            yield self._teach_network(learned, where)
+        where, workers = replace(where, anew=True), self.linear.workers()
+        rounds = self._schedule.rounds(self._teach_linear(batches, where), where)
+        taught = (self._teach_network(pieces, where) for pieces in rounds)
+        for batch, own in map_on_workers(lambda finish: finish(), taught, workers // 2):
+            raw = self._of_all_ranks(own, batch.own_rows()[0], len(batch))
+            yield batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
 
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         if self._is_grouped:
@@ -118,7 +116,7 @@ class StackLearner(Learner):
             bases = np.zeros(len(own)) if own.bases is None else own.bases
             lesson = Lesson(linear, linear, bases, labels, own.weights / one_row)
             slopes += share_slopes(self.loss, lesson, corrections)
-        self.trust = Trust(self._in_rows(slopes, self._dispersion()), is_validated=True)
+        self.trust = Trust(self._in_rows(slopes, self.linear.common.dispersion), is_validated=True)
         return {"trust": self.trust.share}
 
     def adopt(self, tuned: Mapping[str, Any]) -> None:
@@ -145,14 +143,19 @@ class StackLearner(Learner):
 
     def measure_stand_ins(self, own: Batch) -> StandIns:
         keys = find_keys(own)
-        return self._measure(own, keys.places, keys.fields, self.linear.beliefs_about(keys))
+        beliefs = self.linear.beliefs_about(keys)
+        notes, seen = (
+            self._notes(keys.fields, beliefs),
+            beliefs[:, self.linear.beliefs.spans["seen"].start],
+        )
+        return new_values.stand_ins_for(own, keys.places, notes, seen, self.setup)
 
     def shift(self, change: Array | float) -> None:
         self.linear.shift(change)
         self.descent.shift_linear(change / self.linear.common.units.output_unit)
 
-    def host_table(self) -> Table:
-        return self.linear.table
+    def host_table(self) -> BeliefTable:
+        return self.linear.beliefs
 
     def scorer(self) -> StackScorer:
         return StackScorer(self._dense(), self._own_notes)
@@ -168,11 +171,9 @@ class StackLearner(Learner):
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[PackedLearner]:
-        def with_notes(part: Part) -> Part:
-            if "evidence" not in part:
-                return part  # These IDs are waiting.
+        def notes(part: Part) -> Array:
             beliefs = np.hstack([part[name] for name in self.linear.beliefs.columns])
-            return {**part, "weight": self._notes(part["field"], beliefs)}
+            return self._notes(part["field"], beliefs)
 
         network = {
             **self.descent.to_saved(),
@@ -188,81 +189,53 @@ class StackLearner(Learner):
                 **linear.groups,
                 DENSE: [self._dense()],
                 NETWORK: [network],
-                WEIGHTS: Shard(map(with_notes, self.linear.table.parts())),
+                WEIGHTS: self.linear.saved_table(notes),
             }
             tables = {WEIGHTS: note_width(self.loss.output_count)}
             yield PackedLearner(linear.state, tables, groups)
 
-    def _teach_linear(self, batches: Iterable[Batch], where: Pass) -> Iterator[Round]:
+    def _teach_linear(self, batches: Iterable[Batch], where: Pass) -> Iterator[Piece]:
         if where.is_starting:
             self.orders.begin(where)
-        known = where.rows_known(self.baseline.rows)
-
-        def round_after(rows: int) -> Round:
-            fullness = 1.0
-            if where.rows_left:
-                fullness = (known + rows) / (known + where.rows_left)
-            return Round(known + rows, self._dispersion(), max(fullness, _LEAST_FULLNESS))
-
-        present = round_after(0)
-        # The rows being learned, and their beliefs, which the linear model updates in place.
-        watched: list[tuple[Examples, Array]] = []
-
-        def watch(examples: Examples, keys: Keys, beliefs: Array) -> None:
-            notes = self._notes(keys.fields, beliefs, present.fullness)
-            notes[self._seen(beliefs) == 0, -1] = NO_NOTE
-            present.noted.append(Noted(examples, notes, self.stand_ins.vectors, self._biases()))
-            watched.append((examples, beliefs))
-            self.tallies.add(examples, beliefs, self.setup.ranks)
-
+        slots = self.descent.slots
+        noting = Noting(self.linear, self._schedule, slots, self.tallies, self.stand_ins, where)
         rows = 0
-        for batch, _ in self.linear.learn(self._schedule.cut(batches, known, where), where, watch):
-            self._follow_round(*watched.pop(), present.fullness)
-            present.batches.append(batch)
-            rows += len(batch)
-            if len(present) >= self._schedule.next_rows(present.rows_before, where):
-                yield present
-                present = round_after(rows)
-        if present.batches:
-            yield present
+        for piece in self.linear.learn_pieces(batches, where, noting):
+            rows += len(piece.rows)
+            yield piece
+        self.stand_ins = noting.stand_ins
         if rows == where.rows_left:
             self.orders.end(where)
 
-    def _follow_round(self, examples: Examples, beliefs: Array, fullness: float) -> None:
-        """So that the network meets new values in training as it will when it scores."""
-        rows = new_values.sample_of(examples)
-        places = np.arange(len(rows.ids), dtype=np.int32)
-        found = self._measure(rows, places, rows.fields, beliefs[rows.ids], fullness)
-        self.stand_ins = self.stand_ins.followed_by(found, self.setup.ranks.total(len(rows)))
+    def _teach_network(self, pieces: list[Piece], where: Pass) -> Callable[[], tuple[Batch, Array]]:
+        """Learn a round. What it returns may run on any thread, and gives the round's rows.
 
-    def _measure(
-        self, rows: Batch, places: Array, fields: Array, beliefs: Array, fullness: float = 1.0
-    ) -> StandIns:
-        notes = self._notes(fields, beliefs, fullness)
-        return new_values.stand_ins_for(rows, places, notes, self._seen(beliefs), self.setup)
-
-    def _seen(self, beliefs: Array) -> Array:
-        return beliefs[:, self.linear.table.columns["seen"].start]
-
-    def _teach_network(self, learned: Round, where: Pass) -> tuple[Batch, Array]:
-        """Returns the rows, with their outputs from before either part had learned them."""
-        batch, lesson = learned.whole(self.descent.slots)
+        This rank's come with their outputs from before either part had learned them.
+        """
+        batch, known = Batch.join([piece.rows for piece in pieces]), pieces[0].known
+        noted: Noted = pieces[0].extra
         chosen, _ = batch.own_rows()
-        step_rows = learned.step_rows
-        ends = chosen.searchsorted(np.arange(step_rows, len(batch) + step_rows, step_rows))
+        rows, size = rows_for_network(known, len(batch)), step_rows(known)
+        ends = chosen.searchsorted(np.arange(size, rows + size, size))
+        lessons = [lesson for piece in pieces for lesson in piece.extra.lessons]
+        lesson, rest = _split(lessons, ends[-1])
         # The later a row is in its pass, the more its notes are like those that will be scored.
-        stressed = lesson._replace(weights=lesson.weights * learned.fullness)
-        corrections = self.descent.learn(stressed, ends, step_rows, self.loss, self.setup.ranks)
-        self._follow_levels(lesson, len(batch) / (learned.rows_before + len(batch)))
-
-        raw = self._of_all_ranks(lesson.linear + self.trust.share * corrections, chosen, len(batch))
+        stressed = lesson._replace(weights=lesson.weights * noted.fullness)
+        corrections = self.descent.learn(stressed, ends, size, self.loss, self.setup.ranks)
+        self._follow_levels(lesson, len(batch) / (known + len(batch)))
+        share, correct = self.trust.share, self.descent.corrector()
         if where.is_first and not self.trust.is_validated:
-            slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), learned.dispersion)
-            self.trust.follow(slopes, len(batch), learned.rows_before + len(batch))
-        return batch, batch.with_bases(self.loss.shaped(self.linear.common.units.outputs(raw)))
+            slopes = self._in_rows(share_slopes(self.loss, lesson, corrections), noted.dispersion)
+            self.trust.follow(slopes, len(batch), known + len(batch))
+
+        def finish() -> tuple[Batch, Array]:
+            others = (other.linear + share * correct(other.inputs) for other in rest)
+            return batch, np.concatenate([lesson.linear + share * corrections, *others])
+
+        return finish
 
     def _follow_levels(self, lesson: Lesson, share_of_rows: float) -> None:
-        some = Lesson(*(part[::_LEVEL_STRIDE] for part in lesson))
+        some = lesson.part(slice(None, None, _LEVEL_STRIDE))
         linear = some.linear + some.bases[:, None]
         corrected = linear + self.trust.share * self.descent.mean_corrections(some.inputs)
         weights = some.weights.astype(np.float64)
@@ -285,10 +258,6 @@ class StackLearner(Learner):
         """The slopes of the likelihood over all ranks, from those of this rank's loss."""
         return self.setup.ranks.all_reduce(slopes) / dispersion
 
-    def _dispersion(self) -> float:
-        common = self.linear.common
-        return float(np.square(common.noise / common.units.output_unit).mean())
-
     def _of_all_ranks(self, own: Array, chosen: Array, rows: int) -> Array:
         everyone = np.zeros((rows, own.shape[1]))
         everyone[chosen] = own
@@ -297,14 +266,13 @@ class StackLearner(Learner):
     def _biases(self) -> Array:
         return self.linear.common.outputs[:, BIAS].copy()
 
-    def _notes(self, fields: Array, beliefs: Array, fullness: float = 1.0) -> Array:
-        return self.tallies.notes(self.linear.common, fields, beliefs, fullness)
+    def _notes(self, fields: Array, beliefs: Array) -> Array:
+        return self.tallies.notes(self.linear.common, fields, beliefs, fullness=1.0)
 
     def _own_notes(self, batch: Batch) -> tuple[Array, Array]:
         """From this process's table, which is left as it is."""
-        keys, beliefs = find_keys(batch), self.linear.beliefs
-        found = beliefs.read(beliefs.table.find(keys.fields, keys.ids))
-        return self._notes_to_score(keys, found)
+        keys = find_keys(batch)
+        return self._notes_to_score(keys, self.linear.beliefs.read(keys.fields, keys.ids))
 
     def _shared_notes(self, batch: Batch) -> tuple[Array, Array]:
         """From the tables of all ranks, which call it together."""
@@ -330,6 +298,22 @@ class StackLearner(Learner):
             "trust": np.array(self._share),
             **self.stand_ins.to_saved(),
         }
+
+
+def _split(lessons: list[Lesson], count: int) -> tuple[Lesson, list[Lesson]]:
+    """The first rows as one lesson, and the rest as they are."""
+    firsts: list[Lesson] = []
+    rest = []
+    for lesson in lessons:
+        own = min(count, len(lesson.labels))
+        count -= own
+        if own or not firsts:
+            firsts.append(lesson.part(slice(own)))
+        if own < len(lesson.labels):
+            rest.append(lesson.part(slice(own, None)))
+    if len(firsts) == 1:
+        return firsts[0], rest
+    return Lesson(*map(np.concatenate, zip(*firsts, strict=True))), rest
 
 
 def _columns(setup: Setup) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """The note that the network is given for a value that has no rows yet."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from manyhot.arrays import Array
@@ -18,11 +20,16 @@ _SAMPLED_ROWS = 256
 _LEAST_STRIDE = 8
 
 
-def sample_of(examples: Examples) -> Batch:
-    """Rows from all over a round. Their IDs are places among its beliefs."""
-    features = examples.fields, examples.places.astype(np.int64), examples.values
-    rows = Batch(examples.offsets, *features, examples.labels, examples.weights.astype(np.float64))
-    return rows.take(np.arange(0, len(rows), max(len(rows) // _SAMPLED_ROWS, _LEAST_STRIDE)))
+def sample_of(examples: Sequence[Examples]) -> Batch:
+    """Rows from all over a piece. Their IDs are places among its beliefs."""
+    stride = max(sum(len(rows.labels) for rows in examples) // _SAMPLED_ROWS, _LEAST_STRIDE)
+    taken, passed = [], 0
+    for rows in examples:
+        features = rows.fields, rows.places, rows.values
+        batch = Batch(rows.offsets, *features, rows.labels, rows.weights.astype(np.float64))
+        taken.append(batch.take(np.arange(-passed % stride, len(batch), stride)))
+        passed += len(batch)
+    return Batch.join(taken)
 
 
 def stand_ins_for(rows: Batch, places: Array, notes: Array, seen: Array, setup: Setup) -> StandIns:

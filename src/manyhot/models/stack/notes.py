@@ -3,6 +3,7 @@
 A row of `beliefs` here is the linear model's, followed by the `columns`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,6 @@ from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.linear.common import Common
 from manyhot.models.linear.layout import Examples
 from manyhot.models.losses.loss import Loss
-from manyhot.ranks import Ranks
 
 # An ID's mean label is as if this many rows at the overall mean had come first.
 _PRIOR_ROWS = np.float32(0.3)
@@ -73,22 +73,25 @@ class Tallies:
         notes[:, -1:] = np.log1p(seen / np.float32(fullness))
         return notes
 
-    def add(self, examples: Examples, beliefs: Array, ranks: Ranks) -> None:
-        """Add this rank's rows to their IDs' tallies, and those of all ranks to the total."""
+    def add(self, examples: Sequence[Examples], beliefs: Array) -> Array:
+        """Add some rows to their IDs' tallies. Returns what they add to the total."""
         outputs = self.loss.output_count
         level = self.loss.unlink(self.means)
+        labels = np.concatenate([rows.labels for rows in examples])
         # By way of the slope, a class becomes a 1 among zeros, and an empty label the mean.
-        slopes, _ = self.loss.derivatives(
-            np.tile(level, (len(examples.labels), 1)), examples.labels
-        )
+        slopes, _ = self.loss.derivatives(np.tile(level, (len(labels), 1)), labels)
         terms = np.ones((len(slopes), outputs + 1), np.float32)
         terms[:, :-1] = self.loss.link(level) - slopes
-        terms *= examples.weights[:, None]
+        terms *= np.concatenate([rows.weights for rows in examples])[:, None]
         # Apart at first, since one row would add nothing to millions in float32.
         added = np.zeros((len(beliefs), outputs + 1), np.float32)
-        _add_by_id(examples.offsets, examples.places, examples.values, terms, added)
+        first = 0
+        for rows in examples:
+            own = terms[first : (first := first + len(rows.labels))]
+            _add_by_id(rows.offsets, rows.places, rows.values, own, added)
         _add_columns(added, 2 * outputs, beliefs)
-        self.total[:] += ranks.all_reduce(np.einsum("rk->k", terms, dtype=np.float64))
+        to_total: Array = np.einsum("rk->k", terms, dtype=np.float64)
+        return to_total
 
 
 @kernel

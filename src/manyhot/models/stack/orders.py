@@ -45,9 +45,10 @@ class Orders:
             return
         self.mean = outputs.copy()
         outputs[:] = self.start
-        table = self.linear.table
-        earlier = table.columns[EARLIER].start if EARLIER in table.columns else None
-        _set_aside(*self._rows_and_span(), earlier)
+        spans = self.linear.beliefs.spans
+        earlier = spans[EARLIER].start if EARLIER in spans else None
+        for shard in self.linear.beliefs.shards:
+            _set_aside(shard.used_rows, spans[_MEAN].start, spans[_MEAN].stop, earlier)
 
     def end(self, where: Pass) -> None:
         if where.is_first:
@@ -55,7 +56,9 @@ class Orders:
         share = 1 / (where.number + 1)
         outputs = self.linear.common.outputs
         outputs[:] = self.mean + share * (outputs - self.mean)
-        _average(*self._rows_and_span(), share)
+        span = self.linear.beliefs.spans[_MEAN]
+        for shard in self.linear.beliefs.shards:
+            _average(shard.used_rows, span.start, span.stop, share)
 
     def to_saved(self) -> dict[str, Array]:
         return {"outputs_at_start": self.start, "mean_outputs": self.mean}
@@ -63,12 +66,6 @@ class Orders:
     @staticmethod
     def from_saved(linear: LinearLearner, saved: Mapping[str, Array]) -> "Orders":
         return Orders(linear, np.array(saved["outputs_at_start"]), np.array(saved["mean_outputs"]))
-
-    def _rows_and_span(self) -> tuple[Array, int, int]:
-        """The table's rows, and where the mean starts and stops in each."""
-        table = self.linear.table
-        span = table.columns[_MEAN]
-        return table.rows[: table.next_row], span.start, span.stop
 
 
 @kernel

@@ -4,17 +4,12 @@ A row's notes are from the start of its round, so they hold neither its own labe
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from manyhot.arrays import Array
 from manyhot.data.batch import Batch
-from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass
-from manyhot.models.linear.layout import Examples
-from manyhot.models.stack.descent import Lesson
+from manyhot.models.linear.pieces import Piece
+from manyhot.models.linear.schedule import power_of_two
 from manyhot.models.stack.slots import Slots
 
 # A round has up to this share of the rows before it, or of those of its pass if that is more.
@@ -27,51 +22,18 @@ _MOST_ROUND_NUMBERS = 1 << 20
 _ROWS_PER_STEP_ROW = 1024
 _LEAST_STEP_ROWS = 256
 _MOST_STEP_ROWS = 1024
+# From here on the network takes one step in a round. It has had time to settle, and its steps
+# could not be taken side by side.
+_ROWS_LEARNED_IN_FULL = 1 << 19
 
 
-class Noted(NamedTuple):
-    """Some of this rank's rows, and what the linear model knew before it learned them."""
-
-    examples: Examples
-    notes: Array
-    stand_ins: Array
-    biases: Array
-
-    def lesson(self, slots: Slots) -> Lesson:
-        rows = self.examples
-        features = rows.fields, rows.places, rows.values
-        linear, inputs = slots.fill(rows.offsets, features, self.notes, self.stand_ins, self.biases)
-        return Lesson(inputs, linear, rows.bases, rows.labels, rows.weights)
+def step_rows(rows_before: int) -> int:
+    return _within(rows_before // _ROWS_PER_STEP_ROW, _LEAST_STEP_ROWS, _MOST_STEP_ROWS)
 
 
-@dataclass
-class Round:
-    """Rows that the linear model has learned, in one piece or several, and the network has not.
-
-    Attributes:
-        dispersion: the variance of the noise, over that which the loss's curvature stands for.
-        fullness: the share of the rows that comes before it, out of those by the end of its pass.
-    """
-
-    rows_before: int
-    dispersion: float
-    fullness: float
-    batches: list[Batch] = field(default_factory=list)
-    noted: list[Noted] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return sum(map(len, self.batches))
-
-    @property
-    def step_rows(self) -> int:
-        wanted = self.rows_before // _ROWS_PER_STEP_ROW
-        return _power_of_two(wanted, _LEAST_STEP_ROWS, _MOST_STEP_ROWS)
-
-    def whole(self, slots: Slots) -> tuple[Batch, Lesson]:
-        lessons = [noted.lesson(slots) for noted in self.noted]
-        if len(lessons) == 1:
-            return self.batches[0], lessons[0]
-        return Batch.join(self.batches), Lesson(*map(np.concatenate, zip(*lessons, strict=True)))
+def rows_for_network(rows_before: int, rows: int) -> int:
+    """How many of a round's first rows the network learns."""
+    return rows if rows_before < _ROWS_LEARNED_IN_FULL else min(step_rows(rows_before), rows)
 
 
 @dataclass(frozen=True)
@@ -89,16 +51,21 @@ class Schedule:
     def next_rows(self, rows_before: int, where: Pass) -> int:
         of_pass = (where.rows or 0) // _LEAST_ROUNDS_IN_PASS
         wanted = max(rows_before // _ROWS_PER_ROUND_ROW, of_pass)
-        size = _power_of_two(wanted, _LEAST_ROUND_ROWS, self.most_rows)
+        size = _within(wanted, _LEAST_ROUND_ROWS, self.most_rows)
         return size - rows_before % size
 
-    def cut(self, batches: Iterable[Batch], rows_before: int, where: Pass) -> Iterator[Batch]:
-        rows = RowStream(batches)
-        while batch := rows.next(self.next_rows(rows_before, where)):
-            rows_before += len(batch)
-            yield batch
+    def rounds(self, pieces: Iterable[Piece], where: Pass) -> Iterator[list[Piece]]:
+        held: list[Piece] = []
+        for piece in pieces:
+            held.append(piece)
+            first = held[0].known
+            if piece.known + len(piece.rows) >= first + self.next_rows(first, where):
+                yield held
+                held = []
+        if held:
+            yield held
 
 
-def _power_of_two(wanted: int, least: int, most: int) -> int:
-    """The largest up to `wanted`, once that is within the bounds."""
-    return 1 << (min(max(wanted, least), most).bit_length() - 1)
+def _within(wanted: int, least: int, most: int) -> int:
+    """A power of two."""
+    return power_of_two(min(max(wanted, least), most))

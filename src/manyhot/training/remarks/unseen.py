@@ -7,8 +7,8 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.kernels.values import EMPTY_ID
+from manyhot.models.learner import KnownIds
 from manyhot.models.model import Model
-from manyhot.table.cpu.table import Table
 
 _SAMPLE_ROWS = 1_000
 _LEAST_VALUES = 50
@@ -43,7 +43,7 @@ def changed_columns(unseen: Mapping[str, Sequence[float]]) -> list[str]:
     return [name for name, x in unseen.items() if x[0] < _USUALLY_UNDER and x[1] >= _NEARLY_ALL]
 
 
-def _counts(model: Model, table: Table, rows: Batch) -> Array:
+def _counts(model: Model, table: KnownIds, rows: Batch) -> Array:
     """Each column's seen and unseen IDs, among those of the rows that this rank owns."""
     columns, ranks = model.schema.columns, model.learner.setup.ranks
     is_first = np.diff(rows.fields, prepend=-1) != 0

@@ -94,17 +94,20 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     """Read the job's logs. Each of several ranks caches its own share."""
     options, ranks = job.options, job.ranks
     seed = start.settings.seed + ranks.rank
-    keeps_order = plan.order is not Order.SHUFFLED or (plan.hold_out == "time" and not schema.clock)
+    keeps_order = plan.order is not Order.SHUFFLED or plan.holds_out_by_place
 
     def whole(cache: RowCache, negative_rate: float = options.negative_rate) -> Rows:
         counts = ranks.gather("the numbers of rows", cache.rows)
         kept_rate = negative_rate * start.sampled_at
         return Rows(cache, counts, None, schema, schema, kept_rate, ranks, job.log.threads)
 
-    def new_hold_out(text: str) -> HoldOut:
-        return HoldOut(text, schema, start.settings.seed, ranks)
+    def hold_out_of(plan: Plan) -> HoldOut | None:
+        if plan.hold_out is None:
+            return None
+        by_place = plan.holds_out_by_place
+        return HoldOut(plan.hold_out, schema, start.settings.seed, ranks, by_place=by_place)
 
-    hold_out = new_hold_out(plan.hold_out) if plan.hold_out else None
+    hold_out = hold_out_of(plan)
     log = share_of(job.log, ranks, keep_order=keeps_order)
     rows = TrainingRows(log, schema, start, options.negative_rate, start.ripe)
     cache, counts = _read(job, rows, hold_out, seed if plan.order is Order.SHUFFLED else None)
@@ -114,9 +117,11 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     changed = revised(plan, job, start, schema, counts.sample)
     if changed != plan:
         pieces, cache = cache.pieces(), RowCache(seed if changed.order is Order.SHUFFLED else None)
-        if changed.hold_out != plan.hold_out:
-            hold_out = drawn = new_hold_out("random")
-            pieces = ((batch, drawn.random_priorities(len(batch))) for batch, _ in pieces)
+        if changed.holds_out_by_place != plan.holds_out_by_place and (
+            drawn := hold_out_of(changed)
+        ):
+            hold_out = drawn
+            pieces = ((batch, drawn.drawn_priorities(batch)) for batch, _ in pieces)
         cache.fill(pieces)
     if changed.order is Order.BY_TIME:
         cache.sort_by_time(seed, counts.sample)

@@ -25,14 +25,20 @@ MAX_ROWS = 50_000
 _HOLDING_OUT = 2
 # As a share of the log, it orders the rows of a block and never two blocks.
 _ONE_RECORD = 2.0**-50
-# As a share of a time, under a second: it draws among the rows of one date.
+# As a share of a time, under a second: it orders the rows of one date.
 _BLUR = 2.0**-32
+# Places are squeezed below 1, with half of that range for this many rows.
+_HALF_OF_PLACES = 2**18
 
 
 class HoldOut:
     """The choice of held-out rows. Under several ranks, it takes the highest rows of them all."""
 
-    def __init__(self, text: str, schema: Schema, seed: int, ranks: Ranks) -> None:
+    def __init__(
+        self, text: str, schema: Schema, seed: int, ranks: Ranks, *, by_place: bool
+    ) -> None:
+        """`by_place`, rows that no time tells apart go by their order, and not at random."""
+        self._by_place = by_place
         self._kind, self._column = parse_hold_out(text)
         self._ranks = ranks
         self._random = np.random.default_rng([seed % 2**64, _HOLDING_OUT])
@@ -54,22 +60,28 @@ class HoldOut:
 
     def priorities(self, batch: Batch, cells: Cells, kept: Array) -> Array:
         """Those of the next rows to be trained on, which are the rows `kept` of the cells."""
-        if self._kind == "random":
-            return self.random_priorities(len(kept))
-        if self._column is None and batch.times is not None:
-            blur = _BLUR * np.fmax(np.abs(batch.times), 1)
-            priorities = known_times(batch) + blur * self._random.random(len(batch))
-        elif self._column is None and self._ranks.size > 1:
+        if self._column is not None:
+            by_column = self._by_time if self._kind == "time" else self._by_group
+            return self._noted(by_column(cells)[kept])
+        if not self._by_place:
+            return self.drawn_priorities(batch)
+        if self._ranks.size > 1:
             # No rank knows how many rows the others have had, but each knows its place in the log.
-            priorities = cells.share_read + cells.records[kept] * _ONE_RECORD
-        elif self._column is None:
-            priorities = np.arange(self._rows, self._rows + len(kept), dtype=np.float64)
+            places = cells.share_read + cells.records[kept] * _ONE_RECORD
         else:
-            priorities = (self._by_time if self._kind == "time" else self._by_group)(cells)[kept]
-        return self._noted(priorities)
+            numbers = np.arange(self._rows, self._rows + len(kept))
+            places = numbers / (numbers + _HALF_OF_PLACES)
+        return self._noted(self._after_times(batch, places))
 
-    def random_priorities(self, rows: int) -> Array:
-        return self._noted(self._random.random(rows))
+    def drawn_priorities(self, batch: Batch) -> Array:
+        """Those that need no cells: random ones, which a hold-out by time puts after the clock."""
+        return self._noted(self._after_times(batch, self._random.random(len(batch))))
+
+    def _after_times(self, batch: Batch, shares: Array) -> Array:
+        if self._kind != "time" or batch.times is None:
+            return shares
+        blurred: Array = known_times(batch) + _BLUR * np.fmax(np.abs(batch.times), 1) * shares
+        return blurred
 
     def _noted(self, priorities: Array) -> Array:
         self._rows += len(priorities)

@@ -1,19 +1,22 @@
 """One sample of all of a log's rows, from which its order and its level are judged."""
 
+from collections import deque
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
+from manyhot.kernels.compiler.jit import kernel_holding_gil
 from manyhot.kernels.cpu.hashing import GOLDEN
 from manyhot.ranks import Ranks
 from manyhot.training.rows.shares import gathered, no_rows
 
 # For the rows with a label above 0, and again for the others. A feature takes 16 bytes.
-_MAX_NUMBERS = 3 << 19
+_MAX_NUMBERS = 1 << 20
 _NUMBERS_BESIDES_FEATURES = 4
 
 
@@ -57,87 +60,84 @@ class Sample:
         return self.times[order], np.append(0, self.counts[order].cumsum()) / self.counts.sum()
 
 
-class Sampling:
-    """It is shown every row, and keeps an even share that does not depend on the batches.
-
-    Rows with a label above 0 are sampled apart from the others, since either may be rare.
-    """
-
-    def __init__(self, schema: Schema, ranks: Ranks) -> None:
-        self._schema = schema
-        self._ranks = ranks
-        self._rows = 0
-        outputs = len(schema.classes or schema.labels)
-        self._sides = [_Side(_MAX_NUMBERS // ranks.size, outputs) for _ in range(2)]
-
-    def add(self, batch: Batch) -> None:
-        is_above = is_above_zero(batch)
-        for side, mask in zip(self._sides, (~is_above, is_above), strict=True):
-            side.add(batch, np.flatnonzero(mask), self._rows)
-        self._rows += len(batch)
-
-    def finish(self) -> Sample:
-        """All ranks call it together."""
-        pieces = [piece for side in self._sides for piece in side.pieces]
-        counts = np.concatenate([side.counts() for side in self._sides])
-        numbers = np.concatenate([np.empty(0), *(piece.numbers for piece in pieces)])
-        rows = Batch.join([piece.rows for piece in pieces]) if pieces else no_rows(self._schema)
-        # So that the rows are not held three times.
-        for held in (pieces, *(side.pieces for side in self._sides)):
-            held.clear()
-        places = self._ranks.all_gather("a sample", (numbers + 0.5) / max(self._rows, 1))
-        counts = self._ranks.all_gather("a sample", counts)
-        order = places.argsort(kind="stable")
-        return Sample(gathered(rows, self._ranks).take(order), counts[order], places[order])
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Some rows, their numbers in the log, and the draws that decide how long they are kept."""
+class _Piece(NamedTuple):
+    """Some rows, their numbers in the log, their sides, and the draws by which they are kept."""
 
     rows: Batch
     numbers: Array
+    sides: Array
     draws: Array
 
-    def within(self, most_draw: np.uint64) -> "_Piece":
-        kept = np.flatnonzero(self.draws <= most_draw)
-        return _Piece(self.rows.take(kept), self.numbers[kept], self.draws[kept])
 
+class Sampling:
+    """It is shown every row, and keeps an even share that does not depend on the batches.
 
-class _Side:
-    """Its share of the rows halves whenever they outgrow their room."""
+    Rows with a label above 0 are a side of their own, since either side may be rare. A side's
+    share halves whenever it outgrows its room.
+    """
 
-    def __init__(self, room: int, outputs: int) -> None:
-        self.pieces: list[_Piece] = []
-        self._room = room
-        self._row_size = outputs + _NUMBERS_BESIDES_FEATURES
-        self._most_draw = np.uint64(2**64 - 1)
-        self._seen = 0
-        self._size = 0
+    def __init__(self, schema: Schema, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._row_size = len(schema.classes or schema.labels) + _NUMBERS_BESIDES_FEATURES
+        nothing = np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint64)
+        self._nothing = _Piece(no_rows(schema), *nothing)
+        self._pieces: deque[_Piece] = deque()
+        self._seen = np.zeros(2, np.uint64)
+        self._most_draws = np.full(2, 2**64 - 1, np.uint64)
+        self._sizes = np.zeros(2)
 
-    def add(self, batch: Batch, chosen: Array, rows_before: int) -> None:
-        # Multiples of the golden ratio spread evenly over any stretch, and follow no period.
-        draws = np.arange(self._seen, self._seen + len(chosen), dtype=np.uint64) * GOLDEN
-        self._seen += len(chosen)
-        is_kept = draws <= self._most_draw
-        if not is_kept.any():
+    def add(self, batch: Batch) -> None:
+        rows_before, sides = int(self._seen.sum()), is_above_zero(batch).view(np.uint8)
+        kept, draws = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint64)
+        if not (count := _draw(sides, self._seen, self._most_draws, kept, draws)):
             return
-        kept = chosen[is_kept]
-        self.pieces.append(_Piece(batch.take(kept), rows_before + kept, draws[is_kept]))
-        self._size += self._size_of(self.pieces[-1])
-        while self._size > self._room and self._most_draw:
-            self._most_draw >>= np.uint64(1)
-            for place, piece in enumerate(self.pieces):
-                self.pieces[place] = piece.within(self._most_draw)
-            self.pieces = [piece for piece in self.pieces if len(piece.rows)]
-            self._size = sum(map(self._size_of, self.pieces))
+        kept = kept[:count]
+        self._hold(_Piece(batch.take(kept), rows_before + kept, sides[kept], draws[:count].copy()))
+        while (is_full := self._sizes > _MAX_NUMBERS / self._ranks.size).any():
+            if not self._most_draws[is_full].all():
+                return  # Each side keeps its first row, however long.
+            self._most_draws[is_full] >>= np.uint64(1)
+            self._sizes[:] = 0
+            # One by one, so that the rows are not held twice.
+            for _ in range(len(self._pieces)):
+                piece = self._pieces.popleft()
+                kept = np.flatnonzero(piece.draws <= self._most_draws[piece.sides])
+                if len(kept) == len(piece.rows):
+                    self._hold(piece)
+                elif len(kept):
+                    self._hold(_Piece(piece.rows.take(kept), *(array[kept] for array in piece[1:])))
 
-    def counts(self) -> Array:
-        kept = sum(len(piece.rows) for piece in self.pieces)
-        return np.full(kept, self._seen / max(kept, 1))
+    def finish(self) -> Sample:
+        """All ranks call it together."""
+        rows, *others = zip(*self._pieces or [self._nothing], strict=True)
+        whole = _Piece(Batch.join(rows), *map(np.concatenate, others))
+        self._pieces = deque([whole])
+        counts = self._seen / np.maximum(np.bincount(whole.sides, minlength=2), 1)
+        places = (whole.numbers + 0.5) / max(self._seen.sum(), 1)
+        if self._ranks.size == 1:
+            return Sample(whole.rows, counts[whole.sides], places)
+        counts, places = (
+            self._ranks.all_gather("a sample", x) for x in (counts[whole.sides], places)
+        )
+        order = places.argsort(kind="stable")
+        return Sample(gathered(whole.rows, self._ranks).take(order), counts[order], places[order])
 
-    def _size_of(self, piece: _Piece) -> int:
-        return len(piece.rows.ids) + self._row_size * len(piece.rows)
+    def _hold(self, piece: _Piece) -> None:
+        self._pieces.append(piece)
+        self._sizes += np.bincount(piece.sides, np.diff(piece.rows.offsets) + self._row_size, 2)
+
+
+@kernel_holding_gil
+def _draw(sides: Array, seen: Array, most_draws: Array, kept: Array, draws: Array) -> int:
+    """List the rows to keep, and return their number."""
+    count = 0
+    for row in range(len(sides)):
+        # Multiples of the golden ratio spread evenly over any stretch, and follow no period.
+        draw = seen[sides[row]] * GOLDEN
+        seen[sides[row]] += np.uint64(1)
+        kept[count], draws[count] = row, draw
+        count += draw <= most_draws[sides[row]]
+    return count
 
 
 def is_above_zero(batch: Batch) -> Array:

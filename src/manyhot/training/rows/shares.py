@@ -22,8 +22,8 @@ from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 
-# Ranks exchange about this many rows' labels at a time, which is the linear model's longest round.
-_ROWS_PER_PIECE = 16384
+# Ranks exchange about this many rows' labels at a time.
+_ROWS_PER_PIECE = 32768
 
 # A rank's next rows, if it has any, and for each rank the places of its rows in the common order.
 _Piece = tuple[Batch | None, list[Array]]
