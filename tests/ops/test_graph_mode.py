@@ -185,8 +185,13 @@ def test_offsets_spoilt_later_raise_in_graphs_and_backward(function, device):
     out = function(*inputs)
     # Through `data` the change escapes autograd's notice.
     inputs[2].data[2] = 2**40
-    with pytest.raises(ValueError, match="never fall"):
+    if device.type == "cpu":
+        with pytest.raises(ValueError, match="never fall"):
+            out.sum().backward()
+    else:
+        # A GPU checks again only after a change that torch has counted, but stays in bounds.
         out.sum().backward()
+        inputs[2].add_(0)
     with pytest.raises(ValueError, match="never fall"):
         torch.compile(function, fullgraph=True, backend="eager")(*inputs)
 

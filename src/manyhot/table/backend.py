@@ -130,9 +130,6 @@ class LocalLookup(Lookup, Protocol):
     def find_rows(self, action: int, *, for_backward: bool) -> None:
         """Meet the index. `action` is READ, ADMIT, REFRESH or COUNT, as in `Table.look_up`."""
 
-    def finish(self) -> None:
-        """Admit the new IDs now. A device that must wait for that leaves it to `pool`."""
-
     def count_into(self, tally: Any) -> None:
         """Have `find_rows` add its IDs to one of the back end's tallies."""
 

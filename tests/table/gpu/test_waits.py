@@ -100,6 +100,20 @@ def test_offsets_are_checked_again_once_they_change(device):
         bag(ids)
 
 
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_offsets_that_change_unnoticed_lead_nowhere_out_of_bounds(mode, device):
+    bag = mh.nn.DynamicEmbeddingBag(2, mode, device=device)
+    offsets = (torch.arange(41) * 4).to(device)
+    ids = mh.Ragged(torch.arange(160, device=device) % 3, offsets)
+    bag(ids)
+    torch.manual_seed(0)
+    for most in (200, 2**62):
+        offsets.data.copy_(torch.randint(-most, most, (41,)))
+        out = bag(ids)
+        out.sum().backward()
+        assert out.isfinite().all() and len(bag.table) == 3
+
+
 def test_sorting_ids_by_owner_waits_once(device, count_waits):
     backend = mh.nn.DynamicEmbedding(4, device=device).table.store.backend
     bagged = BaggedIds(torch.arange(12, device=device) // 2, (12,), 12, 1, length=1)

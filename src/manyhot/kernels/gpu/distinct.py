@@ -19,6 +19,7 @@ from manyhot.kernels.gpu.keys import MAX_KEYS, VARYING, Keys, key_at
 COUNTERS = tl.constexpr(16)
 # A block searches until its longest run ends, so a small one is quicker.
 _SEARCH_BLOCK = 128
+_WARPS = 4
 _BLOCK = 512
 
 
@@ -26,7 +27,8 @@ class Distinct(NamedTuple):
     """A batch's keys, each with a *leader*: the first position that has the same key.
 
     A position that is passed over has the batch's size for a leader. `counts` has each key's
-    occurrences at its leader, and zeros elsewhere. `counters` starts with COUNTERS zeros.
+    occurrences at its leader, and zeros elsewhere. `counters` has COUNTERS zeros, and then
+    two spare words for each position.
     """
 
     fields: Tensor
@@ -57,7 +59,15 @@ def find_distinct(keys: Keys) -> Distinct:
     )
     # Between the launches, `counts` has each position's cell.
     scratch = found.counts, found.counters, cells - 1
-    run(_enter, blocks(count, _SEARCH_BLOCK), *keys, count, *scratch, _SEARCH_BLOCK)
+    run(
+        _enter,
+        blocks(count, _SEARCH_BLOCK),
+        *keys,
+        count,
+        *scratch,
+        _SEARCH_BLOCK,
+        num_warps=_WARPS,
+    )
     run(_lead, blocks(count, _BLOCK), *keys, count, *found, _BLOCK)
     return found
 

@@ -5,6 +5,8 @@ import triton.language as tl
 from manyhot.kernels.gpu.hashing import unsigned
 from manyhot.kernels.gpu.jit import inline
 
+_USUAL = tl.constexpr("")
+
 
 @inline
 def from_bits(bits: tl.tensor) -> tl.tensor:
@@ -59,15 +61,18 @@ def read(pointer: tl.tensor, mask: tl.tensor, real: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def write(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    """An array of uint8 holds booleans."""
+def write(
+    pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, eviction: tl.constexpr = _USUAL
+) -> None:
+    """An array of uint8 holds booleans. `eviction` is a policy of the cache."""
     if pointer.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = tl.where(value != value, 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
-        tl.store(pointer.to(tl.pointer_type(tl.uint16)), rounded.to(tl.uint16), mask)
+        halves = pointer.to(tl.pointer_type(tl.uint16))
+        tl.store(halves, rounded.to(tl.uint16), mask, eviction_policy=eviction)
     elif pointer.dtype.element_ty == tl.uint8:
-        tl.store(pointer, (value != 0).to(tl.uint8), mask)
+        tl.store(pointer, (value != 0).to(tl.uint8), mask, eviction_policy=eviction)
     elif pointer.dtype.element_ty == tl.float64:
-        tl.store(pointer, value, mask)
+        tl.store(pointer, value, mask, eviction_policy=eviction)
     else:
-        tl.store(pointer, value.to(tl.float32), mask)
+        tl.store(pointer, value.to(tl.float32), mask, eviction_policy=eviction)

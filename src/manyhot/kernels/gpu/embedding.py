@@ -11,7 +11,7 @@ from manyhot.kernels.cpu import index
 from manyhot.kernels.gpu.elementary import write
 from manyhot.kernels.gpu.jit import blocks, constant, inline, kernel, own_items, run
 from manyhot.kernels.gpu.pooling import Source, fetch
-from manyhot.kernels.gpu.segments import Tile, map_entries, own_block
+from manyhot.kernels.gpu.segments import Tile, bounds_of, map_entries, own_block
 
 # One thread goes through a whole bag, so longer ones are better cut into pieces.
 LONGEST_BAG = 256
@@ -71,8 +71,9 @@ def pool_bags(
     height = min((_SINGLES_TILE if are_single else _BAGS_TILE) // columns, _BLOCK)
     steps = 1 if are_single else _ROWS_AHEAD
     programs = blocks(bags, height) * blocks(width, columns)
+    sizes = bags, length, 0 if source.places is None else source.places.shape[0]
     shape = width, mode == "sqrtn", steps, height, columns
-    run(_pool_bags, programs, out, (*source,), weights, offsets, scales, bags, length, *shape)
+    run(_pool_bags, programs, out, (*source,), weights, offsets, scales, *sizes, *shape)
     return scales
 
 
@@ -117,7 +118,7 @@ def _put(
     return value
 
 
-@kernel("bags", "length")
+@kernel("bags", "length", "entries")
 def _pool_bags(
     out: tl.tensor,
     source: tl.tuple,
@@ -126,6 +127,7 @@ def _pool_bags(
     scales: tl.tensor,
     bags: tl.tensor,
     length: tl.tensor,
+    entries: tl.tensor,
     width: tl.constexpr,
     by_root: tl.constexpr,
     steps: tl.constexpr,
@@ -142,8 +144,7 @@ def _pool_bags(
         end = tl.where(exists, first + length, 0)
         longest = 1 if steps == 1 else length
     else:
-        first = tl.load(offsets + bag, exists, 0)
-        end = tl.load(offsets + bag + 1, exists, 0)
+        first, end = bounds_of(offsets, entries, bag, exists)
         longest = tl.max(end - first).to(tl.int32)
 
     total = tl.full((height, columns), 0, real)
@@ -164,4 +165,5 @@ def _pool_bags(
         scale = tl.where(size == 0, 0, 1 / (tl.sqrt(size) if by_root else size)).to(real)
         tl.store(scales + bag, scale, exists)
         total *= scale
-    write(out + bag * width + column, total, exists & (column < width))
+    # The results must not push the frequent rows out of the cache.
+    write(out + bag * width + column, total, exists & (column < width), "evict_first")

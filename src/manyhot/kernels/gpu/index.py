@@ -15,7 +15,7 @@ from torch import Tensor
 
 from manyhot.kernels.compiler.access import lanes_for
 from manyhot.kernels.cpu import index as cpu
-from manyhot.kernels.gpu.distinct import Distinct
+from manyhot.kernels.gpu.distinct import COUNTERS, Distinct
 from manyhot.kernels.gpu.elementary import from_bits, write
 from manyhot.kernels.gpu.embedding import Paging, place_of
 from manyhot.kernels.gpu.hashing import combine, mix, unsigned
@@ -43,6 +43,7 @@ _NEW_SLOTS, _NEW_ROWS, _OLD_SLOTS, _OLD_ROWS, _OLD_LOOKUPS, _TOUCHED = map(tl.co
 # What `find` can give.
 ROWS, SLOTS, COUNTS = map(tl.constexpr, range(3))
 
+_WARPS = 4
 _FINISH_BLOCK = 256
 _DRAWN_AT_ONCE = 512
 _NO_ROW, _PADDING, _MAX_COUNT = map(tl.constexpr, (cpu.NO_ROW, cpu.PADDING, cpu.MAX_COUNT))
@@ -93,7 +94,7 @@ def find(
     out = torch.empty_like(keys.ids)
     count = out.shape[0]
     arguments = header, *keys, count, paging and (*paging,), *tally_arguments(tally), out
-    run(_find, blocks(count, BLOCK), *arguments, gives.value, BLOCK)
+    run(_find, blocks(count, BLOCK), *arguments, gives.value, BLOCK, num_warps=_WARPS)
     return out
 
 
@@ -114,9 +115,7 @@ def look_up(
     count = ids.shape[0]
     rows = torch.empty_like(ids)
     places = torch.empty_like(ids)
-    # The new slots' places in the index, and then the new rows' leaders.
-    news = ids.new_empty(2 * count)
-    shared = header, fields, ids, count, counters, rows, news
+    shared = header, fields, ids, count, counters, rows
     cells = new_row.template.shape[0]
     columns = lanes_for(max(new_row.width, cells - new_row.first), _DRAWN_AT_ONCE)
 
@@ -158,6 +157,7 @@ def look_up(
             visit.counts,
             visit.probability < 1,
             BLOCK,
+            num_warps=_WARPS,
             enable_fp_fusion=False,
         )
         finish()
@@ -221,7 +221,6 @@ def _touch(
     count: tl.tensor,
     counters: tl.tensor,
     rows: tl.tensor,
-    news: tl.tensor,
     occurrences: tl.tensor,
     repeats: tl.tensor,
     known_fields: tl.tensor,
@@ -238,6 +237,8 @@ def _touch(
 ) -> None:
     """It changes no size in the header, so all programs number their new rows from one start."""
     slots, capacity = _index_of(header)
+    # Where the set's cells were: the new slots' places, and from `count` on the new rows' leaders.
+    news = counters + COUNTERS
     old_slots = tl.load(header + SLOTS_USED)
     old_rows = tl.load(header + ROWS_USED)
     lookup = tl.load(header + LOOKUPS)
@@ -309,7 +310,6 @@ def _finish(
     count: tl.tensor,
     counters: tl.tensor,
     rows: tl.tensor,
-    news: tl.tensor,
     leaders: tl.tensor,
     places: tl.tensor,
     paging: tl.tuple,
@@ -332,6 +332,7 @@ def _finish(
     row = tl.load(rows + leader, is_touched & (i < count) & (leader < count), _PADDING)
     tl.store(places + i, place_of(row, *paging), i < count)
 
+    news = counters + COUNTERS
     old_slots = tl.load(counters + _OLD_SLOTS)
     old_rows = tl.load(counters + _OLD_ROWS)
     asked_slots = tl.load(counters + _NEW_SLOTS)

@@ -9,9 +9,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
 
 # Of programs that loop over a list whose length only the device knows.
 _PROGRAMS_PER_PROCESSOR = 64
+# `_launch_directly` uses private parts of Triton, which are known to be alike in these versions.
+_KNOWS_LAUNCHER = triton.__version__.startswith(("3.6.", "3.7."))
+# By the id of a kernel, which lives as long as its module, and what it was compiled for.
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
@@ -26,9 +31,32 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def run(body: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """Launch on the device of the first tensor, which need not be the current one."""
-    if programs:
-        with torch.cuda.device_of(next(x for x in arguments if isinstance(x, Tensor))):  # type: ignore[no-untyped-call]
-            body[(programs,)](*arguments, **options)
+    if not programs:
+        return
+    for first in arguments:
+        if isinstance(first, Tensor):
+            break
+    if first.is_cuda and _KNOWS_LAUNCHER and first.get_device() == torch.cuda.current_device():
+        _launch_directly(body, programs, first.get_device(), arguments, options)
+        return
+    with torch.cuda.device_of(first):  # type: ignore[no-untyped-call]
+        body[(programs,)](*arguments, **options)
+
+
+def _launch_directly(
+    body: Any, programs: int, device: int, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """Triton's own launch, less its hooks and its check of globals, which take most of its time."""
+    bind = body.device_caches[device][-1]
+    _, specialization, _ = bind(*arguments)
+    key = id(body), device, *specialization, *options.items()
+    compiled = _compiled.get(key)
+    if compiled is None:
+        _compiled[key] = body[(programs,)](*arguments, **options)
+        return
+    stream = driver.active.get_current_stream(device)
+    handles = stream, compiled.function, compiled.packed_metadata
+    compiled.run(programs, 1, 1, *handles, None, None, None, *arguments)
 
 
 def blocks(count: int, size: int) -> int:

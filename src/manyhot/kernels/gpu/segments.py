@@ -84,7 +84,7 @@ def reduce_rows(
     spans, piece = _TILE // (steps * columns), _ROUNDS * steps
     pieces = blocks(entries, piece) if entries > piece else 0
     partials, owners = out.new_empty(pieces, width), offsets.new_empty(pieces)
-    shared = offsets, out, partials, owners, width, piece, lowest
+    shared = offsets, entries, out, partials, owners, width, piece, lowest
     programs = (blocks(pieces, spans) + blocks(rows, spans)) * blocks(width, columns)
     sizes = rows, pieces, bits_of(scale), spans, steps, columns
     run(_reduce, programs, term, arguments, scales, *shared, *sizes)
@@ -104,6 +104,16 @@ def row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
         row += tl.where(tl.load(offsets + row + half) <= entry, half, 0)
         rows -= half
     return row
+
+
+@inline
+def bounds_of(offsets: tl.tensor, entries: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """A row's first entry and its end, which stay among the entries whatever the offsets hold.
+
+    Those are checked only once, and a write through `data` goes unnoticed.
+    """
+    first = tl.minimum(tl.maximum(tl.load(offsets + row, live, 0), 0), entries)
+    return first, tl.minimum(tl.maximum(tl.load(offsets + row + 1, live, 0), 0), entries)
 
 
 @inline
@@ -163,12 +173,13 @@ def _sum_columns(
     tl.store(out + pair, tl.sum(total, 1) * from_bits(scale).to(total.dtype), pair < pairs)
 
 
-@kernel("rows", "pieces", "scale")
+@kernel("entries", "rows", "pieces", "scale")
 def _reduce(
     term: tl.constexpr,
     arguments: tl.tuple,
     scales: tl.tensor,
     offsets: tl.tensor,
+    entries: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     owners: tl.tensor,
@@ -195,12 +206,12 @@ def _reduce(
     row = span
     if is_later:
         row = row_of(offsets, rows, span * piece)
-    first, end = tl.load(offsets + row, exists, 0), tl.load(offsets + row + 1, exists, 0)
+    first, end = bounds_of(offsets, entries, row, exists)
     if is_later:
-        number = (span * piece - first) // piece + 1
+        end = tl.where(span * piece < first, 0, end)
+        number = tl.maximum(span * piece - first, 0) // piece + 1
         first += number * piece
         tl.store(owners + span, tl.where((number == 1) & (first < end), row, -1), exists)
-        exists &= first < end
     end = tl.minimum(end, first + piece)
 
     total = tl.full((spans, steps, columns), 0 if lowest is None else lowest, out.dtype.element_ty)
@@ -229,9 +240,10 @@ def _reduce(
         tl.store(out + places, result, kept)
 
 
-@kernel()
+@kernel("entries")
 def _join(
     offsets: tl.tensor,
+    entries: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     owners: tl.tensor,
@@ -244,7 +256,8 @@ def _join(
     first, across = own_block(width, columns)
     row = tl.load(owners + first)
     if row >= 0:
-        count = (tl.load(offsets + row + 1) - tl.load(offsets + row) - 1) // piece
+        start, end = bounds_of(offsets, entries, row, row >= 0)
+        count = (end - start - 1) // piece
         down, column = tl.arange(0, steps)[:, None], across[None, :]
         neutral = tl.full((steps, columns), 0 if lowest is None else lowest, out.dtype.element_ty)
         target = out + row * width + column + down * 0

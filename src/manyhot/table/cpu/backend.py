@@ -220,9 +220,6 @@ class CpuLookup:
             threads=cpu_threads(),
         )
 
-    def finish(self) -> None:
-        """`find_rows` has done it all."""
-
     def _count(self, first_new: int, tally: Tally) -> None:
         positions = self._positions
         assert positions is not None

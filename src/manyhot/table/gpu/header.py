@@ -27,7 +27,7 @@ _STALE = (
 class Header:
     """The `words` that `kernels/gpu/index.py` describes.
 
-    The sizes come back after each lookup that may admit IDs, and the host need not wait for them.
+    The sizes are sent back when the host will soon need them, so that it need not wait for them.
     The clock moves alike on both sides. Once a graph may run, the host reads all words anew.
     """
 
@@ -41,9 +41,10 @@ class Header:
         # The closed words of this table that graphs may still use.
         self.closed: list[Tensor] = []
         self._known = [0] * index.HEADER_WORDS
-        # The sizes that are on their way, each with the IDs of the lookup before it.
+        # The sizes that are on their way, each with the IDs of the lookups since the one before.
         self._underway: deque[tuple[Readback, int]] = deque()
         self._idle: list[Readback] = []
+        self._ids_since_sent = 0
 
     def get(self, word: int) -> int:
         """The word as it is now. For a size, this waits for the last lookup."""
@@ -74,14 +75,18 @@ class Header:
     def note_lookup(self, new_ids: int, *, advances: bool) -> None:
         """Follow a lookup outside a graph that may have admitted this many IDs."""
         self._known[index.LOOKUPS.value] += advances
-        if new_ids:
+        self._ids_since_sent += new_ids
+
+    def send_sizes(self) -> None:
+        if self._ids_since_sent:
             readback = self._idle.pop() if self._idle else Readback(self._sizes)
             readback.start()
-            self._underway.append((readback, new_ids))
+            self._underway.append((readback, self._ids_since_sent))
+            self._ids_since_sent = 0
 
     def known_sizes(self) -> tuple[int, int, int]:
         """Slots and rows as they last arrived, and how many IDs may have come since."""
-        unreported = sum([ids for _, ids in self._underway])
+        unreported = self._ids_since_sent + sum([ids for _, ids in self._underway])
         return self._known[index.SLOTS_USED.value], self._known[index.ROWS_USED.value], unreported
 
     def receive(self, most_underway: float = float("inf")) -> None:
@@ -94,11 +99,13 @@ class Header:
 
     def settle(self) -> None:
         """Learn the sizes, and raise if an ID has been refused. A capture cannot wait for that."""
-        if not (self._underway or self.is_captured or self.closed) or is_capturing(self.device):
+        is_behind = self._underway or self._ids_since_sent or self.is_captured or self.closed
+        if not is_behind or is_capturing(self.device):
             return
         self.receive(0)
-        if self.is_captured:
+        if self.is_captured or self._ids_since_sent:
             self._known = self.words.tolist()
+            self._ids_since_sent = 0
         for words in self.closed:
             if words[index.REFUSED.value]:
                 words[index.REFUSED.value].zero_()

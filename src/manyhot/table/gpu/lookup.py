@@ -19,9 +19,6 @@ from manyhot.table.gpu.pooling import GpuPooling
 from manyhot.table.gpu.streams import Branch
 from manyhot.table.gpu.table import GpuTable
 
-# With fewer IDs, sorting beside the pooling saves the GPU less time than it costs the host.
-_FEWEST_SORTED_BESIDE = 1 << 17
-
 
 class GpuLookup:
     """A `LocalLookup`. With `repeats`, each ID stands for that many occurrences.
@@ -42,6 +39,7 @@ class GpuLookup:
         self._rows: Tensor | None = None
         self._copies: Tensor | None = None
         self._groups: sums.Groups | None = None
+        self._for_backward = False
         self._branch: Branch | None = None
 
     def count_into(self, tally: Tally) -> None:
@@ -58,12 +56,11 @@ class GpuLookup:
         if self._repeats is not None:
             repeats = torch.zeros_like(distinct.ids)
             repeats.index_add_(0, distinct.leaders.long(), self._repeats)
-        if for_backward and repeats.is_cuda and repeats.shape[0] >= _FEWEST_SORTED_BESIDE:
+        self._for_backward = for_backward
+        # Outside a graph, sorting beside the pooling costs the host more than it saves the GPU.
+        if for_backward and repeats.is_cuda and is_capturing(core.device):
             self._branch = Branch(core.device)
         self._rows, self._places = core.look_up(distinct, repeats, action, self._tally)
-
-    def finish(self) -> None:
-        """`find_rows` has done it all."""
 
     def hide_rows(self, first: int) -> None:
         assert self._rows is not None
@@ -76,7 +73,9 @@ class GpuLookup:
         out = self._pooling.pool(self._source(), shape, has_padding=has_padding)
         if self._branch:
             self._branch.run(self._grouped)
-            self._branch = None
+        elif self._for_backward:
+            # Its counters are cleared with the lookup, so a graph must have both or neither.
+            self._grouped()
         return out
 
     def weight_gradient(self, grad: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ _MIN_SLOTS = 256
 # A home is found by a product of two 32-bit numbers.
 _MAX_SLOTS = 2**32 - 1
 _BYTES_PER_PIECE = 64 << 20
+# The sizes are sent for once the room that is sure would not last this many lookups.
+_LOOKUPS_AHEAD = 3
 # Room is made in case all IDs of a lookup are new, unless it would take this share of the GPU.
 _MOST_SPARE_MEMORY = 1 / 16
 
@@ -299,15 +301,13 @@ class GpuTable(BaseTable):
         """Make room for this many new IDs, besides any that earlier lookups may have admitted."""
         if self.header.is_captured:
             self.header.settle()
-        for most_underway in (math.inf, 1):
-            # Before it grows, a host that is several lookups ahead lets the device catch up.
-            self.header.receive(most_underway)
-            slots, rows, unreported = self.header.known_sizes()
-            slots = min(slots + unreported + ids, MAX_IDS)
-            rows = min(rows + unreported + ids, MAX_IDS)
-            if slots <= self._most_slots and rows <= self.pages.capacity:
-                return
-        self._grow(slots, rows)
+        self.header.receive()
+        if self._spare_room() >= ids:
+            return
+        # Before it grows, a host that is several lookups ahead lets the device catch up.
+        self.header.receive(most_underway=1)
+        slots, rows, unreported = self.header.known_sizes()
+        self._grow(min(slots + unreported + ids, MAX_IDS), min(rows + unreported + ids, MAX_IDS))
 
     def restore(self, part: Mapping[str, Array]) -> None:
         """The part is trusted. Input from outside goes into a `Table` first, which checks it."""
@@ -340,6 +340,13 @@ class GpuTable(BaseTable):
         finally:
             if not is_captured:
                 self.header.note_lookup(new_ids, advances=visit.advances)
+                if self.max_rows or self._spare_room() < _LOOKUPS_AHEAD * new_ids:
+                    self.header.send_sizes()
+
+    def _spare_room(self) -> int:
+        """How many new IDs are sure to fit."""
+        slots, rows, unreported = self.header.known_sizes()
+        return min(self._most_slots - slots, self.pages.capacity - rows) - unreported
 
     def _slots_of(self, fields: Tensor, ids: Tensor) -> Tensor:
         return index.find(self.header.words, listed(fields, ids), None, gives=index.SLOTS)
