@@ -67,7 +67,7 @@ def test_rows_whose_stride_is_no_multiple_of_16_are_loaded_as_vectors(tmp_path):
     programs = [path.read_text() for path in tmp_path.glob("*/*.ptx")]
     assert len(programs) == 4
     for program in programs:
-        assert "ld.global.v4.b32" in program and "st.global.v4.b32" in program
+        assert "ld.global.v4.b32" in program and re.search(r"st\.global\S*\.v4\.b32", program)
         # Only a row's one accumulator is stored alone.
         assert program.count("st.global.b32") <= 1
 
