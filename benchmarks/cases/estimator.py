@@ -74,6 +74,8 @@ def cases(large: bool, folder: Path) -> Iterator[Case]:
     candidates = X.drop(columns="user").to_dict("records")
     top_k = lambda: model.top_k(candidates, 10, context=context)  # noqa: E731
     yield Case("`top_k` with a context", "the same", top_k, from_dicts)
+    choose = lambda: model.choose(candidates, context=context)  # noqa: E731
+    yield Case("`choose` with a context", "the same", choose, from_dicts)
 
     def save_and_load() -> None:
         model.save(folder / "model", overwrite=True)

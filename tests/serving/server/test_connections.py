@@ -63,7 +63,7 @@ def megabytes(server):
         ),
         max_size=6,
     ),
-    st.integers(1, 700),
+    st.integers(1, 700) | st.integers(1, 4),
 )
 def test_all_requests_are_answered_in_order_however_they_are_cut(server, asked, step):
     stream = b"".join(
@@ -86,6 +86,14 @@ def test_a_head_has_the_stated_limit(server, excess, status):
     with connect(server) as connection:
         connection.sendall(start.ljust(MAX_HEAD_BYTES + excess - 4, b"x") + b"\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 " + status
+
+
+def test_headers_after_the_last_chunk_are_limited_too(server):
+    with connect(server) as connection:
+        connection.sendall(request(is_chunked=True)[:-2])
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(b"X: " + b"x" * 8 * MAX_HEAD_BYTES)
+        assert connection.recv(12) == b"HTTP/1.1 400"
 
 
 @pytest.mark.parametrize("header", [b"", b"Connection: close\r\n"])

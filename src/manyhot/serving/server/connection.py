@@ -101,6 +101,7 @@ class BoundedConnection(HttpToolsProtocol):
     _unread = b""
     _is_in_body = False
     _body_left = 0  # Or 0 for a body in chunks.
+    _between_chunks = 0  # The bytes since the last of the body, which the parser may be keeping.
     _has_ended = False
     _timer: asyncio.TimerHandle | None = None
 
@@ -128,6 +129,10 @@ class BoundedConnection(HttpToolsProtocol):
         """A client that has no more to send may still be waiting for its answers."""
         self._has_ended = True
         return self in CONNECTIONS.unanswered and not self._is_in_body
+
+    def on_body(self, body: bytes) -> None:
+        self._between_chunks = 0
+        super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._is_in_body = False
@@ -166,14 +171,13 @@ class BoundedConnection(HttpToolsProtocol):
         blank = data.find(_BLANK_LINE, start, start + protocol.MAX_HEAD_BYTES)
         if blank < 0:
             if len(data) - start >= protocol.MAX_HEAD_BYTES:
-                limit = f"{protocol.MAX_HEAD_BYTES:,} bytes"
-                self._refuse("400 Bad Request", f"the head is larger than the limit of {limit}")
+                self._refuse_head()
             return start
         end = blank + len(_BLANK_LINE)
         head = data[start:end]
         if head.isspace():  # Some clients send empty lines between requests.
             return end
-        self._body_left = 0
+        self._body_left = self._between_chunks = 0
         for length in _LENGTH_OR_UPGRADE.findall(head):
             if length:
                 self._body_left = int(length)
@@ -192,9 +196,11 @@ class BoundedConnection(HttpToolsProtocol):
             end = min(start + self._body_left, len(data))
             self._body_left -= end - start
         else:
-            # A body in chunks ends with a line, so none of the next request goes with it.
-            end = data.find(b"\n", start) + 1 or len(data)
+            end = _possible_end_of_chunks(data, start)
+            self._between_chunks += end - start
         super().data_received(data[start:end])
+        if self._between_chunks > protocol.MAX_HEAD_BYTES:
+            self._refuse_head()
         return end
 
     def _hold(self, unread: bytes) -> None:
@@ -226,6 +232,10 @@ class BoundedConnection(HttpToolsProtocol):
         else:
             self.transport.abort()
 
+    def _refuse_head(self) -> None:
+        limit = f"{protocol.MAX_HEAD_BYTES:,} bytes"
+        self._refuse("400 Bad Request", f"the head is larger than the limit of {limit}")
+
     def _refuse(self, status: str, message: str) -> None:
         if self.transport.is_closing():
             return
@@ -233,3 +243,11 @@ class BoundedConnection(HttpToolsProtocol):
         head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
         self.transport.write(f"HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}".encode())
         self.transport.close()
+
+
+def _possible_end_of_chunks(data: bytes, start: int) -> int:
+    """They end in an empty line, part of which may have come before the `data`."""
+    if start == 0:
+        return data.find(b"\n") + 1 or len(data)
+    found = data.find(b"\n\r\n", max(start - 2, 0))
+    return len(data) if found < 0 else found + 3
