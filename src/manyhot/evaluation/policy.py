@@ -132,8 +132,7 @@ class Offers:
 
     def _rewards(self, labels: Array) -> Array:
         if self._loss.has_coupled_outputs:
-            of_classes: Array = self._values[labels.astype(np.int64)]
-            return of_classes
+            return self._values[labels.astype(np.int64)]
         return worths(np.nan_to_num(labels), self._values)
 
     def _variances(self, predictions: Array) -> Array:
@@ -141,7 +140,9 @@ class Offers:
         if not self._loss.has_classes:
             return np.ones(len(predictions))
         if self._loss.has_coupled_outputs:
-            return worths(predictions, self._values**2) - worths(predictions, self._values) ** 2
+            mean = worths(predictions, self._values)
+            variances: Array = worths(predictions, self._values**2) - mean**2
+            return variances
         return worths(predictions * (1 - predictions), self._values**2)
 
     def _check_one_choice_each(self, requests: Array, records: Array) -> None:
