@@ -241,5 +241,5 @@ def test_it_does_without_torch(model):
 def test_public_data(shared_data, name, recall, ndcg):
     train(shared_data / "positives" / f"{name}.train.csv.gz", "m")
     result = run("eval", "m", shared_data / "positives" / f"{name}.test.csv.gz", "--json")
-    assert result["recall"] > recall - 0.002
-    assert result["ndcg"] > ndcg - 0.002
+    assert result["recall"] >= recall
+    assert result["ndcg"] >= ndcg

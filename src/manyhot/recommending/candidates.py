@@ -78,7 +78,7 @@ class Rules(NamedTuple):
 
 
 class Room(NamedTuple):
-    """One thread's working space. The first four are left as they were found."""
+    """One thread's working space. The first four stay as they were found."""
 
     slots: Array  # of each item
     sums: Array
@@ -257,10 +257,20 @@ def _write_tastes(vectors: Array, room: Room, weighed: int) -> None:
 
 
 @inline
+def _has_clock(room: Room) -> bool:
+    return len(room.levels) > _AT_FOLLOWING
+
+
+@inline
 def _evidence(room: Room, slot: int) -> Any:
+    """It leaves the sums that must be zero out of the cache."""
     sums, at = room.sums, np.uint64(slot)
-    near = sums[_TOGETHER, at, _CHOOSING] + sums[_FOLLOWING, at, _CHOOSING]
-    return near + sums[_OWN, at, _CHOOSING]
+    total = sums[_TOGETHER, at, _CHOOSING]
+    if _has_clock(room):
+        total += sums[_FOLLOWING, at, _CHOOSING]
+    if slot < _MOST_ITEMS:
+        total += sums[_OWN, at, _CHOOSING]
+    return total
 
 
 @inline
@@ -294,7 +304,7 @@ def _choose(tables: Tables, room: Room, first: int, count: int, inputs: Array) -
         store(row, _AT_TOGETHER, load(room.sums[_TOGETHER], slot * LANES, LANES))
         _write_matches(tables.vectors, item, room.tastes, row)
         store(row, _AT_OWN, load(room.sums[_OWN], slot * LANES, LANES))
-        if len(row) > _AT_FOLLOWING:
+        if _has_clock(room):
             store(row, _AT_FOLLOWING, load(room.sums[_FOLLOWING], slot * LANES, LANES))
     return chosen
 
@@ -348,7 +358,8 @@ def _clear(room: Room, weighed: int, count: int) -> None:
         room.slots[room.touched[slot]] = _NO_SLOT
         room.is_barred[slot] = False
         store(room.sums[_TOGETHER], slot * LANES, zeros)
-        store(room.sums[_FOLLOWING], slot * LANES, zeros)
+        if _has_clock(room):
+            store(room.sums[_FOLLOWING], slot * LANES, zeros)
 
 
 @kernel
