@@ -17,10 +17,12 @@ from manyhot.optim import FTRL, Adam, Optimizer, State
 EMBEDDING_RATE = 0.2
 EMBEDDING_PRIOR = 20.0
 NETWORK_RATE = 0.002
-# The weights' rate, over the deviation that the linear model finds them to have. Over many passes
-# the higher one overfits before any dense layers have learned.
+# The weights' rate, over the deviation that the linear model finds them to have.
 WIDE_SHARE = 0.7
-WIDE_SHARE_IN_MANY_PASSES = 0.15
+# Over many passes, large weights would overfit at that rate before any dense layers have learned,
+# and at too low a one the embeddings overfit first. So it is as near this as these shares allow.
+WIDE_RATE_IN_MANY_PASSES = 0.15
+WIDE_SHARES_IN_MANY_PASSES = 0.15, 0.3
 FEW_PASSES = 5
 WIDE_BETA = 1.0
 # The steps of a row's features add up, so rates shrink for a row with more features than this.
@@ -71,8 +73,12 @@ def rates_for(setup: Setup, sample: Batch, network: type[WideAndDeep]) -> WideRa
     scale, _ = linear.baseline.scale_and_offset()
     deviations = np.sqrt(variances) * common.noise / np.where(scale > 0, scale, common.noise)
     is_short = setup.passes is not None and setup.passes <= FEW_PASSES
-    share = WIDE_SHARE if is_short or network is FM else WIDE_SHARE_IN_MANY_PASSES
-    return WideRates(share * float(deviations.mean()), float(sizes.sum()) / len(sample))
+    deviation = float(deviations.mean())
+    rate = WIDE_SHARE * deviation
+    if not is_short and network is not FM:
+        least, most = (share * deviation for share in WIDE_SHARES_IN_MANY_PASSES)
+        rate = min(max(WIDE_RATE_IN_MANY_PASSES, least), most)
+    return WideRates(rate, float(sizes.sum()) / len(sample))
 
 
 class Optimizers(NamedTuple):
