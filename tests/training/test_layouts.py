@@ -14,8 +14,8 @@ from manyhot.data.selection import Layout
 from manyhot.models.losses import loss_of
 from manyhot.ranks import SINGLE_PROCESS
 from manyhot.training import fit
-from manyhot.training.order import is_sorted_by_label, misleads
 from manyhot.training.rows import cache, sample
+from manyhot.training.rows.order import is_sorted_by_label, misleads
 
 DAYS, LATER_DAYS = 42, 5
 

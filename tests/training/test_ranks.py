@@ -82,9 +82,9 @@ def test_rows_of_a_thousand_columns_do_not_make_the_linear_model_diverge(tmp_pat
 def test_eight_ranks_learn_a_long_log_as_one_process_does(tmp_path):
     """Heavy rows give the intercept the precision of millions, where eight copies once diverged."""
     random = np.random.default_rng(0)
-    ads, effects = random.integers(300, size=(2, 120_000)), random.normal(0, 0.5, 300)
-    clicks = random.binomial(50, 1 / (1 + np.exp(1 - effects[ads].sum(0))))
-    rows = {"click": clicks, "shown": 50, "ad": ads[0], "site": ads[1]}
+    ads, effects = random.integers(30, size=(2, 12_000)), random.normal(0, 0.5, 30)
+    clicks = random.binomial(500, 1 / (1 + np.exp(1 - effects[ads].sum(0))))
+    rows = {"click": clicks, "shown": 500, "ad": ads[0], "site": ads[1]}
     pd.DataFrame(rows).to_csv(log := tmp_path / "log.csv.gz", index=False)
     as_json(*training([log], tmp_path / "1", "--trials shown --epochs 1"))
     summary, _ = train(8, [log], tmp_path / "8", "--trials shown --epochs 1")

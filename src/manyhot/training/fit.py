@@ -14,7 +14,6 @@ from manyhot.models.settings import NO_CLOCK
 from manyhot.threads import divide
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
-from manyhot.training.files import sort_files_by_time
 from manyhot.training.job import Job
 from manyhot.training.level import Level
 from manyhot.training.plan import Plan, make_plan, revised
@@ -22,6 +21,7 @@ from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, T
 from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
+from manyhot.training.rows.files import sort_files_by_time
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel

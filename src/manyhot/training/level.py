@@ -13,13 +13,10 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.models.losses.loss import Loss
 from manyhot.models.model import Model
-from manyhot.training.rows.sample import Sample
+from manyhot.training.rows.sample import DAY, STRAY_SHARE, Sample
 from manyhot.training.rows.shares import dealt
 
 _LATEST_SHARE = 1 / 12
-# The log ends where all but this share of its times lie, since a few may be years off.
-STRAY_SHARE = 0.001
-DAY = 86_400
 # A shift within this many standard errors is taken for chance.
 _SIGNIFICANT = 1
 # A run that goes on from a model has the whole say from this share of its rows, or this many.

@@ -9,13 +9,12 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
-from manyhot.training.counts import are_grouped, look_like_counts
 from manyhot.training.job import Job
-from manyhot.training.level import DAY, STRAY_SHARE
-from manyhot.training.order import is_sorted_by_label, misleads
 from manyhot.training.position import Position
+from manyhot.training.rows.counts import are_grouped, look_like_counts
+from manyhot.training.rows.order import is_sorted_by_label, misleads
 from manyhot.training.rows.reading import TrainingRows, first_rows
-from manyhot.training.rows.sample import Sample
+from manyhot.training.rows.sample import DAY, STRAY_SHARE, Sample
 from manyhot.training.start import StartingModel
 
 _PASSES_ON_TINY_LOG = 5

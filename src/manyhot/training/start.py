@@ -21,9 +21,9 @@ from manyhot.models.provenance import Provenance
 from manyhot.models.saved import ModelState, SavedModel, open_model
 from manyhot.models.settings import NO_CLOCK, SETTING_NAMES, Settings
 from manyhot.options import flag_of
-from manyhot.training.delay import Ripe, ripe_times
 from manyhot.training.job import Job
 from manyhot.training.remarks.unseen import note_unseen
+from manyhot.training.rows.delay import Ripe, ripe_times
 
 _OPTIONS_OF_SOME_KINDS = sorted({name for kind in KINDS.values() for name in kind.own_options})
 

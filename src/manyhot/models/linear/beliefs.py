@@ -13,7 +13,6 @@ from manyhot.kernels.cpu.routing import find_owners
 from manyhot.models.linear import lending
 from manyhot.models.linear.layout import ABSENT
 from manyhot.models.settings import Settings
-from manyhot.ranks import Ranks
 from manyhot.table.base import check_size
 from manyhot.table.cpu.table import Table
 
@@ -21,8 +20,6 @@ from manyhot.table.cpu.table import Table
 EARLIER = "earlier"
 # So many pieces can be at the table at once. More shards would each cost their calls from Python.
 _SHARDS = 8
-# Up to this many IDs are saved as one part, and so in one file.
-_IDS_IN_ONE_PART = 1 << 18
 _MOST_SAVING_THREADS = 4
 
 
@@ -49,20 +46,13 @@ class Shard(Table):
 class BeliefTable:
     """This rank's evidence and precision by ID. `more` columns are lent along with them."""
 
-    def __init__(
-        self, outputs: int, settings: Settings, more: Mapping[str, int], ranks: Ranks
-    ) -> None:
+    def __init__(self, outputs: int, settings: Settings, more: Mapping[str, int]) -> None:
         self.columns = {"evidence": outputs, "precision": outputs, **more}
         self.width = sum(self.columns.values())
         self.absent = np.zeros(self.width, np.float32)
         self.absent[outputs : 2 * outputs] = ABSENT
         entry, max_rows = settings.entry_rule(), settings.max_rows
-        # Admitting and evicting go by the whole table, and ranks are shards themselves.
-        count = _SHARDS if entry is None and max_rows is None and ranks.size == 1 else 1
-        self.shards = [
-            Shard(self.columns, entry=entry, max_rows=max_rows, seed=settings.seed)
-            for _ in range(count)
-        ]
+        self.shards = [Shard(self.columns, entry=entry, max_rows=max_rows, seed=settings.seed)]
 
     def __len__(self) -> int:
         return sum(map(len, self.shards))
@@ -79,6 +69,17 @@ class BeliefTable:
     def spans(self) -> Mapping[str, slice]:
         """Where each column lies in a row."""
         return self.shards[0].columns
+
+    def divide(self) -> None:
+        """Deal the IDs into several shards, which are slower to search for a single row."""
+        whole = self.shards[0]
+        # Admitting and evicting go by the whole table.
+        if len(self.shards) > 1 or whole.entry is not None or whole.max_rows is not None:
+            return
+        self.shards = [Shard(whole.widths, seed=whole.seed) for _ in range(_SHARDS)]
+        self.reserve(len(whole), whole.waiting)
+        for part in whole.parts():
+            self.restore(part)
 
     def size(self, field: int | None, *, admitted: bool) -> int:
         return sum(shard.size(field, admitted=admitted) for shard in self.shards)
@@ -106,13 +107,9 @@ class BeliefTable:
         def of_shard(shard: Shard) -> Iterator[Part]:
             return (finish(part) if "evidence" in part else part for part in shard.parts())
 
-        if len(self) <= _IDS_IN_ONE_PART and not self.waiting:
-            parts = [part for shard in self.shards for part in shard.parts()]
-            yield finish({name: np.concatenate([x[name] for x in parts]) for name in parts[0]})
-        elif threads == 1:
-            yield from itertools.chain.from_iterable(map(of_shard, self.shards))
-        else:
-            yield from in_parallel(self.shards, of_shard, min(threads, _MOST_SAVING_THREADS))
+        if threads == 1 or len(self.shards) == 1:
+            return itertools.chain.from_iterable(map(of_shard, self.shards))
+        return in_parallel(self.shards, of_shard, min(threads, _MOST_SAVING_THREADS))
 
     def reserve(self, rows: int, waiting: int = 0) -> None:
         for shard in self.shards:
@@ -147,6 +144,7 @@ class BeliefTable:
             beliefs += earlier
 
     def _shards_of(self, fields: Array, ids: Array) -> Array:
-        numbers = np.empty(len(ids), np.int32)
-        find_owners(fields, ids, len(self.shards), numbers)
+        numbers = np.zeros(len(ids), np.int32)
+        if len(self.shards) > 1:
+            find_owners(fields, ids, len(self.shards), numbers)
         return numbers

@@ -1,6 +1,7 @@
 """A linear model whose weights are Gaussian beliefs, under a prior that each field learns."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
@@ -57,7 +58,7 @@ class LinearLearner(Learner):
         self.baseline = loss.baseline()
         self.ages = Ages()
         self._output_count = len(common.outputs)
-        self.beliefs = BeliefTable(self._output_count, setup.settings, more, setup.ranks)
+        self.beliefs = BeliefTable(self._output_count, setup.settings, more)
         self._schedule = Schedule(common.row_features, self._output_count, setup.ranks.size)
         self._step = 0
         self._update = update_kernel(loss)
@@ -85,7 +86,11 @@ class LinearLearner(Learner):
         learner.baseline.restore(state["baseline"])
         learner.ages = Ages.from_saved(state["ages"])
         learner._step = state["step"]
-        learner.beliefs.shards[0].lookups = state["lookups"]
+        # An entry rule draws by these. Before format version 3 all ranks had the same.
+        lookups = np.ravel(state["lookups"])
+        learner.beliefs.shards[0].lookups = int(lookups[setup.ranks.rank % len(lookups)])
+        if not learner._schedule.is_in_turn(learner.baseline.rows):
+            learner._divide_table()
         if state["keeps_earlier"]:
             learner.beliefs.keep_earlier()
         restore_share(saved.source, WEIGHTS, state["shards"], learner.beliefs, setup.ranks)
@@ -107,7 +112,10 @@ class LinearLearner(Learner):
         lanes = Lanes(
             self.beliefs, self.common, self._schedule, self._update, ranks.channel(), companion
         )
-        yield from lanes.learn(pieces, workers)
+        for is_alone, stretch in itertools.groupby(pieces, lambda piece: piece.is_alone):
+            if not is_alone:
+                self._divide_table()
+            yield from lanes.learn(stretch, workers)
 
     def workers(self) -> int:
         """The threads that learn besides the caller's. All ranks call it together."""
@@ -190,7 +198,7 @@ class LinearLearner(Learner):
             "ages": self.ages.to_saved(),
             "shards": count_shards(self.beliefs, self.setup.ranks),
             "step": self._step,
-            "lookups": self.beliefs.shards[0].lookups,
+            "lookups": self.setup.ranks.gather("a save", self.beliefs.shards[0].lookups),
             "keeps_earlier": EARLIER in self.beliefs.spans,
         }
         # In the unit of the noise, weights suit half precision whatever the labels' size.
@@ -232,6 +240,11 @@ class LinearLearner(Learner):
         elif where.is_first and where.may_repeat and self.baseline.rows:
             self.beliefs.keep_earlier()
             self.common.keep_earlier()
+
+    def _divide_table(self) -> None:
+        """So that several pieces can be at it. Ranks are shards themselves."""
+        if self.setup.ranks.size == 1:
+            self.beliefs.divide()
 
     def _position(self, where: Pass, rows_met: int, done: int) -> tuple[int, int]:
         """What `Schedule` takes, so many rows on from `where`."""

@@ -9,9 +9,9 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.selection import folded, is_unnamed
 from manyhot.models.model import Model
 from manyhot.training.job import Job
-from manyhot.training.order import label_columns
 from manyhot.training.remarks.leaks import leaking_columns
 from manyhot.training.remarks.unseen import changed_columns
+from manyhot.training.rows.order import label_columns
 from manyhot.training.rows.reading import RowCounts, mean_labels
 from manyhot.training.start import StartingModel
 

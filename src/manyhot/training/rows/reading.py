@@ -14,9 +14,9 @@ from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
 from manyhot.models.losses.loss import Loss
 from manyhot.ranks import Ranks
-from manyhot.training.delay import Ripe
-from manyhot.training.order import label_columns
+from manyhot.training.rows.delay import Ripe
 from manyhot.training.rows.hold_out import HoldOut
+from manyhot.training.rows.order import label_columns
 from manyhot.training.rows.sample import Sample, Sampling
 from manyhot.training.start import StartingModel
 

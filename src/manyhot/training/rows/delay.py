@@ -13,7 +13,7 @@ from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.settings import parse_delay
-from manyhot.training.level import DAY, STRAY_SHARE
+from manyhot.training.rows.sample import DAY, STRAY_SHARE
 
 
 @dataclass(frozen=True)
