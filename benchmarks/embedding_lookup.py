@@ -22,7 +22,8 @@ FIELDS, IDS_PER_FIELD, BATCH, RATE = 26, 200_000, 4096, 0.01
 BATCHES = 8
 RANDOM = np.random.default_rng(0)
 RAW_IDS = RANDOM.integers(-(2**63), 2**63 - 1, IDS_PER_FIELD)
-KINDS = ["training", "cold", "small", "inference"]
+# The lengths of the bags in each kind of case.
+KINDS = {"training": (1, 20), "cold": (1, 20), "small": (1, 20), "inference": (1, 2, 20)}
 
 Call = Callable[[], object]
 Lookup = Callable[[], torch.Tensor]
@@ -118,7 +119,7 @@ def batches_for(kind: str, length: int, exponent: float) -> list[np.ndarray]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--widths", nargs="+", type=int, default=[16, 64])
     parser.add_argument("--exponent", type=float, default=1.05, help="of the IDs' Zipf law")
@@ -127,7 +128,7 @@ def main() -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()
     print(f"{describe_machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
 
-    cases = itertools.product(options.kinds, (1, 20))
+    cases = [(kind, length) for kind in options.kinds for length in KINDS[kind]]
     inputs = {case: batches_for(*case, options.exponent) for case in cases}
     ratios = defaultdict(list)
     for width in options.widths:

@@ -182,7 +182,7 @@ class Table(BaseTable):
         rows = np.empty(size + AHEAD, np.int32)
         rows[size:] = 0
         workers = parallel.threads_for(size * _WORK_PER_ID, threads)
-        scratch = np.empty((workers, reading.SCRATCH_ROWS, index.LOCATED_AT_ONCE), np.int64)
+        scratch = np.empty((workers, *reading.SCRATCH_SHAPE), np.int64)
         padding = index.padding_array(padding_id)
         parallel.run(
             reading.find_each,
@@ -192,6 +192,7 @@ class Table(BaseTable):
             spaces.numbers,
             ids,
             self._slots,
+            self._slots.view(np.int64),
             padding,
             scratch,
             rows,
