@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, DistributedSampler, StackDataset
 
 import manyhot as mh
 
-WIDTH, BATCH, NEGATIVES, TOP = 32, 512, 256, 50
+WIDTH, LENGTH, BATCH, NEGATIVES, TOP = 32, 50, 512, 256, 50
 
 
 class TwoTower(nn.Module):
@@ -37,7 +37,7 @@ class TwoTower(nn.Module):
 
     def forward(self, batch: dict[str, Tensor | mh.Ragged]) -> Tensor:
         """The loss of telling each liked film from films drawn by their popularity."""
-        rows = self.features(batch)
+        rows = self.features(batch | {"history": batch["history"].last(LENGTH)})
         queries = self.queries(rows)
         drawn, log_chances = self.features.tables["movie"].sample(NEGATIVES, power=0.5)
         negatives = self.features({"movie": drawn}, partial=True, count=False)["movie"]
@@ -52,7 +52,7 @@ class TwoTower(nn.Module):
 
 
 class Recommender(nn.Module):
-    """What the server runs: the scores and IDs of each user's best films."""
+    """What the server runs: the scores and IDs of each user's best films not yet seen."""
 
     def __init__(self, model: TwoTower) -> None:
         super().__init__()
@@ -60,8 +60,8 @@ class Recommender(nn.Module):
 
     def forward(self, user: Tensor, history: mh.Ragged) -> tuple[Tensor, Tensor]:
         features = self.model.features
-        rows = features({"user": user, "history": history}, partial=True)
-        return features.tables["movie"].topk(self.model.queries(rows), TOP)
+        rows = features({"user": user, "history": history.last(LENGTH)}, partial=True)
+        return features.tables["movie"].topk(self.model.queries(rows), TOP, without=history)
 
 
 def read_likes(path: Path) -> dict[str, Tensor | mh.Ragged]:
@@ -131,7 +131,8 @@ def main() -> None:
     with torch.no_grad():
         scores, recommended = model(later["user"], later["history"])
     movies, counts = earlier["movie"].unique(return_counts=True)
-    popular = movies[counts.topk(TOP).indices]
+    by_count = mh.nn.DynamicEmbedding.from_pretrained(counts[:, None].float(), movies).table
+    _, popular = by_count.topk(torch.ones(len(scores), 1), TOP, without=later["history"])
     print(f"recall at {TOP}: {recall(recommended, later['movie']):.3f}")
     print(f"recall of the {TOP} most popular films: {recall(popular, later['movie']):.3f}")
     served = serve(model, later["user"], later["history"], arguments.out / "model.onnx")

@@ -29,3 +29,15 @@ def test_the_two_tower_example_learns_and_onnx_runtime_agrees(tmp_path, monkeypa
     runpy.run_path(str(Path(__file__).parents[2] / "examples/two_tower.py"), run_name="__main__")
     recall, popular, gap = map(float, re.findall(r"\d\.[\de+-]+", capsys.readouterr().out))
     assert recall > 0.7 and popular < 0.3 and gap < 1e-4
+
+
+def test_the_sasrec_example_learns_what_follows_an_item(tmp_path, monkeypatch, capsys):
+    """Each user walks along a ring of 200 items, so only the order tells the next one."""
+    starts = np.random.default_rng(0).integers(200, size=500)
+    for name, times in (("train.csv", range(5, -1, -1)), ("test.csv", [6])):
+        lines = [f"u{u},i{(x + t) % 200},{t}" for t in times for u, x in enumerate(starts)]
+        (tmp_path / name).write_text("\n".join(["user,item,time", *lines]))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["sasrec.py", "train.csv", "test.csv", "--epochs", "8"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/sasrec.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) > 0.8
