@@ -102,6 +102,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {"items": [*map(described, keys)], "prefixes": prefixes})
         elif key not in OBJECTS or query.get("generation") not in (None, tag_of(key)):
             self.answer(404, {"error": {"code": 404, "message": "No such object"}})
+        elif query.get("alt") == "media" and "denied" in key:
+            self.answer(403, {"error": {"code": 403, "message": "no storage.objects.get"}})
         elif query.get("alt") == "media":
             self.send_object(key, {"x-goog-generation": tag_of(key)})
         else:

@@ -160,10 +160,13 @@ def test_each_rank_fetches_about_its_share(store):
     assert rows == text.count(b"\n") - 1
 
 
-def test_an_object_that_google_would_unpack_on_the_way_is_refused(port):
-    (store := Store(port, "gs")).put({"transcoded.csv": gzip.compress(TEXT)})
-    with pytest.raises(InputError, match="Content-Encoding"):
-        read(store.url("transcoded.csv"), label="click")
+@pytest.mark.parametrize(
+    ("key", "cause"), [("transcoded", "Content-Encoding"), ("denied", "no storage.objects.get")]
+)
+def test_an_object_that_google_does_not_send_as_it_is_stored_is_refused(port, key, cause):
+    (store := Store(port, "gs")).put({key: gzip.compress(TEXT)})
+    with pytest.raises(InputError, match=f"{key}.*{cause}"):
+        read(store.url(key), label="click")
 
 
 def test_the_secret_is_neither_printed_nor_saved(tmp_path, port):

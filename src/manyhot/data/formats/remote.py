@@ -137,7 +137,8 @@ class RemoteFile(Source):
     """An object, which must stay the same through all readings of it.
 
     Arrow asks S3 for each range without naming a version, so a replaced object would be spliced
-    to its successor. Its size and tag are therefore asked for again after each fetch.
+    to its successor. Its size and tag are therefore asked for again after each fetch. Of Google's
+    store it names the version, so there a fetch fails instead.
     """
 
     is_remote = True
@@ -146,6 +147,7 @@ class RemoteFile(Source):
         super().__init__(root + info.path, info.size, info.mtime_ns or 0)
         self._system = system
         self._path = info.path
+        self._is_googles = system.type_name == "gcs"
         self._first_tags: dict[str, bytes | None] = {}  # Its copies share this.
 
     def open_bytes(self) -> IO[bytes]:
@@ -168,7 +170,8 @@ class RemoteFile(Source):
         except Exception:
             self._open().close()
             raise
-        self._open().close()
+        if not self._is_googles:
+            self._open().close()
 
     def _open(self) -> Any:
         import pyarrow
@@ -177,8 +180,12 @@ class RemoteFile(Source):
             file = self._system.open_input_file(self._path)
         except pyarrow.ArrowException as error:  # Such as for a key with // in it.
             raise InputError(f"cannot read {self.name}: {error}") from None
+        if file.closed:
+            # That is all that Arrow shows if Google's store refuses the bytes. A stream says why.
+            self._system.open_input_stream(self._path, compression=None).read(1)
+            raise InputError(f"cannot read {self.name}: the store refused to send it")
         metadata = file.metadata()
-        if self._system.type_name == "gcs" and metadata.get("Content-Encoding") == b"gzip":
+        if self._is_googles and metadata.get("Content-Encoding") == b"gzip":
             raise InputError(
                 f"{self.name} has Content-Encoding: gzip, so the store would send other bytes "
                 "than it lists; clear that setting, and it is read as a gzip file"
