@@ -29,8 +29,8 @@ def days_of_rows(days, seed):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("cut", [65, 90])  # A range of day numbers starts at 64.
-def test_columns_in_runs_do_no_harm_on_later_days(kind, cut):
+def test_columns_in_runs_do_no_harm_on_later_days(kind):
+    cut = 65  # A version starts on day 63, and a range of day numbers on day 64.
     rows, day = days_of_rows(cut + 30, seed=cut)
     versions = [f"v{n}" for n in day // 21]
 

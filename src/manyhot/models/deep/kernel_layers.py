@@ -1,4 +1,4 @@
-"""Twins of the dense layers for training on the CPU, which use every core and repeat exactly.
+"""Twins of the dense layers for training on the CPU, which share cores and repeat exactly.
 
 The networks themselves keep to torch's operations, for any device, type and compiler.
 """

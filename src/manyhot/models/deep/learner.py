@@ -59,6 +59,9 @@ _ROWS_PER_EARLY_BATCH_ROW = 32
 _LARGE_BATCH = 2048
 # Preparing a batch takes a fifth of the time of its step.
 _MAX_PREPARING_THREADS = 2
+# A step's kernels are short, and each thread that joins one must first take the GIL. On 16 threads
+# that cost more than it saved.
+_MAX_STEP_THREADS = 2
 _SAMPLE_ROWS = 65_536
 # The saved model's name for each group that `mh.save` would write.
 _GROUPS = {"dense": "torch"} | {f"table {layer}.table": x for layer, x in TABLE_GROUPS.items()}
@@ -251,7 +254,7 @@ class DeepLearner(Learner):
         torch_threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with on_own_threads(min(self.setup.threads, torch_threads)):
+            with on_own_threads(min(self.setup.threads, torch_threads, _MAX_STEP_THREADS)):
                 yield
         finally:
             torch.set_num_threads(torch_threads)
