@@ -39,4 +39,5 @@ def test_usable_cores_respect_affinity_and_quotas(
     monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(affinity))
+    monkeypatch.setattr(threads, "_cores_by_quota", threads._cores_by_quota.__wrapped__)
     assert threads.usable_cores() == min(affinity, quota)

@@ -1,6 +1,7 @@
 """Run work on several threads."""
 
 import contextlib
+import functools
 import math
 import os
 from collections import deque
@@ -20,7 +21,13 @@ def usable_cores() -> int:
     """How many cores this process can keep busy, within its affinity and its cgroups' quotas."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min([cores, *(math.ceil(quota) for quota in _quotas())])
+    return min(cores, _cores_by_quota() or cores)
+
+
+@functools.cache
+def _cores_by_quota() -> int | None:
+    """Reading the files takes a millisecond, which a small `partial_fit` would notice."""
+    return min(map(math.ceil, _quotas()), default=None)
 
 
 def _quotas() -> Iterator[float]:

@@ -114,7 +114,7 @@ def test_rows_that_outgrow_the_memory_are_sorted_too(tmp_path, monkeypatch):
     rows, later = world(0)
     in_order = trained(tmp_path / "a", [rows], later)[1]
     monkeypatch.setattr(cache, "MEMORY_BYTES", 200_000)
-    monkeypatch.setattr(sample, "_MAX_NUMBERS", 40_000)
+    monkeypatch.setattr(sample, "_MAX_NUMBERS", 100_000)
     summary, loss = trained(tmp_path / "b", [rows[::-1]], later)
     assert order_of(summary) == "by time"
     assert loss == pytest.approx(in_order, abs=0.002)
@@ -166,7 +166,7 @@ LABELS = {
 @pytest.mark.parametrize("kind", LABELS)
 @pytest.mark.parametrize("rows", [200, 5000, 100_000])
 def test_sorted_labels_are_told_from_chance(monkeypatch, kind, rows):
-    monkeypatch.setattr(sample, "_MAX_NUMBERS", 100_000)
+    monkeypatch.setattr(sample, "_MAX_NUMBERS", 400_000)
     loss, draw = LABELS[kind]
     for seed in range(10):
         labels = draw(np.random.default_rng(seed), rows)
@@ -176,7 +176,7 @@ def test_sorted_labels_are_told_from_chance(monkeypatch, kind, rows):
 
 
 def test_the_sample_is_even_and_does_not_depend_on_the_batches(monkeypatch):
-    monkeypatch.setattr(sample, "_MAX_NUMBERS", 10_000)
+    monkeypatch.setattr(sample, "_MAX_NUMBERS", 40_000)
     labels = np.arange(50_000) % 10 == 0
     first, second = (sampled(labels, "logistic", rows)[0] for rows in (77, 9000))
     assert first.rows.ids.tolist() == second.rows.ids.tolist()
