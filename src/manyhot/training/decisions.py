@@ -1,6 +1,7 @@
 """What a training has decided by itself, for its summary."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -81,10 +82,11 @@ def _level(model: Model, level: Level) -> Decision:
     if level.days and not level.chosen.all():
         chosen = "the last day" if level.days == 1 else f"the last {level.days:,} days"
     rate = model.learner.baseline.negative_rate
-    own, whole = (
-        mean_labels(model.loss, level.sample.weighted(mask), rate)
-        for mask in (level.chosen, np.ones_like(level.chosen))
-    )
+    sample = level.sample
+    # Without their features, which would be copied for nothing.
+    sample = replace(sample, rows=sample.rows.without_features())
+    own = mean_labels(model.loss, sample.weighted(level.chosen), rate)
+    whole = mean_labels(model.loss, sample.weighted(np.ones_like(level.chosen)), rate)
     farthest = int(np.abs(own - whole).argmax())
     of_label = f" of {model.loss.names[farthest]}" if model.loss.names else ""
     why = f"the mean{of_label} is {own[farthest]:.4g}"

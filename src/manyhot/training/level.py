@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manyhot.arrays import Array
+from manyhot.arrays import Array, weighted_sum
 from manyhot.data.batch import Batch
 from manyhot.data.features.crossing import Crossing
 from manyhot.data.features.schema import Schema
@@ -82,18 +82,20 @@ class Level:
 
         flat = np.broadcast_to(outputs.mean(0), outputs.shape)
         constant = flat + _shift(loss, flat, labels, weights, 1.0)
-        own, plain = (weights @ loss.value(x, labels) for x in (outputs + shift, constant))
+        own, plain = (
+            weighted_sum(weights, loss.value(x, labels)) for x in (outputs + shift, constant)
+        )
         return float(own / plain) if plain > 0 else 1.0
 
 
 def _beyond_chance(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:
     """For each output, the share of its mean error that is no chance."""
     slopes, curvatures = loss.derivatives(outputs, labels)
-    evidence = np.square(weights @ slopes)
-    noise = np.square(weights) @ np.square(slopes)
+    evidence = np.square(weighted_sum(weights, slopes))
+    noise = weighted_sum(np.square(weights), np.square(slopes))
     if not loss.has_dispersion:
         # Rows that lack the rarer label by chance have tiny errors, all of one sign.
-        noise = np.maximum(noise, weights @ curvatures)
+        noise = np.maximum(noise, weighted_sum(weights, curvatures))
     noise = _SIGNIFICANT**2 * noise
     share = np.where(evidence > noise, 1 - noise / np.where(evidence, evidence, 1), 0)
     # The classes' errors add up to zero, so they can only all shrink alike.
@@ -107,11 +109,11 @@ def _shift(
     # Coupled outputs all step at once, which would overshoot up to twice.
     damping = 0.5 if loss.has_coupled_outputs else 1.0
     shift = np.zeros(outputs.shape[1:])
-    left = (1 - share) * (weights @ loss.derivatives(outputs, labels)[0])
+    left = (1 - share) * weighted_sum(weights, loss.derivatives(outputs, labels)[0])
     for _ in range(_NEWTON_STEPS):
         slopes, curvatures = loss.derivatives(outputs + shift, labels)
-        information = np.maximum(weights @ curvatures, np.finfo(float).tiny)
-        step = -damping * (weights @ slopes - left) / information
+        information = np.maximum(weighted_sum(weights, curvatures), np.finfo(float).tiny)
+        step = -damping * (weighted_sum(weights, slopes) - left) / information
         shift = shift + np.clip(step, -loss.longest_step, loss.longest_step)
         if (np.abs(step) <= _SETTLED * np.abs(shift)).all():
             break

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from manyhot.arrays import Array
+from manyhot.arrays import Array, weighted_sum
 from manyhot.checkpoint.part import Part
 from manyhot.data.batch import Batch
 from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
@@ -239,7 +239,7 @@ class StackLearner(Learner):
         linear = some.linear + some.bases[:, None]
         corrected = linear + self.trust.share * self.descent.mean_corrections(some.inputs)
         weights = some.weights.astype(np.float64)
-        sums = np.array([weights @ self.loss.link(outputs) for outputs in (linear, corrected)])
+        sums = np.array([weighted_sum(weights, self.loss.link(x)) for x in (linear, corrected)])
         totals = self.setup.ranks.all_reduce(np.append(sums, weights.sum()))
         if totals[-1] > 0:
             levels = totals[:-1].reshape(self.levels.shape) / totals[-1]

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from manyhot.arrays import Array
+from manyhot.arrays import Array, weighted_sum
 from manyhot.models.losses.loss import Loss
 from manyhot.training.rows.sample import Sample
 
@@ -57,7 +57,7 @@ def _explained_by_layout(sample: Sample, loss: Loss) -> float:
         if not loss.has_classes:
             values = np.sort(values).searchsorted(values) / len(values)  # so no outlier counts
         shares = sample.counts[known] / sample.counts[known].sum()
-        mean = float(shares @ values)
+        mean = float(weighted_sum(shares, values))
         own_times = None if in_time is None else in_time[known]
         # A share of the variance gains half as much in log likelihood.
         explained += _variance_share(values - mean, shares, sample.places[known], own_times) / 2
@@ -83,7 +83,9 @@ def _variance_share(errors: Array, shares: Array, places: Array, in_time: Array 
     distance = np.square(along).mean()
     if in_time is not None:
         distance = min(distance, np.square(along - course(in_time)).mean())
-    return float(distance / (shares @ np.square(errors))) if distance > by_chance else 0.0
+    return (
+        float(distance / weighted_sum(shares, np.square(errors))) if distance > by_chance else 0.0
+    )
 
 
 def _entropy(rate: float) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manyhot.arrays import Array
+from manyhot.arrays import Array, weighted_sum
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
@@ -152,8 +152,8 @@ def mean_labels(loss: Loss, rows: Batch, negative_rate: float) -> Array:
     """For each output, what a constant would predict."""
     labels = label_columns(loss, rows.labels)
     weights = unthinned(rows, negative_rate)
-    known = np.maximum(weights @ ~np.isnan(labels), np.finfo(float).tiny)
-    means: Array = weights @ np.nan_to_num(labels) / known
+    known = np.maximum(weighted_sum(weights, ~np.isnan(labels)), np.finfo(float).tiny)
+    means: Array = weighted_sum(weights, np.nan_to_num(labels)) / known
     return means
 
 
