@@ -2,8 +2,8 @@
 
     python benchmarks/single_days.py FOLDER
 
-FOLDER holds flights.train.csv.gz. Each line has the means over the pairs of days. Calibration is the
-predicted rate over the true one.
+FOLDER holds flights.train.csv.gz. Each line has the means over the pairs of days. Calibration is
+the predicted rate over the true one.
 """
 
 import argparse
