@@ -312,6 +312,16 @@ def test_a_marked_tensor_is_collated_its_own_way_and_passes_no_mark_on():
     assert joined.shape == (4,) and type(joined) is torch.Tensor
 
 
+def test_wrappers_call_their_modules_by_these_names():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    inner = nn.Linear(1, 1)
+    wrappers = nn.DataParallel(inner), torch.compile(inner), checkpoint_wrapper(inner)
+    names = {name for wrapper in wrappers for name, _ in wrapper.named_children()}
+    assert names | {FSDP_WRAPPED_MODULE} == internals.WRAPPER_NAMES
+
+
 def test_each_name_has_a_test():
     own = Path(__file__).read_text()
     names = [
