@@ -16,7 +16,8 @@ from manyhot.arrays import Array
 
 # The allocator keeps smaller blocks itself, and larger ones are too rare to keep.
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 25
-_MOST_FREE = 8
+# Of each size. No more are ever made than were once in use together.
+_MOST_FREE = 64
 
 _free: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_MOST_FREE))
 
