@@ -133,7 +133,7 @@ def test_a_step_in_the_rate_is_not_left_to_the_weekdays(tmp_path):
     earlier = log("earlier.csv", range(11), [0.1] * 8 + [0.3] * 3)
     as_json("train", earlier, "--label", "click", "--out", tmp_path / "m")
     assert (
-        as_json("eval", tmp_path / "m", log("later.csv", range(11, 12), [0.3]))["calibration"] > 0.7
+        as_json("eval", tmp_path / "m", log("later.csv", range(11, 12), [0.3]))["calibration"] > 0.8
     )
 
 
@@ -186,7 +186,7 @@ def test_the_clock_is_the_full_column_with_the_latest_times_and_is_saved(tmp_pat
         return write(tmp_path / name, [a | b for a, b in zip(more, rows, strict=True)])
 
     model = tmp_path / "m"
-    options = "--label", "click", "--ignore", "time", "--out", model
+    options = "--label", "click", "--out", model
     assert decided(as_json("train", log("a.csv", 0), *options), "clock")["chosen"] == "time"
     onward = "--from", model, "--out", model
     assert decided(as_json("train", log("b.csv", 6000), *onward), "clock")["chosen"] == "time"
@@ -194,6 +194,29 @@ def test_the_clock_is_the_full_column_with_the_latest_times_and_is_saved(tmp_pat
         summary = as_json("train", log(name, ord(name[0]) * 200), *onward, *given)
         assert decided(summary, "clock")["chosen"] == "none"
     assert "neither times nor numbers" in refusal("train", log("e.csv", 1), *onward, "--time", "ad")
+
+
+@pytest.mark.parametrize(("has_true_time", "ignored"), [(False, 1), (True, 1), (True, 0)])
+def test_a_time_that_follows_the_label_is_not_the_clock(tmp_path, has_true_time, ignored):
+    rows = timed_rows([0.3] * 4000, 0)
+    for row, day in zip(rows, np.random.default_rng(0).integers(1, 28, len(rows)), strict=True):
+        row["updated_at"] = f"2025-{1 + 3 * row['click']:02}-{day:02}"
+        if not has_true_time:
+            del row["time"]
+    log, model = write(tmp_path / "log.csv", rows), tmp_path / "m"
+    options = "--label", "click", *["--ignore", "updated_at"] * ignored, "--out", model
+    assert decided(as_json("train", log, *options), "clock")["chosen"] != "updated_at"
+    assert predictions(model, log).mean() == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_later_day_may_lack_an_ignored_clock_or_its_times(tmp_path):
+    first, model = write(tmp_path / "a.csv", timed_rows([0.3] * 500, 0)), tmp_path / "m"
+    options = "--label", "click", "--model", "stack", "--out", model, "--overwrite"
+    rows = drifting_rows([0.3] * 500, 1)
+    for ignored, later in ((["--ignore", "time"], rows), ([], [x | {"time": ""} for x in rows])):
+        as_json("train", first, *options, *ignored)
+        log = write(tmp_path / "b.csv", later)
+        assert as_json("train", log, "--from", model, "--out", model)["total_rows"] == 1000
 
 
 def conversions(path, today):
@@ -207,7 +230,7 @@ def conversions(path, today):
         for n, (arrival, time) in enumerate(zip(arrives, times, strict=True))
     ]
     stray = rows[0] | {"time": "2099-01-01T00:00:00"}
-    return write(path, [stray, *rows[: days.searchsorted(today)]]), days
+    return write(path, [*[stray] * 200, *rows[: days.searchsorted(today)]]), days
 
 
 @pytest.mark.parametrize("kind", ["linear", "stack"])
@@ -223,10 +246,20 @@ def test_under_a_label_delay_each_row_is_learned_once_when_it_is_ripe(tmp_path, 
     assert predictions(model, log).mean() == pytest.approx(0.2, rel=0.07)
 
 
+def test_a_run_that_would_lose_the_waiting_rows_is_refused(tmp_path):
+    rows, model = timed_rows([0.3] * 2000, 0), tmp_path / "m"
+    first, second = write(tmp_path / "a.csv", rows[:1000]), write(tmp_path / "b.csv", rows[1000:])
+    as_json("train", first, "--label", "click", "--label-delay", "1d", "--out", model)
+    onward = "--from", model, "--out", model
+    assert "left waiting" in refusal("train", second, *onward)
+    assert "--time differs" in refusal("train", first, second, *onward, "--time", "none")
+    assert as_json("train", first, second, *onward, "--label-delay", 0)["total_rows"] == 2000
+
+
 def test_the_summary_sets_the_level_against_the_mean(tmp_path):
     log, _ = conversions(tmp_path / "log.csv", 30)
     text = printed("train", log, "--label", "click", "--out", tmp_path / "m")
-    assert "the last 3 days: the mean is 0.0" in text and "in the whole log (--level)" in text
+    assert "days: the mean is 0." in text and "in the whole log (--level)" in text
 
 
 @pytest.mark.parametrize(

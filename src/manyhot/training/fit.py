@@ -113,8 +113,8 @@ class _Learning:
         self._check_labels(cached.counts)
         if self.resumed:
             cached = cached.crossed(self.resumed.model.schema)
-        elif plan.searches_crosses and cached.valid:
-            samples = cached.training.sample, cached.valid.sample
+        elif plan.searches_crosses and (cached.valid or plan.hold_out is None):
+            samples = cached.training.sample, cached.valid.sample if cached.valid else None
             crossed = search_crosses(
                 self.job, self.start, self.schema, *samples, len(cached.training)
             )

@@ -82,9 +82,9 @@ class Level:
 
         flat = np.broadcast_to(outputs.mean(0), outputs.shape)
         constant = flat + _shift(loss, flat, labels, weights, 1.0)
-        own, plain = (
-            weighted_sum(weights, loss.value(x, labels)) for x in (outputs + shift, constant)
-        )
+        losses = [weights * loss.value(x, labels) for x in (outputs + shift, constant)]
+        # Without each one's worst row, since a single absurd label could outweigh all others.
+        own, plain = (each.sum() - each.max() for each in losses)
         return float(own / plain) if plain > 0 else 1.0
 
 

@@ -10,7 +10,7 @@ from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
 from manyhot.training.job import Job
-from manyhot.training.position import Position
+from manyhot.training.position import STREAM, Position
 from manyhot.training.rows.counts import are_grouped, look_like_counts
 from manyhot.training.rows.order import is_sorted_by_label, misleads
 from manyhot.training.rows.reading import TrainingRows, first_rows
@@ -91,7 +91,7 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
         holds_out_by_place=hold_out == "time" and (not schema.clock or kind.hold_out == "time"),
         searches_crosses=searches_crosses and not start.earlier,
         passes=passes,
-        streams=one_plain_pass and order is Order.GIVEN,
+        streams=resumed.stage == STREAM if resumed else one_plain_pass and order is Order.GIVEN,
         weight_unit=weight_unit,
     )
 

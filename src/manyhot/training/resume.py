@@ -12,6 +12,7 @@ from typing import Any
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.store import Shard, check_destination
+from manyhot.data.inference.clock import likely_clock
 from manyhot.errors import InputError
 from manyhot.models.learner import Setup
 from manyhot.models.model import Model
@@ -33,6 +34,7 @@ from manyhot.training.trainer import Saving
 
 FOLDER = "checkpoint"
 _CURVE = "curve"
+_FIRST_WITH_CLOCK = 3  # format version
 _BEST = "best "  # before the name of each group of the best model
 
 
@@ -117,7 +119,10 @@ class Checkpoints:
         if unfinished is None:
             return None
         with open_model(self._folder, self.job.ranks) as saved:
-            setup = replace(start.setup(saved.state.schema), settings=saved.state.settings)
+            schema = saved.state.schema
+            if saved.version < _FIRST_WITH_CLOCK:
+                schema = replace(schema, clock=likely_clock(self.job.log, schema, ()))
+            setup = replace(start.setup(schema), settings=saved.state.settings)
             best = unfinished["best"] and self._load_best(saved, unfinished["best"], setup)
             model = Model.restore(saved, setup)
             curve = Curve(model.loss, list(model.curve))

@@ -78,21 +78,29 @@ class StartingModel:
         return replace(schema, clock=self._clock(schema))
 
     def _clock(self, schema: Schema) -> Column | None:
-        log, options, name = self._job.log, self._job.options, self.settings.time
+        log, name, saved = self._job.log, self.settings.time, schema.clock
+        if self.provenance.learned_until is not None and saved:
+            if name is not None and folded(name) != folded(saved.name):
+                raise InputError(
+                    f"--time differs: {self._name} has learned up to a time in {saved.name!r}, "
+                    "which --label-delay goes by; drop it, or train anew"
+                )
+            name = saved.name
         if name == NO_CLOCK:
             return None
-        saved = schema.clock
-        if saved and (name is None or folded(name) == folded(saved.name)):
-            is_dropped = name is None and saved.name in schema.dropped
-            # --zone may have changed the feature.
-            features = {column.name: column for column in schema.columns if column.role == "time"}
-            return None if is_dropped else features.get(saved.name, saved)
-        if name is not None:
+        # --zone may have changed the feature.
+        features = {column.name: column for column in schema.columns if column.role == "time"}
+        if saved and folded(name or saved.name) == folded(saved.name):
+            if name or saved.name in features or not self.earlier:
+                return features.get(saved.name, saved)
+        elif name:
             return named_clock(log, schema, name)
         # A new model's columns have come with their clock.
-        if self.earlier and self._looks_for_clock:
-            return likely_clock(log, schema, options.ignored)
-        return None
+        if not self.earlier or not self._looks_for_clock:
+            return None
+        # A clock that is no feature, and that nobody has named, may be missing from this log.
+        others = [saved.name] if saved and saved.name not in schema.dropped else []
+        return likely_clock(log, schema, others or self._job.options.ignored)
 
     @property
     def _looks_for_clock(self) -> bool:

@@ -44,7 +44,7 @@ def plain_logits(batch, fields, l1):
             evidence[key] += move[i] / s[i] + (w[i] + move[i]) * gained[i]
             precision[key] += gained[i]
         bias += bias_variance * g - c @ move
-        bias_precision = (bias_precision + h / (1 - bias_variance * h)) * (1 - 5 / (row + 200))
+        bias_precision = (bias_precision + h / (1 - bias_variance * h)) * (1 - 11 / (row + 200))
         total += h
 
         np.add.at(slopes, one.fields, (g * w + (g * g - h) * x * s / 2) * x * s * (1 - c))

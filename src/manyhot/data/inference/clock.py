@@ -1,13 +1,14 @@
 """Choose the clock: the column that tells when each row happened."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from manyhot.arrays import Array
 from manyhot.data.cells import excerpt
 from manyhot.data.features.schema import Column, Schema
-from manyhot.data.features.times import TimeColumn, holds_times
+from manyhot.data.features.times import TimeColumn, holds_times, is_rising
 from manyhot.data.inference.look_ahead import LookAhead
 from manyhot.data.inference.numbers import Distinct
 from manyhot.data.inference.times import time_column
@@ -17,10 +18,17 @@ from manyhot.errors import InputError
 
 # A time that many rows lack, such as that of the purchase, may follow from the label.
 _LEAST_FILLED = 0.9
+# An honest span, such as the time since signing up, tells the label far less well than this.
+_TELLING_AUC = 0.85
+_LEAST_ROWS_OF_LABEL = 10
 
 
 def named_clock(log: Log, schema: Schema, name: str) -> Column:
     """The column of this name, be it a feature or not. It must hold times or numbers."""
+    if folded(name) in map(folded, schema.special_names):
+        raise InputError(
+            f"column {excerpt(name)} is the label or weight, so it cannot be the clock"
+        )
     column = next((x for x in schema.columns if folded(x.name) == folded(name)), None)
     column = column or _other_column(_first_look(log, schema, [name]), name)
     if column.holds_times:
@@ -37,19 +45,51 @@ def likely_clock(
 ) -> Column | None:
     """Of the columns of times that nearly every row fills, the one with the latest values.
 
-    `look` is one that has the schema's columns.
+    A column may be ignored because it follows from the label, as `last_seen` does from churn. So
+    it counts only if no feature does, and if the log is in its order. `look` is one that has the
+    schema's columns.
     """
-    candidates = []
+    times = {}
     if features := [column for column in schema.columns if column.role == "time"]:
         look = look or _first_look(log, schema, [column.name for column in features])
-        candidates += [(column, look) for column in features]
-    candidates += _ignored_times(log, schema, ignored)
-    medians = {}
-    for column, its_look in candidates:
-        times = np.concatenate([*map(TimeColumn(column).seconds, its_look.first_blocks)])
+        times = _filled((column, look) for column in features)
+        labels = np.concatenate([cells.ids(schema.labels[0]) for cells in look.first_blocks])
+        times = {
+            column: own
+            for column, own in times.items()
+            if not any(_follows_label(own - other, labels) for other in times.values())
+        }
+    if not times:
+        others = _filled(_ignored_times(log, schema, ignored))
+        times = {column: x for column, x in others.items() if _is_in_order(x)}
+    return max(times, key=lambda column: np.nanmedian(times[column]), default=None)
+
+
+def _filled(candidates: Iterable[tuple[Column, LookAhead]]) -> dict[Column, Array]:
+    """The first times of each column that nearly every row fills."""
+    found = {}
+    for column, look in candidates:
+        times = np.concatenate([*map(TimeColumn(column).seconds, look.first_blocks)])
         if np.mean(~np.isnan(times)) >= _LEAST_FILLED:
-            medians[column] = np.nanmedian(times)
-    return max(medians, key=medians.__getitem__, default=None)
+            found[column] = times
+    return found
+
+
+def _follows_label(lags: Array, labels: Array) -> bool:
+    """Whether a time lags another by a span that gives the label away, as `updated_at` may."""
+    values, counts = np.unique(labels, return_counts=True)
+    is_usual, is_known = labels == values[counts.argmax()], ~np.isnan(lags)
+    usual, others = np.sort(lags[is_usual & is_known]), lags[~is_usual & is_known]
+    if min(len(usual), len(others)) < _LEAST_ROWS_OF_LABEL or np.nanmean(lags) <= 0:
+        return False
+    ranks = usual.searchsorted(others, "left") + usual.searchsorted(others, "right")
+    auc = ranks.mean() / 2 / len(usual)
+    return bool(max(auc, 1 - auc) > _TELLING_AUC)
+
+
+def _is_in_order(times: Array) -> bool:
+    times = times[~np.isnan(times)]
+    return not np.ptp(times) or is_rising(times) or is_rising(times[::-1])
 
 
 def _ignored_times(

@@ -76,7 +76,7 @@ class Lanes:
     ranks: Ranks
     companion: Companion | None
     _outstanding: deque[_Lane] = field(default_factory=deque)
-    _has_failed: bool = False
+    _fault: BaseException | None = None
 
     def learn(self, pieces: Iterable[Piece], workers: int) -> Iterator[Piece]:
         """Yield each piece once its changes are in. With no `workers`, it learns them itself."""
@@ -116,7 +116,7 @@ class Lanes:
             piece.own = []
             lane.changes.set_result(np.append(common.totals() - before, known_features))
         except BaseException as error:
-            self._has_failed = True
+            self._fault = self._fault or error
             turn.end()
             if lane:
                 lane.changes.set_exception(error)
@@ -148,9 +148,9 @@ class Lanes:
         return common, due
 
     def _check(self) -> None:
-        if self._has_failed:
-            # The earlier piece's own error is raised first.
-            raise RuntimeError("an earlier piece has failed")
+        """Once any piece has failed, no other may touch the table."""
+        if self._fault:
+            raise self._fault
 
     def _count_due(self, piece: Piece) -> int:
         outstanding = self._outstanding

@@ -12,7 +12,7 @@ _LEAST_FEATURES, _MOST_FEATURES = 1 << 18, 1 << 20
 _MOST_ROWS = 1 << 15
 _MOST_NUMBERS = 1 << 22  # features, times outputs
 _MOST_LANES, _USUAL_LANES = 16, 4
-# An intercept remembers a sixth of the rows, and swings unless far fewer are outstanding.
+# An intercept remembers a twelfth of the rows, and swings unless well fewer are outstanding.
 _LEAST_KNOWN_PER_OUTSTANDING = 32
 # Ranks have no in-turn start, and their first pieces cannot be fewer at once.
 _CAUTION_OF_RANKS = 2

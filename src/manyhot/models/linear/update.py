@@ -28,8 +28,9 @@ _MEAN, _VARIANCE, _SOLUTION, _SLOPE, _CURVATURE, _PULL, _GAIN = range(7)
 WORK_ROWS = 7
 
 BIAS_PRIOR_PRECISION = 0.25
-# The intercept remembers about one in this many of the rows so far.
-BIAS_MEMORY = 6
+# The intercept remembers about one in this many of the rows so far. Were it slower, the present
+# weekday would take up a change of the rate; were it quicker, fewer rows could be outstanding.
+BIAS_MEMORY = 12
 _FORGETTING_DELAY = 200
 
 _MAX_NEWTON_STEPS = 60

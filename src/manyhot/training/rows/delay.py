@@ -1,6 +1,7 @@
 """Leave the rows whose labels may still arrive for a later run."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -41,9 +42,11 @@ def ripe_times(log: Log, schema: Schema, delay: str, learned_until: float | None
     width = max(span, DAY if clock.holds_times else 1)
     counts: Counter[float] = Counter()
     latest: dict[float, float] = {}
+    earliest = math.inf
     selection = schema.selection(labelled=True, others=[clock.name])
     for times in log.repeatable().survey(selection, ClockReader(clock).times):
         times = np.sort(times[~np.isnan(times)])[::-1]
+        earliest = min(earliest, times.min(initial=math.inf))
         found = np.unique(times // width, return_index=True, return_counts=True)
         for period, last, count in zip(*(x.tolist() for x in found), strict=True):
             counts[period] += count
@@ -51,12 +54,20 @@ def ripe_times(log: Log, schema: Schema, delay: str, learned_until: float | None
     if not counts:
         raise InputError(f"no row of {log.name} has a time in {excerpt(clock.name)}")
     after = -math.inf if learned_until is None else learned_until
-    return Ripe(after, max(latest[_last_period(counts)] - span, after))
+    if span and earliest > after + span > -math.inf:
+        raise InputError(
+            f"{log.name} lacks the rows that the last run left waiting for their labels; "
+            "with --label-delay, name the files that hold those too"
+        )
+    tomorrow = (time.time() + DAY) // width if clock.holds_times else math.inf
+    return Ripe(after, max(latest[_last_period(counts, tomorrow)] - span, after))
 
 
-def _last_period(counts: Counter[float]) -> float:
+def _last_period(counts: Counter[float], tomorrow: float) -> float:
     """A few stray times far past the rest would make every later run skip its rows."""
     periods = sorted(counts)
+    if 2 * sum(counts[x] for x in periods if x <= tomorrow) > counts.total():
+        periods = [period for period in periods if period <= tomorrow]
     so_far = np.cumsum([counts[period] for period in periods])
     last = periods[int(so_far.searchsorted((1 - STRAY_SHARE) * so_far[-1]))]
     while last + 1 in counts:

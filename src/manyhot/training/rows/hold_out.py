@@ -17,7 +17,6 @@ from manyhot.data.selection import folded
 from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 from manyhot.training.options import parse_hold_out
-from manyhot.training.rows.sample import known_times
 
 SHARE = 0.2
 MAX_ROWS = 50_000
@@ -27,6 +26,7 @@ _HOLDING_OUT = 2
 _ONE_RECORD = 2.0**-50
 # As a share of a time, under a second: it orders the rows of one date.
 _BLUR = 2.0**-32
+_BEFORE_ALL_TIMES = -(2.0**64)
 # Places are squeezed below 1, with half of that range for this many rows.
 _HALF_OF_PLACES = 2**18
 
@@ -80,7 +80,8 @@ class HoldOut:
     def _after_times(self, batch: Batch, shares: Array) -> Array:
         if self._kind != "time" or batch.times is None:
             return shares
-        blurred: Array = known_times(batch) + _BLUR * np.fmax(np.abs(batch.times), 1) * shares
+        times = np.nan_to_num(batch.times, nan=_BEFORE_ALL_TIMES)
+        blurred: Array = times + _BLUR * np.maximum(np.abs(times), 1) * shares
         return blurred
 
     def _noted(self, priorities: Array) -> Array:

@@ -12,7 +12,7 @@ from manyhot.arrays import Array, weighted_sum
 from manyhot.models.losses.loss import Loss
 from manyhot.training.rows.sample import Sample
 
-# An intercept remembers a sixth of the rows, and cannot follow much shorter stretches than these.
+# An intercept remembers a twelfth of the rows, and cannot follow much shorter stretches than these.
 _MAX_STRETCHES = 64
 _LEAST_ROWS_PER_STRETCH = 5
 _SIGNIFICANT = 5  # standard deviations
