@@ -19,6 +19,15 @@ def test_help_shows_no_python_types(command):
     assert "Usage: manyhot" in shown and not re.search(r"<\w+(\[\w+\])?>", shown)
 
 
+def test_the_help_of_train_starts_with_ten_usual_options():
+    shown = printed("train", "--help")
+    flags = re.findall(r"^  (--[\w-]+)", shown, re.MULTILINE)
+    first_panel = shown.split("Usual options:\n")[1].split("\n\n")[0]
+    assert re.findall(r"^  (--[\w-]+)", first_panel, re.MULTILINE) == flags[:10]
+    assert flags[:3] == ["--label", "--out", "--model"]
+    assert len(flags) == len(set(flags))
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

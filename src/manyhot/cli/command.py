@@ -5,7 +5,21 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-_USUAL_PANEL = "Options"
+# What most runs of a command with many options need, in the order in which its help shows them.
+_USUAL_FLAGS = {
+    "train": (
+        "--label",
+        "--out",
+        "--model",
+        "--loss",
+        "--ignore",
+        "--cross",
+        "--recommend",
+        "--for",
+        "--from",
+        "--overwrite",
+    )
+}
 
 
 class Command(TyperCommand):
@@ -23,21 +37,32 @@ class Command(TyperCommand):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         """Typer's own would show the types that the options have in Python."""
-        usage = []
-        panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], _USUAL_PANEL: []}
-        for parameter in self.get_params(ctx):
-            is_argument = parameter.param_type_name == "argument"
-            spelled, panel = _spelled(parameter), getattr(parameter, "rich_help_panel", None)
-            panel = "Arguments" if is_argument else panel or _USUAL_PANEL
-            panels.setdefault(panel, []).append((spelled, _explained(parameter)))
-            if parameter.required:
-                usage.append(spelled)
-        formatter.write_usage(ctx.command_path, " ".join([*usage, "[OPTIONS]"]))
+        parameters = self.get_params(ctx)
+        required = [_spelled(parameter) for parameter in parameters if parameter.required]
+        formatter.write_usage(ctx.command_path, " ".join([*required, "[OPTIONS]"]))
         self.format_help_text(ctx, formatter)
-        for title, rows in panels.items():
-            if rows:
+        usual = _USUAL_FLAGS.get(ctx.info_name, ())
+        for title, members in _panels(parameters, usual).items():
+            if members:
                 with formatter.section(title):
-                    formatter.write_dl(rows)
+                    formatter.write_dl([(_spelled(x), _explained(x)) for x in members])
+
+
+def _panels(parameters: list[Any], usual: tuple[str, ...]) -> dict[str, list[Any]]:
+    """The parameters under each heading of the help, in order."""
+    options = {x.opts[0]: x for x in parameters if x.param_type_name != "argument"}
+    panels = {
+        "Arguments": [x for x in parameters if x.param_type_name == "argument"],
+        "Usual options": [options.pop(flag) for flag in usual],
+    }
+    others = []
+    for option in options.values():
+        if panel := getattr(option, "rich_help_panel", None):
+            panels.setdefault(panel, []).append(option)
+        else:
+            others.append(option)
+    panels["Other options" if usual else "Options"] = others
+    return panels
 
 
 def _spelled(parameter: Any) -> str:

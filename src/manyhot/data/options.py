@@ -100,7 +100,9 @@ def _by_column(example: str, texts: list[str]) -> dict[str, str]:
 class FeatureOptions:
     """What a user says of the columns to learn from. The rest is inferred."""
 
-    ignore: Sequence[str] = _column_option("Leave a column out.", "COLUMN", default=(), parse=tuple)
+    ignore: Sequence[str] = _column_option(
+        "Leave a column out. Repeat it for several.", "COLUMN", default=(), parse=tuple
+    )
     roles: Mapping[str, str] | None = _column_option(
         f"Read a column as {', '.join(FORCED_ROLES[:-1])} or {FORCED_ROLES[-1]}.",
         "COLUMN:ROLE",

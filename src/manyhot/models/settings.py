@@ -27,7 +27,9 @@ class SettingOptions:
     """The settings as a user gives them. One left at None is the saved model's, or the default."""
 
     l1: float | None = _model_option(
-        "Hold a weight at zero until its gradients sum to X.", "X", shown_default="0"
+        "Shrink the export: a weight stays zero until its gradients sum to X.",
+        "X",
+        shown_default="0",
     )
     entry: Entry | str | None = _model_option(
         "When an ID earns a weight: count_filter_entry:2, probability_entry:0.1.",
@@ -43,7 +45,7 @@ class SettingOptions:
         "The log holds only this share of the negatives.", "R", panel="Long runs", shown_default="1"
     )
     time: str | None = _time_option(
-        "The clock: a column of times or numbers, or none.",
+        "The clock, which tells when a row happened: a column of times or numbers, or none.",
         "COLUMN",
         shown_default="the column with the latest times",
         choices=(NO_CLOCK,),

@@ -23,7 +23,11 @@ class LearningOptions(ThreadOptions, SettingOptions, FeatureOptions):
     """
 
     model: str | None = option(
-        f"{', '.join(KINDS)}.", "NAME", panel="Model", choices=KINDS, shown_default=DEFAULT_KIND
+        f"One of {', '.join(KINDS)}. For a lower loss, try stack.",
+        "NAME",
+        panel="Model",
+        choices=KINDS,
+        shown_default=DEFAULT_KIND,
     )
     _: KW_ONLY
     loss: str | None = option(
