@@ -11,6 +11,12 @@ from logs import command
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"^\$ manyhot (.*)\n((?:[^$\n].*\n|\n)*)", re.MULTILINE)
+
+
+def lines_of(output):
+    """A decimal's last digit may differ between processors, so only its place is compared."""
+    return set(re.sub(r"\d+\.\d+", "#", output).splitlines())
 
 
 @pytest.mark.parametrize(
@@ -24,9 +30,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
             (script := tmp_path / f"example_{number}.py").write_text(code)
             names = runpy.run_path(str(script), names)
             continue
-        for line in re.findall(r"^\$ manyhot (.*)", code.replace("\\\n", ""), re.MULTILINE):
-            status, _, error = command(*shlex.split(line, comments=True))
+        for line, shown in COMMAND.findall(code.replace("\\\n", "")):
+            status, output, error = command(*shlex.split(line, comments=True))
             assert status == 0, (line, error)
+            assert lines_of(shown) - {"..."} <= lines_of(output), (line, output)
 
 
 def without_blocks(page):
