@@ -86,7 +86,7 @@ def take_delta(
     history = History()
     for slots in table.slots(admitted=True, field=field):
         is_changed = (slots["step"] >= first_step) | log.uncounted.since(first_step, slots["id"])
-        changed.append(slots[is_changed])
+        changed.append(slots.take(is_changed.nonzero()[0]))
         history.add(slots, ~is_changed)
     waiting = slots_in_order(table, admitted=False, since=first_step, field=field)
     arrays = snapshot_of(table, in_order(np.concatenate(changed)), waiting)

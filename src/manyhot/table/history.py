@@ -14,7 +14,7 @@ from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import SLOT
 from manyhot.kernels.cpu.search import sum_histories
 from manyhot.table.base import BaseTable
-from manyhot.table.snapshot import check_arrays, in_order
+from manyhot.table.snapshot import check_arrays
 
 _ROWS_COMPARED = 64
 
@@ -24,20 +24,18 @@ class History:
 
     def __init__(self) -> None:
         self.checksum = 0
-        self._latest = np.empty(0, SLOT)
+        self._latest = np.zeros(_ROWS_COMPARED, SLOT)
+        self._ranks = np.zeros(_ROWS_COMPARED, np.uint64)
 
     def add(self, slots: Array, is_left: Array) -> None:
-        self.checksum += int(sum_histories(slots, is_left))
-        last_step = max((slots["step"] * is_left).max(initial=0), *self._latest["step"], 0)
-        latest = slots[is_left & (slots["step"] == last_step)]
-        latest = np.concatenate([latest, self._latest[self._latest["step"] == last_step]])
-        self._latest = in_order(latest)[:_ROWS_COMPARED]
+        self.checksum += int(sum_histories(slots, is_left, self._latest, self._ranks))
 
     def compared_rows(self, table: BaseTable) -> dict[str, Array]:
+        slots = self._latest[self._latest["tag"] != 0]
         return {
-            "compared_fields": self._latest["tag"] - 1,
-            "compared_ids": self._latest["id"].copy(),
-            "compared_weight": table.read(self._latest, "weight"),
+            "compared_fields": slots["tag"] - 1,
+            "compared_ids": slots["id"].copy(),
+            "compared_weight": table.read(slots, "weight"),
         }
 
 
@@ -45,8 +43,10 @@ def checksum_without(table: BaseTable, rows: Array, field: int | None) -> int:
     """A copy's `History.checksum`, if these rows go."""
     is_left = np.ones(table.next_row, np.bool_)
     is_left[rows] = False
-    pieces = table.slots(admitted=True, field=field)
-    return sum(int(sum_histories(slots, is_left[slots["row"]])) for slots in pieces)
+    history = History()
+    for slots in table.slots(admitted=True, field=field):
+        history.add(slots, is_left[slots["row"]])
+    return history.checksum
 
 
 def has_compared_rows(table: BaseTable, delta: Mapping[str, Array]) -> bool:

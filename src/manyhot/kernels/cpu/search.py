@@ -41,13 +41,24 @@ def find_counts(slots: Array, fields: Array, ids: Array, counts: Array) -> None:
 
 
 @kernel
-def sum_histories(slots: Array, is_wanted: Array) -> np.uint64:
-    """A checksum of the wanted slots' IDs with their counts and steps, in any order."""
+def sum_histories(slots: Array, is_wanted: Array, latest: Array, ranks: Array) -> np.uint64:
+    """A checksum of the wanted slots' IDs with their counts and steps, in any order.
+
+    A hash deals them out to the places of `latest`, a power of two. Each place keeps the slot that
+    was seen last, and in `ranks` its step with a hash that settles ties.
+    """
     total = np.uint64(0)
+    half = np.uint64(32)
     for i in range(len(slots)):
-        key = combine(np.uint64(slots[i]["tag"]), slots[i]["id"])
-        history = np.uint64(slots[i]["count"]) << np.uint64(32) | np.uint64(slots[i]["step"])
-        total += combine(key, history) * np.uint64(is_wanted[i])
+        if is_wanted[i]:
+            step = np.uint64(slots[i]["step"])
+            key = combine(np.uint64(slots[i]["tag"]), slots[i]["id"])
+            total += combine(key, np.uint64(slots[i]["count"]) << half | step)
+            place = key & np.uint64(len(latest) - 1)
+            rank = step << half | key >> half
+            if rank >= ranks[place]:
+                ranks[place] = rank
+                latest[place] = slots[i]
     return total
 
 
