@@ -21,7 +21,7 @@ NETWORK_RATE = 0.002
 WIDE_SHARE = 0.7
 # Over many passes, large weights would overfit at that rate before any dense layers have learned,
 # and at too low a one the embeddings overfit first. So it is as near this as these shares allow.
-WIDE_RATE_IN_MANY_PASSES = 0.15
+WIDE_RATE_IN_MANY_PASSES = 0.12
 WIDE_SHARES_IN_MANY_PASSES = 0.15, 0.3
 FEW_PASSES = 5
 WIDE_BETA = 1.0
