@@ -59,6 +59,16 @@ def over(function: Callable[[Tensor], object], batches: list[Tensor]) -> Step:
     return lambda: function(next(stream))
 
 
+def on_one_thread(step: Step) -> Step:
+    """Without handing backward over to autograd's thread for the GPU."""
+
+    def run() -> None:
+        with torch.autograd.set_multithreading_enabled(False):
+            step()
+
+    return run
+
+
 def replayed(step: Callable[[Tensor], None], batches: list[Tensor]) -> Step:
     """The step as a CUDA graph. Its time includes copying the IDs in."""
     for batch in batches:
@@ -123,6 +133,7 @@ class Bench:
         their_step = stepper(theirs, their_kind(theirs.parameters(), lr=0.01), grad)
         ours, our_step = self.our_step(work)
         steps = {OURS: over(our_step, ids), "torch, sparse": over(their_step, rows)}
+        steps |= {f"{name}, one thread": on_one_thread(step) for name, step in steps.items()}
         if self.device.type == "cuda":
             steps["manyhot, as a graph"] = replayed(self.our_step(work)[1], ids)
         report(f"A step: {work}", self.time(steps))

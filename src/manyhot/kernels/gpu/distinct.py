@@ -19,7 +19,6 @@ from manyhot.kernels.gpu.keys import MAX_KEYS, VARYING, Keys, key_at
 COUNTERS = tl.constexpr(16)
 # A block searches until its longest run ends, so a small one is quicker.
 _SEARCH_BLOCK = 128
-_WARPS = 4
 _BLOCK = 512
 
 

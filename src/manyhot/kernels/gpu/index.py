@@ -43,7 +43,6 @@ _NEW_SLOTS, _NEW_ROWS, _OLD_SLOTS, _OLD_ROWS, _OLD_LOOKUPS, _TOUCHED = map(tl.co
 # What `find` can give.
 ROWS, SLOTS, COUNTS = map(tl.constexpr, range(3))
 
-_WARPS = 4
 _FINISH_BLOCK = 256
 _DRAWN_AT_ONCE = 512
 _NO_ROW, _PADDING, _MAX_COUNT = map(tl.constexpr, (cpu.NO_ROW, cpu.PADDING, cpu.MAX_COUNT))
@@ -94,7 +93,7 @@ def find(
     out = torch.empty_like(keys.ids)
     count = out.shape[0]
     arguments = header, *keys, count, paging and (*paging,), *tally_arguments(tally), out
-    run(_find, blocks(count, BLOCK), *arguments, gives.value, BLOCK, num_warps=_WARPS)
+    run(_find, blocks(count, BLOCK), *arguments, gives.value, BLOCK)
     return out
 
 
@@ -157,7 +156,6 @@ def look_up(
             visit.counts,
             visit.probability < 1,
             BLOCK,
-            num_warps=_WARPS,
             enable_fp_fusion=False,
         )
         finish()
