@@ -58,15 +58,7 @@ def find_distinct(keys: Keys) -> Distinct:
     )
     # Between the launches, `counts` has each position's cell.
     scratch = found.counts, found.counters, cells - 1
-    run(
-        _enter,
-        blocks(count, _SEARCH_BLOCK),
-        *keys,
-        count,
-        *scratch,
-        _SEARCH_BLOCK,
-        num_warps=_WARPS,
-    )
+    run(_enter, blocks(count, _SEARCH_BLOCK), *keys, count, *scratch, _SEARCH_BLOCK)
     run(_lead, blocks(count, _BLOCK), *keys, count, *found, _BLOCK)
     return found
 
