@@ -9,6 +9,8 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.kernels.examples import gather_examples
 
+_OF_ROWS = "labels", "weights", "bases", "is_own", "times"
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -51,11 +53,6 @@ class Batch:
         gather_examples(self.offsets, features, chosen, (fields, ids, values))
         return Batch(offsets, fields, ids, values, *self._of_rows(chosen))
 
-    def without_features(self) -> "Batch":
-        offsets = np.zeros(len(self) + 1, np.int64)
-        fields, ids, values = self.fields[:0], self.ids[:0], self.values[:0]
-        return Batch(offsets, fields, ids, values, *self._of_rows(slice(None)))
-
     def with_bases(self, outputs: Array) -> Array:
         """What the features add up to, plus the rows' offsets."""
         return outputs if self.bases is None else (outputs.T + self.bases).T
@@ -79,6 +76,14 @@ class Batch:
             if array is not None and name != "offsets"
         }
         return Batch(np.cumsum(lengths), **joined)
+
+    @staticmethod
+    def join_without_features(batches: Sequence["Batch"]) -> "Batch":
+        first = batches[0]
+        names = (x for x in _OF_ROWS if getattr(first, x) is not None)
+        joined = {x: np.concatenate([getattr(batch, x) for batch in batches]) for x in names}
+        offsets = np.zeros(len(joined["labels"]) + 1, np.int64)
+        return Batch(offsets, *(np.empty(0, kind) for kind in ("i4", "i8", "f4")), **joined)
 
     def own_rows(self) -> tuple[Array, "Batch"]:
         """Which rows are this rank's, and those rows."""

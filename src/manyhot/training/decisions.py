@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
+from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.models.model import Model
 from manyhot.training.job import Job
@@ -73,7 +74,7 @@ def _why_order(job: Job, plan: Plan) -> str:
     if plan.was_misled:
         return "the labels move with the given order"
     if plan.order is Order.GIVEN:
-        return "the labels keep level, or follow the clock"
+        return "no sign that it misleads"
     return "it suits this model's passes"
 
 
@@ -84,7 +85,7 @@ def _level(model: Model, level: Level) -> Decision:
     rate = model.learner.baseline.negative_rate
     sample = level.sample
     # Without their features, which would be copied for nothing.
-    sample = replace(sample, rows=sample.rows.without_features())
+    sample = replace(sample, rows=Batch.join_without_features([sample.rows]))
     own = mean_labels(model.loss, sample.weighted(level.chosen), rate)
     whole = mean_labels(model.loss, sample.weighted(np.ones_like(level.chosen)), rate)
     farthest = int(np.abs(own - whole).argmax())

@@ -25,6 +25,10 @@ _MAX_CHECKS_PER_PASS = 8
 _LEARNED_PER_VALIDATED = 2
 # A gain counts from this share of the loss, over the root of the validation rows.
 _LEAST_GAIN = 0.05
+# A few validation rows would pick dozens of passes by chance. So further ones are kept only for up
+# to this share of the loss, and for less the nearer the rows are to enough.
+_GAIN_ON_FEW_ROWS = 0.025
+_ENOUGH_ROWS = 1000
 # Where passes are averaged, one more seldom does harm. A loss counts as higher only from this.
 _LEAST_HARM = 0.5
 _LEAST_PATIENCE_ROWS = 20_000
@@ -101,7 +105,8 @@ class EarlyStopping:
             return
         position.mid_pass_loss = None
         noise = 1 / math.sqrt(len(self._valid))
-        to_gain, to_be_best = best * (1 - _LEAST_GAIN * noise), best
+        to_gain = best * (1 - _LEAST_GAIN * noise)
+        to_be_best = best * (1 - _GAIN_ON_FEW_ROWS * max(1 - len(self._valid) / _ENOUGH_ROWS, 0))
         if self._averages:
             to_gain = to_be_best = best * (1 + _LEAST_HARM * noise)
         if loss < to_gain:

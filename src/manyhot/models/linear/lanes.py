@@ -156,7 +156,7 @@ class Lanes:
         outstanding = self._outstanding
         if not outstanding or outstanding[-1].piece.ends_round:
             return len(outstanding)
-        rows = max(len(piece.rows), len(outstanding[-1].piece.rows))
+        rows = max(len(piece), len(outstanding[-1].piece))
         lanes = self.schedule.lanes(piece.known, rows, self.common.crowding)
         return max(len(outstanding) + 1 - lanes, 0)
 

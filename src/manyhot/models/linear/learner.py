@@ -41,6 +41,9 @@ _LEAST_STEP_ROWS = 64
 _STEPS_BEFORE_FORGETTING = 8
 # With more workers, the caller's thread could not both cut the pieces and take their outputs.
 _MOST_WORKERS_FED_BY_CALLER = 3
+# Each call of NumPy gives the GIL up, and among many threads then waits for it. So the work that
+# must go in order is done for several pieces at once.
+_ROWS_AT_ONCE, _MOST_PIECES_AT_ONCE = 1 << 16, 8
 COMMON = "common"
 
 
@@ -97,9 +100,10 @@ class LinearLearner(Learner):
         return learner
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
-        for piece in self.learn_pieces(batches, where):
-            outputs = self.loss.shaped(self.common.units.outputs(piece.outputs))
-            yield piece.rows, piece.rows.with_bases(outputs)
+        for pieces in _in_runs(self.learn_pieces(batches, where), _ROWS_AT_ONCE):
+            rows = Batch.join_without_features([piece.rows for piece in pieces])
+            raw = np.concatenate([piece.outputs for piece in pieces])
+            yield rows, rows.with_bases(self.loss.shaped(self.common.units.outputs(raw)))
 
     def learn_pieces(
         self, batches: Iterable[Batch], where: Pass, companion: Companion | None = None
@@ -108,7 +112,9 @@ class LinearLearner(Learner):
         ranks, workers = self.setup.ranks, self.workers()
         pieces = self._pieces(RowStream(batches), where, companion)
         if ranks.size == 1 and workers > _MOST_WORKERS_FED_BY_CALLER:
-            pieces = in_background(pieces)
+            pieces = in_background(self._with_targets(pieces, where, _ROWS_AT_ONCE))
+        else:
+            pieces = self._with_targets(pieces, where, 1)
         lanes = Lanes(
             self.beliefs, self.common, self._schedule, self._update, ranks.channel(), companion
         )
@@ -177,7 +183,7 @@ class LinearLearner(Learner):
         self.beliefs.drop_earlier()
         first_step = None
         if idle_rows := self.setup.settings.forget_after:
-            self._end_step()
+            self._end_step(self.baseline.rows)
             first_step = self.ages.sweep(idle_rows, self.baseline.rows)
         for shard in self.beliefs.shards:
             shard.step = self._step
@@ -254,7 +260,10 @@ class LinearLearner(Learner):
         return known, known
 
     def _pieces(self, rows: RowStream, where: Pass, companion: Companion | None) -> Iterator[Piece]:
+        """They lack their targets."""
         schedule, rows_met, done = self._schedule, self.baseline.rows, 0
+        # Ranks must cut alike, and each knows only its own rows' features.
+        most_features = schedule.most_features if self.setup.ranks.size == 1 else None
         while True:
             known, place = self._position(where, rows_met, done)
             size = schedule.piece_rows(known, place)
@@ -262,36 +271,48 @@ class LinearLearner(Learner):
                 size = min(size, self._step_rows - place % self._step_rows)
             if companion:
                 size = min(size, companion.most_rows(known))
-            # Ranks must cut alike, and each knows only its own rows' features.
-            most_features = schedule.most_features if self.setup.ranks.size == 1 else None
             if not (batches := rows.take_within(size, most_features)):
                 return
-            piece = self._piece(batches, where, known)
-            done += len(piece.rows)
-            ends_step = where.is_first and self.baseline.rows % self._step_rows == 0
+            piece = Piece(batches, known, where.is_first, self._step, schedule.is_in_turn(known))
+            done += len(piece)
+            ends_step = where.is_first and (rows_met + done) % self._step_rows == 0
             # Evicting moves rows, so no piece may be outstanding meanwhile.
             piece.evicts = ends_step and self.setup.settings.max_rows is not None
             can_pause = not schedule.rows_to_pause(*self._position(where, rows_met, done))
             piece.ends_round = piece.is_alone or piece.evicts or can_pause
             if ends_step:
-                self._end_step()
+                self._end_step(rows_met + done)
             yield piece
 
-    def _piece(self, batches: list[Batch], where: Pass, known: int) -> Piece:
-        rows = Batch.join([batch.without_features() for batch in batches])
-        labels, weights, bases = self.baseline.tamed(rows, first_pass=where.is_first)
-        labels = self.common.units.labels(labels.reshape(len(rows), -1))
-        return Piece(
-            rows=rows,
-            own=[batch.own_rows()[1] for batch in batches],
-            chosen=rows.own_rows()[0],
-            targets=(labels, weights / (where.repeats + 1), bases),
-            known=known,
-            is_new=where.is_first,
-            step=self._step,
-            is_alone=self._schedule.is_in_turn(known),
-        )
+    def _with_targets(self, pieces: Iterable[Piece], where: Pass, at_once: int) -> Iterator[Piece]:
+        """The baseline must take the rows in turn, but any number `at_once` give the same."""
+        for run in _in_runs(pieces, at_once):
+            rows = Batch.join_without_features([batch for piece in run for batch in piece.own])
+            labels, weights, bases = self.baseline.tamed(rows, first_pass=where.is_first)
+            labels = self.common.units.labels(labels.reshape(len(rows), -1))
+            weights /= where.repeats + 1
+            start = 0
+            for piece in run:
+                span = slice(start, start := start + len(piece))
+                piece.take_targets(
+                    rows.slice(span.start, span.stop), (labels[span], weights[span], bases[span])
+                )
+            # So that each piece's features can go as soon as it is learned.
+            while run:
+                yield run.pop(0)
 
-    def _end_step(self) -> None:
+    def _end_step(self, rows: int) -> None:
         self._step += 1
-        self.ages.mark(self.baseline.rows, self._step)
+        self.ages.mark(rows, self._step)
+
+
+def _in_runs(pieces: Iterable[Piece], rows: int) -> Iterator[list[Piece]]:
+    """Lists of at least so many rows, but for the last."""
+    run: list[Piece] = []
+    for piece in pieces:
+        run.append(piece)
+        if sum(map(len, run)) >= rows or len(run) == _MOST_PIECES_AT_ONCE:
+            yield run
+            run = []
+    if run:
+        yield run

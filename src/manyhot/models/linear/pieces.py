@@ -38,18 +38,31 @@ class Piece:
         extra: whatever a `Companion` keeps with it.
     """
 
-    rows: Batch
     own: list[Batch]
-    chosen: Array
-    targets: tuple[Array, Array, Array]
     known: int
     is_new: bool
     step: int
     is_alone: bool
     ends_round: bool = False
     evicts: bool = False
+    rows: Batch = field(init=False)
+    chosen: Array = field(init=False)
+    targets: tuple[Array, Array, Array] = field(init=False)
     outputs: Array = field(init=False)
     extra: Any = None
+
+    def __post_init__(self) -> None:
+        self._length = sum(map(len, self.own))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take_targets(self, rows: Batch, targets: tuple[Array, Array, Array]) -> None:
+        """From here on, `own` holds no other rank's rows."""
+        self.rows, self.targets = rows, targets
+        self.chosen = rows.own_rows()[0]
+        if rows.is_own is not None:
+            self.own = [batch.own_rows()[1] for batch in self.own]
 
     def examples(self, keys: Keys) -> list[Examples]:
         """This rank's rows as the kernel takes them, batch by batch."""

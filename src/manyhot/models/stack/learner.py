@@ -212,7 +212,7 @@ class StackLearner(Learner):
 
         This rank's come with their outputs from before either part had learned them.
         """
-        batch, known = Batch.join([piece.rows for piece in pieces]), pieces[0].known
+        batch, known = Batch.join_without_features([x.rows for x in pieces]), pieces[0].known
         noted: Noted = pieces[0].extra
         chosen, _ = batch.own_rows()
         rows, size = rows_for_network(known, len(batch)), step_rows(known)

@@ -22,9 +22,11 @@ _MOST_ROUND_NUMBERS = 1 << 20
 _ROWS_PER_STEP_ROW = 1024
 _LEAST_STEP_ROWS = 256
 _MOST_STEP_ROWS = 1024
-# From here on the network takes one step in a round. It has had time to settle, and its steps
-# could not be taken side by side.
+# From here on the network learns only one in so many of a round's rows. It has had time to settle,
+# and its steps could not be taken side by side. Rounds then grow, to save calls from Python.
 _ROWS_LEARNED_IN_FULL = 1 << 19
+_ROWS_PER_LEARNED_ROW = 8
+_LONG_ROUND_FACTOR = 4
 
 
 def step_rows(rows_before: int) -> int:
@@ -33,7 +35,10 @@ def step_rows(rows_before: int) -> int:
 
 def rows_for_network(rows_before: int, rows: int) -> int:
     """How many of a round's first rows the network learns."""
-    return rows if rows_before < _ROWS_LEARNED_IN_FULL else min(step_rows(rows_before), rows)
+    if rows_before < _ROWS_LEARNED_IN_FULL:
+        return rows
+    size = step_rows(rows_before)
+    return min(max(rows // _ROWS_PER_LEARNED_ROW // size, 1) * size, rows)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,8 @@ class Schedule:
     def next_rows(self, rows_before: int, where: Pass) -> int:
         of_pass = (where.rows or 0) // _LEAST_ROUNDS_IN_PASS
         wanted = max(rows_before // _ROWS_PER_ROUND_ROW, of_pass)
-        size = _within(wanted, _LEAST_ROUND_ROWS, self.most_rows)
+        factor = 1 if rows_before < _ROWS_LEARNED_IN_FULL else _LONG_ROUND_FACTOR
+        size = _within(wanted, _LEAST_ROUND_ROWS, factor * self.most_rows)
         return size - rows_before % size
 
     def rounds(self, pieces: Iterable[Piece], where: Pass) -> Iterator[list[Piece]]:
