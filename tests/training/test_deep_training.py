@@ -96,7 +96,7 @@ def test_bounds_on_the_tables_hold(tmp_path):
 def test_the_summary_reads_well(tmp_path):
     log = write(tmp_path / "log.csv", click_rows(500))
     text = printed("train", log, "--label", "click", "--model", "fm", "--out", tmp_path / "m")
-    for words in ("100, held out (random)", "then again on all rows", "Validation log loss"):
+    for words in ("100 random rows", "then again on all rows", "Validation log loss"):
         assert words in text
 
 

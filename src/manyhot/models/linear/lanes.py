@@ -113,7 +113,7 @@ class Lanes:
             else:
                 learn()
             lane.loan.settle(beliefs, is_whole=piece.is_alone)
-            piece.own = []
+            piece.own.clear()
             lane.changes.set_result(np.append(common.totals() - before, known_features))
         except BaseException as error:
             self._fault = self._fault or error

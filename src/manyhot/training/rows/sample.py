@@ -16,8 +16,8 @@ from manyhot.ranks import Ranks
 from manyhot.training.rows.shares import gathered, no_rows
 
 # For the rows with a label above 0, and again for the others. A feature takes 16 bytes.
-_MAX_NUMBERS = 1 << 20
-# What a row costs besides, mostly in time. It keeps a side of narrow rows near 25,000.
+_MAX_NUMBERS = 3 << 18
+# What a row costs besides, mostly in time. It keeps a side of narrow rows under 25,000.
 _NUMBERS_BESIDES_FEATURES = 24
 # The log ends where all but this share of its times lie, since a few may be years off.
 STRAY_SHARE = 0.001
