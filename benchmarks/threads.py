@@ -53,7 +53,7 @@ def peer_seconds(job: str, logs: list[Path], folder: Path) -> float:
         peer += ["--link", "logistic", "-p", str(folder / "predictions.txt")]
     if len(logs) == 1:
         return run([*peer, "-d", logs[0]]).seconds
-    return run(["sh", "-c", f"cat {shlex.join(map(str, logs))} | {shlex.join(peer)}"]).seconds
+    return run(["sh", "-c", f"cat {shlex.join(map(str, logs))} | {shlex.join(peer)} -d /dev/stdin"]).seconds
 
 
 def report(job: str, threads: int, runs: list[Run], peer: float | None) -> None:

@@ -83,7 +83,7 @@ def map_on_workers(
     with ThreadPoolExecutor(workers) as pool:
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) >= max(workers, 2):
+            if len(running) > workers:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

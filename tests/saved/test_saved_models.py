@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from logs import as_json, predictions
+from purchases import lists_of
 from saved.models import IDS, MODELS, NETWORK_IDS, UNFINISHED, layers, outputs, requests, step
 from saved.write import ESTIMATORS
 
@@ -16,7 +17,7 @@ import manyhot as mh
 from manyhot.checkpoint.manifest import FORMAT_VERSION
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION))
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def saved(request):
     folder = Path(__file__).parent / f"version-{request.param}"
     return folder, json.loads((folder / "expected.json").read_text())
@@ -32,6 +33,14 @@ def test_a_model_of_the_command(tmp_path, saved, name):
             "train", log, "--from", model, "--again", "--epochs", 1, "--out", tmp_path
         )
         assert summary["total_rows"] == 48
+
+
+@pytest.mark.parametrize("saved", range(3, FORMAT_VERSION + 1), indirect=True)
+def test_a_stack_and_a_recommender(saved):
+    folder, expected = saved
+    found = predictions(folder / "stack", folder / "log.csv")
+    assert found == pytest.approx(expected["stack"], abs=1e-5)
+    assert lists_of(folder / "recommender", "--top", 3) == expected["recommender"]
 
 
 @pytest.mark.parametrize("name", UNFINISHED)

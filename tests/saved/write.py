@@ -6,6 +6,7 @@ It writes only what the version's folder lacks. The files of a released version 
 """
 
 import json
+import os
 import pickle
 import shutil
 import tempfile
@@ -14,12 +15,25 @@ from unittest import mock
 
 import torch
 from logs import click_rows, command, predictions, printed, write
-from saved.models import IDS, MODELS, NETWORK_IDS, UNFINISHED, layers, outputs, requests, step
+from purchases import lists_of, purchases, train
+from saved.models import (
+    CLICK,
+    IDS,
+    MODELS,
+    NETWORK_IDS,
+    UNFINISHED,
+    layers,
+    outputs,
+    requests,
+    step,
+)
 
 import manyhot as mh
 from manyhot.checkpoint.manifest import FORMAT_VERSION
 
-FOLDER = Path(__file__).parent / f"version-{FORMAT_VERSION}"
+VERSION = Path(__file__).parent / f"version-{FORMAT_VERSION}"
+# It is written from within, so that no model names a folder of the machine that wrote it.
+FOLDER = Path()
 LOG, LONG_LOG = FOLDER / "log.csv", FOLDER / "long-log.csv"
 
 
@@ -90,17 +104,30 @@ def write_estimator(name, scratch):
     return estimator.predict_proba(requests(LOG))[:, 1].tolist()
 
 
+def write_recommender(name, scratch):
+    train(write(FOLDER / "purchases.csv", purchases(12)), FOLDER / name)
+    return lists_of(FOLDER / name, "--top", 3)
+
+
+def write_stack(name, scratch):
+    printed("train", LOG, *CLICK, "--model", "stack", "--time", "at", "--out", FOLDER / name)
+    return predictions(FOLDER / name, LOG).tolist()
+
+
 ESTIMATORS = "fitted-linear", "fitted-fm", "loaded-linear-export", "loaded-din"
 WRITERS = {
     **dict.fromkeys(MODELS, write_model),
     **{f"unfinished-{name}": write_unfinished for name in UNFINISHED},
     **dict.fromkeys(("layers", "state-dicts", "pickled-layers"), write_layers),
     "pickled-network": write_network,
+    "recommender": write_recommender,
+    "stack": write_stack,
     **{f"estimator-{name}": write_estimator for name in ESTIMATORS},
 }
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
+    VERSION.mkdir(exist_ok=True)
+    os.chdir(VERSION)
     for log, content in ((LOG, [*rows()]), (LONG_LOG, click_rows(500))):
         if not log.exists():
             write(log, content)
