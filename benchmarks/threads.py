@@ -53,7 +53,8 @@ def peer_seconds(job: str, logs: list[Path], folder: Path) -> float:
         peer += ["--link", "logistic", "-p", str(folder / "predictions.txt")]
     if len(logs) == 1:
         return run([*peer, "-d", logs[0]]).seconds
-    return run(["sh", "-c", f"cat {shlex.join(map(str, logs))} | {shlex.join(peer)} -d /dev/stdin"]).seconds
+    piped = f"cat {shlex.join(map(str, logs))} | {shlex.join(peer)} -d /dev/stdin"
+    return run(["sh", "-c", piped]).seconds
 
 
 def report(job: str, threads: int, runs: list[Run], peer: float | None) -> None:

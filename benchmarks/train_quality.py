@@ -28,8 +28,8 @@ LABELS = {
     "census": "label",
     "answers": "label",
 }
-# The log in time order is learned up to these shares, and tested on a tenth as many later rows.
-CUTS = (0.5, 0.7, 0.9)
+# The log in time order is learned up to these shares, and tested on the next tenth of the log.
+CUTS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 AMOUNTS = {
     "criteo": [f"I{number}" for number in range(1, 14)],
     "adult": ["age", "fnlwgt", "education_num", "capital_gain", "capital_loss", "hours_per_week"],
@@ -52,7 +52,7 @@ def in_time_order(logs: list[Path]) -> None:
         train, test = Path(scratch, "train.csv"), Path(scratch, "test.csv")
         for cut in CUTS:
             end = int(len(frame) * cut)
-            earlier, later = frame[:end], frame[end : end + end // 10]
+            earlier, later = frame[:end], frame[end : end + len(frame) // 10]
             earlier.to_csv(train, index=False)
             later.to_csv(test, index=False)
             rate = np.full(len(later), earlier.label.astype(int).mean())

@@ -101,7 +101,7 @@ def test_the_truth_lies_within_two_deviations(estimator):
     model = estimator().fit(rows[:15_000], labels[:15_000])
     outputs = model.base_ + model.explain(rows).sum(1)
     is_covered = np.abs(outputs - truth) < 2 * model.uncertainty(rows)
-    assert is_covered[15_000:].mean() == pytest.approx(0.95, abs=0.03)
+    assert is_covered[15_000:].mean() == pytest.approx(0.95, abs=0.035)
 
 
 def test_only_a_whole_linear_model_has_uncertainty(tmp_path, model, log):

@@ -91,6 +91,6 @@ def test_the_documented_hashes_give_the_features_of_every_documented_role(tmp_pa
     listed = text_id("a-rather-long-name"), text_id("7")
     wanted = [text_id("café"), text_id("-3"), range_id(-3, 0)]
     wanted += [range_id(19.99, bits) for bits in (1, 4, 0)]
-    wanted += [*listed, *(combine(part, value) for part, value in enumerate(clock, 1))]
+    wanted += [*listed, *(combine(part << 32, value) for part, value in enumerate(clock, 1))]
     wanted += [combine(combine(0, text_id("café")), id_) for id_ in listed]
     assert batch.slice(0, 1).ids.view(np.uint64).tolist() == wanted

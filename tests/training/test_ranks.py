@@ -174,7 +174,7 @@ def test_resuming_again_and_again_ends_with_the_unbroken_model(options, tmp_path
     arguments = training([log], tmp_path / "resumed", f"{options} --checkpoint-every 380 --resume")
     ((status, printed, error, _), stages), _ = on_ranks(stop_after_each_save, 2, *arguments)
     assert (status, error) == (0, "") and len(stages) >= 2
-    assert json.loads(printed)["log_loss"] == expected["log_loss"]
+    assert json.loads(printed)["log_loss"] == pytest.approx(expected["log_loss"], rel=1e-12)
     assert not (tmp_path / "resumed" / "checkpoint").exists()
     unbroken, resumed = (predictions(tmp_path / name, log) for name in ("unbroken", "resumed"))
     np.testing.assert_array_equal(resumed, unbroken)

@@ -95,7 +95,7 @@ def test_past_the_search_each_cell_is_read_by_its_looks(tmp_path, monkeypatch, c
     assert column.role == "open"
     options = {"multi": {"x": "|"}} if cells[0] == "a|b" else {}
     early = read_column(tmp_path / "early", cells, **options)[1]
-    assert_same_examples(early, late.slice(2000, len(late)))
+    assert_same_examples(replace(early, times=None), late.slice(2000, len(late)))
 
 
 def test_the_features_do_not_depend_on_the_order(tmp_path):

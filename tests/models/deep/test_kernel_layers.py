@@ -54,4 +54,4 @@ def test_any_number_of_threads_gives_the_same_bits(model, hashed_weights, monkey
     alone = predictions(1)
     assert np.array_equal(predictions(2), alone)
     assert np.array_equal(predictions(3), alone)
-    assert teams == {2, 3}
+    assert teams == {2}

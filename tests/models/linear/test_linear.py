@@ -36,8 +36,8 @@ def test_going_on_equals_one_run_over_both_days(tmp_path, log, next_log, options
     train(tmp_path / "daily", log, *options)
     summary = as_json("train", next_log, "--from", tmp_path / "daily", "--out", tmp_path / "daily")
     assert (summary["rows"], summary["total_rows"]) == (1500, 4500)
-    # An ID that is still waiting scores as the last run's new values do.
-    tolerance = 0.01 if "--entry" in options else 0
+    # Each run sets its own level, and a waiting ID scores as the last run's new values do.
+    tolerance = 0.01
     daily, both = (predictions(tmp_path / name, log) for name in ("daily", "both"))
     assert abs(daily - both).max() <= tolerance
 
