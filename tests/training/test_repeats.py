@@ -173,3 +173,13 @@ def test_what_comes_of_a_private_model_is_private(tmp_path, daily):
     go_on(daily, day)
     printed("export", daily, "--out", tmp_path / "export")
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("*/*")} == {0o600}
+
+
+def test_a_file_learned_before_a_label_delay_began_is_not_learned_again(tmp_path):
+    rows, model = [row | {"n": n} for n, row in enumerate(click_rows(3000))], tmp_path / "model"
+    days = [write(tmp_path / f"{n}.csv", rows[1000 * n :][:1000]) for n in range(3)]
+    as_json("train", days[0], "--label", "click", "--time", "n", "--out", model)
+    late = write(tmp_path / "late.csv", [row | {"n": 1999} for row in rows[:5]])
+    early = write(tmp_path / "early.csv", [row | {"n": 500} for row in rows[5:50]])
+    assert go_on(model, days[0], early, late, "--label-delay", 1200)[0]["rows"] == 45
+    assert go_on(model, *days, early, late, "--label-delay", 0)[0]["total_rows"] == 3050

@@ -160,3 +160,23 @@ def test_a_daily_job_keeps_its_model_until_the_day_is_learned_once(tmp_path, mon
     assert [*(model / "checkpoint").iterdir()] == [notes]
     next_day = write(tmp_path / "day3.csv", click_rows(seed=2))
     assert as_json("train", next_day, *arguments[2:])["total_rows"] == 6000
+
+
+@pytest.mark.parametrize("options", [(), ("--epochs", 2), ("--label-delay", 100, "--time", "n")])
+def test_files_that_a_checkpoint_has_learned_in_part_are_refused(tmp_path, monkeypatch, options):
+    rows = [row | {"n": n} for n, row in enumerate(click_rows(2500))]
+    log, later = write(tmp_path / "log.csv", rows[:2000]), write(tmp_path / "b.csv", rows[2000:])
+    first = "train", log, "--label", "click", "--out", tmp_path / "model", *EVERY, *options
+    interrupt(monkeypatch, *first)
+    onward = "--from", tmp_path / "model" / "checkpoint", "--out", tmp_path / "next", "--overwrite"
+    copy = write(tmp_path / "copy.csv", rows[:2000])
+    for files in ([log], [copy], [later, log]):
+        assert "learned part of" in refusal("train", *files, *onward)
+    assert as_json("train", later, *onward)["rows"] >= 400
+    in_place = "--from", tmp_path / "next", "--out", tmp_path / "next"
+    if "--label-delay" not in options:
+        assert "learned part of" in refusal("train", log, *in_place)
+    assert as_json("train", log, *onward, "--again")["rows"] >= 1900
+    assert json.loads(command("train", log, *in_place, "--json")[1])["rows"] == 0
+    as_json(*first, "--resume")
+    assert not state(tmp_path / "model")["provenance"]["partly_learned"]

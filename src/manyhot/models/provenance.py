@@ -1,9 +1,11 @@
 """Where a model comes from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
+
+from manyhot.models.records import from_json
 
 _MAX_NAMES = 100
 
@@ -18,6 +20,7 @@ class Provenance:
         parent: the version of the saved model that it went on from.
         exported_from: the version of the model, if this is its export.
         fingerprints: the saved `Fingerprint` of every file that it has learned in any training.
+        partly_learned: likewise of those that an unfinished training had begun to learn.
         learned_until: the time up to which it has learned rows under a label delay.
     """
 
@@ -27,16 +30,17 @@ class Provenance:
     parent: str | None = None
     exported_from: str | None = None
     fingerprints: tuple[str, ...] = ()
+    partly_learned: tuple[str, ...] = ()
     learned_until: float | None = None
 
     def after_training(self, inputs: Sequence[str], parent: str | None) -> "Provenance":
-        return Provenance(
+        return replace(
+            self,
             date=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             inputs=tuple(inputs[:_MAX_NAMES]),
             input_count=len(inputs),
             parent=parent,
-            fingerprints=self.fingerprints,
-            learned_until=self.learned_until,
+            exported_from=None,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -49,19 +53,8 @@ class Provenance:
         }
 
     def to_saved(self) -> dict[str, Any]:
-        learned = {"fingerprints": list(self.fingerprints), "learned_until": self.learned_until}
-        return self.describe() | learned
+        return asdict(self)
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any] | None) -> "Provenance":
-        if saved is None:
-            return Provenance()
-        return Provenance(
-            date=saved["date"],
-            inputs=tuple(saved["inputs"]),
-            input_count=saved["input_count"],
-            parent=saved["parent"],
-            exported_from=saved["exported_from"],
-            fingerprints=tuple(saved["fingerprints"]),
-            learned_until=saved.get("learned_until"),
-        )
+        return from_json(Provenance, saved or {})

@@ -104,14 +104,14 @@ def fit_and_save(
         earlier = (
             Earlier(*saved.load_positives(source), f"the model in {source}") if source else None
         )
-        learned = earlier.state.provenance.fingerprints if earlier else ()
+        learned = earlier.state.provenance if earlier else Provenance()
         new = new_files(log, learned, source, skips=earlier is not None and not saving.again)
         log.keep_only(new.places)
         if earlier and in_place and not new.places and _changes_nothing(choices, earlier):
             return {"model": KIND, "rows": 0, "skipped_files": new.skipped}
         model, summary = fit(log, choices, earlier, on_progress)
         on_progress(Progress("Saving", summary["rows"]))
-        fingerprints = tuple(dict.fromkeys((*learned, *new.fingerprints)))
+        fingerprints = tuple(dict.fromkeys((*learned.fingerprints, *new.fingerprints)))
         provenance = replace(model.state.provenance, fingerprints=fingerprints)
         model = replace(model, state=replace(model.state, provenance=provenance))
         saved.save(model, out, overwrite=saving.overwrite or in_place, source=source)

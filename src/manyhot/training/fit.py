@@ -67,7 +67,9 @@ def fit(
     inputs = [source.name for source in job.log.sources]
     model.provenance = start.provenance.after_training(inputs, start.version)
     if start.ripe:
-        model.provenance = replace(model.provenance, learned_until=start.ripe.until)
+        # No earlier row will be learned from now on, whichever file it is in.
+        until = start.ripe.until
+        model.provenance = replace(model.provenance, learned_until=until, partly_learned=())
     summary = summarise(job, start, outcome, level)
     return model, summary | remarks(job, start, model, counts, over_constant)
 

@@ -1,6 +1,5 @@
 """Keep a model from learning a file twice, as it would when a daily job is run again."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.models.provenance import Provenance
 from manyhot.training.job import Job
 from manyhot.training.start import StartingModel
 
@@ -36,15 +36,20 @@ def find_new_files(job: Job, start: StartingModel, *, again: bool) -> NewFiles:
         if job.ranks.rank > 0:
             return None
         skips = start.earlier is not None and not again
-        found = new_files(job.log, start.provenance.fingerprints, start.directory, skips=skips)
+        found = new_files(job.log, start.provenance, start.directory, skips=skips)
         return found.places, found.fingerprints, found.skipped
 
     return NewFiles(*job.ranks.run_on_all("the look at the files", on_first_rank, InputError)[0])
 
 
-def new_files(log: Log, learned: Sequence[str], model: Path | None, *, skips: bool) -> NewFiles:
-    """`learned` are the fingerprints that the `model` holds. Unless it `skips`, all are new."""
-    known = KnownFiles(map(Fingerprint.from_saved, learned if skips else ()))
+def new_files(log: Log, provenance: Provenance, model: Path | None, *, skips: bool) -> NewFiles:
+    """The `provenance` is that of the `model`. Unless it `skips`, all are new."""
+    if not skips:
+        provenance = Provenance()
+    known = KnownFiles(map(Fingerprint.from_saved, provenance.fingerprints))
+    begun = KnownFiles(map(Fingerprint.from_saved, provenance.partly_learned))
+    # Under --label-delay files change as labels arrive, and the clock tells which rows are new.
+    may_change = provenance.learned_until is not None
     sources = log.sources
     # An interrupt could not end a thread that waits for a stream.
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -54,12 +59,12 @@ def new_files(log: Log, learned: Sequence[str], model: Path | None, *, skips: bo
     taken: set[str | None] = set()
     for place, (fingerprint, likeness) in enumerate(examined):
         name = sources[place].name
-        if likeness is Likeness.SAME_START:
+        if likeness is Likeness.SAME_START and not may_change:
             raise InputError(
                 f"{name} begins with rows that the model in {model} has learned, "
                 "and may go on with others; pass only the new rows, or --again to learn them all"
             )
-        if likeness is Likeness.REWRITTEN:
+        if likeness is Likeness.REWRITTEN and not may_change:
             raise InputError(
                 f"{name} has changed since the model in {model} learned it, so "
                 "its rows might be learned twice; leave it out or, if they are all new, give it "
@@ -68,6 +73,11 @@ def new_files(log: Log, learned: Sequence[str], model: Path | None, *, skips: bo
         if likeness is Likeness.SAME or (skips and fingerprint.stored in taken):
             found.skipped.append(name)
             continue
+        if provenance.partly_learned and begun.examine(sources[place])[1] is not Likeness.NEW:
+            raise InputError(
+                f"the model in {model} has learned part of {name}, in a training that did not "
+                "finish; run that command with --resume, leave the file out, or pass --again"
+            )
         found.places.append(place)
         found.fingerprints.append(fingerprint.to_saved())
         if fingerprint.stored is not None:

@@ -44,6 +44,7 @@ class Checkpoints:
 
     Attributes:
         start: the digest of the model in `--from`.
+        fingerprints: those of the files that it learns.
     """
 
     job: Job
@@ -51,6 +52,7 @@ class Checkpoints:
     options: SaveOptions
     command: dict[str, Any]
     start: str | None
+    fingerprints: tuple[str, ...] = ()
 
     @staticmethod
     def open(job: Job, out: Path, options: SaveOptions) -> "Checkpoints":
@@ -145,12 +147,14 @@ class Checkpoints:
             sharded = {name: isinstance(parts, Shard) for name, parts in best_groups.items()}
             unfinished["best"] = {"state": state.best.state.to_saved(), "sharded": sharded}
         inputs = [source.name for source in self.job.log.sources]
+        provenance = state.model.provenance.after_training(inputs, state.model.version)
+        begun = dict.fromkeys((*provenance.partly_learned, *self.fingerprints))
         with state.model.packed() as packed:
             so_far = replace(
                 packed.state,
                 rows=state.model.learner.baseline.rows,
                 curve=state.curve.points,
-                provenance=packed.state.provenance.after_training(inputs, state.model.version),
+                provenance=replace(provenance, partly_learned=tuple(begun)),
                 unfinished=unfinished,
             )
             checkpoint = PackedModel(so_far, {**packed.groups, **groups})

@@ -49,9 +49,7 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
     checkpoints.check()
 
     start = StartingModel(job)
-    # Under --label-delay files change as labels arrive, and the clock tells which rows are new.
-    goes_by_clock = start.provenance.learned_until is not None
-    new = find_new_files(job, start, again=saving.again or goes_by_clock)
+    new = find_new_files(job, start, again=saving.again)
     if new.places:
         job.log.keep_only(new.places)
         start.kind.start_importing()
@@ -59,6 +57,7 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
         _carry_over(start, out, overwrite=overwrite, in_place=goes_on_in_place)
         summary = {"model": start.kind_name, "rows": 0, "total_rows": start.rows}
         return summary | {"skipped_files": new.skipped}
+    checkpoints = replace(checkpoints, fingerprints=tuple(new.fingerprints))
     model, summary = fit(job, start, checkpoints=checkpoints)
 
     job.on_progress(Progress("Saving", summary["rows"]))
