@@ -1,11 +1,12 @@
 import csv
 import io
 import itertools
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from logs import as_json, click_rows, fitted, printed, refusal, write
+from logs import as_json, click_rows, command, fitted, printed, refusal, write
 from training.support import history_rows
 
 import manyhot as mh
@@ -109,3 +110,16 @@ def test_only_a_whole_linear_model_has_uncertainty(tmp_path, model, log):
     assert "exported from" in refusal("predict", tmp_path / "export", log, "--uncertainty")
     as_json("train", log, "--label", "click", "--model", "fm", "--epochs", 1, "--out", tmp_path)
     assert "--model linear" in refusal("predict", tmp_path, log, "--uncertainty")
+
+
+def test_the_explained_class_is_written_as_text_in_every_format(tmp_path):
+    classes = ['tea, "green"', "=1+1", "jam"]
+    rows = [row | {"click": classes[row["user"] % 3]} for row in click_rows(300)]
+    log, model = write(tmp_path / "log.csv", rows), tmp_path / "model"
+    as_json("train", log, "--label", "click", "--loss", "softmax", "--out", model)
+    printed("predict", model, log, "--explain", 1, "--out", tmp_path / "out.jsonl")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    explained = [json.loads(line)["explained_class"] for line in lines]
+    assert {*explained} == {*classes}
+    in_csv = csv.DictReader(io.StringIO(command("predict", model, log, "--explain", 1)[1]))
+    assert [row["explained_class"].removeprefix("'") for row in in_csv] == explained

@@ -42,8 +42,8 @@ class Division:
         is_sparse = schema.layout.format != "table"
         self._blanks: dict[object, None] = dict.fromkeys(own if is_sparse and shared else ())
         self._schema = schema
-        self._shared = _Columns(schema, shared)
-        self._own = _Columns(schema, own)
+        self._shared = _PartialReader(schema, shared)
+        self._own = _PartialReader(schema, own)
 
     def read(self, context: Row, rows: Sequence[Row]) -> tuple[Batch, Iterator[Batch]]:
         """One row of the context's features, and the rows with the other features."""
@@ -56,12 +56,11 @@ class Division:
         return shared, iter(with_offsets(self._own.read(rows), self._schema, rows))
 
 
-class _Columns:
+class _PartialReader:
     """Reads some of a model's columns, with their crosses, into the model's own fields."""
 
     def __init__(self, schema: Schema, names: Collection[str]) -> None:
-        members = [(name,) for name in schema.names] + [*schema.crosses]
-        is_taken = [member[0] in names for member in members]
+        is_taken = [members[0] in names for members in schema.field_members]
         self._fields = np.flatnonzero(is_taken).astype(np.int32)
         columns = tuple(column for column in schema.columns if column.name in names)
         crosses = tuple(cross for cross in schema.crosses if cross[0] in names)

@@ -1,6 +1,8 @@
 """Divide a row's output among its columns, for any kind of model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +11,20 @@ from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.kernels.cpu.serving import TYPICAL_ID
 from manyhot.models.learner import Scorer
+from manyhot.models.losses.loss import Loss
 from manyhot.serving.context import empty_rows, with_context
 
 _NUMBERS_AT_ONCE = 1 << 20
+
+
+class LargestEffects(NamedTuple):
+    """What explains one output of each row. Its base, its effects and its rest add up to it."""
+
+    outputs: Array  # the place of the output that is explained
+    bases: Array
+    columns: Array  # by row and rank
+    effects: Array  # by row and rank
+    rests: Array
 
 
 class Explainer:
@@ -27,8 +40,7 @@ class Explainer:
         self._columns = len(schema.columns)
         places = {name: place for place, name in enumerate(schema.names)}
         # The columns that each field is made of.
-        self._members = [[place] for place in places.values()]
-        self._members += [[places[name] for name in cross] for cross in schema.crosses]
+        self._members = [[places[name] for name in names] for names in schema.field_members]
         self._typical = scorer.stand_ins.typical_row()
         self.base: Array = scorer.outputs(self._typical)[0]
 
@@ -41,6 +53,22 @@ class Explainer:
         for start in range(0, len(batch), step):
             add_effects(batch.slice(start, start + step), effects[start : start + step])
         return effects
+
+    def largest(self, batch: Batch, count: int, loss: Loss) -> Iterator[LargestEffects]:
+        """Each row's `count` largest effects, for each label. Of classes, for the likeliest."""
+        rows = np.arange(len(batch))
+        effects = self.effects(batch).reshape(len(batch), self._columns, loss.output_count)
+        bases = batch.with_bases(np.tile(self.base, (len(batch), 1)))
+        if loss.has_coupled_outputs:
+            explained = [(bases + effects.sum(1)).argmax(1)]
+        else:
+            explained = [np.full(len(batch), output) for output in range(loss.output_count)]
+        for outputs in explained:
+            own = effects[rows, :, outputs]
+            columns = np.argsort(-np.abs(own), axis=1, kind="stable")[:, :count]
+            largest = np.take_along_axis(own, columns, 1)
+            np.put_along_axis(own, columns, 0, 1)
+            yield LargestEffects(outputs, bases[rows, outputs], columns, largest, own.sum(1))
 
     def _add_terms(self, batch: Batch, effects: Array) -> None:
         """A cross's columns share its term evenly."""
@@ -64,13 +92,13 @@ class Explainer:
         examples, is_typical = both.examples, both.ids == TYPICAL_ID
         forwards = np.arange(self._columns)
         for order in (forwards, forwards[::-1]):
-            turns = np.argsort(order)
+            steps = np.argsort(order)
             # A cross comes in with the last of its columns.
-            turn_of_field = np.array([turns[members].max() for members in self._members])
-            turn_of_feature = turn_of_field[both.fields]
+            step_of_field = np.array([steps[members].max() for members in self._members])
+            step_of_feature = step_of_field[both.fields]
             before = self.base
-            for turn, column in enumerate(order[:-1]):
-                is_kept = (turn_of_feature <= turn) != is_typical
+            for step, column in enumerate(order[:-1]):
+                is_kept = (step_of_feature <= step) != is_typical
                 after = self._scorer.outputs(_only(both, examples, is_kept))
                 effects[:, column] += (after - before) / 2
                 before = after

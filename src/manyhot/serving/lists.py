@@ -12,7 +12,7 @@ from manyhot.recommending.histories import Histories
 from manyhot.recommending.model import Asked, Lists, RecommenderModel
 from manyhot.recommending.names import UNKNOWN, Names
 from manyhot.serving.writers import open_writer
-from manyhot.serving.writers.arrays import number_array
+from manyhot.serving.writers.arrays import binary_array, number_array
 
 
 def write_lists(
@@ -56,9 +56,7 @@ def _texts(names: Names, numbers: Array) -> pa.Array:
     """UNKNOWN gives no text."""
     is_known = numbers != UNKNOWN
     own = names.take(numbers[is_known])
-    offsets = own.starts[np.append(0, is_known.cumsum())].astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(own.text)]
-    return pa.Array.from_buffers(pa.binary(), len(numbers), buffers)
+    return binary_array(own.starts[np.append(0, is_known.cumsum())], own.text)
 
 
 def _in_order_of_text(names: Names) -> Names:

@@ -7,7 +7,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.serving.predictor import Predictor
-from manyhot.serving.writers.arrays import cell_array, joined, number_array
+from manyhot.serving.writers.arrays import bytes_array, cell_array, joined, number_array
 
 _EFFECTS_AT_ONCE = 1 << 22
 
@@ -41,29 +41,18 @@ class Reasons:
             pieces = [self.of(cells.slice(*span), batch.slice(*span)) for span in spans]
             return [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]
         rows = np.arange(len(batch))
-        effects = self._explainer.effects(batch).reshape(len(batch), len(self._names), -1)
-        bases = batch.with_bases(np.tile(self._explainer.base, (len(batch), 1)))
         texts = [joined(f"{name}=".encode(), cell_array(cells, name)) for name in self._names]
         by_column_and_row = pa.concat_arrays(texts)
-        if self._loss.has_coupled_outputs:
-            likeliest = (bases + effects.sum(1)).argmax(1)
-            names = pa.array(self._loss.names).take(number_array(likeliest))
-            own = bases[rows, likeliest], effects[rows, :, likeliest]
-            return [names, *self._largest(*own, by_column_and_row)]
-        outputs = range(self._loss.output_count)
-        each = (self._largest(bases[:, k], effects[:, :, k], by_column_and_row) for k in outputs)
-        return [array for arrays in each for array in arrays]
-
-    def _largest(self, bases: Array, effects: Array, texts: pa.Array) -> list[pa.Array]:
-        """The arrays for one output. `texts` has all rows of one column after another."""
-        rows = np.arange(len(bases))
-        largest = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, : self._count]
-        arrays = [self._numbers(bases)]
-        for chosen in largest.T:
-            arrays.append(texts.take(number_array(chosen * len(rows) + rows)))
-            arrays.append(self._numbers(effects[rows, chosen]))
-            effects[rows, chosen] = 0
-        arrays.append(self._numbers(effects.sum(1)))
+        arrays = []
+        for found in self._explainer.largest(batch, self._count, self._loss):
+            if self._loss.has_coupled_outputs:
+                classes = bytes_array([name.encode() for name in self._loss.names])
+                arrays.append(classes.take(number_array(found.outputs)))
+            arrays.append(self._numbers(found.bases))
+            for columns, effects in zip(found.columns.T, found.effects.T, strict=True):
+                arrays.append(by_column_and_row.take(number_array(columns * len(rows) + rows)))
+                arrays.append(self._numbers(effects))
+            arrays.append(self._numbers(found.rests))
         return arrays
 
     def _numbers(self, numbers: Array) -> pa.Array:

@@ -11,7 +11,7 @@ import manyhot as mh
 from manyhot.errors import InputError
 from manyhot.serving.server import protocol
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.turns import Turns
+from manyhot.serving.server.scheduler import RequestScheduler
 
 ROW = click_rows(1)[0] | {"tags": "t1", "words": "w1"}
 MANY = [f"v{n}" for n in range(700)]
@@ -74,7 +74,7 @@ def test_predictions_are_those_of_predict(tmp_path, server, model, count):
 def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(model, odd):
     async def reply(body):
         try:
-            return await turns.reply("/predict", body)
+            return await scheduler.reply("/predict", body)
         except InputError as error:
             return str(error)
 
@@ -83,7 +83,7 @@ def test_requests_that_arrive_together_get_the_answers_that_they_would_alone(mod
 
     asked = [[odd], *(rows(number % 4, number) for number in range(70))]
     bodies = [json.dumps({"rows": each}, separators=(",", ":")).encode() for each in asked]
-    turns = Turns(Published(model), under_way=bodies)
+    scheduler = RequestScheduler(Published(model), under_way=bodies)
     assert asyncio.run(together()) == [asyncio.run(reply(body)) for body in bodies]
 
 

@@ -15,8 +15,8 @@ from manyhot.errors import InputError
 from manyhot.serving.server.connection import CONNECTIONS
 from manyhot.serving.server.protocol import MAX_BODY_BYTES, Refusal, in_callers_terms
 from manyhot.serving.server.published import Published
+from manyhot.serving.server.scheduler import RequestScheduler
 from manyhot.serving.server.statistics import Statistics
-from manyhot.serving.server.turns import Turns
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -33,7 +33,7 @@ class App:
     def __init__(self, published: Published, statistics: Statistics) -> None:
         self._published = published
         self._statistics = statistics
-        self._turns = Turns(published, CONNECTIONS.unanswered)
+        self._scheduler = RequestScheduler(published, CONNECTIONS.unanswered)
         self._pages: dict[str, Callable[[], tuple[_Header, bytes]]] = {
             "/health": lambda: (_JSON, b'{"status":"ok"}'),
             "/model": lambda: (_JSON, _as_json(published.current.describe())),
@@ -67,7 +67,9 @@ class App:
         started = time.perf_counter()
         status, rows = 200, 0
         try:
-            answer, rows = await self._turns.reply(scope["path"], await self._body(scope, receive))
+            answer, rows = await self._scheduler.reply(
+                scope["path"], await self._body(scope, receive)
+            )
         except InputError as error:
             status = error.status if isinstance(error, Refusal) else 422
             answer = json.dumps({"error": in_callers_terms(str(error))}).encode()
@@ -101,15 +103,15 @@ class App:
         try:
             while message["type"] != "http.disconnect":
                 body += message["body"]
-                self._turns.held_bytes += len(message["body"])
+                self._scheduler.held_bytes += len(message["body"])
                 _check_size(len(body))
-                self._turns.check_room(len(body))
+                self._scheduler.check_room(len(body))
                 if not message["more_body"]:
                     return bytes(body)
                 message = await receive()
             raise Refusal(408, "the request never arrived whole")
         finally:
-            self._turns.held_bytes -= len(body)
+            self._scheduler.held_bytes -= len(body)
 
 
 def _as_json(found: dict[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """The OpenAPI description of a server."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from manyhot.models.scoring import ScoringModel
 from manyhot.serving.server.protocol import MAX_ROWS, Answer, Question
 from manyhot.wording import role_text
 
+_REFERENCE = "#/components/schemas/{name}"
 _PAGES = {
     "/health": "Answers once the model is ready",
     "/model": "The model that is being served",
@@ -24,43 +26,31 @@ _REFUSALS = {
 
 
 def openapi(model: ScoringModel) -> dict[str, Any]:
+    """That of a model that scores rows, with its columns."""
     described = model.schema.describe()[: len(model.schema.columns)]
     columns = {column["name"]: {"description": role_text(column)} for column in described}
     if model.schema.offset is not None:
         columns[model.schema.offset] = {"description": "the offset", "type": "number"}
-    row = {"$ref": "#/components/schemas/Row"}
-    question = {
-        "description": Question.__doc__,
-        "type": "object",
-        "required": ["rows"],
-        "additionalProperties": False,
-        "properties": {
-            "rows": {"type": "array", "items": row, "maxItems": MAX_ROWS},
-            "context": row,
-            "top_k": {"type": "integer", "minimum": 1},
-            "choose": {"type": "boolean"},
-            "values": {"type": "object", "additionalProperties": {"type": "number"}},
-            "explain": {"type": "integer", "minimum": 1},
-            "uncertainty": {"type": "boolean"},
-        },
-    }
-    (answer,), schemas = msgspec.json.schema_components(
-        [Answer], ref_template="#/components/schemas/{name}"
-    )
+    found = document(model.digest, {"/predict": Question}, Answer)
+    schemas, row = found["components"]["schemas"], {"$ref": _REFERENCE.format(name="Row")}
     schemas["Row"] = {"type": "object", "properties": columns}
-    return document(model.digest, {"/predict": question}, answer, schemas)
+    rows = {"type": "array", "items": row, "maxItems": MAX_ROWS}
+    schemas[Question.__name__]["properties"] |= {"rows": rows, "context": row}
+    return found
 
 
-def document(
-    version: str | None, questions: dict[str, Any], answer: Any, schemas: dict[str, Any]
-) -> dict[str, Any]:
-    """`questions` has the schema of the body of a POST, by its path."""
+def document(version: str | None, questions: Mapping[str, type], answer: type) -> dict[str, Any]:
+    """That of any server. `questions` has the struct that each path takes in a POST."""
+    structs = answer, *questions.values()
+    (of_answer, *of_questions), schemas = msgspec.json.schema_components(
+        structs, ref_template=_REFERENCE
+    )
     error = {"type": "object", "properties": {"error": {"type": "string"}}}
-    responses = {"200": {"description": "The answer", "content": _json(answer)}}
+    responses = {"200": {"description": "The answer", "content": _json(of_answer)}}
     for status, meaning in _REFUSALS.items():
         responses[status] = {"description": meaning, "content": _json(error)}
     paths: dict[str, Any] = {}
-    for path, question in questions.items():
+    for path, question in zip(questions, of_questions, strict=True):
         body = {"required": True, "content": _json(question)}
         paths[path] = {"post": {"requestBody": body, "responses": responses}}
     for path, meaning in _PAGES.items():

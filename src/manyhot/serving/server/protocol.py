@@ -33,6 +33,8 @@ _REMEDIES = {
 _ADVICE = re.compile(rf"; [^;']*({'|'.join(_REMEDIES)})[^;']*$")
 
 Decoded = TypeVar("Decoded")
+# The body of an answer, and how many rows were scored for it.
+Reply = tuple[bytes, int]
 
 
 class Refusal(InputError):

@@ -21,8 +21,9 @@ from manyhot.recommending.folders import holds_recommender
 from manyhot.recommending.saved import load as load_recommender
 from manyhot.serving.server.recommending import ServedRecommender
 from manyhot.serving.server.scoring import ServedModel
-from manyhot.serving.server.service import Service
 from manyhot.wording import printable
+
+Service = ServedModel | ServedRecommender
 
 _log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from manyhot.recommending import saved
 from manyhot.recommending.folders import KIND
 from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Asked, Listed, RecommenderModel
 from manyhot.serving.server.openapi import document
-from manyhot.serving.server.protocol import decode
-from manyhot.serving.server.service import Reply
+from manyhot.serving.server.protocol import Reply, decode
 
 _Name = str | int | float
 
@@ -21,7 +20,7 @@ class _Filtered(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     without: list[_Name] | None = None
 
 
-class _ForUser(_Filtered, kw_only=True):
+class UserQuestion(_Filtered, kw_only=True):
     """A list for a user, for a history of items with the oldest first, or for both."""
 
     user: _Name | None = None
@@ -30,13 +29,13 @@ class _ForUser(_Filtered, kw_only=True):
     explain: Annotated[int, msgspec.Meta(ge=0, le=MOST_SOURCES)] = 0
 
 
-class _ForItem(_Filtered, kw_only=True):
+class ItemQuestion(_Filtered, kw_only=True):
     """The items that share the most users with one."""
 
     item: _Name
 
 
-class _Items(msgspec.Struct, omit_defaults=True, kw_only=True):
+class ListAnswer(msgspec.Struct, omit_defaults=True, kw_only=True):
     """Best first. With explain, `because` has the items of the history that led to each."""
 
     items: list[str]
@@ -45,11 +44,12 @@ class _Items(msgspec.Struct, omit_defaults=True, kw_only=True):
     model: str
 
 
-_FOR_USER, _FOR_ITEM = msgspec.json.Decoder(_ForUser), msgspec.json.Decoder(_ForItem)
+_USER_QUESTIONS = msgspec.json.Decoder(UserQuestion)
+_ITEM_QUESTIONS = msgspec.json.Decoder(ItemQuestion)
 
 
 class ServedRecommender:
-    """A `Service` of lists."""
+    """A loaded recommender, with its kernels warm. It has the interface of a `ServedModel`."""
 
     kind = KIND
 
@@ -69,14 +69,14 @@ class ServedRecommender:
         return {name: x for name, x in saved.describe(self._model).items() if name not in hidden}
 
     def openapi(self) -> dict[str, Any]:
-        questions = {"/recommend": _schema(_ForUser), "/similar": _schema(_ForItem)}
-        return document(self.digest, questions, _schema(_Items), {})
+        questions = {"/recommend": UserQuestion, "/similar": ItemQuestion}
+        return document(self.digest, questions, ListAnswer)
 
     def id_counts(self) -> Mapping[str, list[float]]:
         return {}
 
     def _recommend(self, body: bytes) -> Reply:
-        question = decode(body, _FOR_USER, '{"user": USER, "history": [ITEM]}')
+        question = decode(body, _USER_QUESTIONS, '{"user": USER, "history": [ITEM]}')
         rules = self._model.rules(question.repeats, question.among, question.without)
         listed = self._model.recommend(
             question.user, question.history, Asked(question.top_k, rules, question.explain)
@@ -84,7 +84,7 @@ class ServedRecommender:
         return self._reply(listed, is_explained=question.explain > 0)
 
     def _similar(self, body: bytes) -> Reply:
-        question = decode(body, _FOR_ITEM, '{"item": ITEM}')
+        question = decode(body, _ITEM_QUESTIONS, '{"item": ITEM}')
         rules = self._model.rules(None, question.among, question.without)
         listed = self._model.similar(question.item, Asked(question.top_k, rules))
         return self._reply(listed, is_explained=False)
@@ -92,10 +92,5 @@ class ServedRecommender:
     def _reply(self, listed: Listed, *, is_explained: bool) -> Reply:
         because = listed.sources if is_explained else None
         scores = listed.scores.tolist()
-        answer = _Items(items=listed.items, scores=scores, because=because, model=self.digest)
+        answer = ListAnswer(items=listed.items, scores=scores, because=because, model=self.digest)
         return msgspec.json.encode(answer), 1
-
-
-def _schema(struct: type) -> dict[str, Any]:
-    schema: dict[str, Any] = msgspec.json.schema(struct)["$defs"][struct.__name__]
-    return {key: value for key, value in schema.items() if key != "title"}

@@ -15,20 +15,22 @@ from manyhot.errors import InputError
 from manyhot.evaluation.unseen import UnseenShares
 from manyhot.models.saved import SavedModel
 from manyhot.models.scoring import ScoringModel
+from manyhot.serving.explanation import LargestEffects
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.requests import Row, with_offsets
-from manyhot.serving.server.explanations import explanations
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
     MAX_COPIED_BYTES,
     MAX_FEATURES,
     MAX_PREDICTIONS,
     Answer,
+    Explanation,
     Question,
+    Reason,
     Refusal,
+    Reply,
     read_question,
 )
-from manyhot.serving.server.service import Reply
 from manyhot.serving.uncertainty import Uncertainty, why_no_uncertainty
 
 PREDICT = "/predict"
@@ -62,7 +64,7 @@ class Allowance:
 
 
 class ServedModel:
-    """The `Service` of a model that scores rows."""
+    """A loaded model that scores rows, with its kernels warm. Threads may share it."""
 
     def __init__(self, saved: SavedModel) -> None:
         self.model = model = ScoringModel.of(saved)
@@ -80,10 +82,12 @@ class ServedModel:
 
     @property
     def posts(self) -> Mapping[str, Callable[[bytes], Reply]]:
+        """What answers the body of a POST, by its path. An `InputError` is the caller's fault."""
         # As an attribute, it would make a cycle that keeps a replaced model in memory.
         return {PREDICT: self._reply}
 
     def describe(self) -> dict[str, Any]:
+        """The answer to `GET /model`."""
         state, schema = self.model.state, self.model.schema
         return {
             "version": self.digest,
@@ -102,6 +106,7 @@ class ServedModel:
         return openapi(self.model)
 
     def id_counts(self) -> Mapping[str, list[float]]:
+        """For each column, the seen, unseen and unreadable values of the requests so far."""
         return self.unseen.counts()
 
     def answer(self, question: Question, allowance: Allowance) -> bytes:
@@ -109,7 +114,7 @@ class ServedModel:
             raise InputError("values weighs the predictions for top_k or choose; add one of those")
         if question.uncertainty and self._uncertainty is None:
             raise InputError(why_no_uncertainty(self.model))
-        score = self._tally(len(question.rows), allowance)
+        score = _CountingScorer(self, allowance, len(question.rows))
         outputs = self._outputs(question, score, allowance)
         answer = Answer(predictions=[], model=self.digest)
         if question.choose:
@@ -128,18 +133,16 @@ class ServedModel:
     def answer_together(self, questions: Sequence[Question], allowance: Allowance) -> list[bytes]:
         """`answer` for several that have only rows. It raises if any of them needs more care."""
         rows = [row for question in questions for row in question.rows]
-        score = self._tally(len(rows), allowance)
+        score = _CountingScorer(self, allowance, len(rows))
         # The slow way of reading could let one request's dates decide how another's are read.
         if (batch := self._predictor.requests.quick_batch(rows)) is None:
             raise InputError("some row needs the slow way of reading")
         predictions = self._loss.link(score(batch)).tolist()
-        version = self.digest
         answers, start = [], 0
         for question in questions:
             end = start + len(question.rows)
-            answers.append(
-                msgspec.json.encode(Answer(predictions=predictions[start:end], model=version))
-            )
+            answer = Answer(predictions=predictions[start:end], model=self.digest)
+            answers.append(msgspec.json.encode(answer))
             start = end
         self._count(score)
         return answers
@@ -148,7 +151,7 @@ class ServedModel:
         question = read_question(body)
         return self.answer(question, Allowance()), len(question.rows)
 
-    def _outputs(self, question: Question, score: "_Tally", allowance: Allowance) -> Array:
+    def _outputs(self, question: Question, score: "_CountingScorer", allowance: Allowance) -> Array:
         predictor, rows, context = self._predictor, question.rows, question.context
         if not context:
             return predictor.joined(map(score, predictor.requests.batches(rows)))
@@ -176,20 +179,34 @@ class ServedModel:
             features += len(batch.ids) * scorings
             allowance.check_features(features)
             if question.explain:
-                explained += explanations(predictor, batch, question.explain)
+                explained += self._explanations(batch, question.explain)
             if question.uncertainty and self._uncertainty:
                 outputs = predictor.scorer.outputs(batch)
                 deviations += self._uncertainty.deviations(batch, outputs).tolist()
         answer.explanations = explained if question.explain else None
         answer.logit_std = deviations if question.uncertainty else None
 
-    def _count(self, score: "_Tally") -> None:
+    def _explanations(self, batch: Batch, count: int) -> list[Any]:
+        """One for each row, or a list with one for each of its labels."""
+        loss, names = self._loss, self.model.schema.names
+
+        def explanation(found: LargestEffects, row: int) -> Explanation:
+            reasons = zip(found.columns[row].tolist(), found.effects[row].tolist(), strict=True)
+            output = found.outputs[row]
+            return Explanation(
+                explained_class=loss.names[output] if loss.has_coupled_outputs else None,
+                base=found.bases.item(row),
+                reasons=[Reason(names[column], effect) for column, effect in reasons],
+                rest=found.rests.item(row),
+            )
+
+        by_label = [*self._predictor.explainer.largest(batch, count, loss)]
+        by_row = [[explanation(found, row) for found in by_label] for row in range(len(batch))]
+        return by_row if loss.has_several_labels else [only for (only,) in by_row]
+
+    def _count(self, score: "_CountingScorer") -> None:
         with self._counting:
             self.unseen.add(score.unseen)
-
-    def _tally(self, rows: int, allowance: Allowance) -> "_Tally":
-        allowance.check_predictions(rows * self._loss.output_count)
-        return _Tally(self, allowance)
 
     def _warm_up(self) -> None:
         """Take every way through the code, so that no request waits for a kernel."""
@@ -211,10 +228,11 @@ class ServedModel:
             self.answer(Question([rest], context), Allowance())
 
 
-class _Tally:
+class _CountingScorer:
     """Scores the batches of one request, and counts their features."""
 
-    def __init__(self, served: ServedModel, allowance: Allowance) -> None:
+    def __init__(self, served: ServedModel, allowance: Allowance, rows: int) -> None:
+        allowance.check_predictions(rows * served.model.loss.output_count)
         self._served = served
         self._allowance = allowance
         self._features = 0

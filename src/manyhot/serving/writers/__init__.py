@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from manyhot.errors import InputError
 from manyhot.serving.writers.arrow import ArrowWriter, ParquetWriter
-from manyhot.serving.writers.delimited import DelimitedWriter
-from manyhot.serving.writers.json_lines import JsonLinesWriter
+from manyhot.serving.writers.text import DelimitedWriter, JsonLinesWriter
 from manyhot.serving.writers.writer import Writer
 
 _NewWriter = Callable[[IO[bytes], pa.Schema], Writer]

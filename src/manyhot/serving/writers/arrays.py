@@ -21,7 +21,7 @@ def number_array(numbers: Array) -> pa.Array:
 
 
 def bytes_array(texts: Sequence[bytes]) -> pa.Array:
-    return _binary(np.cumsum([0, *map(len, texts)]), b"".join(texts))
+    return binary_array(np.cumsum([0, *map(len, texts)]), b"".join(texts))
 
 
 def cell_array(cells: Cells, name: str) -> pa.Array:
@@ -32,7 +32,7 @@ def cell_array(cells: Cells, name: str) -> pa.Array:
     _copy_cells(cells.text, starts.copy(), offsets, content)
     if (cells.forms or {}).get(name) == "list":
         content[content == ord(LIST_SEPARATOR)] = ord("|")
-    return _binary(offsets, content)
+    return binary_array(offsets, content)
 
 
 def joined(*pieces: pa.Array | bytes) -> pa.Array:
@@ -58,7 +58,8 @@ def _scalar(text: bytes) -> pa.Scalar:
     return bytes_array([text])[0]
 
 
-def _binary(offsets: Array, content: Any) -> pa.Array:
+def binary_array(offsets: Array, content: Any) -> pa.Array:
+    """Text i runs from `offsets[i]` to `offsets[i + 1]` in the `content`."""
     buffers = [None, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(content)]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
 

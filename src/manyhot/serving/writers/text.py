@@ -1,5 +1,6 @@
-"""CSV and TSV that are safe to open in a spreadsheet or a terminal."""
+"""CSV, TSV and JSON Lines."""
 
+import json
 from collections.abc import Sequence
 from typing import IO
 
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from manyhot.serving.writers.arrays import bytes_array, content_of, digits, joined
-from manyhot.serving.writers.writer import Writer
+from manyhot.serving.writers.writer import Writer, as_text
 
 # A spreadsheet would run a cell that starts so, unless it is just a number.
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
@@ -15,12 +16,17 @@ _NUMBER = r"^\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*$"
 _TERMINAL_CONTROL = r"[\x00-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]"
 # Other separators too, since a spreadsheet may split on them and so expose a formula.
 _NEEDS_QUOTES = '[",;\t\r\n]'
+# Some readers of JSON take the last three for line breaks.
+_NEEDS_ESCAPES = r'["\\\x00-\x1f\x{85}\x{2028}\x{2029}]'
 
-_Block = tuple[pa.Buffer, int]  # the lines, and how many of their cells were changed
+_Lines = tuple[pa.Buffer, int]  # the lines, and how many of their cells were changed
 
 
 class DelimitedWriter(Writer):
-    """The header waits for the first rows, so that a refused input prints nothing."""
+    """Its text is safe to open in a spreadsheet or a terminal.
+
+    The header waits for the first rows, so that a refused input prints nothing.
+    """
 
     def __init__(self, file: IO[bytes], columns: pa.Schema, separator: bytes = b",") -> None:
         super().__init__(file, columns)
@@ -32,7 +38,7 @@ class DelimitedWriter(Writer):
         if error is None:
             self._write_header()
 
-    def encode(self, arrays: Sequence[pa.Array]) -> _Block:
+    def encode(self, arrays: Sequence[pa.Array]) -> _Lines:
         pieces: list[pa.Array | bytes] = []
         changed = 0
         for array in arrays:
@@ -42,7 +48,7 @@ class DelimitedWriter(Writer):
         pieces[-1] = b"\n"
         return content_of(joined(*pieces)), changed
 
-    def write(self, block: _Block) -> None:
+    def write(self, block: _Lines) -> None:
         self._write_header()
         self._file.write(block[0])
         self.changed_cells += block[1]
@@ -65,3 +71,25 @@ class DelimitedWriter(Writer):
             quoted = joined(b'"', pc.replace_substring(cells, '"', '""'), b'"')
             cells = pc.if_else(needs_quotes, quoted, cells)
         return cells, is_formula.true_count
+
+
+class JsonLinesWriter(Writer):
+    """An object for each row."""
+
+    def encode(self, arrays: Sequence[pa.Array]) -> pa.Buffer:
+        pieces: list[pa.Array | bytes] = []
+        for name, array in zip(self._columns.names, arrays, strict=True):
+            key = f"{',' if pieces else '{'}{json.dumps(name)}:"
+            values = _strings(array, name) if array.type == pa.binary() else digits(array)
+            pieces += key.encode(), values
+        return content_of(joined(*pieces, b"}\n"))
+
+    def write(self, block: pa.Buffer) -> None:
+        self._file.write(block)
+
+
+def _strings(cells: pa.Array, name: str) -> pa.Array:
+    texts = as_text(cells, name)
+    if pc.match_substring_regex(texts, _NEEDS_ESCAPES).true_count:
+        return bytes_array([json.dumps(text).encode() for text in texts.to_pylist()])
+    return joined(b'"', cells, b'"')

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 
-from manyhot.serving.server.protocol import Question, Refusal, read_question
-from manyhot.serving.server.published import Published
+from manyhot.serving.server.protocol import Question, Refusal, Reply, read_question
+from manyhot.serving.server.published import Published, Service
 from manyhot.serving.server.scoring import PREDICT, Allowance, ServedModel
-from manyhot.serving.server.service import Reply, Service
 
 # A request within these is answered on the event loop, which a thread's round trip would slow.
 _SMALL_BODY = 128 << 10
@@ -16,11 +15,11 @@ _SMALL_WORK = Allowance(features=1 << 16, predictions=1024, copied_bytes=1 << 18
 _TINY_BODY = 8 << 10
 _TINY_ROWS = 8
 _MOST_TOGETHER = 64
-# The bodies that are arriving or waiting for their turn, in one worker.
+# The bodies that are arriving or waiting to be scored, in one worker.
 _MAX_HELD_BYTES = 64 << 20
 
 
-class Turns:
+class RequestScheduler:
     """Tiny requests that arrive together are scored together, and large ones on another thread.
 
     Attributes:
