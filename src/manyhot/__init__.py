@@ -30,13 +30,15 @@ if TYPE_CHECKING:
     from manyhot.table.entry import ProbabilityEntry as ProbabilityEntry
 
 # Names load on first use: torch takes seconds to import, and the command line does without it.
-_HOMES = {
+_WITHOUT_TORCH = {
     "Classifier": "manyhot.estimators",
     "Regressor": "manyhot.estimators",
     "Recommender": "manyhot.recommending.estimator",
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",
+}
+_HOMES = _WITHOUT_TORCH | {
     "Ragged": "manyhot.ragged",
     "csr_attention": "manyhot.ops.attention",
     "csr_softmax": "manyhot.ops.softmax",
@@ -59,14 +61,6 @@ _SUBPACKAGES = {
     "nn": "manyhot.nn",
     "optim": "manyhot.optim",
 }
-_WITHOUT_TORCH = (
-    "Classifier",
-    "Regressor",
-    "Recommender",
-    "CountFilterEntry",
-    "Entry",
-    "ProbabilityEntry",
-)
 
 register_pickled_modules()
 

@@ -12,7 +12,7 @@ from distributed.models import assert_alike, build, contents, place, train
 from table.support import assert_identical
 
 import manyhot as mh
-from manyhot.saving import meeting
+from manyhot.saving import members
 
 SETTINGS = {"entry": mh.CountFilterEntry(2), "max_rows": 60}
 
@@ -95,7 +95,7 @@ def save_late_and_rename(folder):
     old, new = map(mh.distributed.shard, layers)
     rows = old({"old": torch.arange(20)})["old"].detach()
     with (
-        mock.patch.object(meeting, "_SECONDS_OF_PATIENCE", 0.01),
+        mock.patch.object(members, "_SECONDS_OF_PATIENCE", 0.01),
         warnings.catch_warnings(record=True) as heard,
     ):
         warnings.simplefilter("always")

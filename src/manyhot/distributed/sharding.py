@@ -75,7 +75,7 @@ def _describe(model: nn.Module, tables: dict[str, EmbeddingTable], dense: bool) 
     for name, table in tables.items():
         if isinstance(table.store, ShardedStore):
             raise RuntimeError(f"{name} is already sharded")
-        if table.store.has_any_state():
+        if table.store.core.columns.keys() != {"weight"}:
             raise RuntimeError(
                 f"an optimizer has state in {name}; shard the model first, and then make the "
                 "optimizers and call mh.load"

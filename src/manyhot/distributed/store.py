@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from manyhot.arrays import Array
 from manyhot.distributed.gradients import ShardGradient
 from manyhot.distributed.ranks import GlooRanks
 from manyhot.distributed.replicas import Replicas
-from manyhot.distributed.route import Route
 from manyhot.kernels.cpu.index import ADMIT, COUNT, READ, REFRESH
 from manyhot.nn.store import TableStore
 from manyhot.table.backend import BaggedIds, LocalLookup, Lookup, RowGradient
@@ -22,6 +22,34 @@ _LOOKUP_NAMES = {
     REFRESH: "a lookup with counting off",
     COUNT: "a lookup",
 }
+
+
+class Route:
+    """The way of one lookup's IDs to their owners, which rows and gradients then follow.
+
+    It counts the IDs that are `sent` from this rank to each, and those `received` from each.
+    """
+
+    def __init__(self, ranks: GlooRanks, occasion: str, sent: Array) -> None:
+        self._ranks = ranks
+        self.sent = sent
+        self.received = ranks.announce(occasion, sent)
+
+    @staticmethod
+    def to_owners(ranks: GlooRanks, occasion: str, owners: Array) -> tuple["Route", Array]:
+        """The route of IDs with these owners, and the order in which they must take it."""
+        route = Route(ranks, occasion, np.bincount(owners, minlength=ranks.size))
+        return route, owners.argsort(kind="stable")
+
+    def confirm(self, occasion: str) -> None:
+        """Raise unless all ranks are about to take this route again."""
+        self._ranks.announce(occasion, self.sent)
+
+    def there(self, values: Tensor) -> Tensor:
+        return self._ranks.all_to_all_tensors(values, self.sent, self.received)
+
+    def back(self, values: Tensor) -> Tensor:
+        return self._ranks.all_to_all_tensors(values, self.received, self.sent)
 
 
 class ShardedStore(TableStore):

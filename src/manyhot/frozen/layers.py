@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from manyhot.bags import check_mode, check_offsets
+from manyhot.bags import check_offsets
 from manyhot.frozen.lookup import look_up
 from manyhot.frozen.table import FrozenTable
 from manyhot.nn.collection import EmbeddingCollection
 from manyhot.nn.embedding import DynamicEmbedding, DynamicEmbeddingBag, TableLayer
 from manyhot.nn.features import Features, Mode, read_features
 from manyhot.nn.inputs import bagged_ids, sample_weights, single_ids
-from manyhot.nn.padding import with_one_padding
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.table import field_of
 from manyhot.ragged import Ragged
@@ -37,8 +36,7 @@ class FrozenLayer(nn.Module):
 
 class FrozenEmbedding(FrozenLayer):
     def forward(self, input: Tensor | Ragged, *, count: bool = True) -> Any:
-        input = with_one_padding(input, self.table.padding_id, self.fields)
-        rows = look_up(self.table, single_ids(input, self.fields, self.table.device), None, None)
+        rows = look_up(self.table, single_ids(input, self.fields, self.table), None, None)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
 
@@ -55,14 +53,10 @@ class FrozenEmbeddingBag(FrozenLayer):
         count: bool = True,
     ) -> Tensor:
         table = self.table
-        input = with_one_padding(input, table.padding_id, self.fields)
-        bagged = bagged_ids(input, offsets, self.fields, self.include_last_offset, table.device)
+        bagged = bagged_ids(input, offsets, self.fields, self.include_last_offset, table)
         if bagged.offsets is not None and not torch.compiler.is_compiling():
             check_offsets("offsets", bagged.offsets, bagged.ids.shape[0])
-        weights = None
-        if per_sample_weights is not None:
-            check_mode(self.mode, weighted=True)
-            weights = sample_weights(per_sample_weights, input)
+        weights = sample_weights(per_sample_weights, input, self.mode)
         return look_up(table, bagged, self.mode, weights)
 
 
@@ -80,17 +74,7 @@ class FrozenCollection(nn.Module):
         count: bool = True,
         partial: bool = False,
     ) -> dict[str, Any]:
-        names = list(self.tables)
-        first = self.tables[names[0]]
-        given = read_features(
-            features,
-            per_sample_weights,
-            names,
-            self.mode,
-            first.padding_id,
-            first.device,
-            partial=partial,
-        )
+        given = read_features(features, per_sample_weights, self.tables, self.mode, partial=partial)
         rows: dict[str, Any] = {}
         for name, feature in given.items():
             found = look_up(self.tables[name], feature.bagged, feature.mode, feature.weights)

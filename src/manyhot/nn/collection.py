@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from manyhot.bags import check_mode
 from manyhot.nn.embedding import TableLayer, storage_folder
 from manyhot.nn.features import Features, Mode, join_features, mode_of, read_features
-from manyhot.nn.inputs import whole_number
 from manyhot.nn.lookup import look_up
 from manyhot.nn.store import TableStore
 from manyhot.nn.table import EmbeddingTable, field_of
 from manyhot.nn.view import TableView
+from manyhot.ops.arguments import whole_number
 from manyhot.torch_internals import outside_graphs
 
 
@@ -148,17 +148,7 @@ class EmbeddingCollection(nn.Module):
             count: whether these are occurrences of the IDs.
             partial: whether features may be left out.
         """
-        known = list(self.tables)
-        table = self.tables[known[0]]
-        given = read_features(
-            features,
-            per_sample_weights,
-            known,
-            self.mode,
-            table.padding_id,
-            table.device,
-            partial=partial,
-        )
+        given = read_features(features, per_sample_weights, self.tables, self.mode, partial=partial)
         # All features are joined, which checks their offsets, before any table changes.
         lookups = []
         for (key, mode, frozen), fields in self._grouped(given).items():

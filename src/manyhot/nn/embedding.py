@@ -12,19 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from manyhot.bags import check_mode
-from manyhot.nn.inputs import (
-    any_ids,
-    bagged_ids,
-    sample_weights,
-    signed_bits,
-    single_ids,
-    whole_number,
-)
+from manyhot.nn.inputs import any_ids, bagged_ids, sample_weights, single_ids
 from manyhot.nn.lookup import look_up
-from manyhot.nn.padding import with_one_padding
 from manyhot.nn.parameter import TableParameter
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.table import NEWER_KEYS, STATE_KEYS, EmbeddingTable
+from manyhot.ops.arguments import signed_bits, whole_number
 from manyhot.ragged import Ragged
 from manyhot.table.backend import empty_table
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
@@ -203,8 +196,7 @@ class DynamicEmbedding(TableLayer):
         """
         weight = self.weight
         table = weight.table
-        input = with_one_padding(input, table.padding_id, table.fields)
-        bagged = single_ids(input, table.fields, table.device)
+        bagged = single_ids(input, table.fields, table)
         rows = look_up(weight, bagged, None, None, training=self.training, count=count)
         return input.with_values(rows) if isinstance(input, Ragged) else rows
 
@@ -247,12 +239,8 @@ class DynamicEmbeddingBag(TableLayer):
         """A row for each bag. Without `count` this is no occurrence of the IDs."""
         weight = self.weight
         table = weight.table
-        input = with_one_padding(input, table.padding_id, table.fields)
-        bagged = bagged_ids(input, offsets, table.fields, self.include_last_offset, table.device)
-        weights = None
-        if per_sample_weights is not None:
-            check_mode(self.mode, weighted=True)
-            weights = sample_weights(per_sample_weights, input)
+        bagged = bagged_ids(input, offsets, table.fields, self.include_last_offset, table)
+        weights = sample_weights(per_sample_weights, input, self.mode)
         return look_up(weight, bagged, self.mode, weights, training=self.training, count=count)
 
     def extra_repr(self) -> str:

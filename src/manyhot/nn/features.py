@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.bags import check_mode
-from manyhot.nn.inputs import bagged_ids, integers, sample_weights
-from manyhot.nn.padding import with_one_padding
+from manyhot.nn.inputs import TableSettings, bagged_ids, flat_ids, sample_weights
 from manyhot.ragged import Ragged
 from manyhot.ragged.checks import check_offsets, longest_row, note_checked
 from manyhot.table.backend import BaggedIds
@@ -42,22 +40,21 @@ def mode_of(mode: Mode, feature: str) -> str | None:
 def read_features(
     features: Any,
     weights: Features | None,
-    known: Sequence[str],
+    tables: Mapping[str, TableSettings],
     mode: Mode,
-    padding_id: int | None,
-    device: torch.device,
     *,
     partial: bool,
 ) -> dict[str, Feature]:
-    """The checked features of a batch, in the order of those that are `known`."""
+    """The checked features of a batch, in the order of their `tables`."""
     ids, weights = _by_name(features, weights, mode)
-    _check_names(ids, weights, known, partial=partial)
+    _check_names(ids, weights, list(tables), partial=partial)
     given = {}
-    for name in known:
+    for name, table in tables.items():
         if name in ids:
-            own = with_one_padding(ids[name], padding_id, None)
             try:
-                given[name] = _read_feature(own, weights.get(name), mode_of(mode, name), device)
+                given[name] = _read_feature(
+                    ids[name], weights.get(name), mode_of(mode, name), table
+                )
             except (TypeError, ValueError) as error:
                 raise type(error)(f"feature {name!r}: {error}") from None
     sizes = [feature.bagged.samples for feature in given.values()]
@@ -110,9 +107,9 @@ def _split_by_key(features: Any, mode: Mode) -> tuple[Features, Features]:
     return ids, {name: w for name, w in weights.items() if mode_of(mode, name) is not None}
 
 
-def _check_names(ids: Features, weights: Features, known: Sequence[str], *, partial: bool) -> None:
+def _check_names(ids: Features, weights: Features, known: list[str], *, partial: bool) -> None:
     if unknown := [name for name in ids if name not in known]:
-        raise ValueError(f"unknown features {unknown}; the collection has {list(known)}")
+        raise ValueError(f"unknown features {unknown}; the collection has {known}")
     if not partial and (missing := [name for name in known if name not in ids]):
         raise ValueError(
             f"the features {missing} are missing; to leave them out, pass partial=True"
@@ -122,7 +119,7 @@ def _check_names(ids: Features, weights: Features, known: Sequence[str], *, part
 
 
 def _read_feature(
-    ids: Any, weights: Tensor | Ragged | None, mode: str | None, device: torch.device
+    ids: Any, weights: Tensor | Ragged | None, mode: str | None, table: TableSettings
 ) -> Feature:
     """A feature is one ID for each sample, a matrix of bags, or a Ragged of them.
 
@@ -131,18 +128,13 @@ def _read_feature(
     if isinstance(ids, Tensor) and (ids.dim() == 1 or (mode is None and ids.dim() > 1)):
         size = ids.shape[0]
         length = math.prod(ids.shape[1:])
-        bagged = BaggedIds(integers("IDs", ids, device), (size,), size, fields=1, length=length)
+        bagged = BaggedIds(flat_ids(ids, None, table), (size,), size, fields=1, length=length)
     else:
-        bagged = bagged_ids(ids, None, None, False, device)
+        bagged = bagged_ids(ids, None, None, False, table)
     if bagged.shape[1:] not in ((), (1,)):
         raise ValueError(f"a Ragged needs one row for each sample, not {bagged.shape}")
     bagged.shape = tuple(bagged.ids.shape) if mode is None else bagged.shape[:1]
-    if weights is None:
-        return Feature(bagged, None, mode, ids)
-    if mode is None:
-        raise ValueError("weights need sum, mean or sqrtn, but it is not pooled")
-    check_mode(mode, weighted=True)
-    return Feature(bagged, sample_weights(weights, ids), mode, ids)
+    return Feature(bagged, sample_weights(weights, ids, mode), mode, ids)
 
 
 def join_features(

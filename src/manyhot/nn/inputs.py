@@ -5,20 +5,34 @@ Frozen layers are traced through here, so sizes come from `shape`: `len` would f
 
 import math
 from dataclasses import replace
-from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.ops.arguments import as_int64
+from manyhot.bags import check_mode
+from manyhot.data.kernels.values import EMPTY_ID
+from manyhot.ops.arguments import as_int64, signed_bits
 from manyhot.ragged import Ragged
+from manyhot.ragged.checks import check_tensor
 from manyhot.table.backend import BaggedIds
 from manyhot.table.cpu.bags import find_distinct, uneven_bags
 
 _SIGNED = (torch.int64, torch.int32, torch.int16, torch.int8)
 _INTEGERS = (*_SIGNED, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+# What `hash_ids` gives a missing value.
+_MISSING_ID = int(EMPTY_ID.view(np.int64))
+
+
+class TableSettings(Protocol):
+    """What the input must fit, in a live table or a frozen one."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def padding_id(self) -> int | None: ...
 
 
 class ListedIds(Ragged):
@@ -33,23 +47,9 @@ class ListedIds(Ragged):
         self.distinct = find_distinct(values.numpy(), bags, threads=1)
 
 
-def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not least <= int(value) <= most:
-        limits = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {limits}, not {value}")
-    return int(value)
-
-
-def signed_bits(name: str, value: Any) -> int:
-    """An int64 or uint64 as the int64 with the same bits."""
-    return (whole_number(name, value, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
-
-
 def integers(name: str, tensor: Any, device: torch.device) -> Tensor:
     """A tensor's integers as a contiguous int64 vector."""
-    _check_tensor(name, tensor, device)
+    _check_tensor_on(name, tensor, device)
     if tensor.dtype not in _INTEGERS:
         raise TypeError(f"{name} must be integers, not {tensor.dtype}")
     return as_int64(tensor).ravel()
@@ -69,12 +69,25 @@ def any_ids(ids: Any, device: torch.device) -> tuple[Tensor, tuple[int, ...]]:
     return torch.from_numpy(array.astype(np.int64).reshape(-1)).to(device), array.shape
 
 
-def single_ids(input: Tensor | Ragged, fields: int | None, device: torch.device) -> BaggedIds:
+def flat_ids(input: Tensor, fields: int | None, table: TableSettings) -> Tensor:
+    """A layer's IDs as a vector, with the zeros of `Ragged.to_padded` as the padding of hashed IDs.
+
+    No value hashes to 0, so it is free to be padding in a table that pads with missing values.
+    Input without an axis of length has not been padded.
+    """
+    ids = integers("IDs", input, table.device)
+    if table.padding_id != _MISSING_ID or input.dtype != torch.int64:
+        return ids
+    has_length = input.dim() > (1 if fields is None else 2)
+    return ids.masked_fill(ids == 0, _MISSING_ID) if has_length else ids
+
+
+def single_ids(input: Tensor | Ragged, fields: int | None, table: TableSettings) -> BaggedIds:
     """A lookup that gives one row for each ID."""
     if isinstance(input, Ragged):
-        bagged = _ragged(input, fields, device)
+        bagged = _ragged(input, fields, table.device)
         return replace(bagged, shape=(bagged.ids.shape[0],))
-    ids = integers("IDs", input, device)
+    ids = flat_ids(input, fields, table)
     shape = tuple(input.shape)
     if fields is None:
         return BaggedIds(ids, shape, samples=ids.shape[0], fields=1, length=1)
@@ -88,14 +101,14 @@ def bagged_ids(
     offsets: Tensor | None,
     fields: int | None,
     include_last_offset: bool,
-    device: torch.device,
+    table: TableSettings,
 ) -> BaggedIds:
     """A lookup that gives one row for each bag."""
     if isinstance(input, Ragged):
         if offsets is not None:
             raise ValueError("a Ragged has its own offsets; pass no others")
-        return _ragged(input, fields, device)
-    ids = integers("IDs", input, device)
+        return _ragged(input, fields, table.device)
+    ids = flat_ids(input, fields, table)
     shape = tuple(input.shape)
     if fields is not None:
         if len(shape) != 3 or shape[1] != fields or offsets is not None:
@@ -111,7 +124,7 @@ def bagged_ids(
             "pass IDs of shape (batch, length) alone, or a vector of IDs with offsets; "
             f"got IDs of shape {shape} {'without' if offsets is None else 'with'} offsets"
         )
-    bounds = integers("offsets", offsets, device)
+    bounds = integers("offsets", offsets, table.device)
     if not include_last_offset:
         bounds = torch.cat([bounds, bounds.new_full((1,), ids.shape[0])])
     if offsets.dim() != 1 or bounds.shape[0] == 0:
@@ -120,17 +133,24 @@ def bagged_ids(
     return BaggedIds(ids, (samples,), samples, fields=1, offsets=bounds)
 
 
-def sample_weights(weights: Tensor | Ragged, input: Tensor | Ragged) -> Tensor:
-    """The weights as a vector, one for each of the checked IDs in `input`."""
+def sample_weights(
+    weights: Tensor | Ragged | None, input: Tensor | Ragged, mode: str | None
+) -> Tensor | None:
+    """Any weights as a vector, one for each of the checked IDs in `input`."""
+    if weights is None:
+        return None
+    if mode is None:
+        raise ValueError("weights need sum, mean or sqrtn, but it is not pooled")
+    check_mode(mode, weighted=True)
     device = input.device
     if isinstance(weights, Ragged):
         if not isinstance(input, Ragged):
             raise ValueError("per_sample_weights must have the same offsets as the IDs")
-        _check_tensor("per_sample_weights", weights.offsets, device)
+        _check_tensor_on("per_sample_weights", weights.offsets, device)
         if weights.offsets is not input.offsets:
             input.reshape(-1).check_same_rows(weights.reshape(-1))
         weights = weights.values
-    _check_tensor("per_sample_weights", weights, device)
+    _check_tensor_on("per_sample_weights", weights, device)
     if not weights.is_floating_point():
         raise TypeError(f"per_sample_weights must be floats, not {weights.dtype}")
     shape = (input.values if isinstance(input, Ragged) else input).shape
@@ -156,8 +176,7 @@ def _ragged(input: Ragged, fields: int | None, device: torch.device) -> BaggedId
     return BaggedIds(ids, shape, samples, fields or 1, offsets=offsets, distinct=distinct)
 
 
-def _check_tensor(name: str, tensor: Any, device: torch.device) -> None:
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
+def _check_tensor_on(name: str, tensor: Any, device: torch.device) -> None:
+    check_tensor(name, tensor)
     if tensor.device != device:
         raise ValueError(f"the table is on {device}, but {name} are on {tensor.device}")

@@ -3,19 +3,17 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from manyhot.kernels.devices import is_capturing
-from manyhot.nn.replication import note_training
-from manyhot.nn.supervision import note_unheld, supervise_steps
+from manyhot.nn.steps import GroupRule
+from manyhot.nn.supervision import note_training, note_unheld, supervise_steps
 from manyhot.nn.table import EmbeddingTable
-from manyhot.table.backend import RowGradient, Settings
-from manyhot.table.cpu.update import Update
-from manyhot.table.state import State
+from manyhot.table.backend import RowGradient
 from manyhot.torch_internals import (
     as_plain_tensors,
     graph_break_error,
@@ -149,20 +147,13 @@ class TableParameter(nn.Parameter):
                 "layer, or freeze it with requires_grad_(False)"
             )
 
-    def take_step(
-        self,
-        optimizer: torch.optim.Optimizer,
-        update: Update,
-        states: Mapping[str, State],
-        settings: Settings,
-    ) -> None:
+    def take_step(self, optimizer: torch.optim.Optimizer, rule: GroupRule) -> None:
         """Apply an optimizer's rule to the rows that have a gradient, and let all IDs age."""
         store = self.table.store
         with store.lock:
             self._drop_if_zeroed()
             gradient = self._merged() if self._parts else None
-            scales = self.table.lr_scales
-            store.update(optimizer, gradient, self._seen_at, update, states, settings, scales)
+            store.update(optimizer, gradient, self._seen_at, rule, self.table.lr_scales)
             self._is_used = True
             if requires_grad(self):
                 store.end_step(optimizer)

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import ADMIT, MAX_COUNT, READ
-from manyhot.nn.clock import StepClock
-from manyhot.nn.rates import by_rate
 from manyhot.nn.replay import LookupLog
+from manyhot.nn.steps import GroupRule, StepClock, by_rate
 from manyhot.ragged.checks import check_bags
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import (
@@ -24,14 +23,12 @@ from manyhot.table.backend import (
     LocalLookup,
     Lookup,
     RowGradient,
-    Settings,
     empty_table,
     weight_type,
 )
 from manyhot.table.base import BaseTable, Removed
 from manyhot.table.chain import DeltaChain
 from manyhot.table.cpu.table import Table
-from manyhot.table.cpu.update import Update
 from manyhot.table.deltas import (
     DELTA_ARRAYS,
     DELTA_NUMBERS,
@@ -91,7 +88,7 @@ class TableStore:
         # How often the weights of existing rows have changed.
         self.writes = 0
         self._reserved = 0
-        self._columns = OptimizerColumns()
+        self.optimizer_columns = OptimizerColumns()
         self._log = LookupLog()
         self._clock = StepClock()
         self._start_history(last_removal=-1)
@@ -163,10 +160,8 @@ class TableStore:
             numbers["num_fields"] = len(self.fields)
         incoming = self.blank(numbers)
         restore_snapshot(incoming, delta, fields)
-        replaced = (
-            core.find(np.ascontiguousarray(delta["fields"]), np.ascontiguousarray(delta["ids"]))
-            >= 0
-        )
+        keys = np.ascontiguousarray(delta["fields"]), np.ascontiguousarray(delta["ids"])
+        replaced = core.find(*keys) >= 0
         apply_delta(core, delta, incoming, field, self.ranks)
         self._chain.note_applied(core, numbers, field)
         core.seed = incoming.seed
@@ -209,9 +204,7 @@ class TableStore:
         owner: object,
         gradient: RowGradient | None,
         seen_at: int,
-        update: Update,
-        states: Mapping[str, State],
-        settings: Settings,
+        rule: GroupRule,
         lr_scales: Mapping[int, float],
     ) -> None:
         """Apply the owner's rule to the rows that have a gradient, at each field's own rate.
@@ -219,11 +212,11 @@ class TableStore:
         Their IDs are marked as seen at the step `seen_at` or later.
         """
         core = self.backend.core
-        self._columns.before_step(core, owner)
+        self.optimizer_columns.before_step(core, owner)
         if gradient is not None:
-            columns = {"weight": "weight", **self._columns.claim(core, owner, states)}
-            for part, own_settings in by_rate(gradient, settings, lr_scales):
-                self.backend.update(update, part, columns, own_settings)
+            columns = {"weight": "weight", **self.optimizer_columns.claim(core, owner, rule.states)}
+            for part, settings in by_rate(gradient, rule.settings, lr_scales):
+                self.backend.update(rule.update, part, columns, settings)
             self.writes += 1
             # A row that changes must not look idle, to eviction or to `changes`.
             if seen_at < core.step - self._clock.is_late(owner):
@@ -238,32 +231,19 @@ class TableStore:
 
     # Optimizers' state
 
-    def has_any_state(self) -> bool:
-        return len(self.core.columns) > 1
-
     def export_state(self, owner: object, states: Mapping[str, State]) -> dict[str, Array]:
         """A copy of the owner's state by ID, or nothing if it has none yet."""
         self.check_whole()
-        return self._columns.export(self.core, owner, states)
+        return self.optimizer_columns.export(self.core, owner, states)
 
     def check_state(self, states: Mapping[str, State], arrays: Mapping[str, Array]) -> None:
         """Raise unless `load_state` can take these arrays."""
-        self._columns.check(self.core, states, own_state(arrays, self.ranks))
+        self.optimizer_columns.check(self.core, states, own_state(arrays, self.ranks))
 
     def load_state(
         self, owner: object, states: Mapping[str, State], arrays: Mapping[str, Array]
     ) -> None:
-        self._columns.load(self.core, owner, states, own_state(arrays, self.ranks))
-
-    def state_columns(self, owner: object, states: Mapping[str, State]) -> dict[str, str]:
-        """The column of each of the owner's states, or nothing if it has none yet."""
-        return self._columns.held(self.core, owner, states)
-
-    def add_state_columns(
-        self, blank: Table, owner: object, states: Mapping[str, State]
-    ) -> dict[str, str]:
-        """Give a `blank` table a column for each of the owner's states, and name them."""
-        return self._columns.claim(blank, owner, states)
+        self.optimizer_columns.load(self.core, owner, states, own_state(arrays, self.ranks))
 
     # The table as a whole
 
@@ -312,13 +292,13 @@ class TableStore:
 
         Any other optimizer's is what it loaded just before, or else what each ID has now.
         """
-        self._columns.carry_over(self.core, contents, owners)
+        self.optimizer_columns.carry_over(self.core, contents, owners)
         if owners:
             # With its optimizers a run resumes. Any other load starts on data of its own.
             self.counting = bool(header["counting"])
-            self._columns.forget_early()
+            self.optimizer_columns.forget_early()
         else:
-            self._columns.move_to(contents)
+            self.optimizer_columns.move_to(contents)
         self._adopt(contents, self.backend.device)
         self._clock = StepClock()
         self._start_history(header["last_removal"])

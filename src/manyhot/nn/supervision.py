@@ -1,18 +1,23 @@
-"""Raise at an optimizer's step if a table would silently go untrained."""
+"""Notice at an optimizer's step that a table goes untrained, or that ranks train it apart."""
 
 import functools
 import gc
 import threading
+import warnings
 import weakref
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from manyhot.nn.store import TableStore
+from manyhot.ranks import SINGLE_PROCESS
 from manyhot.torch_internals import next_node_number
 
 
@@ -25,11 +30,16 @@ class Moment(NamedTuple):
 
 _unheld: dict[int, tuple[weakref.ref[Any], Moment]] = {}
 _last_steps: weakref.WeakKeyDictionary[Optimizer, Moment] = weakref.WeakKeyDictionary()
+_is_apart: weakref.WeakKeyDictionary[TableStore, bool] = weakref.WeakKeyDictionary()
 
-_REMEDY = (
+_HOW_TO_TRAIN = (
     "Give it to an optimizer of mh.optim, which can train the whole model; "
     "mh.split_parameters(model) separates the tables from the rest. "
     "Or freeze it with requires_grad_(False)."
+)
+_HOW_TO_SHARD = (
+    "so the ranks' rows drift apart. Call mh.distributed.shard(model) in place of "
+    "DistributedDataParallel, or shard(model, dense=False) beside it or FSDP2"
 )
 
 
@@ -48,7 +58,9 @@ def supervise_steps(table_type: type[Any]) -> None:
             # A model that the program has dropped may linger in a cycle.
             gc.collect()
             if missed := _missed(optimizer):
-                raise RuntimeError(f"{missed} has a gradient, but no optimizer holds it. {_REMEDY}")
+                raise RuntimeError(
+                    f"{missed} has a gradient, but no optimizer holds it. {_HOW_TO_TRAIN}"
+                )
         note_step(optimizer)
 
     register_optimizer_step_pre_hook(check)
@@ -67,10 +79,24 @@ def note_step(optimizer: Optimizer) -> None:
     _last_steps[optimizer] = _now()
 
 
+def note_training(store: TableStore) -> None:
+    """Warn at the first step of an unsharded table in a data-parallel job."""
+    if not dist.is_initialized() or store.ranks is not SINGLE_PROCESS or store in _is_apart:
+        return
+    _is_apart[store] = dist.get_world_size() > 1 and _job_is_data_parallel()
+    if _is_apart[store]:
+        warnings.warn(f"each rank trains a table of its own, {_HOW_TO_SHARD}", stacklevel=1)
+
+
+def check_not_apart(name: str, store: TableStore) -> None:
+    if _is_apart.get(store):
+        raise RuntimeError(f"cannot save {name}: each rank has trained its own, {_HOW_TO_SHARD}")
+
+
 def _check_holder(optimizer: Optimizer, parameter: Any) -> None:
     if optimizer not in parameter.optimizers and parameter.requires_grad:
         kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
-        raise RuntimeError(f"{kind} cannot train a growing table. {_REMEDY}")
+        raise RuntimeError(f"{kind} cannot train a growing table. {_HOW_TO_TRAIN}")
 
 
 def _missed(optimizer: Optimizer) -> str | None:
@@ -93,3 +119,12 @@ def _missed(optimizer: Optimizer) -> str | None:
 
 def _now() -> Moment:
     return Moment(threading.get_ident(), next_node_number())
+
+
+def _job_is_data_parallel() -> bool:
+    """A wrapper leaves no mark on what it wraps, and need not be a part of the saved model."""
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    wrappers = DistributedDataParallel, FSDPModule, FullyShardedDataParallel
+    gc.collect()
+    return any(issubclass(kind, wrappers) for kind in set(map(type, gc.get_objects())))

@@ -9,9 +9,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from manyhot.nn.inputs import whole_number
 from manyhot.nn.store import HEADER, TableStore, completed
 from manyhot.nn.view import TableView, saved_array, saved_tensors
+from manyhot.ops.arguments import whole_number
 from manyhot.table.backend import empty_table
 from manyhot.table.cpu.table import Table
 from manyhot.table.deltas import own_share

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.nn.inputs import any_ids, whole_number
+from manyhot.nn.inputs import any_ids
 from manyhot.nn.retrieval import Search, draw, ids_by_query, search_among, search_without
 from manyhot.nn.store import TableStore
+from manyhot.ops.arguments import whole_number
 from manyhot.table.entry import Entry
 from manyhot.torch_internals import outside_graphs
 

@@ -55,13 +55,20 @@ def check_one_device(*tensors: Tensor | None) -> None:
             raise ValueError(f"tensors must be on one device, not on {first} and {x.device}")
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        raise TypeError(f"{name} must be an integer, not {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else int(value)
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if number < least or (most is not None and number > most):
+        limits = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {limits}, not {number}")
     return number  # type: ignore[no-any-return]
+
+
+def signed_bits(name: str, value: Any) -> int:
+    """An int64 or uint64 as the int64 with the same bits."""
+    number = whole_number(name, value, -(2**63), 2**64 - 1)
+    return number if number < 2**63 else number - 2**64
 
 
 def is_number(value: Any) -> bool:

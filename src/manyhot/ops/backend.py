@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import mmap
+from collections import ChainMap
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,8 @@ from manyhot.arrays import Array
 from manyhot.kernels.devices import cpu_threads, uses_triton
 from manyhot.kernels.tensors import as_array, as_flat_array
 from manyhot.ops.arguments import check_one_device
+
+_Launcher = Callable[..., Any]
 
 _HUGE_PAGE = 2**21
 
@@ -61,52 +65,33 @@ def _libc() -> ctypes.CDLL:
 
 @functools.cache
 def _numba_launchers() -> Launchers:
-    from manyhot.fusion import numba_loop
+    from manyhot.fusion.numba_loop import run_loop
     from manyhot.kernels.cpu import attention, fun_hash, grouping, pooling, softmax
 
-    return Launchers(
-        csr_softmax=_on_arrays(softmax.csr_softmax),
-        csr_softmax_backward=_on_arrays(softmax.csr_softmax_backward),
-        entry_products=_on_arrays(attention.entry_products),
-        weighted_sums=_on_arrays(attention.weighted_sums),
-        pool=_on_arrays(pooling.pool),
-        pool_backward=_on_arrays(pooling.pool_backward),
-        fun_hash=_on_arrays(fun_hash.fun_hash),
-        fun_hash_products=_on_arrays(fun_hash.fun_hash_products),
-        fun_hash_weight_gradient=_on_arrays(fun_hash.fun_hash_weight_gradient),
-        transpose_pattern=_on_arrays(grouping.transpose_pattern),
-        has_repeats=_on_arrays(grouping.has_repeats),
-        merge_repeats=_on_arrays(grouping.merge_repeats),
-        run_loop=_on_arrays(numba_loop.run_loop, as_flat_array),
-    )
+    modules = attention, fun_hash, grouping, pooling, softmax
+    return _launchers_in(modules, _on_arrays, _on_arrays(run_loop, as_flat_array))
 
 
 @functools.cache
 def _triton_launchers() -> Launchers:
     # Triton is slow to import, and a CPU build of torch comes without it.
-    from manyhot.fusion import triton_loop
+    from manyhot.fusion.triton_loop import run_loop
     from manyhot.kernels.gpu import attention, fun_hash, grouping, pooling, softmax
 
-    return Launchers(
-        csr_softmax=_on_one_device(softmax.csr_softmax),
-        csr_softmax_backward=_on_one_device(softmax.csr_softmax_backward),
-        entry_products=_on_one_device(attention.entry_products),
-        weighted_sums=_on_one_device(attention.weighted_sums),
-        pool=_on_one_device(pooling.pool),
-        pool_backward=_on_one_device(pooling.pool_backward),
-        fun_hash=_on_one_device(fun_hash.fun_hash),
-        fun_hash_products=_on_one_device(fun_hash.fun_hash_products),
-        fun_hash_weight_gradient=_on_one_device(fun_hash.fun_hash_weight_gradient),
-        transpose_pattern=_on_one_device(grouping.transpose_pattern),
-        has_repeats=_on_one_device(grouping.has_repeats),
-        merge_repeats=_on_one_device(grouping.merge_repeats),
-        run_loop=triton_loop.run_loop,
-    )
+    modules = attention, fun_hash, grouping, pooling, softmax
+    return _launchers_in(modules, _on_one_device, run_loop)
 
 
-def _on_arrays(
-    launcher: Callable[..., Any], convert: Callable[[Tensor], Array] = as_array
-) -> Callable[..., Any]:
+def _launchers_in(
+    modules: Sequence[ModuleType], wrap: Callable[[_Launcher], _Launcher], run_loop: _Launcher
+) -> Launchers:
+    """Both back ends give their functions the names that `Launchers` has."""
+    functions = ChainMap(*map(vars, modules))
+    wrapped = {name: wrap(functions[name]) for name in Launchers._fields if name != "run_loop"}
+    return Launchers(**wrapped, run_loop=run_loop)
+
+
+def _on_arrays(launcher: _Launcher, convert: Callable[[Tensor], Array] = as_array) -> _Launcher:
     """Give a launcher of Numba's its tensors as arrays, and torch's number of threads."""
 
     def launch(*arguments: Any) -> Any:
@@ -121,7 +106,7 @@ def _on_arrays(
     return launch
 
 
-def _on_one_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
+def _on_one_device(launcher: _Launcher) -> _Launcher:
     """Keep tensors that it cannot address from a launcher of Triton's."""
 
     def launch(*arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from manyhot.ops.arguments import (
 )
 from manyhot.ops.backend import allocate, launchers_for
 from manyhot.ops.registry import operator
-from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient
+from manyhot.ops.rule_call import IndexedTensor, call_rule, check_no_gradient
 from manyhot.ragged.checks import INDEX_TYPES, check_range, check_tensor
 
 _SETTINGS = ("lr", "l1", "l2", "lr_power", "l2_shrinkage", "beta")
@@ -112,7 +112,10 @@ def _apply(
     if launchers_for(indices).has_repeats(indices, len(var)):
         indices, grad = _merge_repeats(indices, widened(grad))
     state = {"var": var, "accum": accum, "linear": linear}
-    arrays = {**{name: Rows(x, indices) for name, x in state.items()}, "grad": Rows(grad)}
+    arrays = {
+        **{name: IndexedTensor(x, indices) for name, x in state.items()},
+        "grad": IndexedTensor(grad),
+    }
     absent = tuple(name for name in ("power", "shrinkage") if name not in numbers)
     call_rule(_textbook_ftrl, arrays, numbers, absent)
 

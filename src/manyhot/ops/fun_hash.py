@@ -11,6 +11,7 @@ from manyhot.ops.arguments import (
     autocast_together,
     check_floats,
     check_one_device,
+    signed_bits,
     whole_number,
     widened,
 )
@@ -69,10 +70,8 @@ def check_entries(values: Tensor, keys: Tensor) -> None:
 
 def check_sizes(num_outputs: int, num_weights: int, block: int) -> tuple[int, int]:
     """Return `num_outputs` and `block` as Python integers."""
-    num_outputs, block = (
-        whole_number("num_outputs", num_outputs, 1),
-        whole_number("block", block, 1),
-    )
+    num_outputs = whole_number("num_outputs", num_outputs, 1)
+    block = whole_number("block", block, 1)
     if not block <= num_weights < 2**32:
         raise ValueError(f"there must be between {block} and 2**32 - 1 weights, not {num_weights}")
     return num_outputs, block
@@ -98,13 +97,10 @@ def hashed_product(
     elif alpha.dim() != 1 or alpha.shape[0] == 0:
         raise ValueError(f"alpha must hold one number per hash, not {tuple(alpha.shape)}")
     num_outputs, block = check_sizes(num_outputs, weight.shape[0], block)
-    seed = whole_number("seed", seed, -(2**63))
-    if seed >= 2**64:
-        raise ValueError(f"seed must fit 64 bits, but is {seed}")
     if keys is not None and offsets is not None:
         keys, offsets = as_int64(keys), as_int64(offsets)
     tensors = widened(values), keys, offsets, widened(weight), widened(alpha)
-    out: Tensor = _forward(*tensors, num_outputs, seed if seed < 2**63 else seed - 2**64, block)
+    out: Tensor = _forward(*tensors, num_outputs, signed_bits("seed", seed), block)
     return out.to(weight.dtype)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from manyhot.ops.arguments import as_int64, check_one_device, is_number, pack_numbers
 from manyhot.ops.backend import launchers_for
 from manyhot.ops.registry import needs_dispatcher, operator
-from manyhot.ops.rule_call import Rows, call_rule, check_no_gradient, traced
+from manyhot.ops.rule_call import IndexedTensor, call_rule, check_no_gradient, traced
 from manyhot.ragged.checks import FLOAT_TYPES, INDEX_TYPES, check_range, check_tensor
 from manyhot.torch_internals import base_of
 
@@ -22,7 +22,7 @@ _RULES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {}
 _ABSENT, _NUMBER, _READ, _WRITTEN = "-", "n", "r", "w"
 
 
-def rows(tensor: Tensor, indices: Tensor) -> Rows:
+def rows(tensor: Tensor, indices: Tensor) -> IndexedTensor:
     """Stands for `tensor[indices]` in a call of a fused function, which reads or writes in place.
 
     Rows that are written must be distinct.
@@ -31,7 +31,7 @@ def rows(tensor: Tensor, indices: Tensor) -> Rows:
     check_tensor("indices", indices, INDEX_TYPES, 1)
     if tensor.dim() == 0:
         raise ValueError("a tensor without axes has no rows")
-    return Rows(tensor, indices)
+    return IndexedTensor(tensor, indices)
 
 
 def fuse(rule: Callable[..., object]) -> Callable[..., None]:
@@ -81,7 +81,7 @@ def _call(key: str, arguments: dict[str, Any]) -> None:
         elif not isinstance(x, Tensor) and is_number(x):
             numbers[name] = x
         else:
-            tensor, picked = arrays[name] = x if isinstance(x, Rows) else Rows(x)
+            tensor, picked = arrays[name] = x if isinstance(x, IndexedTensor) else IndexedTensor(x)
             check_tensor(name, tensor, _TYPES)
             check_no_gradient(name, tensor)
             tensors += [tensor] if picked is None else [tensor, picked]
@@ -92,7 +92,7 @@ def _call(key: str, arguments: dict[str, Any]) -> None:
 
 
 def _run(
-    key: str, arrays: dict[str, Rows], numbers: dict[str, Any], absent: tuple[str, ...]
+    key: str, arrays: dict[str, IndexedTensor], numbers: dict[str, Any], absent: tuple[str, ...]
 ) -> None:
     """Check the indices' values, and launch."""
     long_indices: dict[int, Tensor] = {}
@@ -102,7 +102,7 @@ def _run(
             continue
         # Arguments that share their indices go on sharing them, which the kernel gains from.
         picked = long_indices.setdefault(id(picked), as_int64(picked))
-        checked[name] = Rows(tensor, picked)
+        checked[name] = IndexedTensor(tensor, picked)
         check_range(f"the index of {name}", picked, len(tensor))
         is_written = name in _written_names(key, absent, tuple(numbers))
         if is_written and launchers_for(picked).has_repeats(picked, len(tensor)):
@@ -111,7 +111,7 @@ def _run(
 
 
 def _run_as_operator(
-    key: str, arrays: dict[str, Rows], numbers: dict[str, Any], absent: tuple[str, ...]
+    key: str, arrays: dict[str, IndexedTensor], numbers: dict[str, Any], absent: tuple[str, ...]
 ) -> None:
     written = _written_names(key, absent, tuple(numbers))
     if torch.compiler.is_compiling():
@@ -153,7 +153,7 @@ def _fused(
     number_names = tuple(name for name, kind in pairs if kind == _NUMBER)
     tensors, picks = {_WRITTEN: iter(written), _READ: iter(read)}, iter(indices)
     arrays = {
-        name: Rows(next(tensors[kind.lower()]), next(picks) if kind.isupper() else None)
+        name: IndexedTensor(next(tensors[kind.lower()]), next(picks) if kind.isupper() else None)
         for name, kind in pairs
         if kind.lower() in tensors
     }

@@ -16,7 +16,7 @@ from manyhot.ops.arguments import check_no_tangent
 from manyhot.ops.backend import launchers_for
 
 
-class Rows(NamedTuple):
+class IndexedTensor(NamedTuple):
     """`tensor[indices]`, to be read or written in place; or all of `tensor`, without indices."""
 
     tensor: Tensor
@@ -50,7 +50,7 @@ def traced(
 
 def call_rule(
     rule: Callable[..., object],
-    arrays: Mapping[str, Rows],
+    arrays: Mapping[str, IndexedTensor],
     numbers: Mapping[str, float],
     absent: tuple[str, ...],
 ) -> None:
@@ -83,7 +83,7 @@ class _Call(NamedTuple):
     spanned_bytes: dict[str, int]
 
 
-def _form_of(name: str, rows: Rows, indices: list[Tensor]) -> _Form:
+def _form_of(name: str, rows: IndexedTensor, indices: list[Tensor]) -> _Form:
     """Adds the argument's indices to `indices`, unless they are there."""
     tensor, picked = rows
     form = name, tensor.dtype, tensor.shape, tensor.stride()
@@ -117,7 +117,7 @@ def _prepare(
     return _Call(plan, "float64" if is_double else "float32", spans)
 
 
-def _spans_meet(call: _Call, arrays: Mapping[str, Rows], indices: list[Tensor]) -> bool:
+def _spans_meet(call: _Call, arrays: Mapping[str, IndexedTensor], indices: list[Tensor]) -> bool:
     """A quick test: whether any argument reaches in between the ends of a written one."""
     for written in call.plan.program.writes:
         start = arrays[written].tensor.data_ptr()
@@ -145,7 +145,9 @@ def _share_memory(first: Region, second: Region) -> bool:
     return reaches and _extent(high) > 0 and overlap(first, second)
 
 
-def _find_aliases(program: Program, arrays: Mapping[str, Rows]) -> tuple[tuple[str, str], ...]:
+def _find_aliases(
+    program: Program, arrays: Mapping[str, IndexedTensor]
+) -> tuple[tuple[str, str], ...]:
     """Pair arguments with a written one that is the very same array. Other overlaps raise."""
     aliases: dict[str, str] = {}
     regions = {name: _region(x.tensor) for name, x in arrays.items()}

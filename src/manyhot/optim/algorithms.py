@@ -2,7 +2,7 @@
 
 All are lazy on tables and sparse gradients: a row without a gradient keeps its weight and state,
 and counts no step. With g the gradient, each first adds `weight_decay`·w to g where it has one.
-They take torch's `foreach` and `fused`, which change nothing: each rule is one kernel anyway.
+Their `options` are the keywords of `Optimizer`, such as `capturable`.
 """
 
 import math
@@ -43,9 +43,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -55,7 +53,7 @@ class SGD(Optimizer):
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
-        super().__init__(params, defaults, capturable=capturable)
+        super().__init__(params, defaults, **options)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "momentum", "dampening", "weight_decay")
@@ -97,9 +95,7 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         *,
         maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -109,7 +105,7 @@ class Adagrad(Optimizer):
             "eps": eps,
             "maximize": maximize,
         }
-        super().__init__(params, defaults, capturable=capturable)
+        super().__init__(params, defaults, **options)
 
     def check(self, group: Group) -> None:
         _check_not_negative(
@@ -175,9 +171,7 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -188,7 +182,7 @@ class Adam(Optimizer):
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
-        super().__init__(params, defaults, capturable=capturable)
+        super().__init__(params, defaults, **options)
 
     def check(self, group: Group) -> None:
         _check_not_negative(group, "lr", "eps", "weight_decay")
@@ -230,22 +224,10 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=True,
-            capturable=capturable,
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )
 
 
@@ -283,9 +265,7 @@ class FTRL(Optimizer):
         lr_power: float = -0.5,
         l2_shrinkage: float = 0,
         initial_accumulator_value: float = 0,
-        foreach: bool | None = None,
-        fused: bool | None = None,
-        capturable: bool = False,
+        **options: Any,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -296,7 +276,7 @@ class FTRL(Optimizer):
             "beta": beta,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(params, defaults, capturable=capturable)
+        super().__init__(params, defaults, **options)
 
     def check(self, group: Group) -> None:
         _check_not_negative(

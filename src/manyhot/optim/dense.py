@@ -10,9 +10,9 @@ from torch import Tensor
 from manyhot.fusion.expression import REDUCTIONS, Node
 from manyhot.kernels.devices import cpu_threads, has_kernels, is_capturing, uses_triton
 from manyhot.nn.dtensor import is_dtensor, local_part, spread_like
-from manyhot.table.backend import NUMPY_TYPES, Settings
+from manyhot.nn.steps import GroupRule
+from manyhot.table.backend import NUMPY_TYPES
 from manyhot.table.cpu.pooling import MAX_LANES
-from manyhot.table.cpu.update import Update
 from manyhot.table.state import State
 
 _TORCH_NAMES = {"power": "pow", "equal": "eq"}
@@ -59,43 +59,32 @@ def copy_state(
     return {name: spread_like(value, parameter) for name, value in copies.items()}
 
 
-def update_dense(
-    parameter: Tensor,
-    grad: Tensor,
-    held: dict[str, Tensor],
-    update: Update,
-    states: Mapping[str, State],
-    settings: Settings,
-) -> None:
+def update_dense(parameter: Tensor, grad: Tensor, held: dict[str, Tensor], rule: GroupRule) -> None:
     if not parameter.is_floating_point():
         raise TypeError(f"mh.optim trains real parameters, not {parameter.dtype}")
-    fit_state(parameter, held, states)
-    for name, state in states.items():
+    fit_state(parameter, held, rule.states)
+    for name, state in rule.states.items():
         if held[name].shape != state_shape(parameter, state):
             raise ValueError(f"the state {name} no longer has the shape of its parameter")
     if not is_dtensor(parameter):
-        _update_local(parameter, grad, held, update, settings)
+        _update_local(parameter, grad, held, rule)
         return
     # FSDP2 cuts along the first axis, which for a vector runs through its one row.
-    if update.reduces and parameter.dim() < 2:
+    if rule.update.reduces and parameter.dim() < 2:
         raise TypeError("this optimizer needs whole rows, but FSDP2 cuts a vector up; use another")
     parts = {name: local_part(x) for name, x in held.items()}
-    _update_local(local_part(parameter), local_part(grad), parts, update, settings)
+    _update_local(local_part(parameter), local_part(grad), parts, rule)
 
 
 def _update_local(
-    parameter: Tensor,
-    grad: Tensor,
-    held: Mapping[str, Tensor],
-    update: Update,
-    settings: Settings,
+    parameter: Tensor, grad: Tensor, held: Mapping[str, Tensor], rule: GroupRule
 ) -> None:
     count = _count_rows(parameter)
     width = parameter.numel() // max(count, 1)
     rows = None
     if grad.is_sparse and grad.sparse_dim() == 1 and parameter.dim() > 1:
         grad = grad.coalesce()
-        rows, grad = grad.indices()[0], grad.values()
+        rows, grad = grad.indices()[0].contiguous(), grad.values()
         if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < count:
             raise IndexError("a sparse gradient names a row that its parameter lacks")
     elif grad.layout != torch.strided:
@@ -105,33 +94,29 @@ def _update_local(
     grad = grad.reshape(count if rows is None else len(rows), width)
 
     tensors = {"weight": parameter, **held}
-    fits_kernel = parameter.dtype in NUMPY_TYPES and not (update.reduces and width > MAX_LANES)
+    fits_kernel = parameter.dtype in NUMPY_TYPES and not (rule.update.reduces and width > MAX_LANES)
     if has_kernels(parameter.device) and uses_triton(parameter.device):
-        _update_with_triton(tensors, grad, rows, update, settings)
+        _update_with_triton(tensors, grad, rows, rule)
     elif fits_kernel and all(
         x.is_cpu and x.dtype == parameter.dtype and x.is_contiguous() for x in tensors.values()
     ):
         places = {name: (x.numpy(force=True).reshape(count, -1), 0) for name, x in tensors.items()}
-        numbers = None if rows is None else rows.contiguous().numpy()
+        numbers = None if rows is None else rows.numpy()
         grads = grad.to(parameter.dtype).contiguous().numpy(force=True)
-        update.run(numbers, grads, places, settings, cpu_threads(), specialise=False)
+        rule.update.run(numbers, grads, places, rule.settings, cpu_threads(), specialise=False)
         torch.autograd.graph.increment_version(parameter)
     else:
-        _update_with_torch(tensors, grad, rows, update, settings)
+        _update_with_torch(tensors, grad, rows, rule)
 
 
 def _update_with_triton(
-    tensors: Mapping[str, Tensor],
-    grad: Tensor,
-    rows: Tensor | None,
-    update: Update,
-    settings: Settings,
+    tensors: Mapping[str, Tensor], grad: Tensor, rows: Tensor | None, rule: GroupRule
 ) -> None:
     from manyhot.table.gpu.update import update_matrices
 
     count = _count_rows(tensors["weight"])
     matrices = {name: x.detach().contiguous().view(count, -1) for name, x in tensors.items()}
-    update_matrices(update, matrices, None if rows is None else rows.contiguous(), grad, settings)
+    update_matrices(rule.update, matrices, rows, grad, rule.settings)
     for name, x in tensors.items():
         if not x.is_contiguous():
             x.copy_(matrices[name].view(x.shape))
@@ -139,11 +124,7 @@ def _update_with_triton(
 
 
 def _update_with_torch(
-    tensors: Mapping[str, Tensor],
-    grad: Tensor,
-    rows: Tensor | None,
-    update: Update,
-    settings: Settings,
+    tensors: Mapping[str, Tensor], grad: Tensor, rows: Tensor | None, rule: GroupRule
 ) -> None:
     """The rule step by step, for the devices, types and layouts that have no kernel."""
     dtype = state_dtype(tensors["weight"])
@@ -156,7 +137,7 @@ def _update_with_torch(
         if node.value in arguments:
             return arguments[str(node.value)]
         if not node.operands:
-            number = settings[node.value] if isinstance(node.value, str) else node.value
+            number = rule.settings[node.value] if isinstance(node.value, str) else node.value
             return grad.new_full((1, 1), float(number or 0), dtype=dtype)
         operands = [value_of(operand) for operand in node.operands]
         if node.operation == "where":
@@ -167,8 +148,8 @@ def _update_with_torch(
         return result.to(dtype)
 
     # A result may be an argument itself, which another write is about to replace.
-    writes = {name: node for name, node in update.program.writes.items() if name in tensors}
-    results = {name: value_of(node).clone() for name, node in writes.items()}
+    writes = rule.update.program.writes
+    results = {name: value_of(node).clone() for name, node in writes.items() if name in tensors}
     # The cache refers to itself, so its temporaries would otherwise wait for the collector.
     value_of.cache_clear()
     for name, result in results.items():

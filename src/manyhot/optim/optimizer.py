@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from manyhot.kernels.devices import is_capturing
 from manyhot.nn.parameter import TableParameter
+from manyhot.nn.steps import GroupRule
 from manyhot.nn.store import TABLES_LEFT_OUT
 from manyhot.nn.supervision import note_step
 from manyhot.nn.table import for_pickle
@@ -59,7 +60,16 @@ class Optimizer(LightOptimizer):
     # The switches that older saved groups lack. They were off then.
     newer_settings: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, params: ParamsT, defaults: Group, *, capturable: bool = False) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        """The keywords are torch's. The last two change nothing: a rule is one kernel anyway."""
         super().__init__(params, defaults | {"capturable": True} if capturable else defaults)
         note_step(self)
 
@@ -219,11 +229,12 @@ class Optimizer(LightOptimizer):
         per_row = frozenset(name for name, state in states.items() if state.per_row)
         maximize = bool(group.get("maximize"))
         update = update_for(type(self).rule, tuple(states), per_row, tuple(settings), maximize)
+        rule = GroupRule(update, states, settings)
         for parameter in group["params"]:
             if type(parameter) is TableParameter:
-                parameter.take_step(self, update, states, settings)
+                parameter.take_step(self, rule)
             elif (grad := parameter.grad) is not None:
-                update_dense(parameter, grad, self.state[parameter], update, states, settings)
+                update_dense(parameter, grad, self.state[parameter], rule)
 
 
 def _is_on_device(setting: object) -> bool:

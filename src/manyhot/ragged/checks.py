@@ -125,8 +125,3 @@ def check_range(name: str, indices: Tensor, size: int | None) -> int:
         limit = "below 0" if low < 0 else f"out of range for size {size}"
         raise IndexError(f"{name} holds {low if low < 0 else high}, which is {limit}")
     return high + 1
-
-
-def any_true(flags: Tensor) -> Tensor:
-    # Many times faster than `any` on the CPU.
-    return flags.view(torch.uint8).max() if flags.numel() else flags.any()

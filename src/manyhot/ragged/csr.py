@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.ragged.checks import INDEX_TYPES, any_true, check_offsets, check_range, check_tensor
+from manyhot.ragged.checks import INDEX_TYPES, check_offsets, check_range, check_tensor
 
 
 class Components(NamedTuple):
@@ -87,14 +87,15 @@ def check_structure(parts: Components) -> None:
     """torch gives wrong gradients, silently, unless the columns of each row rise."""
     columns, offsets = parts.columns, parts.offsets
     check_offsets("the row pointers", offsets, len(columns))
+    check_range("the column indices", columns, parts.num_columns)
     falls = columns.new_zeros(len(columns) + 1, dtype=torch.bool)
     torch.le(columns[1:], columns[:-1], out=falls[1:-1])
-    if any_true(falls.index_fill_(0, offsets.long(), False)):
-        check_range("the column indices", columns, parts.num_columns)
+    falls.index_fill_(0, offsets.long(), False)
+    # Many times faster than `any` on the CPU.
+    if falls.view(torch.uint8).max():
         raise ValueError(
             "the columns in each row of a torch CSR tensor must be sorted and distinct"
         )
-    check_range("the column indices", columns, parts.num_columns)
 
 
 def split_scipy(matrix: Any) -> Components:

@@ -22,8 +22,15 @@ from manyhot.nn.store import completed, tables_left_out
 from manyhot.nn.table import EmbeddingTable, field_of
 from manyhot.saving.encoding import decode
 from manyhot.saving.matching import Loaded, Unmatched, match_model, match_optimizer, table_entries
-from manyhot.saving.meeting import meet_ranks
-from manyhot.saving.members import KIND, check_held, holders, parameter_names, plain_model, ranks_of
+from manyhot.saving.members import (
+    KIND,
+    check_held,
+    holders,
+    meet_ranks,
+    parameter_names,
+    plain_model,
+    ranks_of,
+)
 from manyhot.saving.renaming import Renaming
 from manyhot.table.base import KEYS, BaseTable, keys_of
 from manyhot.table.cpu.table import Table
@@ -193,7 +200,7 @@ def _read_table(
     names: dict[str, str] = {}
     for number, optimizer, states in holders(table, optimizers):
         if any(column.startswith(f"{number}.") for column in saved["columns"]):
-            columns = store.add_state_columns(core, optimizer, states)
+            columns = store.optimizer_columns.claim(core, optimizer, states)
             names |= {f"{number}.{x}": column for x, column in columns.items()}
     if lacking := names.keys() - set(saved["columns"]):
         raise ValueError(f"{name} lacks the state {', '.join(sorted(lacking))}")

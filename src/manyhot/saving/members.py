@@ -1,10 +1,14 @@
-"""Which tables and parameters belong to a model and to each of its optimizers."""
+"""What takes part in a save or a load: a model's tables and ranks, and what its optimizers hold."""
 
 import itertools
+import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from manyhot.nn.parameter import named_tables
@@ -16,6 +20,8 @@ from manyhot.torch_internals import uncompiled
 
 # What a checkpoint of `mh.save` calls itself.
 KIND = "torch module"
+# A rank that has waited this long for the others says which are absent.
+_SECONDS_OF_PATIENCE = 10.0
 
 
 def plain_model(model: nn.Module) -> nn.Module:
@@ -30,6 +36,31 @@ def ranks_of(model: nn.Module) -> Ranks:
         if table.store.ranks is not SINGLE_PROCESS:
             return table.store.ranks
     return SINGLE_PROCESS
+
+
+def meet_ranks(ranks: Ranks, call: str) -> None:
+    """Wait for all ranks. An exchange cannot tell who is absent, so each also signs in a store."""
+    if ranks.size == 1:
+        return
+    assert dist.group.WORLD is not None
+    store = dist.group.WORLD.get_group_store()
+    meeting = store.add(f"manyhot/meetings/{ranks.rank}", 1)
+
+    def warn() -> None:
+        counts = [store.add(f"manyhot/meetings/{rank}", 0) for rank in range(ranks.size)]
+        if absent := [rank for rank, count in enumerate(counts) if count < meeting]:
+            warnings.warn(
+                f"rank {ranks.rank} has waited {_SECONDS_OF_PATIENCE:g} s in {call} for the ranks "
+                f"{absent}. Each has its own rows of a sharded table, so every rank must call it",
+                stacklevel=1,
+            )
+
+    timer = threading.Timer(_SECONDS_OF_PATIENCE, warn)
+    timer.start()
+    try:
+        ranks.announce(call, np.zeros(ranks.size, np.int64))
+    finally:
+        timer.cancel()
 
 
 def holders(

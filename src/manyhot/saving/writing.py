@@ -13,13 +13,20 @@ from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards
 from manyhot.checkpoint.store import Shard, write_checkpoint
 from manyhot.nn.parameter import named_tables
-from manyhot.nn.replication import check_not_apart
 from manyhot.nn.store import tables_left_out
+from manyhot.nn.supervision import check_not_apart
 from manyhot.nn.table import EmbeddingTable
 from manyhot.ranks import SINGLE_PROCESS
 from manyhot.saving.encoding import encode
-from manyhot.saving.meeting import meet_ranks
-from manyhot.saving.members import KIND, check_held, holders, parameter_names, plain_model, ranks_of
+from manyhot.saving.members import (
+    KIND,
+    check_held,
+    holders,
+    meet_ranks,
+    parameter_names,
+    plain_model,
+    ranks_of,
+)
 from manyhot.torch_internals import module_versions
 
 
@@ -76,19 +83,15 @@ def _pack_table(
     store = table.store
     saved_names = {"weight": "weight"}
     for number, optimizer, states in holders(table, optimizers):
-        for name, column in store.state_columns(optimizer, states).items():
+        for name, column in store.optimizer_columns.held(store.core, optimizer, states).items():
             saved_names[column] = f"{number}.{name}"
     state: dict[str, Any] = dict(store.header())
     state["dim"] = table.dim
     state["features"] = list(table.features)
     state["columns"] = list(saved_names.values())
     state["shards"] = count_shards(store.core, store.ranks)
-    parts = _renamed(store.core.parts(saved_names), saved_names)
+    parts = (
+        {saved_names.get(key, key): array for key, array in part.items()}
+        for part in store.core.parts(saved_names)
+    )
     return state, parts if store.ranks is SINGLE_PROCESS else Shard(parts)
-
-
-def _renamed(
-    parts: Iterator[dict[str, Array]], names: Mapping[str, str]
-) -> Iterator[dict[str, Array]]:
-    for part in parts:
-        yield {names.get(key, key): array for key, array in part.items()}
