@@ -20,7 +20,7 @@ test-gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest --backend cuda --numprocesses $(GPU_WORKERS) $(GPU_TESTS)
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m benchmarks gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

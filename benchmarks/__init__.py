@@ -1,0 +1,1 @@
+"""Benchmarks, in a folder for each subject. `python -m benchmarks` lists them."""

@@ -1,0 +1,1 @@
+"""The rewards of `choose`, and the honesty of `eval --chance`."""

@@ -1,0 +1,1 @@
+"""Sparse operators and fused expressions, on the CPU."""

@@ -1,0 +1,1 @@
+"""Every public feature, on a small and a large input."""

@@ -1,0 +1,1 @@
+"""The models' loss and calibration on later or held-out rows."""

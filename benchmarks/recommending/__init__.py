@@ -1,0 +1,1 @@
+"""The recall and speed of the recommender."""

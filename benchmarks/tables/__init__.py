@@ -1,0 +1,1 @@
+"""Embedding tables in PyTorch, on the CPU."""
