@@ -85,7 +85,7 @@ def test_the_documented_hashes_give_the_features_of_every_documented_role(tmp_pa
     roles = {"a": "id", "b": "integer", "c": "amount", "at": "time"}
     log = write(tmp_path / "log.csv", rows)
     schema, batch = read(log, label="y", roles=roles, multi={"d": "|"}, cross=["a:d"])
-    assert [column.bits for column in schema.columns] == [0, 0, 0, 0, 1]
+    assert [(x.bits, x.has_months) for x in schema.columns] == [(0, False)] * 4 + [(0, True)]
     days = 365 + 31 + 28 + 1
     clock = (days * 24 + 5) % 168, 5, days % 7, 2, 1
     listed = text_id("a-rather-long-name"), text_id("7")

@@ -35,7 +35,7 @@ _SHARE = "all ranks need one shared folder"
 
 
 @dataclass
-class Shard:
+class RankParts:
     """One rank's parts of a group that every rank adds to. Other groups are rank 0's to write."""
 
     parts: Iterable[Part]
@@ -158,7 +158,7 @@ def write_checkpoint(
 
         prefix, mode, owners = run_on_all("start", begin, leader_only=True)[0]
         draft = _Draft(directory, prefix, Access(mode, owners))
-        own = {name: x for name, x in groups.items() if ranks.rank == 0 or isinstance(x, Shard)}
+        own = {name: x for name, x in groups.items() if ranks.rank == 0 or isinstance(x, RankParts)}
         written = run_on_all("writing", lambda: _write_parts(draft, own, ranks.rank))
         run_on_all("end", finish, leader_only=True)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
+from manyhot.data.kernels.characters import read_plain_ids
 from manyhot.data.kernels.values import (
     COMMA_GROUPS,
     COMMA_IS_DECIMAL,
@@ -105,6 +106,12 @@ class Cells:
         """Each cell's ID, with its text taken as a word."""
         ids = np.empty(len(self), np.int64)
         read_ids(self.text, self.spans, self.columns[column], ids)
+        return ids
+
+    def plain_ids(self, column: str) -> Array:
+        """`ids`, by `Rule.PLAIN_PUNCTUATION`."""
+        ids = np.empty(len(self), np.int64)
+        read_plain_ids(self.text, self.spans, self.columns[column], number_room(), ids)
         return ids
 
     def fault(self, row: int, column: str, problem: str) -> InputError:

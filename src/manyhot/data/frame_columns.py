@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from manyhot.data.features.rules import Rule
 from manyhot.data.selection import Selection
-from manyhot.data.spelling import raw_python
 from manyhot.data.spelling.arrow import form_of, spelled_singly
 from manyhot.data.spelling.python import (
     cell_text,
     holds_many,
     named_values,
     nested_value,
+    raw_cell_text,
     record_keys,
 )
 from manyhot.errors import InputError
@@ -195,7 +195,7 @@ def _spelled_raw(values: Any) -> Any:
             return array
     except _REFUSALS:
         pass
-    return pa.array([raw_python.cell_text(x).encode(errors="surrogateescape") for x in values])
+    return pa.array([raw_cell_text(x).encode(errors="surrogateescape") for x in values])
 
 
 def _record_keys(name: str, values: Any, selection: Selection) -> list[str] | None:

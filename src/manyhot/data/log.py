@@ -3,11 +3,10 @@
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from manyhot.data.background import in_parallel
-from manyhot.data.bad_rows import BadRows
 from manyhot.data.batch import Batch
 from manyhot.data.buffers import release_buffers
 from manyhot.data.cells import BadRow, Cells
@@ -28,6 +27,36 @@ from manyhot.threads import usable_cores
 Result = TypeVar("Result")
 # Each holds about 10 MB, and more of them would only wait for the file and for Python.
 _MAX_THREADS = 16
+_BAD_ROWS_SHOWN = 5
+
+
+class BadRows:
+    """The malformed rows that one reading has skipped. One more than are `allowed` stops it.
+
+    Attributes:
+        first: what was wrong with the first few.
+    """
+
+    def __init__(self, allowed: int = 0) -> None:
+        self.allowed = allowed
+        self.count = 0
+        self.first: list[str] = []
+
+    def without(self, pieces: Iterable[Result | BadRow]) -> Iterator[Result]:
+        for piece in pieces:
+            if isinstance(piece, BadRow):
+                self.add(piece.rows, [str(piece)])
+            else:
+                yield piece
+
+    def add(self, count: int, messages: list[str]) -> None:
+        self.count += count
+        self.first = [*self.first, *messages][:_BAD_ROWS_SHOWN]
+        if self.count <= self.allowed:
+            return
+        if not self.allowed:
+            raise InputError(messages[-1])
+        raise InputError(f"more rows are bad than --max-bad-rows {self.allowed}; {messages[-1]}")
 
 
 class Log:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from manyhot.data.cells import excerpt
 from manyhot.data.features.rules import ALL_RULES, Rule, shared_rules
+from manyhot.data.kernels.characters import PLAIN_PUNCTUATION
 from manyhot.errors import InputError
 from manyhot.options import as_names
 
@@ -202,7 +203,10 @@ def is_unnamed(name: str) -> bool:
 
 
 def folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+    """The form in which the names of columns are compared."""
+    if name.isascii():
+        return name.strip().lower()
+    return unicodedata.normalize("NFKC", name).translate(PLAIN_PUNCTUATION).strip().casefold()
 
 
 def _hint(name: str, header: Sequence[str]) -> str:

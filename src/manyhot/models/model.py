@@ -11,7 +11,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Shard
+from manyhot.checkpoint.store import RankParts
 from manyhot.data.features.schema import Schema
 from manyhot.errors import CheckpointError
 from manyhot.models.fields import FieldChange
@@ -112,7 +112,7 @@ class Model:
         with self.packed() as packed:
             groups = dict(packed.groups)
             if WEIGHTS in groups:
-                groups[WEIGHTS] = Shard(counted(groups[WEIGHTS]))
+                groups[WEIGHTS] = RankParts(counted(groups[WEIGHTS]))
             state = replace(packed.state, finished=finished)
             PackedModel(state, groups).write(
                 directory, overwrite=overwrite, ranks=ranks, source=source

@@ -13,7 +13,7 @@ from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import FORMAT_VERSION
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.spool import Spool
-from manyhot.checkpoint.store import PartSource, Shard, read_checkpoint, write_checkpoint
+from manyhot.checkpoint.store import PartSource, RankParts, read_checkpoint, write_checkpoint
 from manyhot.data.features.rules import RULES_OF_VERSION, named_rules, rule_names
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
@@ -174,7 +174,7 @@ class SpooledParts:
     def __init__(self, groups: Groups) -> None:
         self._spool = Spool()
         self._tickets = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
-        self._sharded = {name for name, parts in groups.items() if isinstance(parts, Shard)}
+        self._sharded = {name for name, parts in groups.items() if isinstance(parts, RankParts)}
 
     def parts(
         self, group: str, shard: int | None = None, *, mapped: bool = False
@@ -183,7 +183,7 @@ class SpooledParts:
 
     def groups(self) -> dict[str, Iterable[Part]]:
         return {
-            name: Shard(self.parts(name)) if name in self._sharded else self.parts(name)
+            name: RankParts(self.parts(name)) if name in self._sharded else self.parts(name)
             for name in self._tickets
         }
 
@@ -268,7 +268,8 @@ def _saved_column(column: Column) -> dict[str, Any]:
         "name": column.name,
         "role": column.role,
         "separator": column.separator,
-        "bits": column.bits,
+        # Times have no ranges, and the format keeps their flag in that place.
+        "bits": 1 if column.has_months else column.bits,
         "date_order": column.date_order,
         "zone": column.zone,
         "is_flag": column.is_flag,
@@ -289,7 +290,8 @@ def _restored_column(saved: Mapping[str, Any]) -> Column:
         name=saved["name"],
         role=saved["role"],
         separator=saved["separator"],
-        bits=saved["bits"],
+        bits=0 if saved["role"] == "time" else saved["bits"],
+        has_months=saved["role"] == "time" and bool(saved["bits"]),
         date_order=saved["date_order"],
         zone=saved["zone"],
         is_flag=saved.get("is_flag", False),

@@ -11,7 +11,7 @@ from manyhot.data.features.times import holds_times
 from manyhot.data.inference.clock import likely_clock, named_clock
 from manyhot.data.inference.columns import infer_columns
 from manyhot.data.inference.look_ahead import LookAhead
-from manyhot.data.inference.numbers import Distinct
+from manyhot.data.inference.numbers import DistinctValues
 from manyhot.data.kernels.values import MISSING_IDS
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection, folded
@@ -43,7 +43,7 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, list[Decision]]
         raise InputError(f"column {excerpt(item)} cannot hold both the users and the items")
     samples = {name: look.first_values(name) for name in selection.names}
     for name in (user, item):
-        Distinct.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
+        DistinctValues.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
     assert selection.layout is not None
     flags = _judge_flags(log, selection, samples)
     schema = Schema((item,), None, (), (), selection.layout, "")
@@ -69,7 +69,7 @@ def _choose_clock(
     if clock := likely_clock(log, timed_schema, (), look):
         return clock, "it has the latest times" if len(timed) > 1 else "it holds times"
     for name, sample in filled.items():
-        if folded(name) in _CLOCK_NAMES and Distinct.of(sample, name).role != "id":
+        if folded(name) in _CLOCK_NAMES and DistinctValues.of(sample, name).role != "id":
             return Column(name, "amount"), "it holds numbers, and is named so"
     return None, "no column holds times"
 

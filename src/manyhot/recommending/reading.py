@@ -7,7 +7,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
-from manyhot.data.features.clock import ClockReader
+from manyhot.data.features.times import ClockReader
 from manyhot.data.kernels.lists import find_items
 from manyhot.data.kernels.values import MISSING_IDS
 from manyhot.data.log import Log

@@ -11,7 +11,7 @@ from torch import nn
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards
-from manyhot.checkpoint.store import Shard, write_checkpoint
+from manyhot.checkpoint.store import RankParts, write_checkpoint
 from manyhot.nn.parameter import named_tables
 from manyhot.nn.store import tables_left_out
 from manyhot.nn.supervision import check_not_apart
@@ -94,4 +94,4 @@ def _pack_table(
         {saved_names.get(key, key): array for key, array in part.items()}
         for part in store.core.parts(saved_names)
     )
-    return state, parts if store.ranks is SINGLE_PROCESS else Shard(parts)
+    return state, parts if store.ranks is SINGLE_PROCESS else RankParts(parts)

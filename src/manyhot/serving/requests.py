@@ -12,17 +12,15 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import cells_of, excerpt, number_room
-from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder
+from manyhot.data.features.encoder import CELLS_AT_ONCE, Encoder, feature_plan
 from manyhot.data.features.labels import read_bases
-from manyhot.data.features.plan import feature_plan
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.python_rows import KNOWN_OBJECTS
 from manyhot.data.kernels.requests import request_features
 from manyhot.data.kernels.times import MAX_PARTS
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import find_columns
-from manyhot.data.spelling.python import NoSpellingError, cell_text, nested_value
-from manyhot.data.spelling.requests import speller
+from manyhot.data.spelling.python import NoSpellingError, cell_text, nested_value, speller
 from manyhot.errors import InputError
 
 Row = Mapping[Any, Any]

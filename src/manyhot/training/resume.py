@@ -11,7 +11,7 @@ from typing import Any
 
 from manyhot.checkpoint.manifest import MANIFEST, OUR_FILE, read_manifest
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.store import Shard, check_destination
+from manyhot.checkpoint.store import RankParts, check_destination
 from manyhot.data.inference.clock import likely_clock
 from manyhot.errors import InputError
 from manyhot.models.learner import Setup
@@ -144,7 +144,7 @@ class Checkpoints:
             assert isinstance(state.best.source, SpooledParts)
             best_groups = state.best.source.groups()
             groups |= {_BEST + name: parts for name, parts in best_groups.items()}
-            sharded = {name: isinstance(parts, Shard) for name, parts in best_groups.items()}
+            sharded = {name: isinstance(parts, RankParts) for name, parts in best_groups.items()}
             unfinished["best"] = {"state": state.best.state.to_saved(), "sharded": sharded}
         inputs = [source.name for source in self.job.log.sources]
         provenance = state.model.provenance.after_training(inputs, state.model.version)
@@ -188,7 +188,7 @@ class Checkpoints:
         groups: dict[str, Iterable[Part]] = {}
         for name, is_sharded in best["sharded"].items():
             parts = saved.source.parts(_BEST + name, self.job.ranks.rank if is_sharded else 0)
-            groups[name] = Shard(parts) if is_sharded else parts
+            groups[name] = RankParts(parts) if is_sharded else parts
         # The best model is in the version of the checkpoint around it.
         found = SavedModel.migrated(best["state"], SpooledParts(groups), saved.version)
         return Model.restore(found, setup).set_aside()

@@ -20,7 +20,7 @@ from manyhot.errors import InputError
 
 PINNED = Path(__file__).with_suffix(".json")
 LIST = "\x1f"
-TIME = {"role": "time", "zone": "UTC", "bits": 1}
+TIME = {"role": "time", "zone": "UTC", "has_months": True}
 
 
 def text(cell):
@@ -108,6 +108,7 @@ CASES = {
         (TIME, text("881250949000000")),
         (TIME, text("2024-03-05+01:00")),
         (TIME, text("2024-W10-2")),
+        (TIME, text("45356,57")),
     ],
     "int96_in_utc": [
         (
@@ -120,6 +121,17 @@ CASES = {
         ({"role": "id"}, parquet("\u1112\u1161\u11ab")),
         ({"role": "multi", "separator": "|"}, text("a|\u304b\u3099")),
         ({"role": "amount"}, text("\uff11\uff12\uff0e\uff15")),
+    ],
+    "plain_punctuation": [
+        ({"role": "id"}, text("Jo\u2019s")),
+        ({"role": "id"}, text("\u201ca\u201d \u2013 b\u2014c\u2026\u00a0")),
+        ({"role": "multi", "separator": "|"}, text('["it\\u2019s", "a\u00a0b"]')),
+        ({"role": "integer"}, text("12\u00a0")),
+    ],
+    "serial_days": [
+        (TIME, text("21916")),
+        (TIME, text("0.75")),
+        ({"role": "integer"}, text("2024-03-05")),
     ],
     "half_characters": [
         ({"role": "id"}, b'{"y": 1, "x": "cut \\ud83d and the rest"}\n'),

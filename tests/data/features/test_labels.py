@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from logs import as_json, refusal, write
+from logs import as_json, read, refusal, write
 
 import manyhot as mh
 
@@ -58,3 +58,25 @@ def test_a_table_may_have_gaps_in_its_own_column_of_labels(labels):
     table = pd.DataFrame({"word": ["a", "b", "c"] * 50, "y": labels * 50})
     model = mh.Classifier().fit(table, "y")
     assert (model.summary_["skipped_rows"], model.classes_.tolist()) == (50, labels[1:])
+
+
+@pytest.mark.parametrize("codes", [("1.1", "1.10"), ("101", "0101"), (str(2**60), str(2**60 + 1))])
+@pytest.mark.parametrize("others", [[], ["7", "8"]])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_positive_code_matches_no_other_code_of_the_same_number(tmp_path, codes, others, place):
+    labels = [*codes, *others] * 3
+    log = write(tmp_path / "log", [{"y": label, "x": "a"} for label in labels])
+    found = read(log, label="y", positive=codes[place])[1].labels
+    assert found.tolist() == [label == codes[place] for label in labels]
+
+
+def test_a_positive_that_the_log_spells_only_otherwise_is_refused(tmp_path):
+    log = write(tmp_path / "log", "y,x\n4.50,a\n3.00,b\n5.00,c\n")
+    assert read(log, label="y", positive=["4.50", "5"])[1].labels.tolist() == [1, 0, 1]
+    options = "--label", "y", "--positive", "4.5", "--positive", "5", "--out", tmp_path / "m"
+    assert "'4.50', which may or may not be the positive '4.5'" in refusal("train", log, *options)
+
+
+def test_a_typeset_label_is_the_class_that_was_typed(tmp_path):
+    labels = ["don't", "don\u2019t", "do", "may"]
+    assert trained(tmp_path, labels, "--loss", "softmax")[1]["classes"] == ["do", "don't", "may"]

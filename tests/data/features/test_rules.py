@@ -53,7 +53,7 @@ def test_the_parts_of_a_time_share_no_id(tmp_path):
     times = (start + datetime.timedelta(hours=hour) for hour in range(0, 24 * 366, 5))
     log = "y,x\n" + "".join(f"1,{time}\n" for time in times)
     (path := tmp_path / "log").write_text(log)
-    column = Column("x", "time", bits=1)
+    column = Column("x", "time", has_months=True)
     schema = Schema(("y",), None, (column,), (), Layout("table", ("y", "x")), "logistic")
     ids = {id_ for _, batch in Log([path]).read(schema) for id_ in batch.ids.tolist()}
     assert len(ids) == 168 + 24 + 7 + 12 + 1

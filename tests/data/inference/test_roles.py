@@ -122,7 +122,7 @@ def test_a_long_log_has_months_only_if_it_spans_a_year(
         table.to_parquet(path)
     else:
         table.to_csv(path, index=False)
-    assert read(path, label="y")[0].columns[0].bits == has_months
+    assert read(path, label="y")[0].columns[0].has_months == has_months
 
 
 @pytest.mark.parametrize(("suffix", "openings"), [("csv", 1), ("parquet", 2)])
@@ -187,7 +187,7 @@ def test_a_column_that_only_labelled_rows_fill_is_left_out(tmp_path):
 
 
 def test_a_stray_time_gives_a_short_log_no_months(tmp_path):
-    assert read_column(tmp_path / "log", ["1970-01-01 00:00:00", *TIMES])[0].bits == 0
+    assert not read_column(tmp_path / "log", ["1970-01-01 00:00:00", *TIMES])[0].has_months
 
 
 def test_the_words_for_a_missing_number_are_an_empty_cell(tmp_path):

@@ -17,8 +17,7 @@ import pytest
 
 import manyhot as mh
 from manyhot.data.log import Log
-from manyhot.data.spelling.arrow import column_text
-from manyhot.data.spelling.periods import period_texts
+from manyhot.data.spelling.arrow import column_text, period_texts
 from manyhot.data.spelling.python import cell_text
 from manyhot.errors import InputError
 

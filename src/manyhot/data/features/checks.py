@@ -52,6 +52,12 @@ def kernel_fault(column: Column, cells: Cells, row: int, code: int) -> InputErro
         return cells.fault(row, name, problem)
     if code == lists.ROUNDED_ID:
         return cells.fault(row, name, ROUNDED_ID)
+    if code == lists.DATE_AMONG_NUMBERS:
+        problem = (
+            "a date, but the model reads numbers there; if a spreadsheet saved the first dates "
+            "as numbers, train anew with the role time, by --role"
+        )
+        return cells.bad_row(row, name, problem)
     if code == lists.UNEVEN_VECTOR:
         problem = f"but its vectors must all have the same length, {len(column.centres):,}"
         return cells.bad_row(row, name, problem)
@@ -69,7 +75,7 @@ def _check_written_lists(column: Column, cells: Cells) -> None:
     ids, firsts = np.unique(cells.ids(name)[bare], return_index=True)
     for row in np.sort(bare[firsts[~np.isin(ids, MISSING_IDS.view(np.int64))]]):
         text = cells.cell(row, name).strip()
-        is_known = "|" in text or text[0] in "[{("
+        is_known = "|" in text or text.startswith(("[", "{", "("))
         if not is_known and any(separator in text for separator in _OTHER_SEPARATORS):
             problem = "but the model reads lists like [a, b] or a|b; for others, train with --multi"
             raise cells.fault(row, name, problem)

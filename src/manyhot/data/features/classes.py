@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from manyhot.data.cells import Cells, excerpt
 from manyhot.data.features.label_columns import amounts_and_ids, check_rows
 from manyhot.data.features.rules import ALL_RULES, Rule
 from manyhot.data.features.schema import Class, Classes
+from manyhot.data.kernels.characters import PLAIN_PUNCTUATION
 from manyhot.data.kernels.values import FALSE_ID, TRUE_ID
 from manyhot.errors import InputError
 from manyhot.kernels.compiler.jit import kernel_holding_gil
@@ -30,8 +31,9 @@ class TwoClasses:
     So is the first other word, for a model that has met only the positive one.
     """
 
-    def __init__(self, classes: Classes) -> None:
+    def __init__(self, classes: Classes, rules: Rule = ALL_RULES) -> None:
         self._classes = classes
+        self._meaning = meaning_under(rules)
         self._are_usual = _meaning(classes[0]) in (0, -1) and _meaning(classes[1]) == 1
         self._negative = None if self._are_usual else classes[0]
 
@@ -54,7 +56,15 @@ class TwoClasses:
         if self._are_usual and are_rates(values):
             return values.astype(np.float32)
         found, inverse = distinct_labels(values)
-        return np.array([_place_of(label, self._classes) for label in found], np.float32)[inverse]
+        return np.array([*map(self._place_of, found)], np.float32)[inverse]
+
+    def _place_of(self, label: Class) -> int:
+        if label in self._classes:
+            return self._classes.index(label)
+        for place, known in enumerate(self._classes):
+            if self._meaning(label) == self._meaning(known):
+                return place
+        raise _unknown_label(label, self._classes)
 
     def _usual_labels(self, cells: Cells, column: str) -> tuple[Array, Array]:
         amounts, ids = amounts_and_ids(cells, column)
@@ -79,25 +89,34 @@ class TwoClasses:
             word = cells.cell(firsts[place], column).strip()
             if not word or unlabelled[firsts[place]]:
                 continue
-            labels[place] = same_class(word, self._classes[1])
+            labels[place] = self._meaning(word) == self._meaning(self._classes[1])
             if self._negative is None and not labels[place]:
                 self._settle_negative(word)
-            valid[place] = labels[place] or same_class(word, self._negative)
+            valid[place] = labels[place] or self._meaning(word) == self._meaning(self._negative)
             if not valid[place]:
                 break
         return labels[inverse], valid[inverse]
 
 
 class SomeClasses:
-    """Labels that are 1 for the `positives`, and 0 for any other of their kind."""
+    """Labels that are 1 for the `positives`, and 0 for any other of their kind.
 
-    def __init__(self, positives: Sequence[Class]) -> None:
-        self._positives = {*map(_meaning, positives)}
-        self._are_numbers = all(isinstance(meaning, float) for meaning in self._positives)
+    Beside a positive 1.1, the label 1.10 is another code, or else the same number as another tool
+    writes it. It is known for the first once the log has shown 1.1 too, and refused until then.
+    """
+
+    def __init__(self, positives: Sequence[Class], rules: Rule = ALL_RULES) -> None:
+        self._meaning = meaning_under(rules)
+        self._positives = {*map(self._meaning, positives)}
+        self._are_numbers = all(isinstance(_meaning(label), float) for label in positives)
+        self._not_shown = {self._meaning(label): label for label in positives}
 
     def read(self, cells: Cells, column: str, unlabelled: Array) -> Array:
         firsts, inverse = _distinct_cells(cells, column)
-        sides = np.array([self._side_of(cells.cell(row, column)) for row in firsts])[inverse]
+        words = cells.texts(firsts, column)
+        if doubt := self._doubt(words):
+            raise cells.fault(firsts[doubt[0]], column, doubt[1])
+        sides = np.array([*map(self._side_of, words)])[inverse]
         problem = "which is not a number" if self._are_numbers else "which is not a label"
         check_rows((sides >= 0) | unlabelled, cells, column, problem)
         return (sides > 0).astype(np.float32)
@@ -107,6 +126,8 @@ class SomeClasses:
         if values.dtype == bool:
             return values.astype(np.float32)
         found, inverse = distinct_labels(values)
+        if doubt := self._doubt(found):
+            raise InputError(f"y holds {found[doubt[0]]!r}, {doubt[1]}")
         sides = np.array([*map(self._side_of, found)], np.float32)
         if sides.min(initial=0) < 0:
             raise InputError(f"y holds {found[sides.argmin()]!r}, which is not a label")
@@ -116,7 +137,22 @@ class SomeClasses:
         meaning = _meaning(label)
         if meaning == "" or (self._are_numbers and not isinstance(meaning, float)):
             return -1
-        return int(meaning in self._positives)
+        return int(self._meaning(label) in self._positives)
+
+    def _doubt(self, labels: Sequence[Class]) -> tuple[int, str] | None:
+        """The place of a label that may be a positive in another spelling, and the problem."""
+        codes = [*map(self._meaning, labels)]
+        numbers = [*map(_meaning, labels)]
+        for code, positive in [*self._not_shown.items()]:
+            if _meaning(positive) not in numbers:
+                continue
+            wait_for_earlier()
+            if code in codes:
+                self._not_shown.pop(code, None)
+            elif code in self._not_shown:
+                problem = f"which may or may not be the positive {positive!r}; spell the two alike"
+                return numbers.index(_meaning(positive)), problem
+        return None
 
 
 class ManyClasses:
@@ -124,7 +160,7 @@ class ManyClasses:
 
     def __init__(self, classes: Classes, rules: Rule = ALL_RULES) -> None:
         self._classes = classes
-        self._meaning = _meaning_as_code if Rule.CLASS_CODES in rules else _meaning
+        self._meaning = meaning_under(rules)
         self._by_text = {str(label): place for place, label in enumerate(classes)}
         self._by_meaning = {self._meaning(label): place for place, label in enumerate(classes)}
 
@@ -153,21 +189,23 @@ def find_two_classes(blocks: Iterable[Cells], column: str, positive: str | None)
     """The classes of a log, which is read up to the first label that is not the positive one."""
     for cells in blocks:
         for _, word in distinct_words(cells, column):
-            if same_class(word, 1 if positive is None else positive):
-                continue
             if positive is not None:
-                return word, positive
+                if _meaning_as_code(word) != _meaning_as_code(positive):
+                    return word, positive
+                continue
+            if _meaning(word) == 1:
+                continue
             if word.casefold() == "false":
                 return False, True
-            return (-1 if same_class(word, -1) else 0), 1
+            return (-1 if _meaning(word) == -1 else 0), 1
     return (0, 1) if positive is None else (None, positive)
 
 
 def is_one_of_many_numbers(positive: str, cells: Cells, column: str) -> bool:
     """Whether these labels are a scale, such as ratings, on which the `positive` is one step."""
-    meanings = {_meaning(word) for _, word in distinct_words(cells, column)}
-    meanings.add(_meaning(positive))
-    return len(meanings) > 2 and all(isinstance(meaning, float) for meaning in meanings)
+    words = [positive, *(word for _, word in distinct_words(cells, column))]
+    are_numbers = all(isinstance(_meaning(word), float) for word in words)
+    return are_numbers and len({*map(_meaning_as_code, words)}) > 2
 
 
 def words_with_faults(cells: Cells, column: str) -> list[tuple[str, InputError]]:
@@ -224,8 +262,9 @@ def are_rates(values: Array) -> bool:
     return values.dtype.kind == "f" and bool(((values >= 0) & (values <= 1)).all())
 
 
-def same_class(first: Class, second: Class) -> bool:
-    return _meaning(first) == _meaning(second)
+def meaning_under(rules: Rule) -> Callable[[Class], object]:
+    """What gives the spellings of one class, and no others, the same value."""
+    return _meaning_as_code if Rule.CLASS_CODES in rules else _meaning
 
 
 @kernel_holding_gil
@@ -244,15 +283,6 @@ def _distinct_cells(cells: Cells, column: str) -> tuple[Array, Array]:
     """The first row of each different cell, and each row's place among those."""
     _, firsts, inverse = np.unique(cells.ids(column), return_index=True, return_inverse=True)
     return firsts, inverse
-
-
-def _place_of(label: Class, classes: Classes) -> int:
-    if label in classes:
-        return classes.index(label)
-    for place, known in enumerate(classes):
-        if same_class(label, known):
-            return place
-    raise _unknown_label(label, classes)
 
 
 def _unknown_label(label: Class, classes: Classes) -> InputError:
@@ -276,10 +306,11 @@ def _meaning(label: Class) -> str | float | None:
 
 
 def _meaning_as_code(label: Class) -> str | float | int | None:
-    """Of one of many classes, which are never amounts. Long whole numbers stay exact."""
-    word = str(label).strip().casefold().removesuffix(".")
+    """A class is no amount, so 1.10 is not 1.1, and long whole numbers stay exact."""
+    word = str(label).translate(PLAIN_PUNCTUATION).strip().casefold().removesuffix(".")
     if _CODE.fullmatch(word):
         return word
     with contextlib.suppress(ValueError):
         return int(word.removesuffix(".0"))
-    return _meaning(label)
+    meaning = _meaning(label)
+    return word if isinstance(meaning, str) else meaning

@@ -8,10 +8,12 @@ import numpy as np
 
 from manyhot.data.cells import Cells, cells_of
 from manyhot.data.features.schema import Column
-from manyhot.data.kernels.loose_marks import find_loose_marks, has_loose_mark
+from manyhot.data.kernels.characters import find_loose_marks, has_loose_mark
 
 # Japanese and Chinese keyboards type the signs and digits from + to 9 in full width.
-_NARROW = {code + 0xFEE0: code for code in range(ord("+"), ord("9") + 1)}
+_IN_NUMBERS = {code + 0xFEE0: code for code in range(ord("+"), ord("9") + 1)}
+# Spreadsheets in Sweden, Norway and Finland write this sign.
+_IN_NUMBERS[ord("\N{MINUS SIGN}")] = ord("-")
 
 
 def composed(cells: Cells, columns: Sequence[Column]) -> Cells:
@@ -31,7 +33,7 @@ def composed(cells: Cells, columns: Sequence[Column]) -> Cells:
         texts = cells.texts(rows, column.name, "surrogateescape")  # An ID may be any bytes.
         texts = [unicodedata.normalize("NFC", text) for text in texts]
         if column.role in ("integer", "amount"):
-            texts = [text.translate(_NARROW) for text in texts]
+            texts = [text.translate(_IN_NUMBERS) for text in texts]
         new = cells_of(texts, [""], "")
         spans[rows, place] = new.spans[:, 0] + size
         pieces.append(new.text)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from manyhot.data.features.classes import same_class
+from manyhot.data.features.classes import meaning_under
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.options import ColumnOptions
 from manyhot.data.selection import find_columns, folded
@@ -90,8 +90,8 @@ def _same_column(given: str | None, trained: str | None) -> bool:
 
 def _same_positives(given: Sequence[str], schema: Schema) -> bool:
     trained = schema.positives or (schema.classes or ())[1:]
-    found = [any(same_class(word, known) for word in given) for known in trained]
-    return not given or (len(given) == len(trained) and all(found))
+    meaning = meaning_under(schema.rules)
+    return not given or {*map(meaning, given)} == {*map(meaning, trained)}
 
 
 def _spelled(name: str, options: ColumnOptions, names: Sequence[str], source: str) -> str:

@@ -42,7 +42,8 @@ def _name(column: Column, cells: Cells, place: int, id_: int) -> str:
         values = _list_values(column, cells)
         if not values:
             return _EMPTY
-        found = np.flatnonzero(cells_of(values, [""], "").ids("") == id_)
+        items = cells_of(values, [""], "")
+        found = np.flatnonzero((items.ids("") == id_) | (items.plain_ids("") == id_))
         return values[found[0]] if len(found) else f"one of {text[:40]}"
     if column.role == "text":
         return _words_name(text, place)

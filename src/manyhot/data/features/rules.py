@@ -47,18 +47,24 @@ class Rule(Flag):
 
     # `Asia/Tokyo`, `BRT` and the like name a time's zone.
     ZONE_NAMES = auto()
-    # `2024-W10-2`, `20240305T1345Z`, `1.7096427E9` and Unix milliseconds before 2001 are times.
+    # `2024-W10-2`, `20240305T1345Z`, `1.7096427E9`, `45356,57` and Unix milliseconds before 2001
+    # are times.
     FURTHER_TIMES = auto()
     # Parquet's INT96 holds instants in UTC, as Spark and Hive write it, and no local clock.
     INT96_IN_UTC = auto()
     # An escape such as `\ud83d` with no second half is U+FFFD, and leaves the text after it.
     HALF_CHARACTERS = auto()
-    # An accent that is stored apart, as macOS does, joins its letter. Wide digits are plain ones.
+    # An accent that is stored apart, as macOS does, joins its letter. Wide numbers are plain ones.
     COMPOSED_TEXT = auto()
     # Of a file: `1.1` and `1.10`, or `101` and `0101`, are two classes.
     CLASS_CODES = auto()
     # No two parts of a time share an ID. Without it, each weekday is also an hour of the day.
     DISTINCT_TIME_PARTS = auto()
+    # Curled quotes, dashes, an ellipsis and no-break spaces are the characters that were typed.
+    PLAIN_PUNCTUATION = auto()
+    # A spreadsheet may save a date as its count of days. Among times that is read also before 1970
+    # and for a clock alone. Among numbers, which may be such counts, a date is refused.
+    SERIAL_DAYS = auto()
 
 
 NO_RULES = Rule(0)

@@ -20,7 +20,8 @@ class Column:
     Attributes:
         separator: what parts the values of a list. LIST_SEPARATOR is for lists that came typed
             or in brackets.
-        bits: sizes fall in 2**bits ranges per doubling. For times, 1 adds month and year.
+        bits: sizes fall in 2**bits ranges per doubling.
+        has_months: whether times also give their month and year.
         zone: that of the clock by which times are read, or None if its times named none.
         is_flag: whether its IDs are true and false, for which 1 and 0 then stand too.
         large_ids: whether it holds IDs that float32 would round.
@@ -35,6 +36,7 @@ class Column:
     role: str
     separator: str | None = None
     bits: int = 0
+    has_months: bool = False
     date_order: str | None = None
     zone: str | None = None
     is_flag: bool = False

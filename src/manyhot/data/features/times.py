@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from manyhot.data.kernels.times import (
     NO_DIGITS,
     WITH_HOUR,
 )
+from manyhot.data.kernels.values import DECIMAL, INTEGER
 from manyhot.errors import InputError
 
 _ORDERS = {None: ANY_ORDER, "dmy": DAY_FIRST, "mdy": MONTH_FIRST, "ymdh": WITH_HOUR}
@@ -40,7 +42,7 @@ _SPELLED = re.compile(
     r"[-,/. ]+\d\d.*",
     re.IGNORECASE,
 )
-_DIGITS = re.compile(r"(\d{5}|\d{8,19})(\.\d+)?|\d\.\d+[eE]\+?\d\d?|\d\d?:\d\d.*")
+_DIGITS = re.compile(r"(\d{5}|\d{8,19})([.,]\d+)?|\d\.\d+[eE]\+?\d\d?|\d\d?:\d\d.*")
 # Digits could be IDs, and a clock a duration, so the name must speak of time too.
 _TIME_NAME = re.compile(
     r"(?i:(^|[^a-z])(date|time|datetime|timestamp|ts|dt|day|hour|epoch|unix|when)([^a-z]|$))"
@@ -57,7 +59,13 @@ _UNIX_TIME = re.compile(r"1[3-9]\d{8}(\d{3}){0,2}(\.\d+)?")
 _LEAST_UNIX_TIMES = 10
 # Rows are in order of time if their times' ranks correlate this well with the sorted ones.
 _LEAST_CORRELATION = 0.9
+# Of the different cells, so many are looked at before the kernel is.
 _PROBED_ROWS = 50
+# A column of times may hold a word or two for a missing one, and a few cells of any other kind.
+_MOST_FILLERS, _MOST_MISSES = 2, 0.05
+_SPELLINGS = Rule.COMPACT_TIMES, Rule.FURTHER_TIMES, Rule.ZONE_NAMES, Rule.SERIAL_DAYS
+# Where a column is not yet known to hold times, 12345 and 0.5 are likelier plain numbers.
+_WHILE_UNKNOWN = ALL_RULES & ~Rule.SERIAL_DAYS
 _DAY = 86_400
 
 
@@ -71,6 +79,7 @@ class TimeColumn:
     def __init__(self, column: Column) -> None:
         self._column = column
         self._name = column.name
+        self._rules = column.rules if column.role == "time" else column.rules & _WHILE_UNKNOWN
         self._trained_order = column.date_order
         self._orders: dict[str, str | None] = {}
         self.order: str | None = None
@@ -102,7 +111,7 @@ class TimeColumn:
         column = self._column
         code = _ORDERS[order] if order else order_code(column)
         zone = zone_table(column.zone)
-        seconds, shows, with_offset = _read(cells, self._name, code, zone, column.rules)
+        seconds, shows, with_offset = _read(cells, self._name, code, zone, self._rules)
         if column.zone is None and with_offset >= 0:
             problem = (
                 "but the times that the model began with name no zone; leave the offset out, "
@@ -110,6 +119,21 @@ class TimeColumn:
             )
             raise cells.fault(with_offset, self._name, problem)
         return seconds, shows
+
+
+class ClockReader:
+    """Reads a clock, block after block. It holds times, or numbers that rise with time."""
+
+    def __init__(self, column: Column) -> None:
+        self._name = column.name
+        self._seconds = TimeColumn(column) if column.holds_times else None
+
+    def times(self, cells: Cells) -> Array:
+        """Seconds or plain numbers, and NaN for a cell that is neither."""
+        if self._seconds:
+            return self._seconds.seconds(cells)
+        kinds, amounts, _ = cells.numbers(self._name, may_be_code=False)
+        return np.where((kinds == INTEGER) | (kinds == DECIMAL), amounts, np.nan)
 
 
 def order_code(column: Column) -> int:
@@ -131,7 +155,7 @@ def holds_times(name: str, sample: Cells) -> bool:
     patterns = [_SPELLED, _DIGITS] if is_named_for_time(name) else [_SPELLED]
     if not any(pattern.fullmatch(text) for text in probed for pattern in patterns):
         return _are_unix_times_in_order(name, sample, probed)
-    return _misses(name, sample, digits_order(name, sample)) <= 0.05
+    return _misses(name, sample, digits_order(name, sample)) <= _MOST_MISSES
 
 
 def is_rising(seconds: Array) -> bool:
@@ -162,7 +186,7 @@ def written_zone(name: str, sample: Cells, order: str | None) -> str | None:
     """The zone of the column's type, or else the zone or offset that most of its cells name."""
     if name in sample.zones:
         return sample.zones[name]
-    shows = _kernel_times(sample, name, _ORDERS[order], zone_table(AS_WRITTEN), ALL_RULES)[1]
+    shows = _kernel_times(sample, name, _ORDERS[order], zone_table(AS_WRITTEN), _WHILE_UNKNOWN)[1]
     if len(named := np.flatnonzero(shows >= NAMES_ZONE)) > len(sample) / 2:
         return max(_by_zone(sample, name, named), key=lambda found: len(found[1]))[0]
     in_utc, further_east = (
@@ -178,8 +202,10 @@ def written_zone(name: str, sample: Cells, order: str | None) -> str | None:
 def _misses(name: str, sample: Cells, order: str | None) -> float:
     """The share of the cells that are no time, leaving out a word or two for a missing one."""
     missed = np.isnan(_as_written(sample, name, order))
+    if missed.all():
+        return 1.0
     fillers = len(np.unique(sample.ids(name)[missed]))
-    return 1.0 if missed.all() else 0.0 if fillers <= 2 else float(missed.mean())
+    return 0.0 if fillers <= _MOST_FILLERS else float(missed.mean())
 
 
 def _as_written(cells: Cells, name: str, order: str | None) -> Array:
@@ -187,7 +213,7 @@ def _as_written(cells: Cells, name: str, order: str | None) -> Array:
 
 
 def _read(
-    cells: Cells, name: str, order: int, zone: Array, rules: Rule = ALL_RULES
+    cells: Cells, name: str, order: int, zone: Array, rules: Rule = _WHILE_UNKNOWN
 ) -> tuple[Array, Array, int]:
     """Times on the clocks of `zone`, the order that each shows, and a row with an offset or -1."""
     seconds, shows, with_offset = _kernel_times(cells, name, order, zone, rules)
@@ -227,7 +253,7 @@ def _kernel_times(
     seconds, shows = np.empty(len(cells)), np.empty(len(cells), np.int8)
     parts = np.zeros((text_times.MAX_PARTS, 3), np.int64)
     place = cells.columns[name]
-    spellings = Rule.COMPACT_TIMES in rules, Rule.FURTHER_TIMES in rules, Rule.ZONE_NAMES in rules
+    spellings: Any = tuple(rule in rules for rule in _SPELLINGS)
     row = text_times.read_times(
         cells.text, cells.spans, place, order, spellings, zone, parts, seconds, shows
     )

@@ -1,7 +1,11 @@
 """Turn Arrow columns into the cells that a CSV of the same table would hold."""
 
+import contextlib
+import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +16,19 @@ from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import Cells, excerpt
 from manyhot.data.features.rules import Rule
+from manyhot.data.formats.chunks import Chunk
+from manyhot.data.formats.source import Content
 from manyhot.data.kernels.columns import CODES, COLUMN, INTEGERS, TEXTS, lay_out, write_most_bytes
 from manyhot.data.kernels.values import COMMA_UNKNOWN
 from manyhot.data.kernels.words import PADDING
 from manyhot.data.selection import Layout, Selection
-from manyhot.data.spelling import raw_arrow
 from manyhot.data.spelling.arrow import (
     EXTENSION_NAME,
     column_text,
     form_of,
     innermost_type,
     is_interval,
+    raw_column_text,
 )
 from manyhot.data.spelling.python import NoSpellingError
 from manyhot.errors import InputError
@@ -100,9 +106,27 @@ class ArrowColumns:
 
     def cells(self, block: Any, *, first_record: int, share_read: float) -> Cells:
         """`block` is a table or a record batch."""
-        return self.cutter(block)(0, len(block), first_record, share_read)
+        return self._cutter(block)(0, len(block), first_record, share_read)
 
-    def cutter(self, batch: Any) -> Callable[[int, int, int, float], Cells]:
+    def chunks(
+        self, batch: Any, done: int, shares: tuple[float, float], *, is_dealt: bool = False
+    ) -> Iterator[Chunk]:
+        """The blocks of a table or record batch from a file.
+
+        `done` rows of the source come before it, and `shares` of it are read before and after.
+        """
+        cut = self._cutter(batch)
+
+        def split(start: int) -> list[Cells]:
+            rows = min(self.block_rows, len(batch) - start)
+            share = shares[0] + (shares[1] - shares[0]) * (start + rows) / len(batch)
+            with naming_damage(self._source):
+                return [cut(start, rows, done + start + 1, share)]
+
+        for start in range(0, len(batch), self.block_rows):
+            yield Chunk(partial(split, start), is_dealt)
+
+    def _cutter(self, batch: Any) -> Callable[[int, int, int, float], Cells]:
         """A maker of cells, from a first row, a count of rows, a first record and a share read.
 
         Columns that need no spelling are looked at here, once for all the blocks of the batch.
@@ -138,7 +162,7 @@ class ArrowColumns:
             if name in self._in_utc:
                 column = column.cast(pa.timestamp(column.type.unit, self._zones[name]))
             if name in self._raw:
-                return column if _is_integer(column.type) else raw_arrow.column_text(column)
+                return column if _is_integer(column.type) else raw_column_text(column)
             if _is_integer(column.type) and EXTENSION_NAME not in (leaf.field.metadata or ()):
                 return column
             if self._is_coded(column):
@@ -228,3 +252,24 @@ def _as(column: Any, kind: Any) -> Any:
 
 def _address(buffer: Any) -> int:
     return 0 if buffer is None else int(buffer.address)
+
+
+@contextlib.contextmanager
+def random_access(content: Content) -> Iterator[Any]:
+    """The file itself or else a nameless copy, for a format that keeps its index at the end."""
+    if content.is_plain:
+        with content.source.open_for_arrow() as file:
+            yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(content.stream, copy)
+        copy.seek(0)
+        yield copy
+
+
+@contextlib.contextmanager
+def naming_damage(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{source} is truncated or damaged: {error}") from None

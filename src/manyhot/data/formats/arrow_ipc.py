@@ -3,25 +3,14 @@
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from manyhot.data.formats.arrow_files import batch_chunks, naming_damage, random_access
+import pyarrow as pa
+
+from manyhot.data.formats.arrow import ArrowColumns, naming_damage, random_access
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.source import Content
 
 
-def is_ipc_file(magic: bytes) -> bool:
-    return magic.startswith(b"ARROW1\0\0")
-
-
-def is_ipc_stream(magic: bytes) -> bool:
-    return magic.startswith(b"\xff\xff\xff\xff")
-
-
 def read_ipc_file(content: Content, reading: Reading) -> Iterator[Chunk]:
-    # Arrow is slow to import, and text does without it.
-    import pyarrow as pa
-
-    from manyhot.data.formats.arrow import ArrowColumns
-
     source = content.source.name
     with naming_damage(source), random_access(content) as whole:
         schema = pa.ipc.open_file(whole).schema
@@ -31,14 +20,10 @@ def read_ipc_file(content: Content, reading: Reading) -> Iterator[Chunk]:
         file = pa.ipc.open_file(whole, options=options)
         count = file.num_record_batches
         batches = ((file.get_batch(n), (n + 1) / count) for n in range(count))
-        yield from _chunks(batches, columns, source, 0)
+        yield from _chunks(batches, columns, 0)
 
 
 def read_ipc_stream(content: Content, reading: Reading) -> Iterator[Chunk]:
-    import pyarrow as pa
-
-    from manyhot.data.formats.arrow import ArrowColumns
-
     source, done = content.source.name, 0
     stream: Any = content.stream
     # Streams may follow one another, as `cat` puts them, and Arrow stops at the first one's end.
@@ -47,16 +32,16 @@ def read_ipc_stream(content: Content, reading: Reading) -> Iterator[Chunk]:
             reader = pa.ipc.open_stream(stream)
             columns = ArrowColumns(reader.schema, reading.selection, source)
             batches = ((batch.select(columns.stored), 0.0) for batch in reader)
-            done = yield from _chunks(batches, columns, source, done)
+            done = yield from _chunks(batches, columns, done)
 
 
 def _chunks(
-    batches: Iterable[tuple[Any, float]], columns: Any, source: str, done: int
+    batches: Iterable[tuple[Any, float]], columns: ArrowColumns, done: int
 ) -> Generator[Chunk, None, int]:
     """Each batch comes with the share that is read after it. Returns `done` with these rows."""
     before = 0.0
     for table, after in _joined(batches, columns.block_rows):
-        yield from batch_chunks(table, columns, source, done, (before, after), False)
+        yield from columns.chunks(table, done, (before, after))
         before = after
         done += len(table)
     return done
@@ -64,8 +49,6 @@ def _chunks(
 
 def _joined(batches: Iterable[tuple[Any, float]], least_rows: int) -> Iterator[tuple[Any, float]]:
     """Tables of one long batch, or of several short ones."""
-    import pyarrow as pa
-
     waiting: list[Any] = []
     rows, share = 0, 0.0
     for batch, share in batches:

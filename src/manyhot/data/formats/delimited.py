@@ -28,7 +28,7 @@ _LEAST_LINES_WITHOUT_NUMBERS = 5
 
 
 def read_delimited(file: Text, reading: Reading) -> Iterator[Chunk]:
-    splitter = _Splitter(file, reading)
+    splitter = _DelimitedSplitter(file, reading)
     header = splitter.header
     quoted_after = header.separator.encode()[-1] if header.quoting else kernels.NO_QUOTING
     first = 2 if header.is_written else 1
@@ -49,7 +49,7 @@ def _ids_of_header(header: Header) -> dict[int, Array]:
     return dict(zip(names, ids.reshape(len(names), -1), strict=True))
 
 
-class _Splitter:
+class _DelimitedSplitter:
     """Splits one file's records into cells."""
 
     def __init__(self, file: Text, reading: Reading) -> None:

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 
 from manyhot.data.formats import markers
 from manyhot.data.formats.listing import NAMES_COLUMN, Listing, LocalPath, Place, is_hidden
-from manyhot.data.formats.remote import RemotePath, is_url
 from manyhot.data.formats.source import STANDARD_INPUT, LocalFile, Source
 from manyhot.errors import InputError
 
+_SCHEME = re.compile(r"[a-z][a-z0-9]+://")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PACKED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
 _COMPARED_BYTES = 1 << 20
@@ -73,7 +73,7 @@ def _files(paths: Sequence[str]) -> list[_Found]:
             found.append(_Found(LocalFile(path)))
             continue
         turns[path] += 1
-        place: Place = RemotePath.of(path) if is_url(path) else LocalPath(path)
+        place = _place_of(path)
         content = place.content()
         if isinstance(content, Source):
             found.append(_Found(content, place.parts[:-1], 0, turns[path]))
@@ -89,6 +89,15 @@ def _files(paths: Sequence[str]) -> list[_Found]:
     markers.check_folders_of_files(folders_of_files.values())
     markers.check_folders_above([*named_folders, *folders_of_files.values()])
     return found
+
+
+def _place_of(path: str) -> Place:
+    if not _SCHEME.match(path):
+        return LocalPath(path)
+    # Arrow is slow to import, and local text does without it.
+    from manyhot.data.formats.remote import RemotePath
+
+    return RemotePath.of(path)
 
 
 def _files_within(

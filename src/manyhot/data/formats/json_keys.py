@@ -20,7 +20,7 @@ Path = tuple[str, ...]
 _COLUMN = 0
 
 
-class Keys:
+class JsonKeys:
     """An object within a line is a record, whose keys are columns, or else one column's map."""
 
     def __init__(self, selection: Selection) -> None:

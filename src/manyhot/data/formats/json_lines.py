@@ -15,7 +15,7 @@ from manyhot.data.cells import BadRow, Cells, excerpt
 from manyhot.data.features.rules import Rule
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.header import first_lines
-from manyhot.data.formats.json_keys import Keys
+from manyhot.data.formats.json_keys import JsonKeys
 from manyhot.data.formats.text import Records, Text
 from manyhot.data.kernels import json_lines as kernels
 from manyhot.data.kernels.items import replace_half_characters
@@ -51,19 +51,19 @@ def read_json_lines(file: Text, reading: Reading) -> Iterator[Chunk]:
             f"{file.source} is one JSON document; write an object on each line, as pandas does "
             "with orient='records' and lines=True"
         )
-    splitter = _Splitter(file.source, reading.selection)
+    splitter = _JsonSplitter(file.source, reading.selection)
     file = splitter.find_columns(file)
     for records in file.records(room=_ROOM):
         yield Chunk(partial(splitter.split, records), file.is_dealt)
 
 
-class _Splitter:
+class _JsonSplitter:
     """Splits one file's lines into cells, and learns their keys."""
 
     def __init__(self, source: str, selection: Selection) -> None:
         self._source = source
         self._selection = selection
-        self._keys = Keys(selection)
+        self._keys = JsonKeys(selection)
         self._effort = 0
         self._is_surveying = True
         # Each column's place in the spans, by its name in the file and by the name asked for.

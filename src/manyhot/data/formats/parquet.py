@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from manyhot.data.background import one_ahead
 from manyhot.data.features.rules import Rule
-from manyhot.data.formats.arrow_files import batch_chunks, naming_damage, random_access
+from manyhot.data.formats.arrow import ArrowColumns, naming_damage, random_access
 from manyhot.data.formats.chunks import Chunk, Reading, is_fair
 from manyhot.data.formats.source import Content
 
@@ -21,17 +23,7 @@ _MOST_DICTIONARY_BYTES = 60_000
 _LEAST_ROWS_PER_RANK = 10_000
 
 
-def is_parquet(magic: bytes) -> bool:
-    """After its magic word, Parquet goes on with a control byte where a header has none."""
-    return magic.startswith(b"PAR1") and magic[4:5] < b" " and magic[4:5] not in b"\t\r\n"
-
-
 def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
-    # Arrow is slow to import, and text does without it.
-    import pyarrow.parquet as pq
-
-    from manyhot.data.formats.arrow import ArrowColumns
-
     source = content.source.name
     with naming_damage(source), random_access(content) as whole:
         plain = pq.ParquetFile(whole)
@@ -69,7 +61,7 @@ def read_parquet(content: Content, reading: Reading) -> Iterator[Chunk]:
         with contextlib.closing(one_ahead(batches(), reading.threads)) as decoded:
             for done, batch in decoded:
                 shares = done / before[-1], (done + len(batch)) / before[-1]
-                yield from batch_chunks(batch, columns, source, done, shares, is_dealt)
+                yield from columns.chunks(batch, done, shares, is_dealt=is_dealt)
 
 
 def _with_few_texts(file: Any, names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The table of input formats, and the reading of several inputs as one run of rows."""
 
+import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 from manyhot.data.cells import BadRow, Cells
-from manyhot.data.formats import arrow_ipc, parquet
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.delimited import read_delimited
 from manyhot.data.formats.header import find_header, first_lines
@@ -16,14 +16,6 @@ from manyhot.data.formats.source import Content, Source
 from manyhot.data.formats.sparse_text import LIBFFM, LIBSVM, SLOT, VW, has_bandit_labels
 from manyhot.data.formats.text import Text, open_text
 from manyhot.errors import InputError
-
-
-@dataclass(frozen=True)
-class BinaryFormat:
-    """A format that its first bytes give away."""
-
-    starts_with: Callable[[bytes], bool]
-    read: Callable[[Content, Reading], Iterator[Chunk]]
 
 
 @dataclass(frozen=True)
@@ -40,11 +32,13 @@ class TextFormat:
     is_unmistakable: bool = False
 
 
-BINARY_FORMATS = (
-    BinaryFormat(parquet.is_parquet, parquet.read_parquet),
-    BinaryFormat(arrow_ipc.is_ipc_file, arrow_ipc.read_ipc_file),
-    BinaryFormat(arrow_ipc.is_ipc_stream, arrow_ipc.read_ipc_stream),
-)
+# Readers by a file's first bytes. They are named, since Arrow is slow to import and text does
+# without it. After its magic word, Parquet goes on with a control byte where a header has none.
+BINARY_FORMATS = {
+    rb"PAR1[\x00-\x08\x0b\x0c\x0e-\x1f]": "manyhot.data.formats.parquet:read_parquet",
+    rb"ARROW1\0\0": "manyhot.data.formats.arrow_ipc:read_ipc_file",
+    rb"\xff{4}": "manyhot.data.formats.arrow_ipc:read_ipc_stream",
+}
 # Formats that are refused by name, by their first bytes.
 _UNREAD_FORMATS = {
     rb"ORC[\x00-\x08\x0a\x11]": "ORC",
@@ -113,9 +107,10 @@ def _in_log(
 def _read_one(content: Content, reading: Reading) -> Iterator[Chunk]:
     if not content.magic and content.source.may_be_empty:
         return iter(())
-    for binary in BINARY_FORMATS:
-        if binary.starts_with(content.magic):
-            return binary.read(content, reading)
+    for start, reader in BINARY_FORMATS.items():
+        if re.match(start, content.magic):
+            chunks: Iterator[Chunk] = pkgutil.resolve_name(reader)(content, reading)
+            return chunks
     for start, what in _UNREAD_FORMATS.items():
         if re.match(start, content.magic):
             raise InputError(f"{content.source.name} is {what}; save its rows as Parquet or CSV")

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 from urllib.parse import quote
 
+import pyarrow.fs
+
 from manyhot.data.formats.listing import Listing
 from manyhot.data.formats.source import Source
 from manyhot.data.formats.streams import ReadAhead
@@ -32,10 +34,6 @@ _MOST_FETCHED = 8 * _LEAST_FETCHED
 _CONTENT_TAGS = ("ETag", "generation")
 
 
-def is_url(path: str) -> bool:
-    return _URL.fullmatch(path) is not None
-
-
 @dataclass(frozen=True)
 class RemotePath:
     """A `Place` in a store. Most have no folders, but only keys with slashes in them.
@@ -52,8 +50,6 @@ class RemotePath:
 
     @staticmethod
     def of(url: str) -> "RemotePath":
-        import pyarrow.fs  # Slow to import, and local text does without it.
-
         found = _URL.fullmatch(url)
         assert found is not None
         scheme, login, host, path, query = found.groups("")
@@ -83,8 +79,6 @@ class RemotePath:
         return replace(self, path=self.path.rpartition("/")[0])
 
     def content(self) -> Source | Listing:
-        import pyarrow.fs
-
         name = self.root + self.path
         try:
             info = self.system.get_file_info(self.path)
@@ -102,8 +96,6 @@ class RemotePath:
 
     def glance(self, folders: dict[str, bool]) -> Listing:
         """It asks for each name, since the whole listing of a table may take minutes."""
-        import pyarrow.fs
-
         listing = Listing(self.root + self.path)
 
         def look_for(name: str) -> None:
@@ -119,8 +111,6 @@ class RemotePath:
 
     def _listed(self, path: str) -> Listing:
         """By one recursive listing. In any other, Google's store shows only marked folders."""
-        import pyarrow.fs
-
         top = Listing(self.root + path)
         selector = pyarrow.fs.FileSelector(path, allow_not_found=True, recursive=True)
         for info in self.system.get_file_info(selector):
@@ -174,8 +164,6 @@ class RemoteFile(Source):
             self._open().close()
 
     def _open(self) -> Any:
-        import pyarrow
-
         try:
             file = self._system.open_input_file(self._path)
         except pyarrow.ArrowException as error:  # Such as for a key with // in it.

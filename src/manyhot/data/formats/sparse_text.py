@@ -80,7 +80,7 @@ class SparseFormat:
         return re.match(self.line, first) is not None
 
     def read(self, file: Text, reading: Reading) -> Iterator[Chunk]:
-        splitter = _Splitter(file, reading.selection, self)
+        splitter = _SparseSplitter(file, reading.selection, self)
         for records in file.records(room=_ROOM):
             yield Chunk(partial(splitter.split, records), file.is_dealt)
 
@@ -123,7 +123,7 @@ SLOT = SparseFormat(
 )
 
 
-class _Splitter:
+class _SparseSplitter:
     """Splits one file's lines into cells."""
 
     def __init__(self, file: Text, selection: Selection, format_: SparseFormat) -> None:

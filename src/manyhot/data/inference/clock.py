@@ -10,7 +10,7 @@ from manyhot.data.cells import excerpt
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn, holds_times, is_rising
 from manyhot.data.inference.look_ahead import LookAhead
-from manyhot.data.inference.numbers import Distinct
+from manyhot.data.inference.numbers import DistinctValues
 from manyhot.data.inference.times import time_column
 from manyhot.data.log import Log
 from manyhot.data.selection import folded
@@ -119,4 +119,4 @@ def _other_column(look: LookAhead, name: str) -> Column:
     values = look.first_values(name)
     if not len(values) or holds_times(name, values):
         return time_column(name, values, look, None)
-    return Column(name, Distinct.of(values, name).role)
+    return Column(name, DistinctValues.of(values, name).role)

@@ -9,6 +9,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR, Cells, excerpt
+from manyhot.data.features.composing import composed
 from manyhot.data.features.declared import declared_columns, declared_crosses
 from manyhot.data.features.label_columns import empty_cells
 from manyhot.data.features.schema import Column, Schema
@@ -16,9 +17,10 @@ from manyhot.data.features.times import holds_times
 from manyhot.data.formats.sparse_text import BASE
 from manyhot.data.inference import shapes
 from manyhot.data.inference.clock import likely_clock
-from manyhot.data.inference.lists import Lists
+from manyhot.data.inference.lists import ListSample
 from manyhot.data.inference.look_ahead import FIRST_ROWS, LookAhead
-from manyhot.data.inference.numbers import Distinct, distinct_among, range_bits
+from manyhot.data.inference.numbers import DistinctValues, distinct_among, range_bits
+from manyhot.data.inference.pieces import compact
 from manyhot.data.inference.times import spans_a_year, time_column
 from manyhot.data.log import Log
 from manyhot.data.options import ColumnOptions
@@ -136,7 +138,9 @@ class _Evidence:
         self._look = look
         self._zone = zone
         self._form = (sample.forms or {}).get(name)
-        self._distinct = Distinct.of(sample, name)
+        # Wide digits and the minus sign are judged as a column of numbers would read them.
+        as_numbers = composed(compact(sample, [name]), [Column(name, "amount")])
+        self._distinct = DistinctValues.of(as_numbers, name)
 
     @functools.cached_property
     def _holds_times(self) -> bool:
@@ -198,7 +202,7 @@ class _Evidence:
         if self._form == "weighted":
             return Column(name, "weighted")
         if self._form == "list":
-            return Lists(sample, name, LIST_SEPARATOR).column()
+            return ListSample(sample, name, LIST_SEPARATOR).column()
         if not len(sample):
             return Column(name, "open", zone=self._zone or sample.zones.get(name, "UTC"))
         if self._holds_times:
@@ -218,12 +222,12 @@ class _Evidence:
             return self._time()
         if role == "vector":
             separator = LIST_SEPARATOR if self._form else shapes.vector_separator(self._texts())
-            return Lists(self._sample, name, separator).vector()
+            return ListSample(self._sample, name, separator).vector()
         if role == "text" or self._form == "weighted":
             return column
         if role not in ("multi", "weighted"):
             return self._numbers(role)
-        lists = Lists(self._sample, name, column.separator or " ")
+        lists = ListSample(self._sample, name, column.separator or " ")
         if lists.hold_amounts or (role == "weighted" and self._distinct.role == "amount"):
             cure = "amount" if self._distinct.role == "amount" else "vector"
             raise InputError(
@@ -249,7 +253,7 @@ class _Evidence:
         if shapes.have_decimal_values(texts) and (separator := shapes.pair_separator(texts)):
             return Column(name, "weighted", separator)
         if separator := shapes.list_separator(texts):
-            return Lists(self._sample, name, separator).column()
+            return ListSample(self._sample, name, separator).column()
         is_text = shapes.have_several_words(texts) and not self._texts_repeat()
         return Column(name, "text" if is_text else "id")
 
@@ -268,4 +272,4 @@ class _Evidence:
     def _time(self) -> Column:
         column = time_column(self._name, self._sample, self._look, self._zone)
         has_months = not len(self._sample) or spans_a_year(column, self._look)
-        return replace(column, bits=int(has_months))
+        return replace(column, has_months=has_months)

@@ -9,7 +9,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.cells import Cells, excerpt, number_room
 from manyhot.data.features.schema import Column
-from manyhot.data.inference.numbers import Distinct, range_bits
+from manyhot.data.inference.numbers import DistinctValues, range_bits
 from manyhot.data.kernels.features import MAX_ROW_FEATURES
 from manyhot.data.kernels.lists import find_items, read_amounts
 from manyhot.errors import InputError
@@ -24,7 +24,7 @@ _MAX_LENGTH_WITH_SIZES = 16
 _OUTLIER_PERCENTILE = 99
 
 
-class Lists:
+class ListSample:
     """The values of a sample of lists."""
 
     def __init__(self, sample: Cells, name: str, separator: str) -> None:
@@ -38,7 +38,7 @@ class Lists:
         spans = self._items[:_MAX_JUDGED_VALUES, None]
         records = sample.records[:rows].repeat(self._lengths)[:_MAX_JUDGED_VALUES]
         self._values = replace(sample, spans=np.ascontiguousarray(spans), records=records)
-        self._distinct = Distinct.of(self._values, name)
+        self._distinct = DistinctValues.of(self._values, name)
         counts = np.bincount(self._lengths[self._lengths > 0], minlength=1)
         self._length = int(counts.argmax())
         self._usual_share = counts.max() / max(counts.sum(), 1)

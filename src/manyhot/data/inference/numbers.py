@@ -19,7 +19,7 @@ _LONG_IDS = 1e15, 2.0**64
 
 
 @dataclass(frozen=True)
-class Distinct:
+class DistinctValues:
     """The different values of a sample, so that neither a common one nor a stray one decides.
 
     Attributes:
@@ -33,12 +33,12 @@ class Distinct:
     amounts: Array
 
     @staticmethod
-    def of(sample: Cells, name: str) -> "Distinct":
+    def of(sample: Cells, name: str) -> "DistinctValues":
         kinds, amounts, ids = sample.numbers(name)
         _, rows, counts = np.unique(ids, return_index=True, return_counts=True)
         order = np.argsort(rows)
         rows = rows[order]
-        return Distinct(rows, counts[order], kinds[rows], amounts[rows])
+        return DistinctValues(rows, counts[order], kinds[rows], amounts[rows])
 
     @property
     def numbers(self) -> Array:

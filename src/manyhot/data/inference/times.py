@@ -18,10 +18,10 @@ _STRAYS = 0.02
 def time_column(name: str, values: Cells, look: LookAhead, zone: str | None) -> Column:
     """The column of these first `values`, with months. `zone` is the user's."""
     if not len(values):
-        return Column(name, "time", bits=1, zone=zone or values.zones.get(name, "UTC"))
+        return Column(name, "time", has_months=True, zone=zone or values.zones.get(name, "UTC"))
     order = digits_order(name, values)
     zone = zone or written_zone(name, values, order)
-    column = Column(name, "time", bits=1, date_order=order, zone=zone)
+    column = Column(name, "time", has_months=True, date_order=order, zone=zone)
     reader = TimeColumn(column)
     # Whole blocks first, since a later date may settle the order of day and month.
     for cells in look.first_blocks:

@@ -70,7 +70,7 @@ def spread_ids(firsts: Array, hashes: Array) -> None:
 def cross_gain(hashes: Array, terms: Array, ridge: float, sums: Array) -> float:
     """How far the loss falls if each row takes the Newton step of the others with its hash.
 
-    `terms` has each row's slope and curvature. `sums` is working space of 2**k such pairs.
+    `terms` has each row's gradient and curvature. `sums` is working space of 2**k such pairs.
     """
     mask, gain = np.uint32(len(sums) - 1), 0.0
     cells = sums.flat
@@ -82,7 +82,7 @@ def cross_gain(hashes: Array, terms: Array, ridge: float, sums: Array) -> float:
         sums[place, 1] += terms[row, 1]
     for row in range(len(terms)):
         place = hashes[row] & mask
-        slope, curvature = terms[row, 0], terms[row, 1]
-        step = (sums[place, 0] - slope) / (sums[place, 1] - curvature + np.float32(ridge))
-        gain += step * (slope - curvature * step * np.float32(0.5))
+        gradient, curvature = terms[row, 0], terms[row, 1]
+        step = (sums[place, 0] - gradient) / (sums[place, 1] - curvature + np.float32(ridge))
+        gain += step * (gradient - curvature * step * np.float32(0.5))
     return gain

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.characters import may_be_typeset, plain_text
 from manyhot.data.kernels.free_text import put_words
 from manyhot.data.kernels.items import PLAIN, open_list, plain_item
 from manyhot.data.kernels.lists import (
     AMBIGUOUS_NUMBER,
+    DATE_AMONG_NUMBERS,
     NO_ROOM,
     ROUNDED_ID,
     put_ids,
@@ -24,12 +26,14 @@ from manyhot.data.kernels.values import (
     EMPTY_ID,
     FALSE_ID,
     INTEGER,
+    MAX_NUMBER_LENGTH,
     ONE_ID,
     TEXT,
     TRUE_ID,
     ZERO_ID,
     bucket_id,
     interval_id,
+    is_date,
     is_missing,
     is_plain_word,
     is_rounded_id,
@@ -57,9 +61,10 @@ from manyhot.kernels.cpu.hashing import combine
 MAX_ROW_FEATURES = 1 << 20
 AS_ID, AS_FLAG, AS_INTEGER, AS_AMOUNT, AS_TIME, AS_OPEN = range(6)
 AS_MULTI, AS_SIZES, AS_VECTOR, AS_TEXT, AS_WEIGHTED = range(6, 11)
-# A step of the plan has what `Column` says. `time` is the column's place among those of times.
-_SETTINGS = "column", "role", "separator", "bits", "with_sizes", "with_ids"
-_TIME_SETTINGS = "time", "order", "has_zone"
+# A step of the plan has these as `Column` has them, and the others in the kernel's own terms.
+SETTINGS = "bits", "has_months", "with_sizes", "with_ids"
+# `time` is the column's place among those of times.
+_CODED_SETTINGS = "column", "role", "separator", "time", "order", "has_zone"
 # The column's rows in `tables`, which hold its zone or its vectors' standards.
 _TABLE = "table_start", "table_end"
 # The form of cell that is quick to read here, how many columns of IDs stand side by side from here
@@ -68,10 +73,10 @@ _WORKING_SPACE = "needs", "run", "first", "size"
 # Whether the column follows each `Rule` of these names.
 RULES = (
     *("written_lists", "missing_words", "truth_numbers", "units", "intervals", "exact_ids"),
-    *("vw_tokens", "half_characters"),
+    *("vw_tokens", "half_characters", "plain_punctuation", "serial_days"),
     *("calendar_months", "compact_times", "further_times", "zone_names", "distinct_time_parts"),
 )
-_NUMBERS = *_SETTINGS, *_TIME_SETTINGS, *_TABLE, *_WORKING_SPACE
+_NUMBERS = *SETTINGS, *_CODED_SETTINGS, *_TABLE, *_WORKING_SPACE
 PLAN = np.dtype([*((x, "i8") for x in _NUMBERS), *((x, "?") for x in RULES)], align=True)
 NO_FAULT = 0
 
@@ -108,7 +113,7 @@ def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
     at = put(out, at, field, combine(np.uint64(1) << shift, hours % 168), 1.0)
     at = put(out, at, field, combine(np.uint64(2) << shift, hours % 24), 1.0)
     at = put(out, at, field, combine(np.uint64(3) << shift, days % 7), 1.0)
-    if step["role"] == AS_OPEN or step["bits"]:
+    if step["role"] == AS_OPEN or step["has_months"]:
         if step["calendar_months"]:
             months = _months_since_1970(days)
         else:
@@ -119,7 +124,11 @@ def _put_time(out: Out, at: int, field: int, step: Any, seconds: float) -> int:
 
 
 @inline
-def _put_id(out: Out, at: int, field: int, step: Any, text: Array, start: int, end: int) -> int:
+def _put_id(
+    out: Out, at: int, field: int, step: Any, text: Array, start: int, end: int, spare: Array
+) -> int:
+    if step["plain_punctuation"]:
+        text, start, end = plain_text(text, start, end, spare)
     id_ = text_id(text, start, end)
     if step["exact_ids"] and is_rounded_id(text, start, end):
         return ROUNDED_ID
@@ -204,9 +213,19 @@ def _put_number(
     style: int,
     spare: Array,
 ) -> int:
+    if step["plain_punctuation"]:
+        # `read_number` works at the start of `spare`.
+        text, start, end = plain_text(text, start, end, spare[MAX_NUMBER_LENGTH:])
     kind, amount, id_ = read_number(text, start, end, style, spare, step["units"])
     if kind == AMBIGUOUS:
         return AMBIGUOUS_NUMBER
+    if (
+        kind == TEXT
+        and step["serial_days"]
+        and step["role"] != AS_OPEN
+        and is_date(text, start, end)
+    ):
+        return DATE_AMONG_NUMBERS
     if step["units"] and kind == TEXT and step["role"] == AS_AMOUNT:
         kind, amount = parse_number(text, start, end, NO)  # Among amounts, 1e3 is no code.
     if step["missing_words"] and kind == TEXT and is_missing(id_):
@@ -301,7 +320,7 @@ def _read_short_cells(text: Array, spans: Array, size: int, short: Array) -> Non
     for cell in range(size):
         length = _length_of(spans, cell)
         word = np.uint64(ids[cell])
-        forms[cell] *= is_plain_word(word, length)
+        forms[cell] *= is_plain_word(word, length) & (not may_be_typeset(word))
         ids[cell] = word_id(word, length)
 
 
@@ -355,7 +374,7 @@ def write_features(
             if role in (AS_TIME, AS_OPEN) and not math.isnan(times[row, step["time"]]):
                 at = _put_time(out, at, field, step, times[row, step["time"]])
             elif role in (AS_ID, AS_FLAG, AS_TIME):
-                at = _put_id(out, at, field, step, text, start, end)
+                at = _put_id(out, at, field, step, text, start, end, spare)
             elif letters is None or not _holds_many(text, start, end, step):
                 at = _put_number(out, at, field, step, text, start, end, style, spare)
             else:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.characters import plain_text
 from manyhot.data.kernels.items import (
     PLAIN,
     next_item,
@@ -35,6 +36,7 @@ from manyhot.kernels.cpu.hashing import combine
 
 # What a function returns in place of the new end of `out`.
 NO_ROOM, AMBIGUOUS_NUMBER, ROUNDED_ID, UNEVEN_VECTOR, NOT_A_NUMBER = range(-1, -6, -1)
+DATE_AMONG_NUMBERS = -6
 _PLACE_SALT = np.uint64(0xA0761D6478BD642F)
 
 
@@ -47,16 +49,27 @@ def place_ids(length: int) -> Array:
 
 @kernel
 def _put_pieces(
-    out: Out, at: int, room: int, field: int, step: Any, text: Array, start: int, end: int
+    out: Out,
+    at: int,
+    room: int,
+    field: int,
+    step: Any,
+    text: Array,
+    start: int,
+    end: int,
+    spare: Array,
 ) -> int:
     while start < end:
         left, right, start = plain_item(text, start, end, step["separator"])
         if at > room:
             return NO_ROOM
-        if step["exact_ids"] and is_rounded_id(text, left, right):
+        value = text
+        if step["plain_punctuation"]:
+            value, left, right = plain_text(text, left, right, spare)
+        if step["exact_ids"] and is_rounded_id(value, left, right):
             return ROUNDED_ID
         if left < right:
-            at = put(out, at, field, text_id(text, left, right), 1.0)
+            at = put(out, at, field, text_id(value, left, right), 1.0)
     return at
 
 
@@ -76,7 +89,7 @@ def put_ids(
     first = at
     style, start, end = open_list(text, start, end, step["separator"], step["written_lists"])
     if style == PLAIN:
-        at = _put_pieces(out, at, room, field, step, text, start, end)
+        at = _put_pieces(out, at, room, field, step, text, start, end, spare)
         start = end
     while start < end and at >= 0:
         left, right, start, is_quoted = next_item(text, start, end, style, step["separator"])
@@ -84,9 +97,9 @@ def put_ids(
             replace_half_characters(text, left, right)
         length = unescape(text, left, right, spare) if is_quoted else 0
         if length:
-            at = _put_pieces(out, at, room, field, step, spare, ZERO, length)
+            at = _put_pieces(out, at, room, field, step, spare, ZERO, length, spare)
         elif is_quoted or not is_missing(text_id(text, left, right)):
-            at = _put_pieces(out, at, room, field, step, text, left, right)
+            at = _put_pieces(out, at, room, field, step, text, left, right, spare)
     if at == first:
         at = put(out, at, field, EMPTY_ID, 1.0)
     for place in range(first, at):
@@ -148,7 +161,7 @@ def item_amount(text: Array, start: int, end: int, style: int, spare: Array) -> 
 
 
 @inline
-def _tamed(value: float) -> float:
+def _soft_clipped(value: float) -> float:
     """An outlier counts by its logarithm."""
     if abs(value) <= MAX_VALUE:
         return value
@@ -187,7 +200,7 @@ def put_vector(
             at = put(out, at, field, combine(id_, EMPTY_ID), 1 / math.sqrt(len(standards)))
         elif amount != standards[place, 0]:
             value = (amount - standards[place, 0]) / standards[place, 1]
-            at = put(out, at, field, id_, _tamed(value))
+            at = put(out, at, field, id_, _soft_clipped(value))
     return at if start > end else UNEVEN_VECTOR
 
 

@@ -1,8 +1,8 @@
 """From a few dicts to their features, in one call."""
 
 from manyhot.arrays import Array
+from manyhot.data.kernels.characters import has_loose_mark
 from manyhot.data.kernels.features import AS_OPEN, AS_TIME, NO_FAULT, write_features
-from manyhot.data.kernels.loose_marks import has_loose_mark
 from manyhot.data.kernels.python_rows import copy_cells
 from manyhot.data.kernels.times import ANY_ORDER, NEEDS_ORDER, NO_DIGITS, read_times
 from manyhot.data.kernels.tokens import Out
@@ -39,12 +39,13 @@ def request_features(
             if step["role"] != AS_TIME and step["role"] != AS_OPEN:
                 continue
             order, zone = step["order"], tables[step["table_start"] : step["table_end"]]
+            serials = step["serial_days"] & (step["role"] == AS_TIME)
             with_offset = read_times(
                 text,
                 spans[:rows],
                 field,
                 order,
-                (step["compact_times"], step["further_times"], step["zone_names"]),
+                (step["compact_times"], step["further_times"], step["zone_names"], serials),
                 zone,
                 parts,
                 one_column,

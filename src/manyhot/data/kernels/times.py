@@ -17,15 +17,15 @@ ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR, NO_DIGITS = range(5)
 NEEDS_ORDER = 3
 # This is added to what a cell shows, if it ends in a zone such as Asia/Tokyo.
 NAMES_ZONE = 8
-# Whether a column follows the rules COMPACT_TIMES, FURTHER_TIMES and ZONE_NAMES.
-Spellings = tuple[bool, bool, bool]
-_COMPACT, _FURTHER, _ZONES = range(3)
+# Whether a column follows the rules COMPACT_TIMES, FURTHER_TIMES, ZONE_NAMES and SERIAL_DAYS.
+Spellings = tuple[bool, bool, bool, bool]
+_COMPACT, _FURTHER, _ZONES, _SERIALS = range(4)
 MAX_PARTS = 12
 _MAX_LENGTH = 64
 # As in 20240305T134500.
 _DIGITS_OF_DATE, _DIGITS_OF_CLOCK = 8, 6
 _MONTHS = np.frombuffer(b"janfebmaraprmayjunjulaugsepoctnovdec", np.uint8).copy()
-_ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _A, _M, _P, _Z = b"0.:/-+ampz"
+_ZERO, _POINT, _COLON, _SLASH, _DASH, _PLUS, _COMMA, _A, _M, _P, _Z = b"0.:/-+,ampz"
 _T, _SPACE, _E, _W, _ROUND, _END_ROUND, _SQUARE, _END_SQUARE = b"T EW()[]"
 _VALUE, _DIGITS, _MARK = range(3)
 # The names of zones, by their hours from UTC. CST and IST each stand for several, and are left out.
@@ -77,8 +77,8 @@ _NAMED_OFFSETS = np.array(
 # In 1989. Digits that would be earlier are likelier a date with a year of two digits.
 _EARLIEST_SHORT_UNIX_TIME = 6e8
 _NO_TIME = np.nan, np.nan, ANY_ORDER
-# Spreadsheets count days.
-_SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
+# Spreadsheets count days. Fewer than five digits are likelier a year or a placeholder.
+_SERIAL_1927, _SERIAL_1970, _SERIAL_2100 = 10_000, 25_569, 73_051
 
 
 @inline
@@ -299,13 +299,18 @@ def _read_time(
         return _from_float(text, start, end), 0.0, ANY_ORDER
     a, b, c = parts[0, _VALUE], parts[1, _VALUE], parts[2, _VALUE]
     digits = parts[0, _DIGITS]
-    fraction = count == 2 and parts[1, _MARK] == _POINT
+    has_comma = spellings[_FURTHER] and parts[1, _MARK] == _COMMA
+    fraction = count == 2 and (parts[1, _MARK] == _POINT or has_comma)
     if digits + (1 + parts[1, _DIGITS] if fraction else 0) == end - start and digits <= 19:
         if order == NO_DIGITS:
             return _NO_TIME
-        if digits == 5 and _SERIAL_1970 <= a <= _SERIAL_2100:
+        earliest = _SERIAL_1927 if spellings[_SERIALS] else _SERIAL_1970
+        is_day = digits == 5 and earliest <= a <= _SERIAL_2100
+        is_clock = spellings[_SERIALS] and fraction and a == 0 and b != 0
+        if is_day or is_clock:
             part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
-            seconds = np.floor((a - _SERIAL_1970 + min(abs(part), 1)) * 86_400 + 0.5)
+            days = a - _SERIAL_1970 if is_day else 0
+            seconds = np.floor((days + min(abs(part), 1)) * 86_400 + 0.5)
             return seconds, np.nan, ANY_ORDER
         seconds, offset = _from_digits(a, digits, order, spellings[_FURTHER])
         return seconds, offset, ANY_ORDER

@@ -30,7 +30,7 @@ _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+
 _COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
 _DAYS = np.uint64(int.from_bytes(b" day", "little"))
 _ISO_START, _ISO_DAYS, _ISO_CLOCK, _ISO_HOURS, _ISO_MINUTES, _ISO_SECONDS = b"PDTHMS"
-_PERCENT = ord("%")
+_PERCENT, _SLASH, _T = b"%/T"
 _SECONDS_IN_DAY = 86_400
 # The ways in which tools write a missing value.
 _MISSING_WORDS = b"NA N/A n/a NaN nan NAN NaT null Null NULL None <NA> #N/A \\N".split()
@@ -77,6 +77,22 @@ def is_rounded_id(text: Array, start: int, end: int) -> bool:
     point = start + 1 + (byte_at(text, start) == _MINUS)
     has_point = byte_at(text, point) == _POINT or byte_at(text, point) == _COMMA
     return has_exponent and has_point and _FIVE <= byte_at(text, end - 1) <= _ZERO + 9
+
+
+@subroutine
+def is_date(text: Array, start: int, end: int) -> bool:
+    """Whether a cell is like 2024-03-05, 5/3/2024 or 05.03.2024, perhaps with a clock after it."""
+    first = _skip_digits(text, start, end)
+    second = _skip_digits(text, first + 1, end)
+    third = _skip_digits(text, second + 1, end)
+    mark = byte_at(text, first)
+    if second >= end or byte_at(text, second) != mark:
+        return False
+    # With points and no zeros to pad it, it is likelier a version.
+    has_marks = mark in (_MINUS, _SLASH) or (mark == _POINT and third - start == len("05.03.2024"))
+    day, year = min(first - start, third - second - 1), max(first - start, third - second - 1)
+    has_lengths = 1 <= day <= 2 and 1 <= second - first - 1 <= 2 and year == 4
+    return has_marks and has_lengths and (third == end or byte_at(text, third) in (_SPACE, _T))
 
 
 @inline

@@ -1,6 +1,7 @@
 """Turn an Arrow column into the text that `python.cell_text` gives each of its values."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ import pyarrow.compute as pc
 from manyhot.arrays import Array
 from manyhot.data.cells import LIST_SEPARATOR
 from manyhot.data.spelling import python
-from manyhot.data.spelling.periods import period_texts
 from manyhot.data.spelling.python import UUID_BYTES, NoSpellingError
 
 EXTENSION_NAME = b"ARROW:extension:name"
@@ -28,6 +28,13 @@ _UUID_LENGTH = 36
 _UUID_DIGITS = np.setdiff1d(np.arange(_UUID_LENGTH), [8, 13, 18, 23])
 
 Metadata = Mapping[bytes, bytes] | None
+# The units of periods that NumPy counts from 1970 too.
+_NUMPY_UNITS = {"Y": "Y", "M": "M", "D": "D", "h": "h", "min": "m"}
+_NUMPY_UNITS |= {unit: unit for unit in ("s", "ms", "us", "ns")}
+_OLDER_NAMES = {"A": "Y", "H": "h", "T": "min", "S": "s", "L": "ms", "U": "us", "N": "ns"}
+# Week 0 ends on one of the seven days from Sunday, 28 December 1969.
+_WEEK_ENDS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+_END_OF_WEEK_0 = np.datetime64("1969-12-28")
 
 
 def column_text(column: Any, metadata: Metadata = None) -> Any:
@@ -226,3 +233,39 @@ def _token_names(column: Any) -> Any:
 def _offsets(lists: Any) -> Any:
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+def period_texts(ordinals: Array, frequency: str) -> list[str]:
+    """The text that `str` gives each of pandas' periods, from the ordinals that Arrow holds."""
+    unit, _, anchor = re.sub(r"^\d+", "", frequency).partition("-")
+    unit = _OLDER_NAMES.get(unit, unit)
+    if unit == "Q":
+        return [f"{1970 + quarter // 4}Q{quarter % 4 + 1}" for quarter in ordinals.tolist()]
+    if unit == "W":
+        ends = _END_OF_WEEK_0 + (7 * ordinals + _WEEK_ENDS.index(anchor or "SUN"))
+        return [f"{end - 6}/{end}" for end in ends]
+    if unit not in _NUMPY_UNITS:
+        raise NoSpellingError(f"periods of the frequency {frequency}, which cannot be read")
+    moments = ordinals.astype(f"M8[{_NUMPY_UNITS[unit]}]")
+    texts = np.datetime_as_string(moments, "m" if unit == "h" else None)
+    return [text.replace("T", " ") for text in texts.tolist()]
+
+
+def raw_column_text(column: Any) -> Any:
+    """The cells of a column without `Rule.CSV_SPELLING`: mostly Arrow's own text."""
+    if pa.types.is_dictionary(column.type):
+        return raw_column_text(column.dictionary).take(column.indices)
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType) and stored_type(kind) != kind:
+        return raw_column_text(column.storage)
+    if form_of(kind) == "list":
+        return joined_lists(column, raw_column_text(column.flatten()))
+    if is_binary(kind):
+        return column.cast(pa.binary())
+    if pa.types.is_floating(kind):
+        column = float_text(column, python.RAW_EXACT_FLOATS)
+    elif pa.types.is_duration(kind):
+        column = column.cast(pa.int64())
+    elif pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        column = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
+    return column_text(column)

@@ -5,15 +5,20 @@ import decimal
 import math
 import re
 import uuid
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from manyhot.data.cells import LIST_SEPARATOR
+from manyhot.data.features.checks import EXACT_IN_FLOAT32, ROUNDED_ID, form_problem
+from manyhot.data.features.rules import Rule
+from manyhot.data.features.schema import Column
 
 # Whole floats below this are exact. The others keep an exponent, which shows that they are not.
 EXACT_FLOATS = 2.0**53
+# Without `Rule.CSV_SPELLING`, all that fit an int64 are taken for exact.
+RAW_EXACT_FLOATS = 2.0**63
 # The zeros that end a clock's fraction: all of it, or its nanoseconds.
 IDLE_ZEROS = r"(?:\.0+|(\.\d{6})000)($|[Z+-])"
 # These would end a name among `name:value` tokens.
@@ -179,3 +184,36 @@ def _moment_text(value: np.datetime64) -> str:
     is_fine = np.datetime_data(value.dtype)[0] == "ns"
     text = np.datetime_as_string(value, "ns" if is_fine else "us")
     return re.sub(IDLE_ZEROS, r"\1\2", text.replace("T", " "))
+
+
+def raw_cell_text(value: Any) -> str:
+    """The cell in a column without `Rule.CSV_SPELLING`: mostly the value's `str`."""
+    if isinstance(value, float | np.floating):
+        if value.is_integer() and abs(float(value)) < RAW_EXACT_FLOATS:
+            return str(int(value))
+        return str(value) if value == value else ""
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}:{amount}" for name, amount in value.items())
+    if isinstance(value, list | tuple | set | np.ndarray):
+        return LIST_SEPARATOR.join(map(raw_cell_text, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, str):
+        return str.__str__(value)
+    return "" if value is None or str(value) in _MISSING else str(value)
+
+
+def speller(column: Column) -> Callable[[Any], str]:
+    """What spells a request's values for one column. It refuses those that a frame would."""
+    text_of = cell_text if Rule.CSV_SPELLING in column.rules else raw_cell_text
+
+    def spell(value: Any) -> str:
+        if type(value) is float:
+            return text_of(value)
+        if problem := form_problem(column, form_of(value)):
+            raise NoSpellingError(problem)
+        if column.large_ids and type(value) is np.float32 and abs(value) >= EXACT_IN_FLOAT32:
+            raise NoSpellingError(f"{value}, {ROUNDED_ID}")
+        return text_of(value)
+
+    return spell

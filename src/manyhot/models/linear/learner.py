@@ -9,7 +9,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.checkpoint.part import Part
 from manyhot.checkpoint.shards import count_shards, restore_share
-from manyhot.checkpoint.store import Shard
+from manyhot.checkpoint.store import RankParts
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
 from manyhot.data.rows import RowStream
@@ -223,10 +223,10 @@ class LinearLearner(Learner):
         }
         yield PackedLearner(state, {WEIGHTS: self._output_count}, groups)
 
-    def saved_table(self, weights: Callable[[Part], Array]) -> Shard:
+    def saved_table(self, weights: Callable[[Part], Array]) -> RankParts:
         """This rank's parts, each with what scoring is to read of its IDs."""
         parts = self.beliefs.parts(lambda x: {**x, "weight": weights(x)}, self.setup.threads)
-        return Shard(parts)
+        return RankParts(parts)
 
     def _saved_scale(self) -> Array:
         """A power of two, so that dividing by it rounds nothing."""

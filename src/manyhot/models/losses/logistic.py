@@ -105,7 +105,9 @@ class Logistic(Loss):
         if schema.trials is not None:
             return Numbers(least=0)
         assert schema.classes is not None
-        return SomeClasses(schema.positives) if schema.positives else TwoClasses(schema.classes)
+        if schema.positives:
+            return SomeClasses(schema.positives, schema.rules)
+        return TwoClasses(schema.classes, schema.rules)
 
 
 def probabilities(logits: Array) -> Array:

@@ -82,7 +82,7 @@ def _usual_features(column: Column) -> int:
     if column.role == "integer":
         return 3 if column.bits else 2
     if column.role == "time":
-        return 5 if column.bits else 3
+        return 5 if column.has_months else 3
     return 3 if column.role in ("amount", "open") else 1
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import excerpt
-from manyhot.data.features.clock import ClockReader
 from manyhot.data.features.schema import Schema
+from manyhot.data.features.times import ClockReader
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.settings import parse_delay

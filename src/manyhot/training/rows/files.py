@@ -3,9 +3,9 @@
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.features.clock import ClockReader
 from manyhot.data.features.rules import Rule
 from manyhot.data.features.schema import Column, Schema
+from manyhot.data.features.times import ClockReader
 from manyhot.data.log import Log
 
 _FIRST_ROWS = 1_000
