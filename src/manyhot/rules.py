@@ -38,10 +38,10 @@ def ftrl(
         weight[:] = stepped
         return
 
-    slope = grad + np.where(weight != 0, -np.sign(weight) * l1, linear)
-    moved = weight - rate * slope
+    subgradient = grad + np.where(weight != 0, -np.sign(weight) * l1, linear)
+    moved = weight - rate * subgradient
     shrunk = np.sign(moved) * np.maximum(abs(moved) - rate * l1, 0)
-    linear[:] = np.clip(slope - np.where(rate > 0, weight / rate, 0), -l1, l1)
+    linear[:] = np.clip(subgradient - np.where(rate > 0, weight / rate, 0), -l1, l1)
     # The two agree while the sign holds, but `shrunk` cancels badly under tiny gradients.
     weight[:] = np.where(stepped * np.sign(weight) > 0, stepped, shrunk)
 

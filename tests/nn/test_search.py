@@ -18,7 +18,7 @@ from manyhot.table.cpu import search
 @pytest.mark.parametrize("k", [1, 10, 5000])
 def test_topk_matches_torch_on_a_dense_copy(k, fields, device, monkeypatch):
     monkeypatch.setattr(search, "_NUMBERS_PER_BLOCK", 1)
-    monkeypatch.setattr("manyhot.table.gpu.search._NUMBERS_PER_BLOCK", 1)
+    monkeypatch.setattr("manyhot.table.gpu.backend._NUMBERS_PER_BLOCK", 1)
     layer = mh.nn.DynamicEmbedding(5, fields=fields, init_std=1, seed=0, device=device)
     table, queries = layer.table, torch.randn(3, 3, 5, generator=torch.manual_seed(0)).to(device)
     assert table.topk(queries, k)[1].shape == (3, 3, 0)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.fusion.expression import REDUCTIONS, Node
-from manyhot.fusion.numba_printer import print_node
-from manyhot.fusion.plan import Loop, Plan
-from manyhot.fusion.printing import LoopPrinter, indent
+from manyhot.fusion.expression import Node
+from manyhot.fusion.plan import Loop, LoopPlan
+from manyhot.fusion.printing import LoopPrinter, form_of, indent
 from manyhot.fusion.trace import Program
 from manyhot.kernels.compiler import parallel
 from manyhot.kernels.compiler.access import LINE_BYTES, lanes_for
@@ -27,6 +26,43 @@ _MOST_PREFETCHED = 256
 _TILE = 4096
 # Narrow tiles let the rows that follow reuse the cache lines of a transposed argument.
 _STRIDED_TILE = 128
+
+_FORMS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "power": "simd.power({0}, {1})",
+    "negative": "{real}(-1) * {0}",
+    "absolute": "simd.absolute({0})",
+    "sqrt": "simd.sqrt({0})",
+    "exp": "elementary.exp({0})",
+    "log": "elementary.log({0})",
+    "sign": "simd.where({0} > 0, {real}(1), simd.where({0} < 0, {real}(-1), {0}))",
+    # A NaN on either side comes through, as in NumPy.
+    "minimum": "simd.where({0} != {0}, {0}, simd.where({0} < {1}, {0}, {1}))",
+    "maximum": "simd.where({0} != {0}, {0}, simd.where({0} > {1}, {0}, {1}))",
+    "where": "simd.where({0} != 0, {1}, {2})",
+    # LLVM removes the round trip through 0 and 1 where a comparison feeds `where`.
+    "less": "simd.where({0} < {1}, {real}(1), {real}(0))",
+    "less_equal": "simd.where({0} <= {1}, {real}(1), {real}(0))",
+    "greater": "simd.where({0} > {1}, {real}(1), {real}(0))",
+    "greater_equal": "simd.where({0} >= {1}, {real}(1), {real}(0))",
+    "equal": "simd.where({0} == {1}, {real}(1), {real}(0))",
+    "not_equal": "simd.where({0} != {1}, {real}(1), {real}(0))",
+    "assign": "simd.like({model}, {0})",
+    # Only a single number is reduced this way.
+    "sum": "{0}",
+    "mean": "{0}",
+}
+# The general power calls the C library once per lane.
+_POWERS = {
+    2.0: "{0} * {0}",
+    3.0: "{0} * {0} * {0}",
+    0.5: "simd.sqrt({0})",
+    -0.5: "{real}(1) / simd.sqrt({0})",
+    -1.0: "{real}(1) / {0}",
+}
 
 _MODULE = """\
 from math import inf, nan
@@ -64,7 +100,7 @@ class NumbaLoop:
     """
 
     def __init__(
-        self, plan: Plan, dtype: str, *, number_dtype: str = "float64", whole_rows: bool = False
+        self, plan: LoopPlan, dtype: str, *, number_dtype: str = "float64", whole_rows: bool = False
     ) -> None:
         self._plan = plan
         self.array_names = [operand.name for operand in plan.loop.operands]
@@ -120,7 +156,9 @@ class NumbaLoop:
         )
 
 
-def run_loop(plan: Plan, dtype: str, numbers: list[float], *arrays: Array, threads: int) -> None:
+def run_loop(
+    plan: LoopPlan, dtype: str, numbers: list[float], *arrays: Array, threads: int
+) -> None:
     _loop_for(plan, dtype).run(numbers, arrays, threads)
 
 
@@ -189,9 +227,11 @@ class _Printer(LoopPrinter):
     def _number(self, node: Node) -> list[str]:
         if node.operation == "argument":
             text = f"numbers[{self.loop.numbers.index(str(node.value))}]"
+        elif node.operation == "constant":
+            text = f"number({node.value!r})"
         else:
             operands = [f"{self.names[operand]}_number" for operand in node.operands]
-            text = print_node(node, operands, real="number")
+            text = form_of(node, _FORMS, _POWERS).format(*operands, real="number")
         name = self.names[node]
         return [f"{name}_number = {text}", f"{name} = real({name}_number)"]
 
@@ -252,10 +292,10 @@ class _Printer(LoopPrinter):
         return lines
 
     def _operation(self, node: Node, model: str) -> str:
+        """The line that computes a node. An assignment takes the type of `model`."""
         operands = [self.names[operand] for operand in node.operands]
-        if node.operation in REDUCTIONS:
-            return f"{self.names[node]} = {operands[0]}"
-        return f"{self.names[node]} = {print_node(node, operands, model=model)}"
+        text = form_of(node, _FORMS, _POWERS).format(*operands, real="real", model=model)
+        return f"{self.names[node]} = {text}"
 
     def _position(self, i: int) -> str:
         return {

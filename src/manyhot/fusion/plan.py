@@ -52,8 +52,11 @@ class Loop(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """An operand's `strides` are one per axis of the loop, and then the stride of its indices."""
+class LoopPlan:
+    """A loop with the `sizes` of its axes and its operands' `strides`.
+
+    An operand has one stride for each axis, and then that of the rows which its indices pick.
+    """
 
     program: Program
     loop: Loop
@@ -71,14 +74,14 @@ class Plan:
 
 
 class _Axis(NamedTuple):
-    """`steps` holds each array's stride, and then for each a 1 where its indices run along."""
+    """An axis of a loop. `steps` has each array's stride, then for each whether indices run."""
 
     size: int
     steps: tuple[int, ...]
 
 
-def plan_loop(program: Program, arrays: Mapping[str, View]) -> Plan:
-    """Arguments that are not in `arrays` are numbers. Those that the rule never uses drop out."""
+def plan_loop(program: Program, arrays: Mapping[str, View]) -> LoopPlan:
+    """Plan the loop over `arrays`. Other arguments are numbers, and unused ones drop out."""
     nodes = in_order(program.writes.values())
     used = {node.value for node in nodes if node.operation in ("argument", "assign")}
     numbers = tuple(name for name in program.arguments if name in used and name not in arrays)
@@ -115,7 +118,7 @@ def plan_loop(program: Program, arrays: Mapping[str, View]) -> Plan:
         row_stride = 0 if view.picks is None else view.strides[0]
         strides.append((*(axis.steps[i] for axis in axes), row_stride))
     loop = Loop(tuple(operands), numbers, len(axes), by_row)
-    return Plan(program, loop, tuple(axis.size for axis in axes), tuple(strides))
+    return LoopPlan(program, loop, tuple(axis.size for axis in axes), tuple(strides))
 
 
 def varying_nodes(nodes: list[Node], constant: set[str], by_row: bool) -> set[Node]:

@@ -49,7 +49,7 @@ class LoopPrinter:
         ]
 
     def geometry_names(self) -> list[str]:
-        """The names of the numbers in `Plan.geometry`."""
+        """The names of the numbers in `LoopPlan.geometry`."""
         names = [f"size{axis}" for axis in range(1, self.last)]
         for i in range(len(self.loop.operands)):
             names += [f"step{i}_{axis}" for axis in range(self.loop.axes)]

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from manyhot.fusion.expression import Node
-from manyhot.fusion.plan import Loop, Plan
+from manyhot.fusion.plan import Loop, LoopPlan
 from manyhot.fusion.printing import LoopPrinter, form_of, indent
 from manyhot.fusion.trace import Program
 from manyhot.kernels.compiler.access import lanes_for
@@ -90,7 +90,7 @@ def loop(
 
 
 def run_loop(
-    plan: Plan,
+    plan: LoopPlan,
     dtype: str,
     numbers: Sequence[float | Tensor],
     *arrays: Tensor,
@@ -129,7 +129,7 @@ def number_argument(number: float | Tensor) -> int | Tensor:
     return number if isinstance(number, Tensor) else bits_of(number)
 
 
-def _dense_steps(plan: Plan) -> list[int]:
+def _dense_steps(plan: LoopPlan) -> list[int]:
     """The strides between the rows of the operands that vectors can load."""
     steps = []
     for operand, (*outer, _, row_step) in zip(plan.loop.operands, plan.strides, strict=True):

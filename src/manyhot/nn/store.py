@@ -27,12 +27,12 @@ from manyhot.table.backend import (
     weight_type,
 )
 from manyhot.table.base import BaseTable, Removed
-from manyhot.table.chain import DeltaChain
 from manyhot.table.cpu.table import Table
 from manyhot.table.deltas import (
     DELTA_ARRAYS,
     DELTA_NUMBERS,
     ChangeLog,
+    DeltaChain,
     apply_delta,
     own_share,
     take_delta,
@@ -193,7 +193,7 @@ class TableStore:
             torch.cat([part.values for part in parts]),
             self.core.removals,
         )
-        return self.backend.add_up(joined, self.fields)
+        return self.backend.add_up(joined)
 
     def shown(self, gradient: Tensor) -> Tensor:
         """What the table's parameter gives as its `grad`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from manyhot.fusion.overlap import Region, coincide, overlap, overlaps_itself
-from manyhot.fusion.plan import Plan, View, plan_loop
+from manyhot.fusion.plan import LoopPlan, View, plan_loop
 from manyhot.fusion.trace import Program, trace
 from manyhot.kernels.tensors import extent
 from manyhot.ops.arguments import check_no_tangent
@@ -78,7 +78,7 @@ _Form = tuple[Any, ...]
 class _Call(NamedTuple):
     """All that follows from the arguments' forms, whatever their addresses and values."""
 
-    plan: Plan
+    plan: LoopPlan
     dtype: str
     spanned_bytes: dict[str, int]
 

@@ -93,19 +93,12 @@ class RowGradient:
 
     def only(self, flags: Tensor) -> "RowGradient":
         """The flagged IDs' part."""
-        if not is_capturing(flags.device):
-            return self.take(flags.nonzero().flatten())
-        rows = self.rows.masked_fill(~flags, NO_ROW)
-        return RowGradient(self.fields, self.ids, rows, self.values, self.removals)
-
-    def take(self, chosen: Tensor) -> "RowGradient":
-        return RowGradient(
-            self.fields[chosen],
-            self.ids[chosen],
-            self.rows[chosen],
-            self.values[chosen],
-            self.removals,
-        )
+        if is_capturing(flags.device):
+            rows = self.rows.masked_fill(~flags, NO_ROW)
+            return RowGradient(self.fields, self.ids, rows, self.values, self.removals)
+        chosen = flags.nonzero().flatten()
+        fields, ids, rows = self.fields[chosen], self.ids[chosen], self.rows[chosen]
+        return RowGradient(fields, ids, rows, self.values[chosen], self.removals)
 
 
 class Lookup(Protocol):
@@ -203,7 +196,7 @@ class Backend(Protocol):
         """For each field, the occurrences of IDs, and those that found a row already there."""
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
-        """It changes nothing yet."""
+        """A lookup of these IDs, which has not met the index yet."""
 
     def start_serving(self, keys: Tensor, received: Array, fields: Array) -> LocalLookup:
         """A lookup of the keys that came from the ranks: `received[r]` of them from rank r.
@@ -211,7 +204,7 @@ class Backend(Protocol):
         `fields` are all that the table has, rising.
         """
 
-    def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
+    def add_up(self, gradient: RowGradient) -> RowGradient:
         """Sum the values of each ID, in their order."""
 
     def update(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, REFRESH, SLOT, sum_hashes
+from manyhot.kernels.cpu.index import MAX_SEEN, NO_ROW, SLOT, sum_hashes
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.entry import CountFilterEntry, Entry, ProbabilityEntry
 from manyhot.table.folder import StorageFolder
@@ -24,7 +24,7 @@ _PERCENT_KEPT = 90
 Numbers = TypeVar("Numbers", bound=Any)
 
 
-class Vector(Protocol):
+class SupportsArray(Protocol):
     """An array, or numbers on a device that `np.asarray` fetches."""
 
     @property
@@ -38,8 +38,8 @@ class Vector(Protocol):
 class Removed(NamedTuple):
     """IDs that a table has forgotten. Each of `row_fields` lost `row_counts` rows with them."""
 
-    fields: Vector
-    ids: Vector
+    fields: SupportsArray
+    ids: SupportsArray
     row_fields: Array
     row_counts: Array | int
 
@@ -258,9 +258,9 @@ class BaseTable(ABC):
         # An ID's first occurrence meets a count of 1 even if it goes uncounted.
         return (0 if count == 1 else min(count, MAX_SEEN + 1)), chance
 
-    def _admits_uncounted(self, action: int) -> bool:
-        """Whether this lookup counts nothing, and yet admits, as IDs need no count to enter."""
-        return action == REFRESH and self._entry_terms() == (0, 1)
+    def _admits_all(self) -> bool:
+        """Whether every ID enters at once, even one whose occurrence goes uncounted."""
+        return self._entry_terms() == (0, 1)
 
     def _initial_for(self, columns: Collection[str], new: Mapping[str, float]) -> dict[str, float]:
         """Of these columns, those that do not start at zero."""

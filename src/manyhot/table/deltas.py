@@ -4,6 +4,7 @@ A delta is a snapshot of the IDs that were seen or trained since then, with the 
 were removed.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Mapping
 
@@ -12,7 +13,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.index import SLOT, sum_hashes
 from manyhot.ranks import Ranks
-from manyhot.table.base import KEYS, BaseTable, Removed, Vector
+from manyhot.table.base import KEYS, BaseTable, Removed, SupportsArray
 from manyhot.table.history import History, checksum_without, has_compared_rows
 from manyhot.table.snapshot import (
     SNAPSHOT_NAMES,
@@ -41,7 +42,7 @@ class ChangeLog:
         self.uncounted = UncountedSteps()
         self._last_removal = last_step
         self._complete_since = last_step + 1
-        self._entries: deque[tuple[int, Vector, Vector]] = deque()
+        self._entries: deque[tuple[int, SupportsArray, SupportsArray]] = deque()
         self._size = 0
 
     @property
@@ -76,6 +77,44 @@ class ChangeLog:
         return np.concatenate(fields), np.concatenate(ids)
 
 
+class DeltaChain:
+    """A table's place in a chain of deltas, as their source or as a copy that applies them.
+
+    It refuses deltas out of turn. Each feature of a collection may follow a chain of its own.
+    """
+
+    def __init__(self) -> None:
+        # These tell the order of deltas that end at the same step.
+        self.serials = itertools.count()
+        # The step and serial of the last delta for each field, or for None, the whole table.
+        self._applied: dict[int | None, tuple[int, int]] = {}
+
+    def place(self, table: BaseTable, field: int | None) -> tuple[int, int]:
+        """The step that the field is at, and the serial of the delta that took it there, or -1."""
+        return self._applied.get(field) or self._applied.get(None) or (table.step, -1)
+
+    def check(self, table: BaseTable, numbers: Mapping[str, int], field: int | None) -> None:
+        step, serial = self.place(table, field)
+        is_blank = step == 0 and table.size(field, admitted=True) == 0
+        if numbers["seed"] != table.seed and not is_blank:
+            raise ValueError("this delta is for another table: their seeds differ")
+        if numbers["since"] != step or (numbers["step"], numbers["serial"]) <= (step, serial):
+            raise ValueError(
+                f"this delta leads from step {numbers['since']} to {numbers['step']}, but the "
+                f"table is at step {step}; apply each delta once, in the order in which they came"
+            )
+
+    def note_applied(self, table: BaseTable, numbers: Mapping[str, int], field: int | None) -> None:
+        """Call this before the table's step moves, which the other fields are still at."""
+        if field is None:
+            self._applied.clear()
+        self._applied.setdefault(None, (table.step, -1))
+        self._applied[field] = numbers["step"], numbers["serial"]
+
+    def note_training(self) -> None:
+        self._applied.clear()
+
+
 def take_delta(
     table: BaseTable, log: ChangeLog, since: int, field: int | None, ranks: Ranks
 ) -> dict[str, Array]:
@@ -108,8 +147,7 @@ def own_share(delta: Mapping[str, Array], ranks: Ranks) -> dict[str, Array]:
     for prefix in ("", "waiting_", "removed_", "compared_"):
         if prefix + "ids" not in delta:
             continue
-        types = {prefix + "ids": np.int64, prefix + "fields": np.int32}
-        check_arrays({name: delta[name] for name in types if name in delta}, types, {})
+        check_arrays(delta, {prefix + "ids": np.int64, prefix + "fields": np.int32}, {})
         if ranks.size > 1:
             is_own = ranks.owners(delta[prefix + "fields"], delta[prefix + "ids"]) == ranks.rank
             names = [prefix + name for name in (*(key + "s" for key in KEYS), "weight", "given")]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.kernels.cpu.hashing import GOLDEN
 
 # Float32 can tell this many places between two neighbouring numbers of float16.
 NOISE_LEVELS = 4096
@@ -84,4 +85,4 @@ def noise_for(width: int) -> Array:
 
 def noise_salt(seed: int, step: int) -> int:
     """What IDs are mixed with before they are hashed to the place of their noise."""
-    return (seed + step * 0x9E3779B97F4A7C15) % 2**63
+    return (seed + step * int(GOLDEN)) % 2**63

@@ -52,10 +52,7 @@ def checksum_without(table: BaseTable, rows: Array, field: int | None) -> int:
 def has_compared_rows(table: BaseTable, delta: Mapping[str, Array]) -> bool:
     """Whether a copy has the delta's `compared_rows`, as nearly as its type can hold them."""
     vectors = {"compared_ids": np.int64, "compared_fields": np.int32}
-    widths = {"compared_weight": table.widths["weight"]}
-    check_arrays(
-        {name: delta[name] for name in (*vectors, *widths) if name in delta}, vectors, widths
-    )
+    check_arrays(delta, vectors, {"compared_weight": table.widths["weight"]})
     slots = np.zeros(len(delta["compared_ids"]), SLOT)
     fields = np.ascontiguousarray(delta["compared_fields"])
     slots["row"] = table.find(fields, np.ascontiguousarray(delta["compared_ids"]))

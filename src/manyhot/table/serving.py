@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 1 << 16
 
 
 class ServingTable:
-    """It costs 16 bytes per ID beside the row. Threads may share it."""
+    """Rows of weights by field and ID, at 16 bytes per ID beside the row. Threads may share it."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         # Read-only either way, so that built and mapped tables use the same compiled kernels.

@@ -64,7 +64,7 @@ def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: Array) -
     for admitted in (True, False):
         vectors = {_name(key, admitted): dtype for key, dtype in _KEY_TYPES.items()}
         widths = {"weight": table.widths["weight"]} if admitted else {}
-        check_arrays({name: arrays[name] for name in (*vectors, *widths)}, vectors, widths)
+        check_arrays(arrays, vectors, widths)
         keys = {key: arrays[_name(key, admitted)] for key in KEYS}
         for key, most in limits.items():
             if len(keys[key]) and not 0 <= keys[key].min() <= keys[key].max() <= most:
@@ -73,9 +73,7 @@ def restore_snapshot(table: Table, arrays: Mapping[str, Array], fields: Array) -
             raise ValueError(f"{_name('field', admitted)} names a field that the table lacks")
         parts.append(keys | {name: arrays[name] for name in widths})
     with_rows, waiting = parts
-    check_arrays(
-        {name: arrays[name] for name in ("ids", "given")}, {"ids": np.int64, "given": np.bool_}, {}
-    )
+    check_arrays(arrays, {"ids": np.int64, "given": np.bool_}, {})
     with_rows["count"] = with_rows["count"].clip(max=MAX_SEEN) + arrays["given"] * GIVEN
     table.reserve(len(with_rows["id"]), len(waiting["id"]))
     table.restore(with_rows)
@@ -92,11 +90,13 @@ def integers_of(arrays: Mapping[str, Array], names: Collection[str]) -> dict[str
 def check_arrays(
     arrays: Mapping[str, Array], vectors: Mapping[str, type], widths: Mapping[str, int]
 ) -> None:
-    """Raise unless `arrays` are these vectors and float matrices, all of one length."""
-    if arrays.keys() != {*vectors, *widths}:
-        raise ValueError(f"expected the arrays {[*vectors, *widths]}, not {list(arrays)}")
-    length = arrays[next(iter(vectors))].size
-    for name, array in arrays.items():
+    """Raise unless `arrays` has these vectors and float matrices, all of one length."""
+    names = [*vectors, *widths]
+    if lacking := [name for name in names if name not in arrays]:
+        raise ValueError(f"the arrays {lacking} are missing")
+    length = arrays[names[0]].size
+    for name in names:
+        array = arrays[name]
         shape = (length,) if name in vectors else (length, widths[name])
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}, not {shape}")

@@ -12,6 +12,9 @@ from manyhot.ranks import Ranks
 from manyhot.table.base import BaseTable
 from manyhot.table.snapshot import check_arrays, slots_in_order
 
+# The arrays that say whose rows an exported state has.
+_ROW_KEYS = {"row_ids": np.int64, "row_fields": np.int32}
+
 
 @dataclass(frozen=True)
 class State:
@@ -98,7 +101,9 @@ class OptimizerColumns:
         if arrays:
             dim = table.widths["weight"]
             widths = {name: state.width(dim) for name, state in states.items()}
-            check_arrays(arrays, {"row_ids": np.int64, "row_fields": np.int32}, widths)
+            check_arrays(arrays, _ROW_KEYS, widths)
+            if others := arrays.keys() - {*_ROW_KEYS, *states}:
+                raise ValueError(f"this optimizer has no state named {', '.join(sorted(others))}")
             if len(table):
                 _rows_of(table, arrays)
 
@@ -164,9 +169,8 @@ def own_state(arrays: Mapping[str, Array], ranks: Ranks) -> Mapping[str, Array]:
     """A whole table's exported state, less that of the IDs that other ranks own."""
     if ranks.size == 1 or not arrays:
         return arrays
-    keys = {name: arrays[name] for name in ("row_ids", "row_fields")}
-    check_arrays(keys, {"row_ids": np.int64, "row_fields": np.int32}, {})
-    is_own = ranks.owners(keys["row_fields"], keys["row_ids"]) == ranks.rank
+    check_arrays(arrays, _ROW_KEYS, {})
+    is_own = ranks.owners(arrays["row_fields"], arrays["row_ids"]) == ranks.rank
     return {name: array[is_own] for name, array in arrays.items()}
 
 

@@ -43,8 +43,5 @@ class Usage:
             return np.full(len(self._fields), len(table))
         rows = np.zeros(len(self._fields), np.int64)
         for slots in table.slots(admitted=True):
-            rows += self._per_field(slots["tag"] - 1)
+            rows += np.bincount(self._fields.searchsorted(slots["tag"] - 1), minlength=len(rows))
         return rows
-
-    def _per_field(self, fields: Array) -> Array:
-        return np.bincount(self._fields.searchsorted(fields), minlength=len(self._fields))

@@ -14,14 +14,20 @@ from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import prefetch
 from manyhot.kernels.cpu.hashing import mix
 
+# How far ahead memory is asked for. Of a bag, only the first few cache lines are.
 _BAGS_AHEAD = 8
+_SLOTS_AHEAD = 16
+_IDS_PER_LINE = 8
+_MOST_IDS_PREFETCHED = 64
+# IDs are copied and hashed this many at a time, which stay in the cache until they are entered.
 BLOCK = 1024
+# A hash table up to this size gets this many slots for each ID, since that costs no cache misses.
 _SMALL_TABLE = 4096
 _SPARSENESS = 8
 
 
 class Bags(NamedTuple):
-    """Either each bag has `length` IDs, or `length` is -1 and the arrays describe the bags.
+    """A batch's bags. Each has `length` IDs, or `length` is -1 and the arrays say where they start.
 
     The batch and its result go sample by sample, unless they go `by_field`.
     """
@@ -61,6 +67,14 @@ def source_of(bags: Bags, field: int, sample: int) -> int:
     if bags.length >= 0:
         return place_in_batch(bags, field, sample) * bags.length
     return int(bags.sources[np.uint64(field * bags.samples + sample)])
+
+
+@inline
+def span_of(bags: Bags, bag: int) -> tuple[int, int, int]:
+    """A bag's first position, its first source and its length."""
+    field, sample = divmod(bag, bags.samples)
+    first = position_of(bags, bag)
+    return first, source_of(bags, field, sample), position_of(bags, bag + 1) - first
 
 
 @kernel
@@ -126,7 +140,7 @@ def fill_block(
         bag = field * bags.samples + sample
         length = position_of(bags, bag + 1) - position_of(bags, bag)
         ahead = source_of(bags, field, min(sample + _BAGS_AHEAD, bags.samples - 1))
-        for i in range(0, min(length + 7, 64), 8):
+        for i in range(0, min(length + _IDS_PER_LINE - 1, _MOST_IDS_PREFETCHED), _IDS_PER_LINE):
             prefetch(ids, ahead + i)
         source, count = source_of(bags, field, sample) + taken, length - taken
         count = min(count, len(block) - filled)
@@ -143,7 +157,7 @@ def _insert(
     block: Array, homes: Array, slots: Array, found: Array, counts: Array, size: int, out: Array
 ) -> int:
     for i in range(len(out)):
-        prefetch(slots, homes[np.uint64(min(i + 16, len(out) - 1))])
+        prefetch(slots, homes[np.uint64(min(i + _SLOTS_AHEAD, len(out) - 1))])
         id_, slot = block[i], np.uint64(homes[i])
         # Listing the ID before knowing whether it is new saves a branch that is hard to predict.
         found[np.uint64(size)], counts[np.uint64(size)] = id_, 0
@@ -160,7 +174,7 @@ def _insert(
 
 @inline
 def slots_for(count: int) -> int:
-    """A power of two. A small table is kept sparser, since that costs no cache misses."""
+    """The size of a hash table for this many IDs: a power of two, at most two thirds full."""
     slots = 16
     while slots * 2 < count * 3 or slots < min(count * _SPARSENESS, _SMALL_TABLE):
         slots *= 2

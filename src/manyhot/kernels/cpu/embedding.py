@@ -17,9 +17,10 @@ from manyhot.kernels.compiler.access import prefetch_span, read, write
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lane_sum, splat, where
 from manyhot.kernels.cpu import modes
-from manyhot.kernels.cpu.distinct import Bags, place_in_batch, position_of, source_of
+from manyhot.kernels.cpu.distinct import Bags, place_in_batch, position_of, source_of, span_of
 from manyhot.kernels.cpu.index import PADDING
 
+# How far ahead the rows of IDs, and those of the bags, are asked for.
 AHEAD = 64
 _BAGS_AHEAD = 24
 # The kinds of kernel: a row for each ID; a scaled sum; a weighted one; one ID's value per column.
@@ -104,9 +105,8 @@ def pool(kind: int, lanes: int, real: type) -> Callable[..., None]:
             winner = no_winner
             has_winner = False
             for i in range(position_of(bags, bag + 1) - first):
-                prefetch_span(
-                    matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
-                )
+                coming = _of_id(rows, inverse, first + i + AHEAD)
+                prefetch_span(matrix, coming * stride + column, lanes)
                 row = _of_id(rows, inverse, first + i)
                 value = read(matrix, row * stride + column, lanes, zero) if row >= 0 else zero
                 if kind == EACH:
@@ -225,15 +225,12 @@ def add_dots(lanes: int, real: type) -> Callable[..., None]:
         zero = splat(real(0), lanes)
         for bag in range(start, stop):
             field, sample = divmod(bag, bags.samples)
-            first = position_of(bags, bag)
-            source = source_of(bags, field, sample)
-            shared = read(
-                grad, place_in_batch(bags, field, sample) * grad.shape[1] + column, lanes, zero
-            )
-            for i in range(position_of(bags, bag + 1) - first):
-                prefetch_span(
-                    matrix, _of_id(rows, inverse, first + i + AHEAD) * stride + column, lanes
-                )
+            first, source, length = span_of(bags, bag)
+            origin = place_in_batch(bags, field, sample) * grad.shape[1] + column
+            shared = read(grad, origin, lanes, zero)
+            for i in range(length):
+                coming = _of_id(rows, inverse, first + i + AHEAD)
+                prefetch_span(matrix, coming * stride + column, lanes)
                 row = _of_id(rows, inverse, first + i)
                 if row >= 0:
                     value = read(matrix, row * stride + column, lanes, zero)
@@ -255,11 +252,9 @@ def scale_bags(
 ) -> None:
     """Each bag's factor in a mean or sqrtn, leaving padding out."""
     for bag in range(start, stop):
-        field, sample = divmod(bag, bags.samples)
-        first = position_of(bags, bag)
-        source = source_of(bags, field, sample)
+        first, source, length = span_of(bags, bag)
         total = 0.0
-        for i in range(position_of(bags, bag + 1) - first):
+        for i in range(length):
             weight = float(weights[source + i]) if len(weights) else 1.0
             if _of_id(rows, inverse, first + i) != PADDING:
                 total += modes.divisor_term(weight, mode)
@@ -280,10 +275,7 @@ def through_scales(
 ) -> None:
     """Turn `dots` into the gradient of weights that also set their bag's scale."""
     for bag in range(start, stop):
-        field, sample = divmod(bag, bags.samples)
-        first = position_of(bags, bag)
-        source = source_of(bags, field, sample)
-        length = position_of(bags, bag + 1) - first
+        first, source, length = span_of(bags, bag)
         scale = scales[bag]
         pooled = 0.0
         for i in range(length):
@@ -291,5 +283,5 @@ def through_scales(
                 pooled += scale * weights[source + i] * dots[source + i]
         for i in range(length):
             if _of_id(rows, inverse, first + i) != PADDING:
-                slope = scale * weights[source + i] if mode == modes.SQRTN else 1
-                dots[source + i] = scale * (dots[source + i] - pooled * slope)
+                derivative = scale * weights[source + i] if mode == modes.SQRTN else 1
+                dots[source + i] = scale * (dots[source + i] - pooled * derivative)

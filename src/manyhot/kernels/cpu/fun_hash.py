@@ -19,10 +19,12 @@ from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.cpu.hashing import GOLDEN, combine, mix
 
 _LOW_HALF, _HALF = np.uint64(2**32 - 1), np.uint64(32)
+# Outputs are gathered this many at a time, unless a run of their weights are neighbours.
 _GATHER_LANES, _SHORTEST_RUN, _LONGEST_RUN = 16, 4, 32
 _ENTRIES_AHEAD, _GATHERS_AHEAD = 16, 3
 # Beyond this many, it pays to hash twice in order to prefetch.
 _CACHED_WEIGHTS = 2**21
+# The copies of the weights' gradient, into which threads sum apart.
 _MOST_PARTS, _MOST_PART_BYTES = 16, 2**26
 
 
@@ -179,24 +181,21 @@ def _deposit(weight: Array, state: np.uint64, chunk: Any, is_run: bool, terms: A
 
 
 @inline
-def _prefetch_run(
-    weight: Array, states: Array, entry: int, number: int, chunk: Any, zeros: Any
+def _prefetch(
+    weight: Array, states: Array, entry: int, number: int, chunk: Any, is_run: bool, zeros: Any
 ) -> None:
-    state = states[min(entry + _ENTRIES_AHEAD, len(states) - 1), number]
-    slot = np.int64(_first_slot(state, chunk[0], np.uint64(len(weight))) + chunk[1])
-    lanes = simd.lane_count(zeros)
-    simd.prefetch(weight, slot)
-    simd.prefetch(weight, slot + lanes // 2)
-    simd.prefetch(weight, slot + lanes - 1)
-
-
-@inline
-def _prefetch_scattered(weight: Array, states: Array, entry: int, number: int, chunk: Any) -> None:
-    state, size = (
-        states[min(entry + _GATHERS_AHEAD, len(states) - 1), number],
-        np.uint64(len(weight)),
-    )
-    prefetch_each(weight, _first_slot(state, chunk[2], size) + chunk[3])
+    """Ask for the weights that a later entry will meet."""
+    step, place, steps, places = chunk
+    size, lanes = np.uint64(len(weight)), simd.lane_count(zeros)
+    if is_run:
+        state = states[min(entry + _ENTRIES_AHEAD, len(states) - 1), number]
+        slot = np.int64(_first_slot(state, step, size) + place)
+        simd.prefetch(weight, slot)
+        simd.prefetch(weight, slot + lanes // 2)
+        simd.prefetch(weight, slot + lanes - 1)
+    elif len(weight) > _CACHED_WEIGHTS:
+        state = states[min(entry + _GATHERS_AHEAD, len(states) - 1), number]
+        prefetch_each(weight, _first_slot(state, steps, size) + places)
 
 
 def _run_length(block: int) -> int:
@@ -234,10 +233,7 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                 chunk, total = _chunk(output, block, numbers), zeros
                 for number in range(len(alpha)):
                     for entry in range(offsets[row], offsets[row + 1]):
-                        if is_run:
-                            _prefetch_run(weight, states, entry, number, chunk, zeros)
-                        elif len(weight) > _CACHED_WEIGHTS:
-                            _prefetch_scattered(weight, states, entry, number, chunk)
+                        _prefetch(weight, states, entry, number, chunk, is_run, zeros)
                         state = states[entry, number]
                         fetched = _fetch(weight, state, chunk, is_run, zeros)
                         signed = simd.negate_by_bits(fetched, _signs(state, output))
@@ -263,10 +259,7 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                 incoming = read(grad, row * width + output, width - output, zeros)
                 for number in range(out.shape[1]):
                     for entry in range(offsets[row], offsets[row + 1]):
-                        if is_run:
-                            _prefetch_run(weight, states, entry, number, chunk, zeros)
-                        elif len(weight) > _CACHED_WEIGHTS:
-                            _prefetch_scattered(weight, states, entry, number, chunk)
+                        _prefetch(weight, states, entry, number, chunk, is_run, zeros)
                         state = states[entry, number]
                         terms = _fetch(weight, state, chunk, is_run, zeros) * incoming
                         terms = simd.where(numbers < width - output, terms, zeros)
@@ -299,10 +292,7 @@ def _kernels(dtype: np.dtype, lanes: int, is_run: bool) -> _Kernels:
                     incoming = read(grad, row * width + output, width - output, zeros)
                     for number in range(len(alpha)):
                         for entry in range(offsets[row], offsets[row + 1]):
-                            if is_run:
-                                _prefetch_run(sums, states, entry, number, chunk, zeros)
-                            elif len(sums) > _CACHED_WEIGHTS:
-                                _prefetch_scattered(sums, states, entry, number, chunk)
+                            _prefetch(sums, states, entry, number, chunk, is_run, zeros)
                             state = states[entry, number]
                             terms = incoming * (values[entry] * alpha[number])
                             terms = simd.where(numbers < width - output, terms, zeros)

@@ -208,5 +208,5 @@ def _add_divisor_gradient(
     for entry in range(first, end):
         through_result += weights[entry] * grad_weights[entry]
     for entry in range(first, end):
-        slope = 1.0 if mode == modes.MEAN else weights[entry] * scale
-        grad_weights[entry] -= through_result * scale * slope
+        derivative = 1.0 if mode == modes.MEAN else weights[entry] * scale
+        grad_weights[entry] -= through_result * scale * derivative

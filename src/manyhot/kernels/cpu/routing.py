@@ -8,9 +8,9 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import inline, kernel
-from manyhot.kernels.cpu.distinct import Bags, position_of, source_of
+from manyhot.kernels.cpu.distinct import Bags, span_of
 from manyhot.kernels.cpu.hashing import combine, scale_down
-from manyhot.kernels.cpu.index import PADDING
+from manyhot.kernels.cpu.index import MAX_SEEN, PADDING
 
 KEY = np.dtype([("id", "i8"), ("field", "i4"), ("repeats", "i4")])
 
@@ -68,12 +68,9 @@ def sort_by_owner(
 @kernel
 def add_repeats(bags: Bags, inverse: Array, keys: Array, repeats: Array) -> None:
     """Add how often each rank saw an ID to `repeats`. Each rank's keys are one sample."""
-    for field in range(bags.fields):
-        for sample in range(bags.samples):
-            bag = field * bags.samples + sample
-            first = position_of(bags, bag)
-            source = source_of(bags, field, sample)
-            for i in range(position_of(bags, bag + 1) - first):
-                place = np.uint32(inverse[np.uint64(first + i)])
-                total = np.int64(repeats[place]) + keys[np.uint64(source + i)]["repeats"]
-                repeats[place] = min(total, 2**31 - 1)
+    for bag in range(bags.fields * bags.samples):
+        first, source, length = span_of(bags, bag)
+        for i in range(length):
+            place = np.uint32(inverse[np.uint64(first + i)])
+            total = np.int64(repeats[place]) + keys[np.uint64(source + i)]["repeats"]
+            repeats[place] = min(total, MAX_SEEN)

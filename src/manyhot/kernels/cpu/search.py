@@ -24,6 +24,7 @@ _ROWS_AHEAD = 16
 
 @kernel
 def list_members(slots: Array, field: int, ids: Array, flags: Array) -> None:
+    """Write the ID of each of the field's rows, and True, at the row's number."""
     for i in range(len(slots)):
         if slots[i]["tag"] == field + 1 and slots[i]["row"] >= 0:
             row = np.uint64(slots[i]["row"])

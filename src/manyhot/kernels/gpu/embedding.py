@@ -10,7 +10,7 @@ from manyhot.kernels.compiler.access import lanes_for
 from manyhot.kernels.cpu import index
 from manyhot.kernels.gpu.elementary import write
 from manyhot.kernels.gpu.jit import blocks, constant, inline, kernel, own_items, run
-from manyhot.kernels.gpu.pooling import Source, fetch
+from manyhot.kernels.gpu.pooling import RowSource, fetch
 from manyhot.kernels.gpu.segments import Tile, bounds_of, map_entries, own_block
 
 # One thread goes through a whole bag, so longer ones are better cut into pieces.
@@ -43,19 +43,19 @@ def locate(rows: Tensor, paging: Paging) -> Tensor:
     return out
 
 
-def gather(source: Source, column: int, out: Tensor) -> None:
+def gather(source: RowSource, column: int, out: Tensor) -> None:
     """Copy the rows' numbers from `column` on."""
     map_entries(_take, (constant(column), *source), None, out)
 
 
-def scatter(values: Tensor, target: Source, column: int) -> None:
+def scatter(values: Tensor, target: RowSource, column: int) -> None:
     """The places must be distinct, and none negative."""
     arguments = values, constant(values.shape[1]), constant(column), *target
     map_entries(_put, arguments, None, values, keep=False)
 
 
 def pool_bags(
-    source: Source,
+    source: RowSource,
     weights: Tensor | None,
     offsets: Tensor | None,
     length: int,

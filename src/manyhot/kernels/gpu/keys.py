@@ -35,7 +35,8 @@ class Keys(NamedTuple):
     padding_id: int | None
 
 
-# The arguments that a kernel takes for `Keys`, but is not compiled anew for.
+# The members of `Keys` that a kernel is not compiled anew for. Triton would compile anew for those
+# of a tuple, so kernels take them one by one.
 VARYING = "length", "stride", "columns", "padding_id"
 
 

@@ -17,7 +17,7 @@ _PADDING = tl.constexpr(index.PADDING)
 _ENTRY_BITS = tl.constexpr(2**48 - 1)
 
 
-class Source(NamedTuple):
+class RowSource(NamedTuple):
     """Entry i has the numbers from `memory[stride * places[i]]` on, or without places from i's.
 
     A negative place reads as zeros. An entry whose place is PADDING is never chosen.
@@ -48,7 +48,7 @@ def pool(
     pad_value: float,
     out: Tensor,
 ) -> None:
-    source, width = Source(values, constant(values.shape[1]), None), values.shape[1]
+    source, width = RowSource(values, constant(values.shape[1]), None), values.shape[1]
     pooled = prepare(source, weights, offsets, len(values), width, mode)
     pool_rows(source, weights, offsets, len(values), pooled, out)
     if pad_value:
@@ -64,7 +64,7 @@ def pool_backward(
     grad_values: Tensor,
     grad_weights: Tensor,
 ) -> None:
-    source, width = Source(values, constant(values.shape[1]), None), values.shape[1]
+    source, width = RowSource(values, constant(values.shape[1]), None), values.shape[1]
     pooled = prepare(source, weights, offsets, len(values), width, mode)
     map_entries(share, (grad, constant(width), weights, *pooled), offsets, grad_values)
     if weights is not None:
@@ -72,7 +72,7 @@ def pool_backward(
 
 
 def prepare(
-    source: Source, weights: Tensor | None, offsets: Tensor, entries: int, width: int, mode: str
+    source: RowSource, weights: Tensor | None, offsets: Tensor, entries: int, width: int, mode: str
 ) -> Pooled:
     if mode == "sum":
         return Pooled(None, None)
@@ -100,7 +100,7 @@ def prepare(
 
 
 def pool_rows(
-    source: Source,
+    source: RowSource,
     weights: Tensor | None,
     offsets: Tensor,
     entries: int,
@@ -114,7 +114,7 @@ def pool_rows(
 
 
 def weight_gradient(
-    source: Source,
+    source: RowSource,
     weights: Tensor,
     offsets: Tensor,
     mode: str,
@@ -128,13 +128,13 @@ def weight_gradient(
         # The weights also set their row's scale.
         results = out.new_empty(len(scales), 1)
         reduce_rows(_weighted, (out, 1, None, weights), offsets, len(out), results, scales=scales)
-        slopes = weights if mode == "sqrtn" else None
-        map_entries(_through_scales, (out, slopes, scales, results), offsets, dots)
+        root_weights = weights if mode == "sqrtn" else None
+        map_entries(_through_scales, (out, root_weights, scales, results), offsets, dots)
 
 
 @inline
 def fetch(at: Tile, memory: tl.tensor, stride: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """The term that reads a `Source`."""
+    """The term that reads a `RowSource`."""
     place = at.entry if places is None else tl.load(places + at.entry, at.live, -1)
     pointer = memory + place * stride + at.column
     if memory.dtype.element_ty.primitive_bitwidth == 16:
@@ -242,9 +242,9 @@ def _dot(
 
 @inline
 def _through_scales(
-    at: Tile, dots: tl.tensor, slopes: tl.tensor, scales: tl.tensor, results: tl.tensor
+    at: Tile, dots: tl.tensor, root_weights: tl.tensor, scales: tl.tensor, results: tl.tensor
 ) -> tl.tensor:
     scale, result = tl.load(scales + at.row, at.live, 0), tl.load(results + at.row, at.live, 0)
-    if slopes is not None:
-        result *= scale * tl.load(slopes + at.entry, at.live, 0)
+    if root_weights is not None:
+        result *= scale * tl.load(root_weights + at.entry, at.live, 0)
     return scale * (tl.load(dots + at.entry, at.live, 0) - result)

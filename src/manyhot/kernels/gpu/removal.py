@@ -43,17 +43,9 @@ def remove(slots: Tensor, places: Tensor) -> None:
     """
     is_first = torch.empty_like(places, dtype=torch.int8)
     slots.view(torch.int32)[:, TAG.value].index_fill_(0, places, _REMOVED)
+    programs = blocks(len(places), BLOCK)
     for body in (_find_firsts, _close_gaps):
-        run(
-            body,
-            blocks(len(places), BLOCK),
-            slots,
-            len(slots),
-            places,
-            len(places),
-            is_first,
-            BLOCK,
-        )
+        run(body, programs, slots, len(slots), places, len(places), is_first, BLOCK)
 
 
 @kernel("capacity", "admitted", "step", "warmest")

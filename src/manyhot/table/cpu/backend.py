@@ -23,13 +23,13 @@ from manyhot.table.cpu.bags import (
     uneven_bags,
 )
 from manyhot.table.cpu.pooling import CpuPooling
-from manyhot.table.cpu.search import Members, members_of, top_k
+from manyhot.table.cpu.search import top_k
 from manyhot.table.cpu.table import Table
 from manyhot.table.cpu.update import NOISE, Update
 from manyhot.table.halves import NOISE_LEVELS, noise_for, noise_salt
 
 
-class Tally(NamedTuple):
+class CpuTally(NamedTuple):
     """The lookups and the hits of each of a table's fields."""
 
     fields: Array
@@ -44,7 +44,7 @@ class CpuBackend:
 
     def __init__(self, core: Table) -> None:
         self.core = self.host_core = core
-        self._searched: tuple[tuple[int, ...], Members] | None = None
+        self._searched: tuple[tuple[int, ...], tuple[Array, Array]] | None = None
 
     def on_host(self) -> Table:
         return self.core
@@ -57,8 +57,9 @@ class CpuBackend:
         # Listing the rows takes as long as scoring them for one query, so the list is kept.
         version = field, self.core.removals, self.core.next_row
         if self._searched is None or self._searched[0] != version:
-            self._searched = version, members_of(self.core, field)
-        return top_k(self.core, self._searched[1], queries, k)
+            self._searched = version, self.core.members(field)
+        _, (members, ids_by_row) = self._searched
+        return top_k(self.core, members, ids_by_row, queries, k)
 
     def find(self, fields: Tensor, ids: Tensor) -> Tensor:
         return from_numpy(self.core.find(fields.numpy(), ids.numpy()))
@@ -83,10 +84,10 @@ class CpuBackend:
     def remove(self, fields: Tensor, ids: Tensor) -> None:
         self.core.remove(fields.numpy(), ids.numpy())
 
-    def new_tally(self, fields: Array) -> Tally:
-        return Tally(fields, np.zeros((len(fields), 2), np.int64))
+    def new_tally(self, fields: Array) -> CpuTally:
+        return CpuTally(fields, np.zeros((len(fields), 2), np.int64))
 
-    def read_tally(self, tally: Tally) -> Array:
+    def read_tally(self, tally: CpuTally) -> Array:
         return tally.totals
 
     def start_lookup(self, bagged: BaggedIds, padding_id: int | None) -> LocalLookup:
@@ -116,7 +117,7 @@ class CpuBackend:
         routing.add_repeats(bags, distinct.inverse, asked, distinct.repeats)
         return lookup
 
-    def add_up(self, gradient: RowGradient, fields: Array) -> RowGradient:
+    def add_up(self, gradient: RowGradient) -> RowGradient:
         # This is the backward of a lookup whose IDs are row numbers.
         threads = cpu_threads()
         rows = gradient.rows.numpy()
@@ -159,9 +160,11 @@ class CpuBackend:
 
 
 class CpuLookup:
-    """A `LocalLookup`. `_rows` has the place of each distinct ID in `_matrix`."""
+    """A `LocalLookup`. `_rows` has the place in `_matrix` of each distinct ID.
 
-    _distinct: DistinctIds
+    A lookup that only reads has no need to list those, and has one for each position instead.
+    """
+
     _rows: Array
 
     def __init__(
@@ -177,10 +180,10 @@ class CpuLookup:
         self._ids = ids
         self._bags = bags
         self._spaces = spaces
-        self._positions: Positions | None = distinct
+        self._listed = distinct
         self._padding_id = padding_id
         self._copies: Array | None = None
-        self._tally: Tally | None = None
+        self._tally: CpuTally | None = None
 
     @property
     def _matrix(self) -> Array:
@@ -188,75 +191,58 @@ class CpuLookup:
         return self._core.weight_matrix if self._copies is None else self._copies
 
     def list_distinct(self) -> DistinctIds:
-        if not isinstance(self._positions, DistinctIds):
-            self._positions = find_distinct(self._ids, self._bags, cpu_threads(), self._spaces)
-        self._distinct = self._positions
-        return self._distinct
+        if self._listed is None:
+            self._listed = find_distinct(self._ids, self._bags, cpu_threads(), self._spaces)
+        return self._listed
 
-    def count_into(self, tally: Tally) -> None:
+    def count_into(self, tally: CpuTally) -> None:
         self._tally = tally
 
     def find_rows(self, action: int, *, for_backward: bool) -> None:
-        first_new = self._core.next_row
-        self._meet_index(action, for_backward)
-        if self._tally:
-            self._count(first_new, self._tally)
-
-    def _meet_index(self, action: int, for_backward: bool) -> None:
-        if self._positions is None and action == READ and not for_backward:
-            threads = cpu_threads()
-            rows = self._core.find_each(
-                self._ids, self._bags, self._spaces, self._padding_id, threads
-            )
-            self._positions = Positions(self._bags, self._spaces, len(self._ids), rows)
-            return
-        distinct = self.list_distinct()
-        self._rows = self._core.look_up(
-            distinct.fields,
-            distinct.ids,
-            distinct.repeats,
-            action=action,
-            padding_id=self._padding_id,
-            threads=cpu_threads(),
-        )
-
-    def _count(self, first_new: int, tally: Tally) -> None:
-        positions = self._positions
-        assert positions is not None
+        core = self._core
+        first_new = core.next_row
         numbers, bounds = self._spaces
-        if isinstance(positions, DistinctIds):
-            runs = numbers[bounds[:-1]], positions.starts
-            rows, repeats = self._rows, positions.repeats
+        threads = cpu_threads()
+        if self._listed is None and action == READ and not for_backward:
+            rows = core.find_each(self._ids, self._bags, self._spaces, self._padding_id, threads)
+            if self._tally:
+                starts = field_starts(self._bags)
+                reading.tally(numbers, starts, rows, None, first_new, *self._tally)
         else:
-            runs = numbers, field_starts(self._bags)
-            rows, repeats = positions.inverse, None
-        reading.tally(*runs, rows, repeats, first_new, *tally)
+            distinct = self.list_distinct()
+            fields, ids, repeats = distinct.fields, distinct.ids, distinct.repeats
+            rows = core.look_up(
+                fields, ids, repeats, action=action, padding_id=self._padding_id, threads=threads
+            )
+            if self._tally:
+                looked_up = numbers[bounds[:-1]]
+                reading.tally(looked_up, distinct.starts, rows, repeats, first_new, *self._tally)
+        self._rows = rows
 
     def hide_rows(self, first: int) -> None:
         self._rows[self._rows >= first] = NO_ROW
 
     def pool(self, mode: str | None, weights: Tensor | None, shape: tuple[int, ...]) -> Tensor:
-        matrix = self._matrix
-        assert self._positions is not None
         self._pooling = CpuPooling(
-            self._positions,
-            self._rows if isinstance(self._positions, DistinctIds) else None,
+            self._listed or Positions(self._bags, self._spaces, len(self._ids), self._rows),
+            self._rows if self._listed else None,
             mode,
             None if weights is None else weights.numpy(),
             shape[-1],
             self._core.dtype,
             cpu_threads(),
         )
-        return _as_weights(self._pooling.pool(matrix).reshape(shape), self._core)
+        return _as_weights(self._pooling.pool(self._matrix).reshape(shape), self._core)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
         return from_numpy(self._pooling.weight_gradient(self._matrix, self._as_matrix(grad)))
 
     def row_gradient(self, grad: Tensor) -> RowGradient:
         chosen, values = self._pooling.merge(self._as_matrix(grad))
+        distinct = self.list_distinct()
         return RowGradient(
-            from_numpy(self._distinct.fields[chosen]),
-            from_numpy(self._distinct.ids[chosen]),
+            from_numpy(distinct.fields[chosen]),
+            from_numpy(distinct.ids[chosen]),
             from_numpy(self._rows[chosen]),
             from_numpy(values),
             self._core.removals,

@@ -74,7 +74,7 @@ class DistinctIds(Positions):
 def find_distinct(
     ids: Array, bags: Bags, threads: int, spaces: Spaces | None = None
 ) -> DistinctIds:
-    """`ids` is a contiguous int64 vector that `bags` covers exactly."""
+    """List the distinct `ids`, a contiguous int64 vector that `bags` covers exactly."""
     size = len(ids)
     if size > MAX_BATCH:
         raise ValueError(f"one lookup takes at most {MAX_BATCH:,} IDs")

@@ -3,8 +3,6 @@
 Rows are scored a block at a time, so that the scores stay in the cache and never add up to much.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from manyhot.kernels.compiler import parallel
 from manyhot.kernels.cpu import search
 from manyhot.kernels.devices import cpu_threads
 from manyhot.table.backend import weight_type
-from manyhot.table.cpu.storage import zeros
 from manyhot.table.cpu.table import Table
 
 # The most numbers in a block of rows, and in its scores.
@@ -24,37 +21,26 @@ _FEWEST_ROWS = 256
 _FEW_QUERIES = 8
 
 
-class Members(NamedTuple):
-    """The numbers of a field's rows, rising, and the ID of every row of the table that is one."""
-
-    rows: Array
-    ids_by_row: Array
-
-
-def members_of(table: Table, field: int) -> Members:
-    ids_by_row = zeros(table.next_row, np.int64)
-    is_member = zeros(table.next_row, np.bool_)
-    table.list_members(field, ids_by_row, is_member)
-    return Members(np.arange(table.next_row, dtype=np.int32)[is_member], ids_by_row)
-
-
-def top_k(table: Table, members: Members, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def top_k(
+    table: Table, members: Array, ids_by_row: Array, queries: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """`Backend.top_k`, among the rows that `Table.members` has listed."""
     count, width = queries.shape
-    shape = count, min(k, len(members.rows))
+    shape = count, min(k, len(members))
     best = np.full(shape, -np.inf, table.dtype)
     best_rows = np.full(shape, -1, np.int32)
     are_few = count <= _FEW_QUERIES
     score = _score_in_place if are_few else _score_by_product
     length = max(_NUMBERS_PER_BLOCK // max(count, 1 if are_few else width), _FEWEST_ROWS)
     room = queries.new_empty(count * length)
-    for start in range(0, len(members.rows) if count else 0, length):
-        rows = members.rows[start : start + length]
+    for start in range(0, len(members) if count else 0, length):
+        rows = members[start : start + length]
         scores = room[: count * len(rows)].view(count, -1)
         score(table, rows, queries, scores)
         threads = parallel.threads_for(scores.numel(), cpu_threads())
         parallel.run(search.keep_best, count, threads, scores.numpy(), rows, best, best_rows)
     scores, order = torch.from_numpy(best).sort(descending=True, stable=True)
-    return scores, torch.from_numpy(members.ids_by_row[best_rows]).gather(1, order)
+    return scores, torch.from_numpy(ids_by_row[best_rows]).gather(1, order)
 
 
 def _score_in_place(table: Table, rows: Array, queries: Tensor, scores: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Memory for rows that grows without holding them twice."""
+"""Memory for a table's rows and index, which grows without holding them twice."""
 
 import contextlib
 import ctypes
@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
+from manyhot.kernels.compiler.access import LINE_BYTES
+from manyhot.kernels.cpu import growth, index
+from manyhot.kernels.cpu.index import SLOT
 from manyhot.table.folder import StorageFolder
 
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _MAX_PADDING = 16
 _BYTES_PER_DRAIN = 16 << 20
@@ -28,7 +30,7 @@ class RowStorage:
         self.dtype = np.dtype(dtype)
         size = width * self.dtype.itemsize
         # Rows start on cache lines unless the padding would cost more than it saves.
-        padding = -size % (_CACHE_LINE if size >= _CACHE_LINE else 1 << (size - 1).bit_length())
+        padding = -size % (LINE_BYTES if size >= LINE_BYTES else 1 << (size - 1).bit_length())
         self.row_bytes = size + (padding if padding <= _MAX_PADDING else 0)
         self._memory = self._new_memory(self._bytes_for(capacity))
         self.array = self._view()
@@ -117,6 +119,39 @@ class FileStorage(RowStorage):
         self._file.truncate(size)
 
 
+class SlotStorage:
+    """The memory of an index. `resize` replaces `slots`, so keep no view of it.
+
+    It grows in place, since fresh memory costs the system more than moving the slots costs, and
+    a copy would double the peak.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._memory = RowStorage(1, np.uint8, length * SLOT.itemsize)
+        self.slots = self._view(length)
+
+    def resize(self, length: int) -> None:
+        old_length = len(self.slots)
+        if length < old_length:
+            smaller = SlotStorage(length)
+            index.place_all(self.slots, smaller.slots)
+            self._memory, self.slots = smaller._memory, smaller.slots
+            return
+        pieces = zeros(old_length, SLOT), zeros(old_length, SLOT)
+        vacant = growth.all_vacant(length)
+        del self.slots
+        try:
+            self._memory.resize(length * SLOT.itemsize)
+        except MemoryError:
+            self.slots = self._view(old_length)
+            raise
+        self.slots = self._view(length)
+        growth.spread(self.slots, old_length, vacant, *pieces)
+
+    def _view(self, length: int) -> Array:
+        return self._memory.array[: length * SLOT.itemsize, 0].view(SLOT)
+
+
 def storage_for(
     width: int, dtype: DTypeLike, capacity: int, folder: StorageFolder | None
 ) -> RowStorage:
@@ -146,8 +181,8 @@ def zeros(length: int, dtype: DTypeLike) -> Array:
 
 def aligned(length: int, width: int, dtype: np.dtype) -> Array:
     """Like `np.empty`, for a matrix that starts on a cache line."""
-    raw = np.empty(length * width * dtype.itemsize + _CACHE_LINE, np.uint8)
-    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _CACHE_LINE
+    raw = np.empty(length * width * dtype.itemsize + LINE_BYTES, np.uint8)
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % LINE_BYTES
     return np.ndarray((length, width), dtype, raw, offset)
 
 

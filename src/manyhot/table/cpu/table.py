@@ -24,8 +24,7 @@ from manyhot.table.base import (
     slots_of,
 )
 from manyhot.table.cpu.eviction import coldest
-from manyhot.table.cpu.slots import SlotStorage
-from manyhot.table.cpu.storage import storage_for, zeros
+from manyhot.table.cpu.storage import SlotStorage, storage_for, zeros
 from manyhot.table.entry import Entry
 from manyhot.table.folder import StorageFolder
 from manyhot.table.halves import Half
@@ -37,7 +36,9 @@ _FITTED_LOAD = 0.6
 # Below this load, which removals can bring about, a slot would cost over 48.
 _MIN_LOAD = 0.5
 _MIN_SLOTS = 64
+# Rows grow by remapping, which copies nothing, so small steps are cheap.
 _ROW_GROWTH = 1.25
+# Listing a table takes at most this much of it at a time.
 _SLOTS_PER_PIECE = 1 << 18
 _BYTES_PER_PIECE = 64 << 20
 _BYTES_IN_CACHE = 256 << 10
@@ -133,41 +134,24 @@ class Table(BaseTable):
         `action` is READ, ADMIT, REFRESH or COUNT. The padding ID gives PADDING.
         """
         if action == index.ADMIT:
-            rows = self.look_up(
-                fields, ids, repeats, action=index.READ, padding_id=padding_id, threads=threads
-            )
+            rows = self._touch(fields, ids, repeats, index.READ, padding_id, threads)
             new = (rows == index.NO_ROW).nonzero()[0]
-            if len(new) and self._entry_terms() == (0, 1):
+            if len(new) and self._admits_all():
                 rows[new] = self.insert(fields.take(new), ids.take(new))
             return rows
-        rows = np.empty(len(ids), np.int64)
-        min_count, chance = self._entry_terms()
-        if self._admits_uncounted(action):
+        if action == index.REFRESH and self._admits_all():
+            # IDs that need no count enter even while counting is off.
             action = index.COUNT
             repeats = np.zeros_like(repeats)
-        if action == index.COUNT:
-            self._claim_disk(len(ids))
-        parallel.run(
-            index.touch,
-            len(ids),
-            parallel.threads_for(len(ids) * _WORK_PER_ID, threads),
-            self._slots,
-            fields,
-            ids,
-            repeats,
-            rows,
-            index.padding_array(padding_id),
-            action,
-            self.step,
-            min_count,
-            np.empty(len(ids), np.int32),
-        )
         if action != index.COUNT:
-            return rows
+            return self._touch(fields, ids, repeats, action, padding_id, threads)
+        self._claim_disk(len(ids))
+        rows = self._touch(fields, ids, repeats, action, padding_id, threads)
         new = (rows == UNDECIDED).nonzero()[0]
         if len(new):
-            if min_count == 0 and chance == 1 and not self.waiting:
+            if self._admits_all() and not self.waiting:
                 self._make_room(len(new))
+            min_count, chance = self._entry_terms()
             rows[new] = self._admit(
                 fields.take(new), ids.take(new), 0, repeats.take(new), min_count, chance, threads
             )
@@ -210,23 +194,7 @@ class Table(BaseTable):
 
     def refresh(self, fields: Array, ids: Array) -> None:
         """Mark these IDs as seen at this step."""
-        rows = np.empty(len(ids), np.int64)
-        repeats = np.zeros(len(ids), np.int32)
-        padding = index.padding_array(None)
-        index.touch(
-            0,
-            len(ids),
-            self._slots,
-            fields,
-            ids,
-            repeats,
-            rows,
-            padding,
-            index.REFRESH,
-            self.step,
-            0,
-            np.empty(len(ids), np.int32),
-        )
+        self._touch(fields, ids, np.zeros(len(ids), np.int32), index.REFRESH, None, threads=1)
 
     def remove(self, fields: Array, ids: Array) -> None:
         before = len(self)
@@ -288,9 +256,12 @@ class Table(BaseTable):
             out = np.empty_like(piece)
             yield out[: index.select(piece, admitted, since, _or_all(field), out)]
 
-    def list_members(self, field: int, ids: Array, flags: Array) -> None:
-        """Write the ID of each of the field's rows, and True, at the row's number."""
-        search.list_members(self._slots, field, ids, flags)
+    def members(self, field: int) -> tuple[Array, Array]:
+        """The numbers of the field's rows, rising, and the IDs of those by row number."""
+        ids_by_row = zeros(self.next_row, np.int64)
+        is_member = zeros(self.next_row, np.bool_)
+        search.list_members(self._slots, field, ids_by_row, is_member)
+        return np.arange(self.next_row, dtype=np.int32)[is_member], ids_by_row
 
     def checksum(self, field: int | None) -> int:
         return int(index.sum_hashes(self._slots, _or_all(field)))
@@ -308,10 +279,6 @@ class Table(BaseTable):
         check_size(rows + waiting)
         if rows + waiting > len(self._slots) * _MAX_LOAD:
             self._resize_index(int((rows + waiting) / _FITTED_LOAD))
-        self.reserve_rows(rows)
-
-    def reserve_rows(self, rows: int) -> None:
-        """Keep `rows` from moving until it has this many."""
         if rows > len(self.rows):
             self._storage.resize(rows)
 
@@ -346,6 +313,35 @@ class Table(BaseTable):
     def _drop_coldest(self, admitted: bool, size: int, number: int, ranks: Ranks) -> None:
         fields, ids = coldest(self._slots, admitted, self.step, size, number, ranks)
         self.remove(fields, ids)
+
+    def _touch(
+        self,
+        fields: Array,
+        ids: Array,
+        repeats: Array,
+        action: int,
+        padding_id: int | None,
+        threads: int,
+    ) -> Array:
+        """The rows that `index.touch` finds."""
+        rows = np.empty(len(ids), np.int64)
+        min_count, _ = self._entry_terms()
+        parallel.run(
+            index.touch,
+            len(ids),
+            parallel.threads_for(len(ids) * _WORK_PER_ID, threads),
+            self._slots,
+            fields,
+            ids,
+            repeats,
+            rows,
+            index.padding_array(padding_id),
+            action,
+            self.step,
+            min_count,
+            np.empty(len(ids), np.int32),
+        )
+        return rows
 
     def _make_room(self, count: int) -> None:
         """Grow in one go for new IDs that are all sure to get a row."""

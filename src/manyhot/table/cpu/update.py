@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.fusion.expression import REDUCTIONS, Node
+from manyhot.fusion.expression import Node
 from manyhot.fusion.numba_loop import NumbaLoop
-from manyhot.fusion.plan import Plan, View, plan_loop
-from manyhot.fusion.trace import Program, trace
+from manyhot.fusion.plan import LoopPlan, View, plan_loop, varying_nodes
+from manyhot.fusion.trace import Program, in_order, trace
 from manyhot.table.cpu.pooling import MAX_LANES
 from manyhot.table.halves import Half
 
@@ -61,9 +61,10 @@ class Update:
         if "weight" not in writes:
             raise TypeError("the rule never updates `weight`; assign to it, as in weight[:] = ...")
         self.reduces = self.program.reduces()
-        wide = {"grad", *self.held} - per_row
+        singles = {*settings, *per_row}
+        varying = varying_nodes(in_order(writes.values()), singles, by_row=True)
         for name in per_row.intersection(writes):
-            if _varies_along_row(writes[name], wide):
+            if writes[name] in varying:
                 raise TypeError(f"{name} is one number per row, but the rule gives it a whole row")
         # Each write takes the shape of its array. What the rule does to `grad` is not kept.
         kept = {name: Node("assign", (writes[name],), name) for name in writes if name in self.held}
@@ -109,7 +110,9 @@ update_for = functools.lru_cache(maxsize=256)(Update)
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_update(update: Update, width: int, strides: tuple[int, ...], count: int | None) -> Plan:
+def plan_update(
+    update: Update, width: int, strides: tuple[int, ...], count: int | None
+) -> LoopPlan:
     """The loop over `count` rows, or with None over any rows that indices pick.
 
     `strides` are those of the rows of `update.arrays`.
@@ -134,9 +137,3 @@ def _loop(
 ) -> NumbaLoop:
     plan = plan_update(update, width, strides, count)
     return NumbaLoop(plan, dtype.name, number_dtype=dtype.name, whole_rows=whole_rows)
-
-
-def _varies_along_row(node: Node, wide: set[str]) -> bool:
-    if node.operation in REDUCTIONS:
-        return False
-    return node.value in wide or any(_varies_along_row(x, wide) for x in node.operands)

@@ -27,9 +27,10 @@ class Terms(NamedTuple):
 
 
 class DeferredGradient(RowGradient):
-    """An update takes its `terms` as they are. Reading any of its tensors adds them up, and waits.
+    """A gradient that is still its `terms`, which an update takes as they are.
 
-    A graph cannot wait, so there it gets a row for each position, and most of those are zeros.
+    Reading any of its tensors adds them up, and waits. A graph cannot wait, so there it gets a row
+    for each position, and most of those are zeros.
     """
 
     def __init__(self, terms: Terms, real: torch.dtype, removals: int) -> None:

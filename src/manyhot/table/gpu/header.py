@@ -24,7 +24,7 @@ _STALE = (
 )
 
 
-class Header:
+class TableHeader:
     """The `words` that `kernels/gpu/index.py` describes.
 
     The sizes are sent back when the host will soon need them, so that it need not wait for them.
@@ -121,12 +121,12 @@ class Header:
         _close(self.words)
         return [*self.closed, self.words]
 
-    def reopened(self) -> "Header":
+    def reopened(self) -> "TableHeader":
         """A header with the same words that no graph knows."""
         if not self.is_captured:
             return self
         self.settle()
-        header = Header(self.device)
+        header = TableHeader(self.device)
         header.words.copy_(self.words)
         header._known = self._known
         header.closed = self.close()

@@ -12,7 +12,7 @@ from manyhot.kernels.gpu.distinct import find_distinct
 from manyhot.kernels.gpu.grouping import narrowed
 from manyhot.kernels.gpu.jit import constant
 from manyhot.kernels.gpu.keys import Keys, Tally, with_bags
-from manyhot.kernels.gpu.pooling import Source
+from manyhot.kernels.gpu.pooling import RowSource
 from manyhot.table.backend import BaggedIds, RowGradient
 from manyhot.table.gpu.gradient import DeferredGradient, Terms
 from manyhot.table.gpu.pooling import GpuPooling
@@ -130,9 +130,9 @@ class GpuLookup:
         self._places = self._distinct.spread(self._core.pages.locate(self._rows), PADDING)
         self._paging = self._core.pages.paging
 
-    def _source(self) -> Source:
+    def _source(self) -> RowSource:
         if self._copies is not None:
-            return Source(self._copies, constant(self._copies.shape[1]), self._places)
+            return RowSource(self._copies, constant(self._copies.shape[1]), self._places)
         if self._paging is not self._core.pages.paging:
             # An optimizer has added its state, and with that the rows have moved.
             if self._rows is None:

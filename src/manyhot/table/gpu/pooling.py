@@ -8,16 +8,13 @@ from torch import Tensor
 from manyhot.bags import WEIGHTED_MODES
 from manyhot.kernels.cpu.index import PADDING
 from manyhot.kernels.gpu import embedding, pooling
-from manyhot.kernels.gpu.pooling import Pooled, Source
+from manyhot.kernels.gpu.pooling import Pooled, RowSource
 from manyhot.kernels.gpu.sums import Shares
 from manyhot.table.backend import BaggedIds
-from manyhot.table.gpu.bags import offsets_of
-
-_UNSCALED = Pooled(None, None)
 
 
 class GpuPooling:
-    """Pools a `Source` with an entry for each ID. A `mode` of None gives one row per ID."""
+    """Pools a `RowSource` with an entry for each ID. A `mode` of None gives one row per ID."""
 
     def __init__(self, bagged: BaggedIds, mode: str | None, weights: Tensor | None) -> None:
         if weights is not None and torch.is_grad_enabled():
@@ -28,9 +25,9 @@ class GpuPooling:
         self._bagged = bagged
         self._mode = mode
         self._weights = weights
-        self._pooled = _UNSCALED
+        self._pooled = Pooled(None, None)
 
-    def pool(self, source: Source, shape: tuple[int, ...], *, has_padding: bool) -> Tensor:
+    def pool(self, source: RowSource, shape: tuple[int, ...], *, has_padding: bool) -> Tensor:
         """Read the source's first columns. The result is no view, so it may change in place."""
         bagged = self._bagged
         if self._mode is None:
@@ -52,20 +49,27 @@ class GpuPooling:
             return Shares(grad)
         return Shares(grad, bags, max(self._bagged.length, 1), self._weights, *self._pooled)
 
-    def weight_gradient(self, source: Source, grad: Tensor) -> Tensor:
+    def weight_gradient(self, source: RowSource, grad: Tensor) -> Tensor:
         assert self._weights is not None and self._mode is not None and source.places is not None
         grad = grad.view(-1, grad.shape[-1]).to(source.real)
         padding = source.places == PADDING
         weights = self._weights.masked_fill(padding, 0)
         out = torch.empty_like(weights)
-        offsets = offsets_of(self._bagged)
+        offsets = self._offsets()
         pooling.weight_gradient(
             source, weights, offsets, self._mode, self._pooled.scales, grad, out
         )
         return out.masked_fill_(padding, 0)
 
+    def _offsets(self) -> Tensor:
+        bagged = self._bagged
+        if bagged.offsets is not None:
+            return bagged.offsets
+        bags = bagged.samples * bagged.fields
+        return torch.arange(bags + 1, device=bagged.ids.device) * bagged.length
+
     def _pool_in_pieces(
-        self, source: Source, shape: tuple[int, ...], mode: str, has_padding: bool
+        self, source: RowSource, shape: tuple[int, ...], mode: str, has_padding: bool
     ) -> Tensor:
         assert source.places is not None
         weights = self._weights
@@ -75,7 +79,7 @@ class GpuPooling:
         elif has_padding and mode in ("mean", "sqrtn"):
             weights = (source.places != PADDING).to(source.real)
         out = source.memory.new_empty(shape, dtype=source.real)
-        offsets = offsets_of(self._bagged)
+        offsets = self._offsets()
         size = len(source.places)
         width = shape[-1]
         self._pooled = pooling.prepare(source, weights, offsets, size, width, mode)

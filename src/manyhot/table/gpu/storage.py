@@ -7,7 +7,7 @@ from torch import Tensor
 
 from manyhot.kernels.gpu import embedding
 from manyhot.kernels.gpu.jit import blocks, constant
-from manyhot.kernels.gpu.pooling import Source
+from manyhot.kernels.gpu.pooling import RowSource
 from manyhot.table.gpu.streams import retire
 
 _PAGE_BYTES = 256 << 10
@@ -75,16 +75,18 @@ class Pages:
             self.capacity -= len(self._blocks.pop())
 
     def retire(self) -> None:
-        """Call this before dropping the pages."""
+        """Let queued work finish with the pages, which are about to be dropped."""
         self._retire_blocks(*self._blocks, self._page_places, self.paging.root)
 
     def locate(self, rows: Tensor) -> Tensor:
         return embedding.locate(rows, self.paging)
 
-    def source(self, places: Tensor, memory: Tensor | None = None) -> Source:
+    def source(self, places: Tensor, memory: Tensor | None = None) -> RowSource:
         """The rows at these places, as numbers of the type of `memory`, which is no wider."""
         memory = self.memory if memory is None else memory
-        return Source(memory, constant(self.unit * self.dtype.itemsize // memory.itemsize), places)
+        return RowSource(
+            memory, constant(self.unit * self.dtype.itemsize // memory.itemsize), places
+        )
 
     def read(self, rows: Tensor, span: slice) -> Tensor:
         """A copy of these columns, with zeros for a negative row."""
@@ -93,7 +95,7 @@ class Pages:
         return out
 
     def write(self, rows: Tensor, column: int, values: Tensor) -> None:
-        """The rows must be distinct."""
+        """Set these distinct rows from `column` on."""
         values = values.to(self.dtype).contiguous()
         embedding.scatter(values, self.source(self.locate(rows)), column)
 

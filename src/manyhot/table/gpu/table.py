@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from manyhot.arrays import Array
-from manyhot.kernels.cpu.index import ADMIT, COUNT, GIVEN, READ, SLOT
+from manyhot.kernels.cpu.index import ADMIT, COUNT, GIVEN, READ, REFRESH, SLOT
 from manyhot.kernels.devices import is_capturing
 from manyhot.kernels.gpu import embedding, index, removal
 from manyhot.kernels.gpu.distinct import Distinct
 from manyhot.kernels.gpu.index import Visit
 from manyhot.kernels.gpu.keys import Keys, Tally, listed
-from manyhot.kernels.gpu.pooling import Source
+from manyhot.kernels.gpu.pooling import RowSource
 from manyhot.kernels.gpu.slots import ROW, SEEN, TAG, WORDS, place_all
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.backend import NUMPY_TYPES, TORCH_TYPES, weight_type
@@ -39,7 +39,7 @@ from manyhot.table.gpu.eviction import (
     misplaced,
     of_kind,
 )
-from manyhot.table.gpu.header import Header
+from manyhot.table.gpu.header import TableHeader
 from manyhot.table.gpu.storage import Pages
 from manyhot.table.gpu.streams import retire
 
@@ -79,8 +79,8 @@ class GpuTable(BaseTable):
     _rows_used = _word(index.ROWS_USED)
 
     def __init__(self, device: torch.device) -> None:
-        """It is blank until `fill_from` gives it another table's settings and contents."""
-        self.header = Header(device)
+        """A blank table, until `fill_from` gives it another's settings and contents."""
+        self.header = TableHeader(device)
         self.device = self.header.device
         super().__init__({"weight": 1}, entry=None, max_rows=None, seed=0, init_std=0.0)
         self.pages = Pages(1, torch.float32, device)
@@ -140,12 +140,12 @@ class GpuTable(BaseTable):
         embedding.pool_bags(source, None, None, 1, "sum", out)
         return out
 
-    def weight_source(self, places: Tensor) -> Source:
+    def weight_source(self, places: Tensor) -> RowSource:
         """The rows at these places, in the type of their weights."""
         return self.pages.source(places, self.new_row.weights)
 
     def set_weights(self, rows: Tensor, weights: Tensor) -> None:
-        """The rows must be distinct."""
+        """Set the weights of these distinct rows."""
         source = self.weight_source(self.pages.locate(rows))
         embedding.scatter(weights.to(weight_type(self)).contiguous(), source, 0)
 
@@ -159,14 +159,14 @@ class GpuTable(BaseTable):
         self, distinct: Distinct, repeats: Tensor, action: int, tally: Tally | None
     ) -> tuple[Tensor, Tensor]:
         """As `Table.look_up`, with the results of `index.look_up`."""
-        min_count, chance = self._entry_terms()
         if action == COUNT:
+            min_count, chance = self._entry_terms()
             visit = Visit(marks=True, admits=True, counts=True, advances=True)
             visit = visit._replace(min_count=min_count, probability=chance)
         elif action == ADMIT:
-            visit = Visit(admits=(min_count, chance) == (0, 1))
+            visit = Visit(admits=self._admits_all())
         else:
-            admits = self._admits_uncounted(action)
+            admits = action == REFRESH and self._admits_all()
             visit = Visit(marks=action != READ, admits=admits, advances=admits)
         return self._visit(distinct, repeats, visit, tally)
 
@@ -190,7 +190,7 @@ class GpuTable(BaseTable):
         self.header.advance_clock()
 
     def enforce_max_rows(self, ranks: Ranks = SINGLE_PROCESS) -> None:
-        """It waits for the sizes only if the latest lookups may have taken them over the limit."""
+        """As on the CPU, waiting for the sizes only if recent lookups may have passed the limit."""
         if self.max_rows is None:
             return
         self.header.receive()
@@ -220,13 +220,12 @@ class GpuTable(BaseTable):
             return
         rising, falling = misplaced(self._slots, int(self.pages.device_rows))
         rows = member(self._slots, ROW)
-        whole = slice(0, cells_in(self.columns))
         self.removals += len(rising) > 0
         for first, second in zip(self._pieces(rising), self._pieces(falling), strict=True):
             places = torch.cat([first, second])
             old = rows[places].long()
             new = old.roll(len(first))
-            self.pages.write(new, 0, self.pages.read(old, whole))
+            self._copy_rows(old, new)
             rows[places] = new.int()
 
     def change_columns(
@@ -235,7 +234,7 @@ class GpuTable(BaseTable):
         initial: Mapping[str, float],
         dtype: DTypeLike | None = None,
     ) -> None:
-        """The old rows stay until all are copied, so that a lack of memory loses nothing."""
+        """Copy the rows to new pages. The old stay until then, so no lack of memory loses any."""
         if is_capturing(self.device):
             raise RuntimeError("take a step before capturing one, so that its state exists")
         spans = lay_out(columns, self.half)
@@ -310,7 +309,7 @@ class GpuTable(BaseTable):
         self._grow(min(slots + unreported + ids, MAX_IDS), min(rows + unreported + ids, MAX_IDS))
 
     def restore(self, part: Mapping[str, Array]) -> None:
-        """The part is trusted. Input from outside goes into a `Table` first, which checks it."""
+        """Add a part, unchecked. Input from outside goes into a `Table` first, which checks it."""
         has_rows = self.columns.keys() <= part.keys()
         slots = slots_of(part, len(self) if has_rows else None)
         new_rows = len(slots) if has_rows else 0
@@ -378,9 +377,8 @@ class GpuTable(BaseTable):
             return
         self.pages.trim(max(len(self), self._reserved_rows))
         self._publish_row_room()
-        if not self._reserved_rows and len(self._slots) > max(
-            self._slots_used / _MIN_LOAD, _MIN_SLOTS
-        ):
+        is_sparse = len(self._slots) > max(self._slots_used / _MIN_LOAD, _MIN_SLOTS)
+        if is_sparse and not self._reserved_rows:
             self._resize_index(self._slots_used)
 
     def _publish_row_room(self) -> None:
@@ -437,10 +435,12 @@ class GpuTable(BaseTable):
             return
         rows = member(self._slots, ROW)
         moving = (rows >= size).nonzero().flatten()
-        whole = slice(0, cells_in(self.columns))
         for old, new in zip(self._pieces(rows[moving].long()), self._pieces(holes), strict=True):
-            self.pages.write(new, 0, self.pages.read(old, whole))
+            self._copy_rows(old, new)
         rows[moving] = holes.int()
+
+    def _copy_rows(self, old: Tensor, new: Tensor) -> None:
+        self.pages.write(new, 0, self.pages.read(old, slice(0, cells_in(self.columns))))
 
     def _piece_length(self) -> int:
         return max(_BYTES_PER_PIECE // max(self.pages.row_bytes, SLOT.itemsize), 1)
@@ -453,7 +453,7 @@ class GpuTable(BaseTable):
 
 
 class _OnDevice:
-    """A `Vector` that is fetched only if someone reads it."""
+    """A `SupportsArray` that is fetched only if someone reads it."""
 
     def __init__(self, numbers: Tensor) -> None:
         self._numbers = numbers

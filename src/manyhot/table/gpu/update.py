@@ -103,7 +103,7 @@ def _real(dtype: torch.dtype) -> type[np.float32 | np.float64]:
 def _rounded(
     settings: Settings, names: tuple[str, ...], dtype: torch.dtype
 ) -> list[float | Tensor]:
-    """As on the CPU, where Adam's 1 - beta and 1 - beta**step then agree."""
+    """These settings in the rule's type, so that Adam's 1 - beta and 1 - beta**step agree."""
     numbers = [settings[name] for name in names]
     return [x if isinstance(x, Tensor) else float(_real(dtype)(x)) for x in numbers]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from manyhot.kernels.cpu import index
-from manyhot.table.cpu.slots import SlotStorage
+from manyhot.table.cpu.storage import SlotStorage
 
 
 @pytest.mark.parametrize("length", [64, 1000, 50_000])
