@@ -262,7 +262,7 @@ class TableStore:
             "step": self.core.step,
             "lookups": self.core.lookups,
             "counting": int(self.counting),
-            "last_removal": max(self.ranks.gather("a save", self._removals.last_step)),
+            "last_removal": max(self.ranks.gather("a save", self._removals.last_step(self.core))),
         }
 
     def blank(self, header: Mapping[str, int]) -> Table:

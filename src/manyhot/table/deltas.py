@@ -45,8 +45,10 @@ class ChangeLog:
         self._entries: deque[tuple[int, SupportsArray, SupportsArray]] = deque()
         self._size = 0
 
-    @property
-    def last_step(self) -> int:
+    def last_step(self, table: BaseTable) -> int:
+        """The last step at which either may have happened. A graph's replay leaves no note."""
+        if self.uncounted.is_captured:
+            return table.step
         return max(self._last_removal, self.uncounted.last_step)
 
     @property

@@ -6,11 +6,13 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.kernels.cpu.hashing import GOLDEN
+from manyhot.kernels.devices import is_capturing
 
 _MULTIPLIER = int(GOLDEN.view(np.int64))
 _FEWEST_BITS = 12
 _NEVER = -1
-_ALWAYS = 2**31 - 1
+# Steps are kept as int32.
+_LAST_STEP = 2**31 - 1
 
 
 class UncountedSteps:
@@ -23,19 +25,19 @@ class UncountedSteps:
     def __init__(self) -> None:
         self.last_step = _NEVER
         self._steps: Tensor | None = None
-        self._is_captured = False
+        self.is_captured = False
 
     @property
     def nbytes(self) -> int:
         return 0 if self._steps is None else self._steps.nbytes
 
     def note(self, ids: Tensor, step: int, rows: int) -> None:
-        if ids.is_cuda and torch.cuda.is_current_stream_capturing():
+        """Mark IDs as trained at this step, in a table of about so many `rows`."""
+        if is_capturing(ids.device):
             # A graph's replays do not come here, so from now on any row may have changed.
-            self._is_captured = True
-        self.last_step = step = min(step, _ALWAYS)
-        if self._is_captured:
-            self.last_step = _ALWAYS
+            self.is_captured = True
+        self.last_step = step = min(step, _LAST_STEP)
+        if self.is_captured:
             return
         size = 1 << max(rows.bit_length(), _FEWEST_BITS)
         if self._steps is None:
@@ -47,8 +49,8 @@ class UncountedSteps:
 
     def since(self, step: int, ids: Array) -> Array:
         """Flags for the IDs that may have been trained at this step or later."""
-        if self._is_captured or self._steps is None or self.last_step < step:
-            return np.full(len(ids), self._is_captured)
+        if self.is_captured or self._steps is None or self.last_step < step:
+            return np.full(len(ids), self.is_captured)
         on_device = torch.from_numpy(np.ascontiguousarray(ids)).to(self._steps.device)
         return (self._steps[_buckets(on_device, len(self._steps))] >= step).numpy(force=True)
 

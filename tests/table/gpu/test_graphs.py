@@ -172,3 +172,20 @@ def test_a_step_that_cannot_be_captured_says_why(message, device, capture):
         capture(lambda: layer(ids).sum().backward())
     with pytest.raises(RuntimeError, match=message):
         optimizer.step() if message == "its step too" else capture(step)
+
+
+def test_deltas_shrink_again_after_resuming_from_captured_uncounted_lookups(device, capture):
+    layer = mh.nn.DynamicEmbedding(4, device=device)
+    layer.table.reserve(100)
+    ids = torch.arange(10).to(device)
+    optimizer = mh.optim.SGD(layer.parameters(), capturable=True)
+    step = stepper(layer, optimizer, lambda x: x(ids, count=False).sum())
+    step()
+    capture(step)
+    resumed = mh.nn.DynamicEmbedding(4)
+    resumed.load_state_dict(layer.state_dict())
+    step = stepper(resumed, mh.optim.SGD(resumed.parameters()), lambda x: x(torch.tensor(3)).sum())
+    step()
+    since = resumed.table.step
+    step()
+    assert resumed.table.changes(since)["ids"].tolist() == [3]

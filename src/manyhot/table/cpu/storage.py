@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import mmap
 import os
+import signal
+import threading
 import weakref
 from collections.abc import Iterator
 
@@ -23,6 +25,24 @@ _BYTES_PER_DRAIN = 16 << 20
 _MAP_NORESERVE = 0x4000
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the end of a change that would lose rows if it were left half done."""
+    handler = signal.getsignal(signal.SIGINT)
+    # Python runs handlers on the main thread alone.
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 class RowStorage:
     """A matrix that can grow, zeros at first. `resize` replaces `array`, so keep no view of it."""
 
@@ -35,6 +55,7 @@ class RowStorage:
         self._memory = self._new_memory(self._bytes_for(capacity))
         self.array = self._view()
 
+    @uninterrupted()
     def resize(self, capacity: int) -> None:
         """Make room for at least `capacity` rows, and return any more to the system."""
         size = self._bytes_for(capacity)
@@ -130,6 +151,7 @@ class SlotStorage:
         self._memory = RowStorage(1, np.uint8, length * SLOT.itemsize)
         self.slots = self._view(length)
 
+    @uninterrupted()
     def resize(self, length: int) -> None:
         old_length = len(self.slots)
         if length < old_length:

@@ -24,7 +24,7 @@ from manyhot.table.base import (
     slots_of,
 )
 from manyhot.table.cpu.eviction import coldest
-from manyhot.table.cpu.storage import SlotStorage, storage_for, zeros
+from manyhot.table.cpu.storage import SlotStorage, storage_for, uninterrupted, zeros
 from manyhot.table.entry import Entry
 from manyhot.table.folder import StorageFolder
 from manyhot.table.halves import Half
@@ -229,6 +229,7 @@ class Table(BaseTable):
                 ids.append(slots["id"][dropped])
         self.remove(np.concatenate(fields), np.concatenate(ids))
 
+    @uninterrupted()
     def change_columns(
         self,
         columns: Mapping[str, int],
@@ -376,26 +377,30 @@ class Table(BaseTable):
             max_slots = min(int(len(self._slots) * _MAX_LOAD), MAX_IDS)
             first = done
             first_new = self.next_row
-            done += index.admit(
-                self._slots,
-                self._sizes,
-                max_slots,
-                min(len(self.rows), MAX_IDS),
-                fields[done:],
-                ids[done:],
-                rows[done:],
-                self.step,
-                increment,
-                None if repeats is None else repeats[done:],
-                min_count,
-                probability,
-                np.uint64(self.seed % 2**64),
-                self.lookups + (done if repeats is None else 0),
-            )
-            # Before growing, which can fail, so that every admitted ID has a whole row.
-            if self.init_std or self.initial:
+            try:
+                done += index.admit(
+                    self._slots,
+                    self._sizes,
+                    max_slots,
+                    min(len(self.rows), MAX_IDS),
+                    fields[done:],
+                    ids[done:],
+                    rows[done:],
+                    self.step,
+                    increment,
+                    None if repeats is None else repeats[done:],
+                    min_count,
+                    probability,
+                    np.uint64(self.seed % 2**64),
+                    self.lookups + (done if repeats is None else 0),
+                )
+                # Before growing, which can fail, so that every admitted ID has a whole row.
                 new = slice(first, done)
                 self._initialise(fields[new], ids[new], rows[new], first_new, threads)
+            except KeyboardInterrupt:
+                # Holding Ctrl-C back would slow every small step, so the rows are finished here.
+                self._initialise(fields, ids, self.find(fields, ids), first_new, threads)
+                raise
             if done == len(ids):
                 return rows
             check_size(int(self._sizes.max()) + 1)
