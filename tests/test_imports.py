@@ -8,10 +8,6 @@ import pytest
 # Only the deep networks and several ranks need torch, and they import it when they are used.
 WITHOUT_TORCH = "cli", "estimators", "serving", "evaluation", "training", "models"
 IMPORTED_WHEN_USED = {
-    ("manyhot.models.kinds", "manyhot.models.deep.learner"),
-    ("manyhot.models.kinds", "manyhot.models.deep.networks"),
-    ("manyhot.models.kinds", "manyhot.models.deep.fields"),
-    ("manyhot.models.kinds", "manyhot.models.deep"),
     ("manyhot.training.launch", "manyhot.distributed"),
     ("manyhot.training.launch", "manyhot.distributed.ranks"),
     ("manyhot.training.launch", "torch"),

@@ -45,6 +45,12 @@ class Ranks:
         copies = np.concatenate([values] * self.size)
         return self.all_to_all(copies, sent, self.announce(occasion, sent))
 
+    def fill_in(self, own: Array, places: Array, count: int) -> Array:
+        """An array of `count` rows, in which each rank's `own` stand at its `places`."""
+        rows = np.zeros((count, *own.shape[1:]), own.dtype)
+        rows[places] = own
+        return self.all_reduce(rows)
+
     def total(self, count: int) -> int:
         return int(self.announce("a count", np.full(self.size, count)).sum())
 

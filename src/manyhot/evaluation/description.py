@@ -43,7 +43,7 @@ def describe(directory: Path) -> dict[str, Any]:
         "model": state.kind,
         "version": saved.digest,
         **state.provenance.describe(),
-        "format_version": saved.version,
+        "format_version": saved.format_version,
         "export": state.export,
         "loss": schema.loss,
         **schema.describe_targets(),

@@ -1,13 +1,15 @@
 """Carry a saved model over to other fields, when columns or crosses are added or dropped."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.store import PartSource
 from manyhot.data.features.schema import Schema
+from manyhot.models.storage import ReplacedParts
 
 # The new number of a field that is dropped.
 DROPPED = -1
@@ -48,45 +50,27 @@ class FieldChange:
         np.moveaxis(result, axis, 0)[targets] = np.moveaxis(old, axis, 0)[sources]
         return result
 
-
-class ChangedParts:
-    """A saved model's parts under the new numbers of its fields.
-
-    An ID's rank depends on its field, so a table is given as one shard. See `one_shard`.
-
-    Args:
-        tables: the groups whose IDs go by field.
-        replaced: groups of one part, to give instead of the saved ones.
-    """
-
-    def __init__(
-        self,
-        source: PartSource,
-        change: FieldChange,
-        tables: Collection[str],
-        replaced: dict[str, dict[str, Array]],
-    ) -> None:
-        self.name = source.name
-        self._source = source
-        self._numbers = change.numbers
-        self._tables = tables
-        self._replaced = replaced
-
     def parts(
-        self, group: str, shard: int | None = None, *, mapped: bool = False
-    ) -> Iterator[dict[str, Array]]:
-        if group in self._replaced:
-            return iter([self._replaced[group]])
-        if group in self._tables:
-            return map(self._renumbered, self._source.parts(group))
-        return self._source.parts(group, shard, mapped=mapped)
+        self, source: PartSource, tables: Iterable[str], replaced: Mapping[str, dict[str, Array]]
+    ) -> PartSource:
+        """A saved model's parts, with the IDs of its `tables` under the new numbers of the fields.
+
+        `replaced` are groups of one part, to give instead of the saved ones.
+        """
+
+        def read(group: str, shard: int | None) -> Iterable[dict[str, Array]]:
+            if group in replaced:
+                return [replaced[group]]
+            return map(self._renumbered, source.parts(group))
+
+        return ReplacedParts(source, {x: partial(read, x) for x in (*tables, *replaced)})
 
     def _renumbered(self, part: dict[str, Array]) -> dict[str, Array]:
-        fields = self._numbers[part["field"]].astype(part["field"].dtype)
+        fields = self.numbers[part["field"]].astype(part["field"].dtype)
         stays = fields != DROPPED
         return {name: array[stays] for name, array in (part | {"field": fields}).items()}
 
 
 def one_shard(sizes: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The sizes that `restore_share` takes, for a table of `ChangedParts`."""
+    """The sizes that `restore_share` takes. An ID's rank depends on its field, so shards mix."""
     return [[sum(kind) for kind in zip(*sizes, strict=True)]]

@@ -2,11 +2,11 @@
 
 import contextlib
 import importlib
+import pkgutil
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from manyhot.errors import CheckpointError
 from manyhot.extras import needing
@@ -14,17 +14,18 @@ from manyhot.extras import needing
 if TYPE_CHECKING:
     from manyhot.arrays import Array
     from manyhot.data.batch import Batch
-    from manyhot.models.deep.learner import Design
     from manyhot.models.fields import FieldChange
     from manyhot.models.learner import Learner, Scorer, Setup
     from manyhot.models.saved import ModelState, SavedModel
-    from manyhot.table.serving import ServingTable
 
 
-class Kind(ABC):
+@dataclass
+class Kind:
     """A kind of model: how to make it, load it and score with it, and what it does by default.
 
     Attributes:
+        package: has its modules `learner`, `scorer` and `fields`.
+        learner_name, scorer_name: its classes in the first two, or what makes them.
         own_options: those that it takes of the options that not every kind does.
         makes_passes: whether it validates and searches for crosses unasked, or streams once.
         is_additive: whether its output is a sum over the features.
@@ -36,7 +37,11 @@ class Kind(ABC):
         streams_from: the rows from which it streams once, though it makes passes on fewer.
     """
 
-    own_options: tuple[str, ...] = ()
+    package: str
+    learner_name: str
+    scorer_name: str
+
+    own_options: ClassVar[tuple[str, ...]] = ()
     makes_passes = False
     is_additive = False
     has_beliefs = False
@@ -44,64 +49,46 @@ class Kind(ABC):
     follows_time = False
     hold_out = "random"
     crosses_freely_up_to = 0
-    streams_from: int | None = None
+    streams_from: ClassVar[int | None] = None
 
     def most_passes(self, rows: int) -> int | None:
         """Its own limit for a log of so many rows, if it has one."""
         return None
 
-    def start_importing(self) -> None:  # noqa: B027
+    def start_importing(self) -> None:
         """Begin, on another thread, any slow import that a learner will need."""
 
-    @abstractmethod
     def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
         """`sample(n)` gives up to n of the first rows, which will still be learned."""
+        learner: type[Learner] = self._find("learner", self.learner_name)
+        return learner.new(setup, sample(learner.sample_rows))
 
-    @abstractmethod
-    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner": ...
+    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
+        learner: type[Learner] = self._find("learner", self.learner_name)
+        return learner.load(setup, saved)
 
-    @abstractmethod
     def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
         """The model for `load_learner`, with fields added or dropped and all else as it is."""
+        changed: SavedModel = self._find("fields", "with_fields")(saved, change)
+        return changed
 
-    @abstractmethod
     def scorer(
-        self,
-        state: "ModelState",
-        dense: Mapping[str, "Array"],
-        tables: Mapping[str, "ServingTable"],
-    ) -> "Scorer": ...
+        self, state: "ModelState", dense: Mapping[str, "Array"], tables: Mapping[str, Any]
+    ) -> "Scorer":
+        """Only a network has a shape."""
+        shape = {"shape": state.learner["shape"]} if "shape" in state.learner else {}
+        scorer: Scorer = self._find("scorer", self.scorer_name)(dense=dense, tables=tables, **shape)
+        return scorer
+
+    def _find(self, module: str, name: str) -> Any:
+        with needing("torch"):
+            return pkgutil.resolve_name(f"manyhot.models.{self.package}.{module}:{name}")
 
 
 class Linear(Kind):
     has_beliefs = True
     is_additive = True
     follows_time = True
-
-    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        from manyhot.models.linear.learner import SAMPLE_ROWS, LinearLearner
-
-        return LinearLearner.new(setup, sample(SAMPLE_ROWS))
-
-    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        from manyhot.models.linear.learner import LinearLearner
-
-        return LinearLearner.load(setup, saved)
-
-    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
-        from manyhot.models.linear.fields import with_fields
-
-        return with_fields(saved, change)
-
-    def scorer(
-        self,
-        state: "ModelState",
-        dense: Mapping[str, "Array"],
-        tables: Mapping[str, "ServingTable"],
-    ) -> "Scorer":
-        from manyhot.models.linear.scorer import LinearScorer
-
-        return LinearScorer(dense, tables)
 
 
 class Stack(Kind):
@@ -121,40 +108,11 @@ class Stack(Kind):
     def most_passes(self, rows: int) -> int:
         return min(max(round((self._ROWS_FOR_ONE_PASS / rows) ** 0.5), 1), self._MAX_PASSES)
 
-    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        from manyhot.models.linear.learner import SAMPLE_ROWS
-        from manyhot.models.stack.learner import StackLearner
 
-        return StackLearner.new(setup, sample(SAMPLE_ROWS))
-
-    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        from manyhot.models.stack.learner import StackLearner
-
-        return StackLearner.load(setup, saved)
-
-    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
-        from manyhot.models.stack.fields import with_fields
-
-        return with_fields(saved, change)
-
-    def scorer(
-        self,
-        state: "ModelState",
-        dense: Mapping[str, "Array"],
-        tables: Mapping[str, "ServingTable"],
-    ) -> "Scorer":
-        from manyhot.models.stack.scorer import StackScorer
-
-        return StackScorer.over_tables(dense, tables)
-
-
-@dataclass(frozen=True)
 class Deep(Kind):
-    """A network over embeddings. It picks its class from `deep.networks` and from `deep.scorer`."""
+    """A network over embeddings."""
 
-    network_class: Callable[[Any], Any]
-    scorer_class: Callable[[Any], Any]
-    own_options: tuple[str, ...] = ("dim", "hashed_weights", "device")
+    own_options: ClassVar[tuple[str, ...]] = ("dim", "hashed_weights", "device")
     makes_passes = True
 
     def start_importing(self) -> None:
@@ -165,54 +123,19 @@ class Deep(Kind):
 
         threading.Thread(target=import_torch).start()
 
-    def new_learner(self, setup: "Setup", sample: Callable[[int], "Batch"]) -> "Learner":
-        with needing("torch"):
-            from manyhot.models.deep.learner import DeepLearner
 
-        return DeepLearner.new(self._design(), setup, sample)
-
-    def load_learner(self, setup: "Setup", saved: "SavedModel") -> "Learner":
-        with needing("torch"):
-            from manyhot.models.deep.learner import DeepLearner
-
-        return DeepLearner.load(self._design(), setup, saved)
-
-    def with_fields(self, saved: "SavedModel", change: "FieldChange") -> "SavedModel":
-        with needing("torch"):
-            from manyhot.models.deep.fields import with_fields
-
-        return with_fields(self._design(), saved, change)
-
-    def scorer(
-        self,
-        state: "ModelState",
-        dense: Mapping[str, "Array"],
-        tables: Mapping[str, "ServingTable"],
-    ) -> "Scorer":
-        from manyhot.models.deep import scorer
-
-        made: Scorer = self.scorer_class(scorer)(state.learner["shape"], dense, tables)
-        return made
-
-    def _design(self) -> "Design":
-        from manyhot.models.deep import networks, scorer
-        from manyhot.models.deep.learner import Design
-
-        return Design(self.network_class(networks), self.scorer_class(scorer))
+class DeepInterest(Deep):
+    own_options = (*Deep.own_options, "history", "item")
 
 
 DEFAULT_KIND = "linear"
 KINDS: dict[str, Kind] = {
-    "linear": Linear(),
-    "stack": Stack(),
-    "fm": Deep(lambda networks: networks.FM, lambda scorer: scorer.FMScorer),
-    "deepfm": Deep(lambda networks: networks.DeepFM, lambda scorer: scorer.DeepFMScorer),
-    "dcn": Deep(lambda networks: networks.DCN, lambda scorer: scorer.DCNScorer),
-    "din": Deep(
-        lambda networks: networks.DIN,
-        lambda scorer: scorer.DINScorer,
-        own_options=(*Deep.own_options, "history", "item"),
-    ),
+    "linear": Linear("linear", "LinearLearner", "LinearScorer"),
+    "stack": Stack("stack", "StackLearner", "StackScorer.over_tables"),
+    "fm": Deep("deep", "FMLearner", "FMScorer"),
+    "deepfm": Deep("deep", "DeepFMLearner", "DeepFMScorer"),
+    "dcn": Deep("deep", "DCNLearner", "DCNScorer"),
+    "din": DeepInterest("deep", "DINLearner", "DINScorer"),
 }
 
 

@@ -3,16 +3,20 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.models.losses.baseline import Baseline
-from manyhot.models.saved import Groups
+from manyhot.models.saved import SavedModel
 from manyhot.models.settings import Settings
 from manyhot.models.stand_ins import StandIns
+from manyhot.models.storage import Groups
 from manyhot.ranks import SINGLE_PROCESS, Ranks
+
+# A new model takes the size of a row, and the unit of its labels, from this many rows.
+SAMPLE_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,20 @@ class KnownIds(Protocol):
 class Learner(Protocol):
     """A model that learns. The result depends on the rows and their order, never on batching."""
 
+    sample_rows: ClassVar[int] = SAMPLE_ROWS
     setup: Setup
     baseline: Baseline
+    stand_ins: StandIns
+
+    @classmethod
+    def new(cls, setup: Setup, sample: Batch) -> "Learner": ...
+
+    @classmethod
+    def load(cls, setup: Setup, saved: SavedModel) -> "Learner": ...
+
+    @property
+    def output_unit(self) -> Array | float:
+        """What a weight of 1 adds to an output."""
 
     def learn(self, batches: Iterable[Batch], where: Pass) -> Iterator[tuple[Batch, Array]]:
         """Yield the rows again, with their outputs from before. They may lack their features."""
@@ -124,11 +140,8 @@ class Learner(Protocol):
         """Outputs whose mean is fair for rows that it has learned. All ranks call it together."""
         return self.outputs(batch)
 
-    def take_as_typical(self, batches: Iterable[Batch]) -> None:
-        """Score values never seen, and measure effects, from these rows. All ranks call it.
-
-        They are rows that it has learned, and those whose level it is to end at.
-        """
+    def measure_stand_ins(self, own: Batch) -> StandIns:
+        """Those that some rows give. All ranks call it together, each with its own."""
 
     def shift(self, change: Array | float) -> None:
         """Add this to every output."""

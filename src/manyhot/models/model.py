@@ -28,7 +28,7 @@ class Model:
     """A learner, with the name of its kind and what it has been through.
 
     Attributes:
-        version: that of the saved model which it is, or which it has gone on from.
+        digest: that of the saved model which it is, or which it has gone on from.
         unseen: as in `ModelState`.
     """
 
@@ -37,7 +37,7 @@ class Model:
     rows: int = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
     provenance: Provenance = field(default_factory=Provenance)
-    version: str | None = None
+    digest: str | None = None
     unseen: dict[str, list[float]] = field(default_factory=dict)
 
     @staticmethod
@@ -47,12 +47,12 @@ class Model:
         check_trainable(saved)
         setup = setup or Setup(state.schema, state.settings)
         kind = saved_kind(state.kind)
-        version = saved.digest
+        digest = saved.digest
         if setup.schema.field_members != state.schema.field_members:
             saved = kind.with_fields(saved, FieldChange.between(state.schema, setup.schema))
         learner = kind.load_learner(setup, saved)
         curve, unseen = list(state.curve), dict(state.unseen)
-        return Model(state.kind, learner, state.rows, curve, state.provenance, version, unseen)
+        return Model(state.kind, learner, state.rows, curve, state.provenance, digest, unseen)
 
     @property
     def schema(self) -> Schema:

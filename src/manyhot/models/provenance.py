@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from manyhot.models.records import from_json
+from manyhot.models.storage import from_json
 
 _MAX_NAMES = 100
 

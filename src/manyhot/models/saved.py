@@ -1,34 +1,33 @@
-"""The saved model. Its keys are named here, and earlier versions are migrated as they load."""
+"""The saved model. Its keys are the names of fields, and earlier versions migrate as they load."""
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import FORMAT_VERSION
 from manyhot.checkpoint.part import Part
-from manyhot.checkpoint.spool import Spool
-from manyhot.checkpoint.store import PartSource, RankParts, read_checkpoint, write_checkpoint
+from manyhot.checkpoint.store import PartSource, read_checkpoint, write_checkpoint
 from manyhot.data.features.rules import RULES_OF_VERSION, named_rules, rule_names
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
 from manyhot.errors import CheckpointError
+from manyhot.models.migrations.version_1 import from_version_1
 from manyhot.models.provenance import Provenance
 from manyhot.models.settings import Settings
-from manyhot.models.version_1 import column_from_version_1, from_version_1
+from manyhot.models.storage import Groups, SpooledParts, from_json
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.table.serving import ServingTable
 
 # The group of the one part that scoring needs besides tables, and the table of a weight per ID.
 DENSE = "dense"
 WEIGHTS = "table"
-
-Groups = Mapping[str, Iterable[Part]]
 
 
 @dataclass(frozen=True)
@@ -53,45 +52,31 @@ class ModelState:
     settings: Settings
     rows: int
     curve: list[dict[str, Any]]
-    unseen: dict[str, list[float]]
     tables: dict[str, int]
     learner: dict[str, Any]
     provenance: Provenance
+    unseen: dict[str, list[float]] = field(default_factory=dict)
     export: str | None = None
     finished: dict[str, Any] | None = None
     unfinished: dict[str, Any] | None = None
 
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "model": self.kind,
+        saved = vars(self) | {
             "schema": _saved_schema(self.schema),
             "settings": self.settings.to_saved(),
-            "rows": self.rows,
-            "curve": self.curve,
-            "unseen": self.unseen,
-            "tables": self.tables,
-            "learner": self.learner,
             "provenance": self.provenance.to_saved(),
-            "export": self.export,
-            "finished": self.finished,
-            "unfinished": self.unfinished,
         }
+        return {"model": saved.pop("kind"), **saved}
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "ModelState":
-        return ModelState(
+        return from_json(
+            ModelState,
+            saved,
             kind=saved["model"],
             schema=_restored_schema(saved["schema"]),
-            settings=Settings.from_saved(saved["settings"]),
-            rows=saved["rows"],
-            curve=list(saved["curve"]),
-            unseen=saved.get("unseen", {}),
-            tables=saved["tables"],
-            learner=saved["learner"],
+            settings=from_json(Settings, saved["settings"]),
             provenance=Provenance.from_saved(saved.get("provenance")),
-            export=saved["export"],
-            finished=saved["finished"],
-            unfinished=saved["unfinished"],
         )
 
 
@@ -128,7 +113,7 @@ class PackedModel:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """An open model or export. It reads as the present format, whatever its `version`.
+    """An open model or export. It reads as the present format, whatever its own.
 
     Attributes:
         digest: of a folder's content. Users know it as the model's version.
@@ -136,7 +121,7 @@ class SavedModel:
 
     state: ModelState
     source: PartSource
-    version: int = FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
     digest: str | None = None
 
     @staticmethod
@@ -149,43 +134,30 @@ class SavedModel:
         (dense,) = self.source.parts(DENSE)
         return dense
 
-    def serving_tables(self, dtype: DTypeLike = "float32") -> dict[str, ServingTable]:
-        """An export's tables are mapped as they are. Others are built, without their state."""
+    def serving_tables(
+        self, dtype: DTypeLike = "float32", zeros_kept_in: Array | None = None
+    ) -> dict[str, ServingTable]:
+        """An export's tables are mapped as they are. Others are built, without their state.
+
+        Given `zeros_kept_in`, rows of zeros are left out, but for the weights of those fields.
+        """
         if self.state.export:
             mapped = {group: self.source.parts(group, mapped=True) for group in self.state.tables}
             return {group: ServingTable(*parts) for group, parts in mapped.items()}
         return {
-            group: ServingTable.build(self._weights(group, dtype), width, dtype)
+            group: ServingTable.build(self._weights(group, dtype, zeros_kept_in), width, dtype)
             for group, width in self.state.tables.items()
         }
 
-    def _weights(self, group: str, dtype: DTypeLike) -> Iterator[Part]:
+    def _weights(self, group: str, dtype: DTypeLike, zeros_kept_in: Array | None) -> Iterator[Part]:
         for part in self.source.parts(group):
-            if "weight" in part:  # Other IDs are waiting.
-                weight = part["weight"].astype(dtype, copy=False)
-                yield {"field": part["field"], "id": part["id"], "weight": weight}
-
-
-class SpooledParts:
-    """Groups of parts in a temporary file. Under several ranks, these are one rank's own."""
-
-    name = "a copy of the model"
-
-    def __init__(self, groups: Groups) -> None:
-        self._spool = Spool()
-        self._tickets = {name: [*map(self._spool.put, parts)] for name, parts in groups.items()}
-        self._sharded = {name for name, parts in groups.items() if isinstance(parts, RankParts)}
-
-    def parts(
-        self, group: str, shard: int | None = None, *, mapped: bool = False
-    ) -> Iterator[dict[str, Array]]:
-        return map(self._spool.get, self._tickets[group])
-
-    def groups(self) -> dict[str, Iterable[Part]]:
-        return {
-            name: RankParts(self.parts(name)) if name in self._sharded else self.parts(name)
-            for name in self._tickets
-        }
+            if "weight" not in part:
+                continue  # These IDs are waiting.
+            weight = part["weight"].astype(dtype, copy=False)
+            kept: Any = slice(None)
+            if zeros_kept_in is not None:
+                kept = weight.any(1) | (np.isin(part["field"], zeros_kept_in) & (group == WEIGHTS))
+            yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}
 
 
 @contextlib.contextmanager
@@ -212,93 +184,32 @@ def unpickle_model(state: Mapping[str, Any], groups: Groups, version: int) -> Sa
 
 
 def _saved_schema(schema: Schema) -> dict[str, Any]:
-    columns = [_saved_column(column) for column in schema.columns]
-    layout = schema.layout
-    return {
-        "labels": schema.labels,
-        "positives": schema.positives,
-        "trials": schema.trials,
-        "offset": schema.offset,
-        "weight": schema.weight,
-        "loss": schema.loss,
-        "classes": schema.classes,
-        "columns": columns,
-        "crosses": schema.crosses,
-        "dropped": schema.dropped,
+    return asdict(replace(schema, columns=(), clock=None)) | {
+        "columns": [_saved_column(column) for column in schema.columns],
         "clock": schema.clock and _saved_column(schema.clock),
-        "layout": {
-            "format": layout.format,
-            "names": layout.names,
-            "header": layout.header,
-            "separator": layout.separator,
-            "decimal": layout.decimal,
-            "optional": layout.optional,
-        },
     }
 
 
 def _restored_schema(saved: Mapping[str, Any]) -> Schema:
-    columns = tuple(map(_restored_column, saved["columns"]))
-    layout = saved["layout"]
-    return Schema(
-        labels=tuple(saved["labels"]),
-        positives=tuple(saved["positives"]),
-        trials=saved["trials"],
-        offset=saved["offset"],
-        weight=saved["weight"],
-        loss=saved["loss"],
+    return from_json(
+        Schema,
+        saved,
         classes=saved["classes"] and tuple(saved["classes"]),
-        columns=columns,
+        columns=tuple(map(_restored_column, saved["columns"])),
         crosses=tuple(map(tuple, saved["crosses"])),
-        dropped=tuple(saved.get("dropped", ())),
         clock=_restored_column(saved["clock"]) if saved.get("clock") else None,
-        layout=Layout(
-            layout["format"],
-            tuple(layout["names"]),
-            layout["header"],
-            layout.get("separator"),
-            layout.get("decimal"),
-            tuple(layout.get("optional", ())),
-        ),
+        layout=from_json(Layout, saved["layout"]),
     )
 
 
 def _saved_column(column: Column) -> dict[str, Any]:
-    return {
-        "name": column.name,
-        "role": column.role,
-        "separator": column.separator,
-        # Times have no ranges, and the format keeps their flag in that place.
-        "bits": 1 if column.has_months else column.bits,
-        "date_order": column.date_order,
-        "zone": column.zone,
-        "is_flag": column.is_flag,
-        "large_ids": column.large_ids,
-        "centres": column.centres,
-        "scales": column.scales,
-        "with_sizes": column.with_sizes,
-        "with_ids": column.with_ids,
-        "rules": rule_names(column.rules),
-    }
+    return asdict(column) | {"rules": rule_names(column.rules)}
 
 
 def _restored_column(saved: Mapping[str, Any]) -> Column:
-    if "version" not in saved and "rules" not in saved:
-        saved = column_from_version_1(saved)
-    version = saved.get("version")
-    return Column(
-        name=saved["name"],
-        role=saved["role"],
-        separator=saved["separator"],
-        bits=0 if saved["role"] == "time" else saved["bits"],
-        has_months=saved["role"] == "time" and bool(saved["bits"]),
-        date_order=saved["date_order"],
-        zone=saved["zone"],
-        is_flag=saved.get("is_flag", False),
-        large_ids=saved["large_ids"],
-        centres=tuple(saved["centres"]),
-        scales=tuple(saved["scales"]),
-        with_sizes=saved["with_sizes"],
-        with_ids=saved.get("with_ids", False),
-        rules=RULES_OF_VERSION[version] if version else named_rules(saved["rules"]),
-    )
+    """Before format version 3, a column named the version by whose rules it is read."""
+    rules = named_rules(saved["rules"]) if "rules" in saved else RULES_OF_VERSION[saved["version"]]
+    column = from_json(Column, saved, rules=rules)
+    # Times have no ranges, and `bits` was once their flag for months.
+    is_flagged = column.role == "time" and column.bits > 0
+    return replace(column, bits=0, has_months=True) if is_flagged else column

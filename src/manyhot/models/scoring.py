@@ -1,7 +1,7 @@
 """A saved model, loaded for scoring."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,9 @@ class ScoringModel:
     ) -> "ScoringModel":
         kind = saved_kind(saved.state.kind)
         dense = saved.dense()
-        if drop_zeros:
-            has_new = StandIns.from_saved(dense, 0).has_new
-            saved = replace(saved, source=_WithoutZeros(saved, dtype, np.flatnonzero(has_new)))
-        tables = saved.serving_tables(dtype)
+        # In a field that has a stand-in, an ID without its row would be taken for a new value.
+        has_new = StandIns.from_saved(dense, 0).has_new
+        tables = saved.serving_tables(dtype, np.flatnonzero(has_new) if drop_zeros else None)
         scorer = kind.scorer(saved.state, dense, tables)
         return ScoringModel(saved.state, dense, tables, scorer, saved.digest)
 
@@ -95,28 +94,3 @@ class ScoringModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ScoringModel.of, (self.as_export(self.state.export or "float32"),)
-
-
-class _WithoutZeros:
-    """A saved model's parts, without the IDs whose rows are zeros in `dtype`.
-
-    In the `kept_fields` those keep their weights, or they would be taken for values never seen.
-    """
-
-    def __init__(self, saved: SavedModel, dtype: str, kept_fields: Array) -> None:
-        self.name = saved.source.name
-        self._source = saved.source
-        self._dtype = dtype
-        self._kept_fields = kept_fields
-
-    def parts(
-        self, group: str, shard: int | None = None, *, mapped: bool = False
-    ) -> Iterator[dict[str, Array]]:
-        for part in self._source.parts(group, shard, mapped=mapped):
-            if "weight" not in part:
-                continue  # These IDs are waiting.
-            weight = part["weight"].astype(self._dtype, copy=False)
-            kept = weight.any(1)
-            if group == WEIGHTS:
-                kept |= np.isin(part["field"], self._kept_fields)
-            yield {"field": part["field"][kept], "id": part["id"][kept], "weight": weight[kept]}

@@ -1,7 +1,6 @@
 """The options that a model keeps, and that `--from` carries over."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
@@ -81,9 +80,9 @@ SETTING_NAMES = tuple(declared.name for declared in fields(SettingOptions))
 class Settings(SettingOptions):
     """The settings that hold for a model, checked."""
 
-    l1: float
-    entry: str | None
-    seed: int
+    l1: float = 0.0
+    entry: str | None = None
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_ranges(SettingOptions(**self.to_saved()))
@@ -105,15 +104,11 @@ class Settings(SettingOptions):
     @staticmethod
     def of(given: SettingOptions, saved: "Settings | None" = None) -> "Settings":
         """Those that were given, over those of a saved model or the defaults."""
-        values: dict[str, Any] = saved.to_saved() if saved else {"l1": 0.0, "seed": 0}
+        values = saved.to_saved() if saved else {}
         for name in SETTING_NAMES:
             if (value := getattr(given, name)) is not None:
                 values[name] = str(value) if isinstance(value, Entry) else value
-        return Settings.from_saved(values)
-
-    @staticmethod
-    def from_saved(saved: Mapping[str, Any]) -> "Settings":
-        return Settings(**{name: saved.get(name) for name in SETTING_NAMES})  # type: ignore[arg-type]
+        return Settings(**values)
 
     def to_saved(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SETTING_NAMES}

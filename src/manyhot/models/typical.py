@@ -7,7 +7,6 @@ must give these rows' level exactly.
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from manyhot.data.features.schema import Schema
 from manyhot.kernels.cpu.serving import NEW, TYPICAL_ID
 from manyhot.models.learner import Learner
 from manyhot.models.losses import loss_of
-from manyhot.models.stand_ins import StandIns
 from manyhot.ranks import Ranks
 
 # A run has at least this many rows, and this share of all those since its value first came.
@@ -35,13 +33,6 @@ _HOUR, _WEEKDAY = 1, 2
 _WEEK = 7 * 86_400
 
 
-class WithStandIns(Learner, Protocol):
-    stand_ins: StandIns
-
-    def measure_stand_ins(self, own: Batch) -> StandIns:
-        """Those that some rows give. All ranks call it together, each with its own."""
-
-
 @dataclass(frozen=True)
 class _LastRuns:
     """The columns whose last value has lasted since it first came.
@@ -56,10 +47,10 @@ class _LastRuns:
     start: float
 
 
-def set_stand_ins(learner: WithStandIns, batches: Iterable[Batch], unit: Array | float) -> None:
-    """`unit` is what a weight of 1 adds to an output."""
-    held = [*batches]
-    if not held:
+def set_stand_ins(learner: Learner, batches: Iterable[Batch]) -> None:
+    """The rows are among those that it has learned. All ranks call it together."""
+    # Under hashed weights, no value is known to be new.
+    if learner.setup.settings.hashed_weights or not (held := [*batches]):
         return
     rows, schema = Batch.join(held), learner.setup.schema
     earlier, found = learner.stand_ins, learner.measure_stand_ins(rows.own_rows()[1])
@@ -68,14 +59,14 @@ def set_stand_ins(learner: WithStandIns, batches: Iterable[Batch], unit: Array |
     if runs := _find_last_runs(rows, schema, learner.setup.ranks):
         changing = runs.names
         _keep_last_values(learner, rows, runs)
-        _match_level(learner, rows, changing, (runs.quickest, 0), unit)
+        _match_level(learner, rows, changing, (runs.quickest, 0))
     for field, column in enumerate(schema.columns):
         if column.role == "time" and not _span_a_week(rows):
-            _match_level(learner, rows, changing | {column.name}, (field, _WEEKDAY), unit)
+            _match_level(learner, rows, changing | {column.name}, (field, _WEEKDAY))
     learner.stand_ins = earlier.followed_by(found, len(rows))
 
 
-def _keep_last_values(learner: WithStandIns, rows: Batch, runs: _LastRuns) -> None:
+def _keep_last_values(learner: Learner, rows: Batch, runs: _LastRuns) -> None:
     """Let what outlasts the quickest column's last run stand in as it was in that run.
 
     Values that come together, as a day does with a version or with a range of day numbers, divide
@@ -91,9 +82,7 @@ def _keep_last_values(learner: WithStandIns, rows: Batch, runs: _LastRuns) -> No
     vectors[runs.quickest, NEW, 1:] = last[runs.quickest, NEW, 1:]
 
 
-def _match_level(
-    learner: WithStandIns, rows: Batch, names: Set[str], place: tuple[int, int], unit: Array | float
-) -> None:
+def _match_level(learner: Learner, rows: Batch, names: Set[str], place: tuple[int, int]) -> None:
     """Move the stand-in at a field and position, until new values in `names` keep the level."""
     schema, loss = learner.setup.schema, loss_of(learner.setup.schema)
     rows = rows.take(np.arange(0, len(rows), len(rows) // _MATCHED_ROWS + 1))
@@ -109,6 +98,7 @@ def _match_level(
     moved = replace(rows, ids=np.where(is_new, _NEW_ID, rows.ids))
     level = level_of(learner.outputs_for_learned(rows))
     field, position = place
+    unit = learner.output_unit
     for _ in range(_STEPS):
         gap = level - level_of(learner.outputs(moved))
         learner.stand_ins.vectors[field, NEW, position, : len(gap)] += gap / np.where(unit, unit, 1)

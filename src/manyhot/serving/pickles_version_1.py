@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from manyhot.models.kinds import saved_kind
+from manyhot.models.migrations.version_1 import state_from_version_1
 from manyhot.models.model import Model
-from manyhot.models.saved import WEIGHTS, Groups, ModelState, unpickle_model
+from manyhot.models.saved import WEIGHTS, ModelState, unpickle_model
 from manyhot.models.scoring import ScoringModel
-from manyhot.models.version_1 import state_from_version_1
+from manyhot.models.storage import Groups
 from manyhot.serving import predictor
 from manyhot.table.serving import ServingTable
 

@@ -17,8 +17,7 @@ from manyhot.data.features.crossing import Crossing, first_ids, single_valued_fi
 from manyhot.data.features.declared import declared_crosses
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.crosses import cross_gain, spread_ids
-from manyhot.models.learner import Pass, Setup
-from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.linear.learner import LinearLearner, learn_sample
 from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
 from manyhot.progress import Progress
@@ -93,8 +92,7 @@ class _Trials:
         """The model, and its progressive outputs."""
         wider = _crossed(self._schema, crosses)
         crossed = Crossing(self._schema, wider)(sample)
-        learner = LinearLearner.new(Setup(wider, self._settings), crossed)
-        outputs = np.concatenate([outputs for _, outputs in learner.learn([crossed], Pass())])
+        learner, outputs = learn_sample(wider, crossed, self._settings)
         self._rows += len(sample)
         self._on_progress(Progress("Trying crosses", self._rows))
         return learner, outputs
@@ -204,17 +202,19 @@ class _Ranking:
 
 
 def _newton_terms(schema: Schema, sample: Batch, outputs: Array) -> Array:
-    """By output and row, the slope and the curvature of the weighted loss."""
+    """By output and row, the gradient and the curvature of the weighted loss."""
     weights = sample.weights / sample.weights.mean()
     loss = loss_of(schema)
     derivatives = loss.derivatives(outputs, sample.labels)
-    slopes, curvatures = (x.reshape(len(sample), -1).T[:_MAX_OUTPUTS] for x in derivatives)
+    gradients, curvatures = (x.reshape(len(sample), -1).T[:_MAX_OUTPUTS] for x in derivatives)
     if loss.has_dispersion:
         # The ridge must not depend on the labels' unit.
-        noise = np.square(slopes).sum() / (curvatures.sum() or 1) or 1
+        noise = np.square(gradients).sum() / (curvatures.sum() or 1) or 1
         level = curvatures.mean() or 1
-        slopes, curvatures = slopes / np.sqrt(noise * level), curvatures / level
-    return np.ascontiguousarray(np.stack([weights * slopes, weights * curvatures], 2), np.float32)
+        gradients, curvatures = gradients / np.sqrt(noise * level), curvatures / level
+    return np.ascontiguousarray(
+        np.stack([weights * gradients, weights * curvatures], 2), np.float32
+    )
 
 
 def _best(gains: dict[Members, float], count: int) -> list[Members]:

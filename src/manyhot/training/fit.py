@@ -11,6 +11,7 @@ from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
 from manyhot.models.settings import NO_CLOCK
+from manyhot.models.typical import set_stand_ins
 from manyhot.threads import divide
 from manyhot.training.crosses import search_crosses, without_searched_crosses
 from manyhot.training.curve import Curve
@@ -57,15 +58,15 @@ def fit(
     level = over_constant = None
     if counts.kept:
         typical = learning.level(counts, outcome.plan)
-        model.learner.take_as_typical(typical.batches(model))
+        set_stand_ins(model.learner, typical.batches(model))
         is_as_validated = outcome.cached and outcome.cached.valid and not job.options.refit
         if not job.partial and not is_as_validated:
             level, over_constant = typical, typical.give_to(model, start.rows)
     model.rows = start.rows + counts.rows
     model.curve = outcome.state.curve.points
-    model.version = start.version
+    model.digest = start.digest
     inputs = [source.name for source in job.log.sources]
-    model.provenance = start.provenance.after_training(inputs, start.version)
+    model.provenance = start.provenance.after_training(inputs, start.digest)
     if start.ripe:
         # No earlier row will be learned from now on, whichever file it is in.
         until = start.ripe.until

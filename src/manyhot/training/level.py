@@ -90,9 +90,9 @@ class Level:
 
 def _beyond_chance(loss: Loss, outputs: Array, labels: Array, weights: Array) -> Array:
     """For each output, the share of its mean error that is no chance."""
-    slopes, curvatures = loss.derivatives(outputs, labels)
-    evidence = np.square(weighted_sum(weights, slopes))
-    noise = weighted_sum(np.square(weights), np.square(slopes))
+    gradients, curvatures = loss.derivatives(outputs, labels)
+    evidence = np.square(weighted_sum(weights, gradients))
+    noise = weighted_sum(np.square(weights), np.square(gradients))
     if not loss.has_dispersion:
         # Rows that lack the rarer label by chance have tiny errors, all of one sign.
         noise = np.maximum(noise, weighted_sum(weights, curvatures))
@@ -111,9 +111,9 @@ def _shift(
     shift = np.zeros(outputs.shape[1:])
     left = (1 - share) * weighted_sum(weights, loss.derivatives(outputs, labels)[0])
     for _ in range(_NEWTON_STEPS):
-        slopes, curvatures = loss.derivatives(outputs + shift, labels)
+        gradients, curvatures = loss.derivatives(outputs + shift, labels)
         information = np.maximum(weighted_sum(weights, curvatures), np.finfo(float).tiny)
-        step = -damping * (weighted_sum(weights, slopes) - left) / information
+        step = -damping * (weighted_sum(weights, gradients) - left) / information
         shift = shift + np.clip(step, -loss.longest_step, loss.longest_step)
         if (np.abs(step) <= _SETTLED * np.abs(shift)).all():
             break

@@ -20,10 +20,10 @@ from manyhot.models.saved import (
     ModelState,
     PackedModel,
     SavedModel,
-    SpooledParts,
     is_model,
     open_model,
 )
+from manyhot.models.storage import SpooledParts
 from manyhot.training.command import describe_command, model_digest, what_changed
 from manyhot.training.curve import Curve
 from manyhot.training.job import Job
@@ -122,7 +122,7 @@ class Checkpoints:
             return None
         with open_model(self._folder, self.job.ranks) as saved:
             schema = saved.state.schema
-            if saved.version < _FIRST_WITH_CLOCK:
+            if saved.format_version < _FIRST_WITH_CLOCK:
                 schema = replace(schema, clock=likely_clock(self.job.log, schema, ()))
             setup = replace(start.setup(schema), settings=saved.state.settings)
             best = unfinished["best"] and self._load_best(saved, unfinished["best"], setup)
@@ -147,7 +147,7 @@ class Checkpoints:
             sharded = {name: isinstance(parts, RankParts) for name, parts in best_groups.items()}
             unfinished["best"] = {"state": state.best.state.to_saved(), "sharded": sharded}
         inputs = [source.name for source in self.job.log.sources]
-        provenance = state.model.provenance.after_training(inputs, state.model.version)
+        provenance = state.model.provenance.after_training(inputs, state.model.digest)
         begun = dict.fromkeys((*provenance.partly_learned, *self.fingerprints))
         with state.model.packed() as packed:
             so_far = replace(
@@ -190,7 +190,7 @@ class Checkpoints:
             parts = saved.source.parts(_BEST + name, self.job.ranks.rank if is_sharded else 0)
             groups[name] = RankParts(parts) if is_sharded else parts
         # The best model is in the version of the checkpoint around it.
-        found = SavedModel.migrated(best["state"], SpooledParts(groups), saved.version)
+        found = SavedModel.migrated(best["state"], SpooledParts(groups), saved.format_version)
         return Model.restore(found, setup).set_aside()
 
 

@@ -82,5 +82,5 @@ def _carry_over(start: StartingModel, out: Path, *, overwrite: bool, in_place: b
         return
     model = start.model(schema, lambda _: Batch.empty(), None)
     model.learner.finish()
-    model.provenance = start.provenance.after_training((), start.version)
+    model.provenance = start.provenance.after_training((), start.digest)
     model.save(out, overwrite=overwrite, source=start.directory)

@@ -35,7 +35,7 @@ class StartingModel:
 
     Attributes:
         earlier: the state of the model so far, unless it is new.
-        version: that of the saved model which it is, or which it has gone on from.
+        digest: that of the saved model which it is, or which it has gone on from.
     """
 
     def __init__(self, job: Job, in_memory: Model | None = None) -> None:
@@ -45,7 +45,7 @@ class StartingModel:
         self._name = "the model" if in_memory else f"the model in {options.start_from}"
         self.ranks = job.ranks
         self.directory = options.start_from
-        earlier, self.version = self._earlier_state()
+        earlier, self.digest = self._earlier_state()
         self.earlier = earlier
         self.provenance = earlier.provenance if earlier else Provenance()
         self.kind_name = earlier.kind if earlier else options.model or DEFAULT_KIND
@@ -158,7 +158,7 @@ class StartingModel:
             model = Model.restore(held, setup)
         elif options.start_from is not None:
             with open_model(options.start_from, setup.ranks) as saved:
-                if saved.digest != self.version:
+                if saved.digest != self.digest:
                     raise InputError(f"{self.directory} was replaced during this run; run it again")
                 model = Model.restore(saved, setup)
         else:
@@ -173,7 +173,7 @@ class StartingModel:
 
     def _earlier_state(self) -> tuple[ModelState | None, str | None]:
         if isinstance(self._in_memory, Model):
-            return self._in_memory.outline(), self._in_memory.version
+            return self._in_memory.outline(), self._in_memory.digest
         if self.directory is None:
             return None, None
         with open_model(self.directory) as saved:

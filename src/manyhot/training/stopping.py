@@ -7,6 +7,7 @@ from dataclasses import replace
 from manyhot.data.batch import Batch
 from manyhot.models.kinds import saved_kind
 from manyhot.models.metrics import Metrics
+from manyhot.models.typical import set_stand_ins
 from manyhot.training.level import Level
 from manyhot.training.position import TrainingState
 from manyhot.training.rows.cached import Rows
@@ -90,7 +91,7 @@ class EarlyStopping:
 
     def check(self) -> None:
         state, position = self._state, self._state.position
-        state.model.learner.take_as_typical(self._typical.batches(state.model))
+        set_stand_ins(state.model.learner, self._typical.batches(state.model))
         tuned = state.model.learner.tune(self._valid_rows())
         metrics = self._validate()
         loss = metrics.loss

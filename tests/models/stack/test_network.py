@@ -15,7 +15,7 @@ def plain_corrections(flat, inputs, outputs):
 
 
 @pytest.mark.parametrize(("rows", "width", "outputs"), [(1, 4, 1), (7, 13, 3)])
-def test_the_gradients_are_the_slopes_of_a_plain_network(rows, width, outputs):
+def test_the_gradients_are_those_of_a_plain_network(rows, width, outputs):
     random = np.random.default_rng(0)
     flat = random.normal(size=Layers.size(width, outputs)).astype(np.float32)
     inputs = random.normal(size=(rows, width)).astype(np.float32)

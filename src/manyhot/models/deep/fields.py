@@ -5,7 +5,7 @@ a field changes no prediction.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from manyhot.arrays import Array
-from manyhot.checkpoint.store import PartSource
 from manyhot.errors import InputError
-from manyhot.models.deep.learner import DeepLearner, Design
+from manyhot.models.deep.learner import DeepLearner
 from manyhot.models.deep.optimizers import WideRates
 from manyhot.models.deep.scorer import TABLE_GROUPS, pair_scale
-from manyhot.models.fields import DROPPED, ChangedParts, FieldChange, one_shard
+from manyhot.models.fields import DROPPED, FieldChange, one_shard
+from manyhot.models.kinds import saved_kind
 from manyhot.models.learner import Setup
 from manyhot.models.saved import DENSE, SavedModel
+from manyhot.models.storage import ReplacedParts
 from manyhot.nn.store import tables_left_out
 
 # The tensors that have a run of numbers for each field, and the axis of those runs.
@@ -35,12 +35,15 @@ _FIELD_AXES = {
 _LAYERS_BY_FIELD = ("wide", "embeddings")
 
 
-def with_fields(design: Design, saved: SavedModel, change: FieldChange) -> SavedModel:
+def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
     """The networks are built without their tables' rows, which only pass through."""
     state = saved.state
-    old = DeepLearner.load(design, Setup(state.schema, state.settings), _without_rows(saved))
+    old = saved_kind(state.kind).load_learner(
+        Setup(state.schema, state.settings), _without_rows(saved)
+    )
+    assert isinstance(old, DeepLearner)
     setup = Setup(change.schema, state.settings)
-    new = DeepLearner(design, setup, _shape(old, change), WideRates())
+    new = type(old)(setup, _shape(old, change), WideRates())
     _copy_dense(old, new, change)
     new.stand_ins = old.stand_ins.carried(change)
     with new.packed() as packed:
@@ -58,7 +61,7 @@ def with_fields(design: Design, saved: SavedModel, change: FieldChange) -> Saved
         "torch": packed.state["torch"] | {"tables": tables},
     }
     groups = [TABLE_GROUPS[layer] for layer in by_field]
-    source = ChangedParts(saved.source, change, groups, replaced)
+    source = change.parts(saved.source, groups, replaced)
     return SavedModel(replace(state, schema=change.schema, learner=learner), source)
 
 
@@ -113,17 +116,5 @@ def _without_rows(saved: SavedModel) -> SavedModel:
     headers: Mapping[str, Any] = learner["torch"]["tables"]
     tables = {name: header | {"shards": [[0, 0]]} for name, header in headers.items()}
     emptied = learner | {"torch": learner["torch"] | {"tables": tables}}
-    return SavedModel(replace(saved.state, learner=emptied), _DenseParts(saved.source))
-
-
-class _DenseParts:
-    """A saved model's parts, without those of its tables."""
-
-    def __init__(self, source: PartSource) -> None:
-        self.name = source.name
-        self._source = source
-
-    def parts(
-        self, group: str, shard: int | None = None, *, mapped: bool = False
-    ) -> Iterator[dict[str, Array]]:
-        return iter(()) if group in TABLE_GROUPS.values() else self._source.parts(group)
+    no_rows = ReplacedParts(saved.source, {group: lambda _: () for group in TABLE_GROUPS.values()})
+    return SavedModel(replace(saved.state, learner=emptied), no_rows)

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch
@@ -20,11 +20,12 @@ from manyhot.distributed import shard
 from manyhot.errors import InputError
 from manyhot.kernels.compiler.parallel import on_own_threads
 from manyhot.models.ages import Ages
+from manyhot.models.deep import scorer as scorers
 from manyhot.models.deep.captured import CapturedSteps
 from manyhot.models.deep.inputs import Inputs, inputs_for
 from manyhot.models.deep.kernel_layers import use_kernels
 from manyhot.models.deep.lookups import are_known, sighting_of
-from manyhot.models.deep.networks import WideAndDeep
+from manyhot.models.deep.networks import DCN, DIN, FM, DeepFM, WideAndDeep
 from manyhot.models.deep.optimizers import (
     WideRates,
     optimizers_for,
@@ -33,15 +34,12 @@ from manyhot.models.deep.optimizers import (
     set_pace,
 )
 from manyhot.models.deep.scorer import TABLE_GROUPS, DeepScorer, stand_in_bags
-from manyhot.models.deep.sharded import of_all_ranks
-from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
-from manyhot.models.linear.learner import SAMPLE_ROWS
+from manyhot.models.learner import SAMPLE_ROWS, Learner, PackedLearner, Pass, Setup
 from manyhot.models.losses import loss_of
 from manyhot.models.losses.baseline import Targets
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
 from manyhot.models.stand_ins import StandIns, measure
-from manyhot.models.typical import set_stand_ins
-from manyhot.nn import DynamicEmbedding, DynamicEmbeddingBag, EmbeddingTable
+from manyhot.nn import EmbeddingTable
 from manyhot.nn.parameter import split_parameters
 from manyhot.nn.store import tables_left_out
 from manyhot.saving import packed, unpack
@@ -62,25 +60,19 @@ _MAX_PREPARING_THREADS = 2
 # A step's kernels are short, and each thread that joins one must first take the GIL. On 16 threads
 # that cost more than it saved.
 _MAX_STEP_THREADS = 2
-_SAMPLE_ROWS = 65_536
 # The saved model's name for each group that `mh.save` would write.
 _GROUPS = {"dense": "torch"} | {f"table {layer}.table": x for layer, x in TABLE_GROUPS.items()}
-
-
-@dataclass(frozen=True)
-class Design:
-    """A kind of deep model: its network, and the same forward pass in NumPy."""
-
-    network: type[WideAndDeep]
-    scorer: type[DeepScorer]
 
 
 class DeepLearner(Learner):
     """A network with its optimizers. `shape` has the network's arguments that the data decides."""
 
-    def __init__(
-        self, design: Design, setup: Setup, shape: Mapping[str, Any], rates: WideRates
-    ) -> None:
+    network: ClassVar[type[WideAndDeep]]
+    # The same forward pass in NumPy.
+    scorer_class: ClassVar[type[DeepScorer]]
+    sample_rows = 65_536
+
+    def __init__(self, setup: Setup, shape: Mapping[str, Any], rates: WideRates) -> None:
         settings = setup.settings
         self.setup = setup
         self.shape = dict(shape)
@@ -88,13 +80,12 @@ class DeepLearner(Learner):
         self.baseline = self.loss.baseline()
         self.ages = Ages()
         self.device = find_device(setup.device)
-        self._design = design
         self._width = self.loss.output_count + shape["dim"]
         self.stand_ins = StandIns.none(self._width)
         # The caller's own random numbers are left as they were.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.unsigned_seed)
-            self.module = design.network(
+            self.module = self.network(
                 **shape,
                 entry=settings.entry_rule(),
                 max_rows=settings.max_rows,
@@ -107,34 +98,34 @@ class DeepLearner(Learner):
         self.optimizers = optimizers_for(self.module, rates)
         self.optimizers.wide.param_groups[0]["l1"] = settings.l1
         self.tables: dict[str, EmbeddingTable] = {
-            TABLE_GROUPS[name]: layer.table
+            TABLE_GROUPS[name]: cast(EmbeddingTable, layer.table)
             for name, layer in self.module.named_children()
-            if isinstance(layer, DynamicEmbedding | DynamicEmbeddingBag)
+            if name in TABLE_GROUPS and not settings.hashed_weights
         }
         self._graphs = None
         if self.device.type == "cuda" and setup.ranks.size == 1:
             self._graphs = CapturedSteps(self.module, self.optimizers, self.tables.values())
 
-    @staticmethod
-    def new(design: Design, setup: Setup, sample: Callable[[int], Batch]) -> "DeepLearner":
+    @classmethod
+    def new(cls, setup: Setup, sample: Batch) -> Self:
         """The first rows settle the shape and the rates."""
         schema = setup.schema
-        if not len(first := sample(_SAMPLE_ROWS)):
+        if not len(sample):
             raise InputError("there is no row to learn from")
-        shape = design.scorer.shape_for(schema, setup.settings, first)
+        shape = cls.scorer_class.shape_for(schema, setup.settings, sample)
         attended = shape.keys() & {"history", "item"}
         columns = {name: schema.names[shape[name]] for name in attended}
         settings = replace(setup.settings, dim=shape["dim"], **columns)
-        rates = rates_for(setup, first, design.network)
+        rates = rates_for(setup, sample, cls.network)
         rates = WideRates(*setup.ranks.gather("the rates", rates)[0])
-        learner = DeepLearner(design, replace(setup, settings=settings), shape, rates)
-        learner.baseline.begin(first.slice(0, SAMPLE_ROWS))
+        learner = cls(replace(setup, settings=settings), shape, rates)
+        learner.baseline.begin(sample.slice(0, SAMPLE_ROWS))
         return learner
 
-    @staticmethod
-    def load(design: Design, setup: Setup, saved: SavedModel) -> "DeepLearner":
+    @classmethod
+    def load(cls, setup: Setup, saved: SavedModel) -> Self:
         state = saved.state.learner
-        learner = DeepLearner(design, setup, state["shape"], WideRates())
+        learner = cls(setup, state["shape"], WideRates())
         learner.baseline.restore(state["baseline"])
         learner.ages = Ages.from_saved(state["ages"])
         learner.stand_ins = StandIns.from_saved(saved.dense(), learner._width)
@@ -166,7 +157,7 @@ class DeepLearner(Learner):
                     self.ages.mark(self.baseline.rows, self.tables[WEIGHTS].step)
                 yield batch, batch.with_bases(targets.outputs(raw))
 
-    def batch_size(self, rows: int, least: int = 0) -> int:
+    def _batch_size(self, rows: int, least: int = 0) -> int:
         """It grows with the `rows` met: a small log gets many steps, and a large one quick ones."""
         width = max(self.module.dim, self.loss.output_count)
         fitting = _MAX_BATCH_NUMBERS // (self.module.fields * width)
@@ -180,17 +171,16 @@ class DeepLearner(Learner):
 
     def outputs(self, batch: Batch) -> Array:
         self.module.eval()
-        size = self.batch_size(_MAX_BATCH**2)
+        size = self._batch_size(_MAX_BATCH**2)
         pieces = (batch.slice(at, at + size) for at in range(0, len(batch), size))
         with self._sharing_cores(), torch.no_grad():
             raw = torch.cat([self._score(inputs) for inputs in self._prepared(pieces)])
         scale, offset = self.baseline.scale_and_offset()
         return batch.with_bases(raw.double().numpy(force=True) * scale + offset)
 
-    def take_as_typical(self, batches: Iterable[Batch]) -> None:
-        """Under hashed weights, no value is known to be new."""
-        if self.tables:
-            set_stand_ins(self, batches, self.baseline.scale_and_offset()[0])
+    @property
+    def output_unit(self) -> Array:
+        return np.asarray(self.baseline.scale_and_offset()[0])
 
     def measure_stand_ins(self, own: Batch) -> StandIns:
         ranks = self.setup.ranks
@@ -224,7 +214,7 @@ class DeepLearner(Learner):
 
     def scorer(self) -> DeepScorer:
         tables = {group: table.store.backend.on_host() for group, table in self.tables.items()}
-        return self._design.scorer(self.shape, self._dense(), tables)
+        return self.scorer_class(self.shape, self._dense(), tables)
 
     @contextlib.contextmanager
     def packed(self) -> Iterator[PackedLearner]:
@@ -263,8 +253,8 @@ class DeepLearner(Learner):
         captured = self._graphs and self._graphs.step_for(inputs.ids, inputs.factors)
         raw = captured.forward(inputs.ids, inputs.factors) if captured else self._forward(inputs)
         found: Array = raw.numpy(force=True).astype(np.float64)
-        slopes, _ = self.loss.derivatives(found + targets.bases, targets.labels)
-        gradient = torch.from_numpy((slopes * targets.weights).astype(np.float32))
+        unweighted, _ = self.loss.derivatives(found + targets.bases, targets.labels)
+        gradient = torch.from_numpy((unweighted * targets.weights).astype(np.float32))
         if captured:
             captured.learn(gradient)
             return found
@@ -276,7 +266,7 @@ class DeepLearner(Learner):
         return found
 
     def _forward(self, inputs: Inputs) -> Tensor:
-        return self._of_all_ranks(self.module(*inputs.on(self.device)), inputs)
+        return inputs.of_all_ranks(self.module(*inputs.on(self.device)), self.setup.ranks)
 
     def _score(self, inputs: Inputs) -> Tensor:
         """`_forward`, with stand-ins for the values never seen."""
@@ -289,12 +279,7 @@ class DeepLearner(Learner):
         ids, factors = inputs.on(self.device)
         weights = weights + module.wide(ids, per_sample_weights=factors)
         vectors = vectors + module.embed(ids, factors)
-        return self._of_all_ranks(module.logits(weights, vectors), inputs)
-
-    def _of_all_ranks(self, own: Tensor, inputs: Inputs) -> Tensor:
-        if inputs.chosen is None:
-            return own
-        return of_all_ranks(own, inputs.chosen, len(inputs.batch), self.setup.ranks)
+        return inputs.of_all_ranks(module.logits(weights, vectors), self.setup.ranks)
 
     def _prepared(self, batches: Iterable[Batch]) -> Iterator[Inputs]:
         prepare = functools.partial(
@@ -311,9 +296,29 @@ class DeepLearner(Learner):
         is_long = (where.rows or 0) >= _LONG_PASS
         while True:
             least = min(rows_met // _ROWS_PER_EARLY_BATCH_ROW, _LARGE_BATCH) if is_long else 0
-            size = self.batch_size(rows_met, least)
+            size = self._batch_size(rows_met, least)
             yield size
             rows_met += size if where.is_first else 0
+
+
+class FMLearner(DeepLearner):
+    network = FM
+    scorer_class = scorers.FMScorer
+
+
+class DeepFMLearner(DeepLearner):
+    network = DeepFM
+    scorer_class = scorers.DeepFMScorer
+
+
+class DCNLearner(DeepLearner):
+    network = DCN
+    scorer_class = scorers.DCNScorer
+
+
+class DINLearner(DeepLearner):
+    network = DIN
+    scorer_class = scorers.DINScorer
 
 
 def find_device(name: str) -> torch.device:

@@ -8,7 +8,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.kernels.cpu.index import SLOT
 from manyhot.models.deep.scorer import TABLE_GROUPS
-from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.keys import FoundIds, find_keys
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.stand_ins import Sighting
 from manyhot.nn import EmbeddingTable
@@ -37,7 +37,7 @@ def are_known(rows: Batch, table: EmbeddingTable, ranks: Ranks) -> Array:
     return is_known[keys.places]
 
 
-def _read(table: EmbeddingTable, column: str, keys: Keys, ranks: Ranks) -> Array:
+def _read(table: EmbeddingTable, column: str, keys: FoundIds, ranks: Ranks) -> Array:
     """With zeros for the IDs that have no row."""
     core = table.store.core
     numbers, own = _find(table, keys, ranks)
@@ -48,7 +48,7 @@ def _read(table: EmbeddingTable, column: str, keys: Keys, ranks: Ranks) -> Array
     return ranks.all_reduce(values)[own]
 
 
-def _find(table: EmbeddingTable, keys: Keys, ranks: Ranks) -> tuple[Array, slice]:
+def _find(table: EmbeddingTable, keys: FoundIds, ranks: Ranks) -> tuple[Array, slice]:
     """This rank's row numbers for the keys of all ranks, and where its own keys stand."""
     sizes = ranks.gather("a lookup", len(keys.ids))
     fields, ids = (ranks.all_gather("a lookup", part) for part in (keys.fields, keys.ids))

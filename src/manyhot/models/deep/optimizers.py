@@ -10,8 +10,7 @@ from torch.optim.optimizer import ParamsT
 from manyhot.data.batch import Batch
 from manyhot.models.deep.networks import FM, WideAndDeep
 from manyhot.models.learner import Pass, Setup
-from manyhot.models.linear.learner import LinearLearner
-from manyhot.models.settings import Settings
+from manyhot.models.linear.learner import learn_sample
 from manyhot.optim import FTRL, Adam, Optimizer, State
 
 EMBEDDING_RATE = 0.2
@@ -63,9 +62,7 @@ class WideRates(NamedTuple):
 
 def rates_for(setup: Setup, sample: Batch, network: type[WideAndDeep]) -> WideRates:
     """From the priors that a linear model learns on a sample."""
-    linear = LinearLearner.new(Setup(setup.schema, Settings(l1=0.0, entry=None, seed=0)), sample)
-    for _ in linear.learn([sample], Pass()):
-        pass
+    linear, _ = learn_sample(setup.schema, sample)
     common = linear.common
     sizes = np.bincount(sample.fields, np.abs(sample.values), len(common.priors.precisions))
     variances = sizes @ (1 / common.priors.precisions.astype(np.float64)) / (sizes.sum() or 1)

@@ -4,6 +4,7 @@ Each class repeats the forward pass of one in `networks`, and tests hold the two
 return, scoring starts without the seconds that torch takes to load, and a row costs microseconds.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -14,9 +15,9 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
 from manyhot.data.kernels.examples import sum_into_bags
+from manyhot.kernels.cpu.dense import product
 from manyhot.kernels.cpu.fun_hash import fun_hash
 from manyhot.models.deep.history import attention_fields
-from manyhot.models.deep.scoring_layers import Layer, Perceptron, numbered
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import WEIGHTS
 from manyhot.models.settings import DEFAULT_DIM, Settings
@@ -82,7 +83,7 @@ class DeepScorer(ABC):
         names = dense.keys() - {"scale", "offset"}
         self._dense = {name: np.asarray(dense[name], np.float32) for name in names}
         self._tables = tables
-        self._head = Perceptron(self._dense, "head")
+        self._head = _ReluLayers(self._dense, "head")
 
     @classmethod
     def shape_for(cls, schema: Schema, settings: Settings, sample: Batch) -> dict[str, Any]:
@@ -172,7 +173,7 @@ class DCNScorer(DeepScorer):
         super().__init__(shape, dense, tables)
         self._crosses = [
             (Layer(down), Layer(dense[f"crosses.{n}.up.weight"], dense[f"crosses.{n}.up.bias"]))
-            for n, down in enumerate(numbered(dense, "crosses.{}.down.weight"))
+            for n, down in enumerate(_numbered(dense, "crosses.{}.down.weight"))
         ]
 
     def _add_interactions(self, raw: Array, vectors: Array) -> Array:
@@ -188,7 +189,7 @@ class DINScorer(DeepFMScorer):
         self, shape: Shape, dense: Mapping[str, Array], tables: Mapping[str, RowFinder]
     ) -> None:
         super().__init__(shape, dense, tables)
-        self._attention = Perceptron(self._dense, "attention.score")
+        self._attention = _ReluLayers(self._dense, "attention.score")
 
     @classmethod
     def shape_for(cls, schema: Schema, settings: Settings, sample: Batch) -> dict[str, Any]:
@@ -229,3 +230,39 @@ class DINScorer(DeepFMScorer):
         interest = np.add.reduceat(keys * shares, starts) / np.add.reduceat(shares, starts)
         vectors[owners[starts], self._shape["history"]] += interest
         return vectors
+
+
+class Layer:
+    """`x @ weight.T + bias`, as `nn.Linear` has them, in float32."""
+
+    def __init__(self, weight: Array, bias: Array | None = None) -> None:
+        self._weight = np.array(weight.T, np.float32, order="C")
+        self._bias = np.zeros(len(weight), np.float32)
+        self._bias[:] = 0 if bias is None else bias
+
+    def __call__(self, x: Array) -> Array:
+        if x.shape[1] != len(self._weight):
+            raise ValueError(f"a layer of {len(self._weight)} inputs was given {x.shape[1]}")
+        return product(x, self._weight, self._bias, threads=1)
+
+
+class _ReluLayers:
+    """The layers that a state dict has under `name`, if any, with ReLU between them."""
+
+    def __init__(self, dense: Mapping[str, Array], name: str) -> None:
+        weights = _numbered(dense, name + ".layers.{}.weight")
+        biases = _numbered(dense, name + ".layers.{}.bias")
+        self._layers = [Layer(*pair) for pair in zip(weights, biases, strict=True)]
+
+    def __call__(self, x: Array) -> Array:
+        *hidden, last = self._layers
+        for layer in hidden:
+            x = np.maximum(layer(x), 0)
+        outputs = last(x)
+        return outputs if outputs.shape[1] > 1 else outputs[:, 0]
+
+
+def _numbered(dense: Mapping[str, Array], pattern: str) -> list[Array]:
+    """The arrays whose names are `pattern` with 0, 1, 2 and so on in it."""
+    names = map(pattern.format, itertools.count())
+    return [dense[name] for name in itertools.takewhile(dense.__contains__, names)]

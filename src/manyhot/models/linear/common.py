@@ -8,7 +8,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.kernels.compiler.jit import kernel
-from manyhot.models.linear.keys import Keys
+from manyhot.models.linear.keys import FoundIds
 from manyhot.models.linear.layout import (
     BIAS,
     BIAS_PRECISION,
@@ -16,7 +16,7 @@ from manyhot.models.linear.layout import (
     ERROR_SUM,
     OUTPUT_COLUMNS,
     TOTAL_PRECISION,
-    Shared,
+    CommonArrays,
 )
 from manyhot.models.linear.priors import Priors
 from manyhot.models.linear.update import BIAS_MEMORY, BIAS_PRIOR_PRECISION
@@ -36,7 +36,7 @@ class Common:
     Attributes:
         outputs: a row for each output, with the columns that `layout` names.
         stand_ins: weights, in `units`.
-        least_common: see `Shared`.
+        least_common: see `CommonArrays`.
         row_features: how many features its first rows had on average.
         crowding: how many of a row's features each correct its error, lately. Unless there are
             this many known rows for each that is outstanding, their corrections could overshoot.
@@ -74,9 +74,9 @@ class Common:
 
     def totals(self) -> Array:
         """All that rows add to, as one array."""
-        return np.append(self.outputs, self.priors.slopes)
+        return np.append(self.outputs, self.priors.gradients)
 
-    def count_known(self, keys: Keys, beliefs: Array) -> float:
+    def count_known(self, keys: FoundIds, beliefs: Array) -> float:
         """Count these features, each by how far rows rather than its prior decide its weight."""
         return _count_known(keys.fields, keys.repeats, beliefs, self.priors.precisions)
 
@@ -90,17 +90,13 @@ class Common:
         if min(earlier, lately) > 0:
             self.crowding = float(known_features / rows * max(lately / earlier, earlier / lately))
         self.outputs += to_outputs
-        self.priors.slopes += changes[self.outputs.size :].reshape(self.priors.slopes.shape)
+        self.priors.gradients += changes[self.outputs.size :].reshape(self.priors.gradients.shape)
 
     @property
-    def shared(self) -> Shared:
+    def shared(self) -> CommonArrays:
         priors = self.priors
-        return Shared(
-            self.outputs,
-            priors.precisions,
-            priors.slopes,
-            self.thresholds,
-            self.least_common,
+        return CommonArrays(
+            self.outputs, priors.precisions, priors.gradients, self.thresholds, self.least_common
         )
 
     @property

@@ -23,7 +23,7 @@ from manyhot.kernels.compiler.simd import (
     tile_sums,
     where,
 )
-from manyhot.models.linear.layout import Examples, Shared
+from manyhot.models.linear.layout import CommonArrays, KernelRows
 
 LANES = 16
 # The rows of `Scratch.terms`: those that the functions here take, and the sums that they give.
@@ -32,7 +32,7 @@ _TERMS = 9
 # The rows of `Scratch.kept[group]`.
 _VALUE, _WEIGHT, _VARIANCE, _COMMONNESS = range(4)
 # The rows of `Scratch.changes`.
-_EVIDENCE, _PRECISION, _PRIOR_SLOPE = range(3)
+_EVIDENCE, _PRECISION, _PRIOR_GRADIENT = range(3)
 
 # These keep every number finite in float32, whatever the values, weights and labels.
 MAX_PRECISION_GAIN = np.float32(1e9)
@@ -79,7 +79,7 @@ class Group(NamedTuple):
 
 @inline
 def predict(
-    group: Group, examples: Examples, beliefs: Array, shared: Shared, scratch: Scratch
+    group: Group, examples: KernelRows, beliefs: Array, shared: CommonArrays, scratch: Scratch
 ) -> None:
     """Sum the features' means and variances. What the update needs again is kept."""
     width, zeros = lane_count(group.of_outputs), splat(_ZERO, LANES)
@@ -118,7 +118,7 @@ def predict(
 
 @inline
 def change(
-    group: Group, examples: Examples, beliefs: Array, outputs: int, scratch: Scratch
+    group: Group, examples: KernelRows, beliefs: Array, outputs: int, scratch: Scratch
 ) -> None:
     """Update the row's IDs, and sum how much their moves add to the mean output of all rows."""
     width = lane_count(group.of_outputs)
@@ -153,8 +153,10 @@ def change(
 
 
 @inline
-def add_prior_slopes(group: Group, examples: Examples, slopes: Array, scratch: Scratch) -> None:
-    """Add the slope of the row's likelihood in each field's prior variance, times its square."""
+def add_prior_gradients(
+    group: Group, examples: KernelRows, gradients: Array, scratch: Scratch
+) -> None:
+    """Add the gradient of the row's likelihood in each field's prior variance, times its square."""
     width = lane_count(group.of_outputs)
     kept, changes = scratch.kept[group.start // width], scratch.changes
     room = kept.shape[1]
@@ -165,17 +167,19 @@ def add_prior_slopes(group: Group, examples: Examples, slopes: Array, scratch: S
         weight = load(kept, _WEIGHT * room + at, LANES) * per_noise
         rarity = _ONE - load(kept, _COMMONNESS * room + at, LANES)
         store(
-            changes, _PRIOR_SLOPE * room + at, (error * weight + surprise * reach) * reach * rarity
+            changes,
+            _PRIOR_GRADIENT * room + at,
+            (error * weight + surprise * reach) * reach * rarity,
         )
     for lane in range(group.outputs):
-        own = slopes[np.uint64(group.start + lane)]
+        own = gradients[np.uint64(group.start + lane)]
         for i in range(group.size):
             field = np.uint64(examples.fields[np.uint64(group.first + i)])
-            own[field] += changes[_PRIOR_SLOPE, np.uint64(i * width + lane)]
+            own[field] += changes[_PRIOR_GRADIENT, np.uint64(i * width + lane)]
 
 
 @inline
-def _gather(group: Group, examples: Examples, beliefs: Array, priors: Array, kept: Array) -> None:
+def _gather(group: Group, examples: KernelRows, beliefs: Array, priors: Array, kept: Array) -> None:
     """One feature at a time, since a gather takes some processors four times as long."""
     width, room, outputs = lane_count(group.of_outputs), kept.shape[1], priors.shape[1]
     for i in range(group.size):

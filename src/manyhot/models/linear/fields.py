@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from manyhot.models.fields import DROPPED, ChangedParts, FieldChange, one_shard
+from manyhot.models.fields import DROPPED, FieldChange, one_shard
 from manyhot.models.linear.layout import BIAS_PRECISION
 from manyhot.models.linear.learner import COMMON
 from manyhot.models.linear.priors import Priors
@@ -29,5 +29,5 @@ def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
         outputs = changed["outputs"] = common["outputs"].copy()
         outputs[:, BIAS_PRECISION] = outputs[:, BIAS_PRECISION].clip(max=_BIAS_PRECISION_ON_DROP)
     learner = saved.state.learner | {"shards": one_shard(saved.state.learner["shards"])}
-    source = ChangedParts(saved.source, change, [WEIGHTS], {COMMON: common | changed})
+    source = change.parts(saved.source, [WEIGHTS], {COMMON: common | changed})
     return SavedModel(replace(saved.state, schema=change.schema, learner=learner), source)

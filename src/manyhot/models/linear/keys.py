@@ -22,7 +22,7 @@ _SLOTS_PER_FEATURE = 1.1
 
 
 @dataclass(frozen=True)
-class Keys:
+class FoundIds:
     """Distinct IDs, how often each occurs, and for each feature the place of its ID."""
 
     fields: Array
@@ -31,7 +31,7 @@ class Keys:
     places: Array
 
 
-class _Room(threading.local):
+class _ThreadBuffers(threading.local):
     """Each thread's working space. Fresh memory would cost the system more than the work."""
 
     def __init__(self) -> None:
@@ -41,24 +41,26 @@ class _Room(threading.local):
         self.block = np.empty((2, _BLOCK), np.uint64)
 
 
-_room = _Room()
+_buffers = _ThreadBuffers()
 
 
-def find_keys(*batches: Batch) -> Keys:
+def find_keys(*batches: Batch) -> FoundIds:
     features = sum(len(batch.ids) for batch in batches)
     slots = int(features * _SLOTS_PER_FEATURE) + 1
-    if len(_room.slots) < slots:
-        _room.slots = np.empty(2 * slots, np.uint32)
-        _room.keys = np.empty(2 * slots, np.uint64)
-        _room.fields = np.empty(2 * slots, np.int32)
+    if len(_buffers.slots) < slots:
+        _buffers.slots = np.empty(2 * slots, np.uint32)
+        _buffers.keys = np.empty(2 * slots, np.uint64)
+        _buffers.fields = np.empty(2 * slots, np.int32)
     places = recycled((features,), np.int32)
-    found = _room.keys, _room.fields
+    found = _buffers.keys, _buffers.fields
     count = done = 0
     for batch in batches:
         given, own_places = (batch.fields, batch.ids), places[done:]
-        count = _number_keys(*given, _room.slots[:slots], found, count, _room.block, own_places)
+        count = _number_keys(
+            *given, _buffers.slots[:slots], found, count, _buffers.block, own_places
+        )
         done += len(batch.ids)
-    keys = Keys(np.empty(count, "i4"), np.empty(count, "i8"), np.zeros(count, "i4"), places)
+    keys = FoundIds(np.empty(count, "i4"), np.empty(count, "i8"), np.zeros(count, "i4"), places)
     _unpack(found, places, keys.fields, keys.ids, keys.repeats)
     return keys
 

@@ -12,27 +12,25 @@ from manyhot.checkpoint.shards import count_shards, restore_share
 from manyhot.checkpoint.store import RankParts
 from manyhot.data.background import in_background
 from manyhot.data.batch import Batch
+from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.models.ages import Ages
-from manyhot.models.learner import Learner, PackedLearner, Pass, Setup
+from manyhot.models.learner import SAMPLE_ROWS, Learner, PackedLearner, Pass, Setup
 from manyhot.models.linear.beliefs import EARLIER, BeliefTable
 from manyhot.models.linear.common import Common
-from manyhot.models.linear.keys import Keys, find_keys
+from manyhot.models.linear.keys import FoundIds, find_keys
 from manyhot.models.linear.lanes import Lanes
 from manyhot.models.linear.loans import read_from_holders
 from manyhot.models.linear.pieces import Companion, Piece
 from manyhot.models.linear.schedule import Schedule
 from manyhot.models.linear.scorer import LiveScorer, sum_rows
-from manyhot.models.linear.sliding import SLIDING_PRECISION, sliding_lists
 from manyhot.models.linear.update import update_kernel
 from manyhot.models.losses import loss_of
 from manyhot.models.saved import DENSE, WEIGHTS, SavedModel
+from manyhot.models.settings import Settings
 from manyhot.models.stand_ins import Sighting, StandIns, measure
-from manyhot.models.typical import set_stand_ins
 from manyhot.threads import divide
 
-# A new model takes the size of a row, and the unit of its labels, from this many rows.
-SAMPLE_ROWS = 1000
 # IDs age, and `max_rows` is enforced, once in this many rows. A step ends a piece, so a table
 # without bounds takes fewer.
 STEP_ROWS = 16384
@@ -76,7 +74,7 @@ class LinearLearner(Learner):
         fields = len(schema.field_names)
         sample = sample.slice(0, SAMPLE_ROWS)
         common = Common.for_sample(sample, loss_of(schema), fields, setup.settings.l1)
-        common.priors.hold(sliding_lists(sample, schema), SLIDING_PRECISION)
+        common.priors.hold_sliding_lists(sample, schema)
         learner = cls(setup, common, more)
         learner.baseline.begin(sample)
         return learner
@@ -132,7 +130,7 @@ class LinearLearner(Learner):
     def rows_to_pause(self, rows: int, where: Pass) -> int:
         return rows + self._schedule.rows_to_pause(*self._position(where, self.baseline.rows, rows))
 
-    def beliefs_about(self, keys: Keys) -> Array:
+    def beliefs_about(self, keys: FoundIds) -> Array:
         """A copy, for validation rows. All ranks call it together."""
         return read_from_holders(keys, self.beliefs, self.setup.ranks)
 
@@ -143,14 +141,13 @@ class LinearLearner(Learner):
         weights = self.common.weights(keys.fields, evidence, precision.clip(min=0))
         weights = weights.take(keys.places, 0)
         self.common.stand_ins.fill(own, (precision[:, 0] >= 0).take(keys.places), weights)
-        sums = np.zeros((len(batch), self._output_count))
-        sums[chosen] = sum_rows(own, weights)
-        sums = self.setup.ranks.all_reduce(sums)
-        outputs: Array = self.common.biases + sums * self.common.units.output_unit
+        sums = self.setup.ranks.fill_in(sum_rows(own, weights), chosen, len(batch))
+        outputs: Array = self.common.biases + sums * self.output_unit
         return batch.with_bases(self.loss.shaped(outputs))
 
-    def take_as_typical(self, batches: Iterable[Batch]) -> None:
-        set_stand_ins(self, batches, self.common.units.output_unit)
+    @property
+    def output_unit(self) -> Array:
+        return self.common.units.output_unit
 
     @property
     def stand_ins(self) -> StandIns:
@@ -288,7 +285,7 @@ class LinearLearner(Learner):
         """The baseline must take the rows in turn, but any number `at_once` give the same."""
         for run in _in_runs(pieces, at_once):
             rows = Batch.join_without_features([batch for piece in run for batch in piece.own])
-            labels, weights, bases = self.baseline.tamed(rows, first_pass=where.is_first)
+            labels, weights, bases = self.baseline.bounded_targets(rows, first_pass=where.is_first)
             labels = self.common.units.labels(labels.reshape(len(rows), -1))
             weights /= where.repeats + 1
             start = 0
@@ -304,6 +301,14 @@ class LinearLearner(Learner):
     def _end_step(self, rows: int) -> None:
         self._step += 1
         self.ages.mark(rows, self._step)
+
+
+def learn_sample(
+    schema: Schema, sample: Batch, settings: Settings | None = None
+) -> tuple[LinearLearner, Array]:
+    """A new model that has learned these rows once, and its progressive outputs for them."""
+    learner = LinearLearner.new(Setup(schema, settings or Settings()), sample)
+    return learner, np.concatenate([outputs for _, outputs in learner.learn([sample], Pass())])
 
 
 def _in_runs(pieces: Iterable[Piece], rows: int) -> Iterator[list[Piece]]:

@@ -11,7 +11,7 @@ from manyhot.kernels.cpu.index import padding_array
 from manyhot.kernels.cpu.routing import KEY, sort_by_owner
 from manyhot.models.linear import lending
 from manyhot.models.linear.beliefs import BeliefTable
-from manyhot.models.linear.keys import Keys
+from manyhot.models.linear.keys import FoundIds
 from manyhot.ranks import Ranks
 
 
@@ -23,7 +23,7 @@ class Request:
         spans: the keys of each of this rank's shards, among those that `send` gives.
     """
 
-    def __init__(self, keys: Keys, table: BeliefTable, ranks: Ranks) -> None:
+    def __init__(self, keys: FoundIds, table: BeliefTable, ranks: Ranks) -> None:
         self._ranks = ranks
         self._keys = recycled((len(keys.ids),), KEY)
         self.places = recycled((len(keys.ids),), np.int32)
@@ -58,7 +58,7 @@ class Request:
 class Loan:
     """The beliefs of a piece's IDs, on their way from the table and back."""
 
-    def __init__(self, keys: Keys, table: BeliefTable, ranks: Ranks) -> None:
+    def __init__(self, keys: FoundIds, table: BeliefTable, ranks: Ranks) -> None:
         self._table = table
         self._request = Request(keys, table, ranks)
         self._rows = np.empty(0, np.int32)
@@ -95,7 +95,7 @@ class Loan:
         lending.take_back(matrix, self._rows[span], self._lent[span], self._is_whole)
 
 
-def read_from_holders(keys: Keys, table: BeliefTable, ranks: Ranks) -> Array:
+def read_from_holders(keys: FoundIds, table: BeliefTable, ranks: Ranks) -> Array:
     """A copy of the beliefs, which changes nothing. All ranks call it together."""
     if ranks.size == 1:
         return table.read(keys.fields, keys.ids)
@@ -115,7 +115,7 @@ def admit_each(
     every = np.concatenate(fields), np.concatenate(ids)
     if ranks.size == 1:
         return shard.admit(*every) >= 0
-    request = Request(Keys(*every, np.ones(len(every[1]), np.int32), np.empty(0)), table, ranks)
+    request = Request(FoundIds(*every, np.ones(len(every[1]), np.int32), np.empty(0)), table, ranks)
     is_admitted = shard.admit(*_fields_and_ids(request.send())) >= 0
     answers: Array = request.from_holders(is_admitted)[request.places]
     return answers

@@ -10,8 +10,8 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.models.linear.common import Common
 from manyhot.models.linear.features import Scratch
-from manyhot.models.linear.keys import Keys
-from manyhot.models.linear.layout import Examples
+from manyhot.models.linear.keys import FoundIds
+from manyhot.models.linear.layout import KernelRows
 from manyhot.models.linear.priors import next_stretch
 from manyhot.models.linear.update import WORK_ROWS
 from manyhot.ranks import Ranks
@@ -27,7 +27,7 @@ class Piece:
     Attributes:
         rows: all of them, without features.
         own: this rank's rows, in the batches that they came in, and `chosen` their places.
-        targets: the labels, weights and bases of `Examples`, for all the rows.
+        targets: the labels, weights and bases of `KernelRows`, for all the rows.
         known: how many different rows come before it.
         is_new: whether its rows are met for the first time.
         step: the table's, by which its IDs age.
@@ -64,7 +64,7 @@ class Piece:
         if rows.is_own is not None:
             self.own = [batch.own_rows()[1] for batch in self.own]
 
-    def examples(self, keys: Keys) -> list[Examples]:
+    def examples(self, keys: FoundIds) -> list[KernelRows]:
         """This rank's rows as the kernel takes them, batch by batch."""
         targets = self.targets
         if len(self.chosen) < len(self.rows):
@@ -75,7 +75,9 @@ class Piece:
         for batch in self.own:
             places = keys.places[feature : feature + len(batch.ids)]
             own_targets = (array[row : row + len(batch)] for array in targets)
-            found.append(Examples(batch.offsets, batch.fields, places, batch.values, *own_targets))
+            found.append(
+                KernelRows(batch.offsets, batch.fields, places, batch.values, *own_targets)
+            )
             row += len(batch)
             feature += len(batch.ids)
         return found
@@ -83,7 +85,7 @@ class Piece:
     def learn(
         self,
         update: Callable[..., None],
-        examples: Sequence[Examples],
+        examples: Sequence[KernelRows],
         beliefs: Array,
         common: Common,
     ) -> None:
@@ -111,7 +113,7 @@ class Piece:
     def _learn_rows(
         self,
         update: Callable[..., None],
-        rows: Examples,
+        rows: KernelRows,
         ages: Array,
         beliefs: Array,
         common: Common,
@@ -145,8 +147,8 @@ class Companion(Protocol):
     def watch(
         self,
         piece: Piece,
-        examples: Sequence[Examples],
-        keys: Keys,
+        examples: Sequence[KernelRows],
+        keys: FoundIds,
         beliefs: Array,
         common: Common,
         learn: Callable[[], None],

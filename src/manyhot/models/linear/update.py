@@ -18,13 +18,13 @@ from manyhot.models.linear.layout import (
     ERROR_COUNT,
     ERROR_SUM,
     TOTAL_PRECISION,
-    Examples,
-    Shared,
+    CommonArrays,
+    KernelRows,
 )
 from manyhot.models.losses.loss import Loss
 
 # The rows of the kernel's `work`, which has a column for each output.
-_MEAN, _VARIANCE, _SOLUTION, _SLOPE, _CURVATURE, _PULL, _GAIN = range(7)
+_MEAN, _VARIANCE, _SOLUTION, _GRADIENT, _CURVATURE, _PULL, _GAIN = range(7)
 WORK_ROWS = 7
 
 BIAS_PRIOR_PRECISION = 0.25
@@ -62,9 +62,9 @@ def _kernel_for(
     def learn_rows(
         start: int,
         stop: int,
-        examples: Examples,
+        examples: KernelRows,
         beliefs: Array,
-        shared: Shared,
+        shared: CommonArrays,
         ages: Array,
         tunes_priors: bool,
         room: tuple[Array, Scratch],
@@ -90,7 +90,7 @@ def _kernel_for(
             weight = np.float64(examples.weights[row])
             for attempt in range(_MAX_NEWTON_STEPS):
                 derivatives(
-                    work[_SOLUTION, :count], examples.labels[row], work[_SLOPE], work[_CURVATURE]
+                    work[_SOLUTION, :count], examples.labels[row], work[_GRADIENT], work[_CURVATURE]
                 )
                 if has_dispersion and attempt == 0:
                     _note_errors(count, work, weight, shared.outputs)
@@ -99,12 +99,12 @@ def _kernel_for(
 
             _prepare_changes(count, work, weight, scratch.terms)
             if tunes_priors:
-                _prepare_prior_slopes(count, work, shared.outputs, has_dispersion, scratch.terms)
+                _prepare_prior_gradients(count, work, shared.outputs, has_dispersion, scratch.terms)
             for k in range(0, count, width):
                 group = Group(first, size, k, width if is_even else min(width, count - k), *zeros)
                 features.change(group, examples, beliefs, count, scratch)
                 if tunes_priors:
-                    features.add_prior_slopes(group, examples, shared.prior_slopes, scratch)
+                    features.add_prior_gradients(group, examples, shared.prior_gradients, scratch)
             forgotten = (BIAS_MEMORY - 1) / (ages[row] + _FORGETTING_DELAY)
             for k in range(count):
                 if work[_GAIN, k] > 0:
@@ -146,7 +146,7 @@ def _newton_step(count: int, work: Array, weight: float, longest_step: float) ->
     farthest = 0.0
     for k in range(count):
         give = work[_VARIANCE, k] * weight
-        imbalance = work[_MEAN, k] - work[_SOLUTION, k] - give * work[_SLOPE, k]
+        imbalance = work[_MEAN, k] - work[_SOLUTION, k] - give * work[_GRADIENT, k]
         step = imbalance / (1 + give * work[_CURVATURE, k])
         step = min(max(step, -longest_step), longest_step)
         work[_SOLUTION, k] += step
@@ -161,8 +161,8 @@ def _note_errors(count: int, work: Array, weight: float, outputs: Array) -> None
     The errors are those before the row is learned. Those after it vanish under wide priors.
     """
     for k in range(count):
-        slope, curvature = weight * work[_SLOPE, k], weight * work[_CURVATURE, k]
-        outputs[k, ERROR_SUM] += slope * slope / (1 + work[_VARIANCE, k] * curvature)
+        gradient, curvature = weight * work[_GRADIENT, k], weight * work[_CURVATURE, k]
+        outputs[k, ERROR_SUM] += gradient * gradient / (1 + work[_VARIANCE, k] * curvature)
         outputs[k, ERROR_COUNT] += curvature
 
 
@@ -178,7 +178,7 @@ def _prepare_changes(count: int, work: Array, weight: float, terms: Array) -> No
 
 
 @inline
-def _prepare_prior_slopes(
+def _prepare_prior_gradients(
     count: int, work: Array, outputs: Array, has_dispersion: bool, terms: Array
 ) -> None:
     for k in range(count):

@@ -103,7 +103,7 @@ class Baseline(ABC):
         """An output is `scale * raw + offset`."""
         return self._shifted(Sums(self.rows, self.weight, *self.sums))
 
-    def tamed(self, batch: Batch, *, first_pass: bool) -> tuple[Array, Array, Array]:
+    def bounded_targets(self, batch: Batch, *, first_pass: bool) -> tuple[Array, Array, Array]:
         """Bounded labels, weights that count rows, and what each row adds to its outputs.
 
         In the first pass they move the sums.
@@ -137,7 +137,7 @@ class Baseline(ABC):
         return scale, offset + self.shift
 
     def _take_in(self, batch: Batch, *, first_pass: bool) -> tuple[Array, Array, Array, Sums, Sums]:
-        """What `tamed` gives, and the sums before and after each row."""
+        """What `bounded_targets` gives, and the sums before and after each row."""
         batch = self.absorbed(batch)
         labels = self._bounded(batch.labels, first_pass=first_pass)
         bases = np.full(len(batch), -np.log(self.negative_rate))

@@ -32,10 +32,10 @@ _MAX_BASE = 50.0
 
 
 @inline
-def _derivatives(logits: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+def _derivatives(logits: Array, labels: Array, gradients: Array, curvatures: Array) -> None:
     for k in range(len(logits)):
         chance = 1 / (1 + exp(-min(max(logits[k], -MAX_LOGIT), MAX_LOGIT)))
-        write_derivatives(chance - labels[k], chance * (1 - chance), k, slopes, curvatures)
+        write_derivatives(chance - labels[k], chance * (1 - chance), k, gradients, curvatures)
 
 
 class Logistic(Loss):

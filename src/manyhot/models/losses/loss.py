@@ -4,7 +4,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 import numpy as np
@@ -20,7 +20,6 @@ from manyhot.models.losses.baseline import Baseline
 
 # Sums of such labels still fit in float32.
 _MAX_SCALED_LABEL = 1e18
-_UNITS = "label_origin", "label_unit", "output_origin", "output_unit"
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,11 @@ class Units:
         return outputs
 
     def to_saved(self) -> dict[str, Array]:
-        return {name: getattr(self, name) for name in _UNITS}
+        return dict(vars(self))
 
     @staticmethod
     def from_saved(saved: Mapping[str, Array]) -> "Units":
-        return Units(*(np.array(saved[name]) for name in _UNITS))
+        return Units(*(np.array(saved[field.name]) for field in fields(Units)))
 
 
 class Loss(ABC):
@@ -72,7 +71,7 @@ class Loss(ABC):
         headline_metrics: those that the summary of a training gives.
         terms: the names of what `row_terms` returns.
         row_derivatives: an `inline` function of one row's outputs and labels, which writes the
-            loss's slope and curvature in each output to the two arrays that follow.
+            loss's gradient and curvature in each output to the two arrays that follow.
         longest_step: how far the curvature at one output can be trusted.
         has_dispersion: whether the noise is estimated, or follows from the prediction.
     """
@@ -132,14 +131,14 @@ class Loss(ABC):
         """The loss for each label."""
 
     def derivatives(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        """The slope and the curvature of each row's loss, in the shape of `outputs`."""
+        """The gradient and the curvature of each row's loss, in the shape of `outputs`."""
         matrices = [
             np.ascontiguousarray(x, np.float64).reshape(len(x), math.prod(x.shape[1:]))
             for x in (outputs, labels)
         ]
-        slopes, curvatures = np.empty((2, *matrices[0].shape))
-        _for_all_rows(self.row_derivatives)(*matrices, slopes, curvatures)
-        return slopes.reshape(outputs.shape), curvatures.reshape(outputs.shape)
+        gradients, curvatures = np.empty((2, *matrices[0].shape))
+        _for_all_rows(self.row_derivatives)(*matrices, gradients, curvatures)
+        return gradients.reshape(outputs.shape), curvatures.reshape(outputs.shape)
 
     def units(self, labels: Array) -> Units:
         """Those that suit a sample of the labels."""
@@ -182,19 +181,19 @@ class Loss(ABC):
 
 @inline
 def write_derivatives(
-    slope: float, curvature: float, k: int, slopes: Array, curvatures: Array
+    gradient: float, curvature: float, k: int, gradients: Array, curvatures: Array
 ) -> None:
-    """An empty label makes the slope NaN, and its output then learns nothing."""
-    is_known = not math.isnan(slope)
-    slopes[k] = slope if is_known else 0.0
+    """An empty label makes the gradient NaN, and its output then learns nothing."""
+    is_known = not math.isnan(gradient)
+    gradients[k] = gradient if is_known else 0.0
     curvatures[k] = curvature if is_known else 0.0
 
 
 @functools.cache
 def _for_all_rows(row_derivatives: Callable[..., None]) -> Callable[..., None]:
     @kernel
-    def derivatives(outputs: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+    def derivatives(outputs: Array, labels: Array, gradients: Array, curvatures: Array) -> None:
         for row in range(len(outputs)):
-            row_derivatives(outputs[row], labels[row], slopes[row], curvatures[row])
+            row_derivatives(outputs[row], labels[row], gradients[row], curvatures[row])
 
     return derivatives

@@ -3,6 +3,7 @@
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.batch import Batch
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.losses.baseline import Baseline
 
@@ -23,16 +24,22 @@ def usual_range(labels: Array) -> tuple[Array, Array]:
     return median, np.where(usual > 0, usual, np.nanmax(distances, 0))
 
 
-def pull_in(labels: Array, baseline: Baseline, *, first_pass: bool) -> Array:
-    """The labels, bounded. In the first pass they move the baseline's `record`."""
-    bounded = labels.astype(np.float64)
-    matrix = bounded.reshape(len(labels), -1)
-    origins, records = np.empty((2, matrix.shape[1]))
-    origins[:] = baseline.origin
-    records[:] = baseline.record
-    _pull_in(matrix, origins, records, first_pass)
-    baseline.record = records.reshape(labels.shape[1:])
-    return bounded
+class BoundedBaseline(Baseline):
+    """That of labels which may be any size."""
+
+    def begin(self, sample: Batch) -> None:
+        self.origin, self.record = usual_range(self.absorbed(sample).labels)
+
+    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
+        """In the first pass the labels move the `record`."""
+        bounded = labels.astype(np.float64)
+        matrix = bounded.reshape(len(labels), -1)
+        origins, records = np.empty((2, matrix.shape[1]))
+        origins[:] = self.origin
+        records[:] = self.record
+        _pull_in(matrix, origins, records, first_pass)
+        self.record = records.reshape(labels.shape[1:])
+        return bounded
 
 
 @kernel

@@ -15,17 +15,17 @@ from manyhot.kernels.compiler.elementary import exp
 from manyhot.kernels.compiler.jit import inline
 from manyhot.models.losses.baseline import Baseline, Sums, by_row
 from manyhot.models.losses.loss import Loss, Units, write_derivatives
-from manyhot.models.losses.outliers import pull_in, usual_range
+from manyhot.models.losses.outliers import BoundedBaseline, usual_range
 
 # A little over the log of the largest label.
 _MAX_LOG = 70.0
 
 
 @inline
-def _derivatives(logs: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+def _derivatives(logs: Array, labels: Array, gradients: Array, curvatures: Array) -> None:
     for k in range(len(logs)):
         mean = exp(min(max(logs[k], -_MAX_LOG), _MAX_LOG))
-        write_derivatives(mean - labels[k], mean, k, slopes, curvatures)
+        write_derivatives(mean - labels[k], mean, k, gradients, curvatures)
 
 
 class Poisson(Loss):
@@ -104,7 +104,7 @@ def _noise_over_mean(total: Any, squares: Any, weight: Any) -> Array:
     return np.where(ratio > 1e-9 * mean, ratio, np.where(mean > 0, mean, 1))
 
 
-class _LogMean(Baseline):
+class _LogMean(BoundedBaseline):
     """`sums` are the first two moments of the labels."""
 
     def absorbed(self, batch: Batch) -> Batch:
@@ -114,12 +114,6 @@ class _LogMean(Baseline):
         exposures = _means(batch.bases)
         labels = batch.labels / by_row(exposures, batch.labels)
         return replace(batch, labels=labels, weights=batch.weights * exposures, bases=None)
-
-    def begin(self, sample: Batch) -> None:
-        self.origin, self.record = usual_range(self.absorbed(sample).labels)
-
-    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
-        return pull_in(labels, self, first_pass=first_pass)
 
     def _terms(self, labels: Array, bases: Array) -> tuple[Array, Array]:
         return labels, labels * labels

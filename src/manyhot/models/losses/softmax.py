@@ -25,18 +25,18 @@ _LEAST_CURVATURE = 1e-7
 
 
 @inline
-def _derivatives(logits: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
-    """The curvatures leave out how one class's logit moves another's slope."""
+def _derivatives(logits: Array, labels: Array, gradients: Array, curvatures: Array) -> None:
+    """The curvatures leave out how one class's logit moves another's gradient."""
     highest = logits[0]
     for k in range(len(logits)):
         highest = max(highest, logits[k])
     total = 0.0
     for k in range(len(logits)):
-        slopes[k] = exp(max(logits[k] - highest, -_MAX_GAP))
-        total += slopes[k]
+        gradients[k] = exp(max(logits[k] - highest, -_MAX_GAP))
+        total += gradients[k]
     for k in range(len(logits)):
-        chance = slopes[k] / total
-        slopes[k] = chance - (k == labels[0])
+        chance = gradients[k] / total
+        gradients[k] = chance - (k == labels[0])
         curvatures[k] = max(chance * (1 - chance), _LEAST_CURVATURE)
 
 

@@ -14,13 +14,13 @@ from manyhot.data.features.schema import Schema
 from manyhot.kernels.compiler.jit import inline
 from manyhot.models.losses.baseline import Baseline, Sums, by_row
 from manyhot.models.losses.loss import Loss, Units, write_derivatives
-from manyhot.models.losses.outliers import pull_in, usual_range
+from manyhot.models.losses.outliers import BoundedBaseline, usual_range
 
 
 @inline
-def _derivatives(outputs: Array, labels: Array, slopes: Array, curvatures: Array) -> None:
+def _derivatives(outputs: Array, labels: Array, gradients: Array, curvatures: Array) -> None:
     for k in range(len(outputs)):
-        write_derivatives(outputs[k] - labels[k], 1.0, k, slopes, curvatures)
+        write_derivatives(outputs[k] - labels[k], 1.0, k, gradients, curvatures)
 
 
 class Squared(Loss):
@@ -65,7 +65,7 @@ class Squared(Loss):
         return {"rmse": np.sqrt(means["loss"]), "mae": means["distance"]}
 
 
-class _Moments(Baseline):
+class _Moments(BoundedBaseline):
     """`sums` are the first two moments of the distance from `origin`, the first labels' median.
 
     That keeps labels far from zero precise.
@@ -75,12 +75,6 @@ class _Moments(Baseline):
         if batch.bases is None:
             return batch
         return replace(batch, labels=batch.labels - by_row(batch.bases, batch.labels), bases=None)
-
-    def begin(self, sample: Batch) -> None:
-        self.origin, self.record = usual_range(self.absorbed(sample).labels)
-
-    def _bounded(self, labels: Array, *, first_pass: bool) -> Array:
-        return pull_in(labels, self, first_pass=first_pass)
 
     def _terms(self, labels: Array, bases: Array) -> tuple[Array, Array]:
         distances = labels - self.origin

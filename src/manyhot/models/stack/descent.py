@@ -10,11 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.buffers import recycled
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.kernels.compiler.simd import sqrt, where
 from manyhot.models.losses.loss import Loss
-from manyhot.models.stack.network import HIDDEN, Layers, Standards, backward, forward
+from manyhot.models.stack.network import (
+    HIDDEN,
+    Layers,
+    Standards,
+    backward,
+    corrections_for,
+    forward,
+)
 from manyhot.models.stack.slots import Slots
 from manyhot.ranks import Ranks
 
@@ -40,7 +46,7 @@ _PARAMETERS, _MEAN, _GRADIENT_MEAN, _GRADIENT_SQUARE = range(4)
 _ROWS, _SUMS, _SQUARES = range(3)
 
 
-class Lesson(NamedTuple):
+class NetworkRows(NamedTuple):
     """Rows for the network. `linear`, `bases` and the corrections add up to their outputs."""
 
     inputs: Array
@@ -49,14 +55,15 @@ class Lesson(NamedTuple):
     labels: Array
     weights: Array
 
-    def part(self, rows: slice) -> "Lesson":
-        return Lesson(*(array[rows] for array in self))
+    def part(self, rows: slice) -> "NetworkRows":
+        return NetworkRows(*(array[rows] for array in self))
 
-    def slopes(self, loss: Loss, corrections: Array | float) -> Array:
+    def gradients(self, loss: Loss, corrections: Array | float) -> Array:
         """Those of the rows' weighted losses."""
-        slopes, _ = loss.derivatives(self.linear + self.bases[:, None] + corrections, self.labels)
-        slopes *= self.weights[:, None]
-        return slopes
+        outputs = self.linear + self.bases[:, None] + corrections
+        gradients, _ = loss.derivatives(outputs, self.labels)
+        gradients *= self.weights[:, None]
+        return gradients
 
 
 @dataclass
@@ -93,50 +100,40 @@ class Descent:
         spreads = np.sqrt(np.maximum(squares - centres * centres, 0)) + self.slots.least_spreads
         return Standards(centres.astype(np.float32), (1 / spreads).astype(np.float32))
 
-    def learn(self, lesson: Lesson, ends: Array, step_rows: int, loss: Loss, ranks: Ranks) -> Array:
+    def learn(
+        self, block: NetworkRows, ends: Array, step_rows: int, loss: Loss, ranks: Ranks
+    ) -> Array:
         """Take a step on the rows up to each of the `ends`, of `step_rows` over all ranks.
 
         Returns each row's corrections from before its step. The inputs are left standardised.
         """
         added = np.zeros_like(self.moments)
-        _add_moments(lesson.inputs, added)
+        _add_moments(block.inputs, added)
         self.moments += ranks.all_reduce(added)
         standards = self.standards()
         layers = Layers.of(self.state[_PARAMETERS], self.slots.outputs)
         gradient = np.empty_like(self.state[_PARAMETERS])
         gradients = Layers.of(gradient, self.slots.outputs)
-        corrections = np.empty_like(lesson.linear)
+        corrections = np.empty_like(block.linear)
         hidden = np.empty((step_rows, HIDDEN), np.float32)
-        slopes = np.empty((step_rows, self.slots.outputs))
-        room = hidden, slopes, np.empty((2, self.slots.outputs))
+        by_row = np.empty((step_rows, self.slots.outputs))
+        room = hidden, by_row, np.empty((2, self.slots.outputs))
         write_gradients = _gradient_kernel(loss.row_derivatives)
         for start, end in itertools.pairwise([0, *ends.tolist()]):
-            write_gradients(start, end, lesson, standards, layers, room, corrections, gradients)
+            write_gradients(start, end, block, standards, layers, room, corrections, gradients)
             self._step(ranks.all_reduce(gradient))
         return corrections
 
     def mean_corrections(self, standardised: Array) -> Array:
         """Those of the parameters that score, for inputs as `learn` leaves them."""
         plain = Standards(*(np.full(self.slots.inputs, x, np.float32) for x in (0, 1)))
-        hidden = np.empty((len(standardised), HIDDEN), np.float32)
-        corrections = np.empty((len(standardised), self.slots.outputs))
         layers = Layers.of(self.mean_parameters, self.slots.outputs)
-        forward(np.ascontiguousarray(standardised), plain, layers, hidden, corrections)
-        return corrections
+        return corrections_for(np.ascontiguousarray(standardised), plain, layers)
 
     def corrector(self) -> Callable[[Array], Array]:
         """A function from inputs to their present corrections, which later steps leave as it is."""
-        outputs, standards = self.slots.outputs, self.standards()
-        layers = Layers.of(self.state[_PARAMETERS].copy(), outputs)
-
-        def correct(inputs: Array) -> Array:
-            corrections = np.empty((len(inputs), outputs))
-            forward(
-                inputs, standards, layers, recycled((len(inputs), HIDDEN), np.float32), corrections
-            )
-            return corrections
-
-        return correct
+        layers = Layers.of(self.state[_PARAMETERS].copy(), self.slots.outputs)
+        return functools.partial(corrections_for, standards=self.standards(), layers=layers)
 
     def shift_linear(self, change: Array) -> None:
         """Follow a change of all the linear outputs, so that no correction undoes it."""
@@ -177,7 +174,7 @@ def _gradient_kernel(derivatives: Callable[..., None]) -> Callable[..., None]:
     def write_gradients(
         start: int,
         end: int,
-        lesson: Lesson,
+        block: NetworkRows,
         standards: Standards,
         layers: Layers,
         room: tuple[Array, Array, Array],
@@ -185,18 +182,18 @@ def _gradient_kernel(derivatives: Callable[..., None]) -> Callable[..., None]:
         gradients: Layers,
     ) -> None:
         """Those of some rows' share of the mean loss over as many rows as there is room for."""
-        hidden, slopes = room[0][: end - start], room[1]
+        hidden, by_row = room[0][: end - start], room[1]
         outputs, curvatures = room[2][0], room[2][1]
-        inputs = lesson.inputs[start:end]
+        inputs = block.inputs[start:end]
         forward(inputs, standards, layers, hidden, corrections[start:end])
         for row in range(start, end):
-            own = slopes[row - start]
+            own = by_row[row - start]
             for k in range(len(outputs)):
-                outputs[k] = lesson.linear[row, k] + lesson.bases[row] + corrections[row, k]
-            derivatives(outputs, lesson.labels[row], own, curvatures)
+                outputs[k] = block.linear[row, k] + block.bases[row] + corrections[row, k]
+            derivatives(outputs, block.labels[row], own, curvatures)
             for k in range(len(outputs)):
-                own[k] = min(max(own[k] * lesson.weights[row], -_STEEPEST), _STEEPEST) / len(slopes)
-        backward(inputs, hidden, slopes, layers, gradients)
+                own[k] = min(max(own[k] * block.weights[row], -_STEEPEST), _STEEPEST) / len(by_row)
+        backward(inputs, hidden, by_row, layers, gradients)
 
     return write_gradients
 
@@ -221,9 +218,9 @@ def _update(state: Array, gradient: Array, rate: float, kept: float, pull: float
     parameters, means = state[_PARAMETERS], state[_MEAN]
     trends, squares = state[_GRADIENT_MEAN], state[_GRADIENT_SQUARE]
     for i in range(len(gradient)):
-        slope = gradient[i] + _TINY
-        trends[i] = slope + _MOMENTUM * (trends[i] - slope)
-        square = slope * slope + _TINY
+        latest = gradient[i] + _TINY
+        trends[i] = latest + _MOMENTUM * (trends[i] - latest)
+        square = latest * latest + _TINY
         squares[i] = square + _SQUARES_KEPT * (squares[i] - square)
         move = np.float32(rate) * trends[i] / sqrt(squares[i])
         parameters[i] = np.float32(kept) * parameters[i] - move

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from manyhot.models.fields import DROPPED, ChangedParts, FieldChange
+from manyhot.models.fields import DROPPED, FieldChange
 from manyhot.models.linear import fields as linear_fields
 from manyhot.models.saved import DENSE, SavedModel
 from manyhot.models.stack.descent import Descent
@@ -34,4 +34,4 @@ def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
         NETWORK: network | descent.to_saved(),
     }
     changed = linear_fields.with_fields(saved, change)
-    return replace(changed, source=ChangedParts(changed.source, change, [], replaced))
+    return replace(changed, source=change.parts(changed.source, [], replaced))

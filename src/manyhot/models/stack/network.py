@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.buffers import recycled
 from manyhot.kernels.compiler.jit import inline, kernel
 from manyhot.kernels.compiler.simd import lane_sum, load, multiply_add, splat, store, where
 from manyhot.kernels.cpu.dense import write_product, write_transposed_product
@@ -43,6 +44,14 @@ class Standards(NamedTuple):
     factors: Array
 
 
+def corrections_for(inputs: Array, standards: Standards, layers: Layers) -> Array:
+    """The network's outputs. It standardises the inputs in place."""
+    hidden = recycled((len(inputs), HIDDEN), np.float32)
+    corrections = np.empty((len(inputs), len(layers.output_biases)))
+    forward(inputs, standards, layers, hidden, corrections)
+    return corrections
+
+
 @kernel
 def forward(
     inputs: Array, standards: Standards, layers: Layers, hidden: Array, corrections: Array
@@ -55,10 +64,10 @@ def forward(
 
 @kernel
 def backward(
-    inputs: Array, hidden: Array, slopes: Array, layers: Layers, gradients: Layers
+    inputs: Array, hidden: Array, incoming: Array, layers: Layers, gradients: Layers
 ) -> None:
-    """Write the gradients, given the loss's slopes in the corrections. It uses up `hidden`."""
-    sums = _back_to_hidden(hidden, layers.last, slopes, gradients.last, gradients.output_biases)
+    """Write the gradients, given the loss's gradients in the corrections. It uses up `hidden`."""
+    sums = _back_to_hidden(hidden, layers.last, incoming, gradients.last, gradients.output_biases)
     store(gradients.hidden_biases, 0, sums)
     write_transposed_product(inputs, hidden, gradients.first)
 
@@ -84,9 +93,9 @@ def _finish_forward(hidden: Array, last: Array, biases: Array, corrections: Arra
 
 @inline
 def _back_to_hidden(
-    hidden: Array, last: Array, slopes: Array, of_last: Array, of_output_biases: Array
+    hidden: Array, last: Array, incoming: Array, of_last: Array, of_output_biases: Array
 ) -> Any:
-    """Write two gradients, and replace each hidden unit by its slope. Returns their sums."""
+    """Write two gradients, and replace each hidden unit by its gradient. Returns their sums."""
     zeros = totals = splat(_ZERO, HIDDEN)
     for k in range(len(last)):
         store(of_last, k * HIDDEN, zeros)
@@ -94,10 +103,10 @@ def _back_to_hidden(
     for row in range(len(hidden)):
         units, back = load(hidden, row * HIDDEN, HIDDEN), zeros
         for k in range(len(last)):
-            slope, at = np.float32(slopes[row, k]), k * HIDDEN
-            store(of_last, at, multiply_add(units, slope, load(of_last, at, HIDDEN)))
-            of_output_biases[k] += slope
-            back = multiply_add(load(last, at, HIDDEN), slope, back)
+            gradient, at = np.float32(incoming[row, k]), k * HIDDEN
+            store(of_last, at, multiply_add(units, gradient, load(of_last, at, HIDDEN)))
+            of_output_biases[k] += gradient
+            back = multiply_add(load(last, at, HIDDEN), gradient, back)
         back = where(units > _ZERO, back, _ZERO)
         store(hidden, row * HIDDEN, back)
         totals += back

@@ -11,7 +11,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.kernels.compiler.jit import kernel
 from manyhot.models.linear.common import Common
-from manyhot.models.linear.layout import Examples
+from manyhot.models.linear.layout import KernelRows
 from manyhot.models.losses.loss import Loss
 
 # An ID's mean label is as if this many rows at the overall mean had come first.
@@ -56,10 +56,10 @@ class Tallies:
         means: Array = self.total[:-1] / self.total[-1]
         return means
 
-    def notes(self, common: Common, fields: Array, beliefs: Array, fullness: float) -> Array:
+    def notes(self, common: Common, fields: Array, beliefs: Array, share_seen: float) -> Array:
         """A note for each ID. That of an ID with no rows is all zeros.
 
-        `fullness` is the share of all rows that is in the tallies so far. Counts are projected to
+        `share_seen` is the share of all rows that is in the tallies so far. Counts are projected to
         the end, so that they mean the same in training and in scoring.
         """
         outputs = self.loss.output_count
@@ -70,18 +70,18 @@ class Tallies:
         notes = np.empty((len(beliefs), note_width(outputs)), np.float32)
         notes[:, :outputs] = common.weights(fields, evidence, np.maximum(precision, 0))
         notes[:, outputs:-1] = self.loss.unlink(own_means) - self.loss.unlink(means)
-        notes[:, -1:] = np.log1p(seen / np.float32(fullness))
+        notes[:, -1:] = np.log1p(seen / np.float32(share_seen))
         return notes
 
-    def add(self, examples: Sequence[Examples], beliefs: Array) -> Array:
+    def add(self, examples: Sequence[KernelRows], beliefs: Array) -> Array:
         """Add some rows to their IDs' tallies. Returns what they add to the total."""
         outputs = self.loss.output_count
         level = self.loss.unlink(self.means)
         labels = np.concatenate([rows.labels for rows in examples])
-        # By way of the slope, a class becomes a 1 among zeros, and an empty label the mean.
-        slopes, _ = self.loss.derivatives(np.tile(level, (len(labels), 1)), labels)
-        terms = np.ones((len(slopes), outputs + 1), np.float32)
-        terms[:, :-1] = self.loss.link(level) - slopes
+        # By way of the gradient, a class becomes a 1 among zeros, and an empty label the mean.
+        gradients, _ = self.loss.derivatives(np.tile(level, (len(labels), 1)), labels)
+        terms = np.ones((len(gradients), outputs + 1), np.float32)
+        terms[:, :-1] = self.loss.link(level) - gradients
         terms *= np.concatenate([rows.weights for rows in examples])[:, None]
         # Apart at first, since one row would add nothing to millions in float32.
         added = np.zeros((len(beliefs), outputs + 1), np.float32)

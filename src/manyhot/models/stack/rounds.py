@@ -42,16 +42,16 @@ def rows_for_network(rows_before: int, rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RoundSizes:
     """The sizes of the rounds."""
 
     most_rows: int
 
     @staticmethod
-    def for_sample(sample: Batch, slots: Slots) -> "Schedule":
+    def for_sample(sample: Batch, slots: Slots) -> "RoundSizes":
         """A round's inputs and features are to stay in the cache."""
         row_numbers = max(slots.inputs, len(sample.ids) // max(len(sample), 1))
-        return Schedule(min(max(_MOST_ROUND_NUMBERS // row_numbers, 1), _MOST_ROUND_ROWS))
+        return RoundSizes(min(max(_MOST_ROUND_NUMBERS // row_numbers, 1), _MOST_ROUND_ROWS))
 
     def next_rows(self, rows_before: int, where: Pass) -> int:
         of_pass = (where.rows or 0) // _LEAST_ROUNDS_IN_PASS

@@ -17,13 +17,13 @@ from manyhot.models.linear.learner import LinearLearner
 _MEAN = "mean_of_orders"
 
 
-def order_columns(outputs: int) -> dict[str, int]:
+def mean_columns(outputs: int) -> dict[str, int]:
     """An ID's last column has the mean of its evidence and precision. Tallies need no mean."""
     return {_MEAN: 2 * outputs}
 
 
 @dataclass
-class Orders:
+class PassMean:
     """Between passes the linear model is the mean. Within one, the mean so far is kept aside.
 
     Attributes:
@@ -35,8 +35,8 @@ class Orders:
     mean: Array
 
     @staticmethod
-    def new(linear: LinearLearner) -> "Orders":
-        return Orders(linear, linear.common.outputs.copy(), linear.common.outputs.copy())
+    def new(linear: LinearLearner) -> "PassMean":
+        return PassMean(linear, linear.common.outputs.copy(), linear.common.outputs.copy())
 
     def begin(self, where: Pass) -> None:
         outputs = self.linear.common.outputs
@@ -64,8 +64,10 @@ class Orders:
         return {"outputs_at_start": self.start, "mean_outputs": self.mean}
 
     @staticmethod
-    def from_saved(linear: LinearLearner, saved: Mapping[str, Array]) -> "Orders":
-        return Orders(linear, np.array(saved["outputs_at_start"]), np.array(saved["mean_outputs"]))
+    def from_saved(linear: LinearLearner, saved: Mapping[str, Array]) -> "PassMean":
+        return PassMean(
+            linear, np.array(saved["outputs_at_start"]), np.array(saved["mean_outputs"])
+        )
 
 
 @kernel

@@ -1,7 +1,7 @@
 import numpy as np
 from logs import read, write
 
-from manyhot.models.linear.sliding import sliding_lists
+from manyhot.models.linear.priors import sliding_lists
 
 
 def test_a_history_slides_and_a_few_common_tags_do_not(tmp_path):

@@ -1,0 +1,1 @@
+"""Bring what earlier format versions saved into the present one, as it is read."""
