@@ -10,6 +10,7 @@ import manyhot as mh
 from benchmarks.common.table import Table
 from manyhot.data.log import Log
 from manyhot.evaluation.evaluate import evaluate
+from manyhot.evaluation.options import EvalOptions
 
 LOGS = 200
 SEGMENTS, ITEMS = 20, 5
@@ -67,7 +68,9 @@ def coverage(level: float, rows: int, requests: int, how: str, folder: Path) -> 
     for _ in range(LOGS):
         offers(rates, chances, requests, random).to_parquet(folder / "offers.parquet")
         log = Log([folder / "offers.parquet"], threads=1)
-        found.append(evaluate(folder / "model", log, group="request", chance="p")["policy"])
+        found.append(
+            evaluate(folder / "model", log, EvalOptions(group="request", chance="p"))["policy"]
+        )
     covered = np.mean([x["interval"][0] <= truth <= x["interval"][1] for x in found])
     thin = np.mean([x["too_thin"] is not None for x in found])
     effective = np.median([x["effective_requests"] for x in found])

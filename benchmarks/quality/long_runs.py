@@ -11,6 +11,7 @@ from benchmarks.common.processes import train_and_test
 from benchmarks.common.table import Table, bytes_text
 from manyhot.data.log import Log
 from manyhot.evaluation.evaluate import evaluate
+from manyhot.evaluation.options import EvalOptions
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
 from manyhot.training.run import fit_and_save
@@ -61,7 +62,8 @@ def forgetting(kind: str) -> None:
                 )
                 job = Job(Log([write_day(Path(folder, f"{day}.csv"), day)]), options)
                 sizes.append(fit_and_save(job, model, SaveOptions())["memory_bytes"])
-            loss = evaluate(model, Log([write_day(Path(folder, "next.csv"), DAYS)]))["log_loss"]
+            next_day = Log([write_day(Path(folder, "next.csv"), DAYS)])
+            loss = evaluate(model, next_day, EvalOptions())["log_loss"]
         figures = [bytes_text(sizes[day - 1]) for day in shown]
         table.row(f"--forget-after {idle_rows}", *figures, f"{loss:.4f}")
 

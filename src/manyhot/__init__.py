@@ -10,6 +10,7 @@ from manyhot.pickled import register_pickled_modules
 if TYPE_CHECKING:
     from manyhot.estimators import Classifier as Classifier
     from manyhot.estimators import Regressor as Regressor
+    from manyhot.estimators.recommender import Recommender as Recommender
     from manyhot.frozen import freeze as freeze
     from manyhot.nn.hashing import hash_ids as hash_ids
     from manyhot.nn.parameter import split_parameters as split_parameters
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from manyhot.ops.softmax import csr_softmax as csr_softmax
     from manyhot.ops.softmax import sparse_matrix_softmax as sparse_matrix_softmax
     from manyhot.ragged import Ragged as Ragged
-    from manyhot.recommending.estimator import Recommender as Recommender
     from manyhot.saving import load as load
     from manyhot.saving import save as save
     from manyhot.table.entry import CountFilterEntry as CountFilterEntry
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _WITHOUT_TORCH = {
     "Classifier": "manyhot.estimators",
     "Regressor": "manyhot.estimators",
-    "Recommender": "manyhot.recommending.estimator",
+    "Recommender": "manyhot.estimators.recommender",
     "CountFilterEntry": "manyhot.table.entry",
     "Entry": "manyhot.table.entry",
     "ProbabilityEntry": "manyhot.table.entry",

@@ -32,6 +32,7 @@ def test_the_help_of_train_starts_with_ten_usual_options():
     ("arguments", "words"),
     [
         ("eval m log --group a --group b", "--group takes one value"),
+        ("eval m log --chance p --value a=1 --value a=2", "--value is given twice"),
         ("predict m log --out=a --out b", "--out takes one value"),
         ("train log --out m --seed 1 --seed 2", "--seed takes one value"),
         ("train log --out m --shuffle --no-shuffle", "contradict"),

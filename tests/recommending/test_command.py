@@ -152,6 +152,24 @@ def test_eval_measures_the_lists_that_recommend_gives(tmp_path, model):
     assert "Popularity" in run("eval", model, "later.csv", "--against", "poor", "--fail-if-worse")
 
 
+def test_rows_that_cannot_judge_fail_the_gate(tmp_path, model):
+    run("export", model, "--out", "export")
+    one_user = write(tmp_path / "one.csv", "user,item\nu1,1-29\nu2,\n")
+    for log, reason in ((model.parent / "log.csv", "has learned"), (one_user, "a single")):
+        status, _, error = command("eval", "export", log, "--against", model, "--fail-if-worse")
+        assert status == 3
+        assert reason in error
+
+
+@pytest.mark.parametrize("items", [("", ""), ("4-1", ""), ("NULL", "4-1"), ("unheard", "")])
+def test_every_named_user_gets_a_list_whatever_their_items(tmp_path, model, items):
+    rows = [{"user": user, "item": item} for user, item in zip(("new", "u7"), items, strict=True)]
+    lists = lists_of(model, write(tmp_path / "h.csv", [{"user": "", "item": "1-1"}, *rows]))
+    assert [*lists] == ["new", "u7"]
+    if not items[1]:
+        assert lists["u7"] == lists_of(model)["u7"]
+
+
 def test_an_export_can_leave_the_users_out(tmp_path):
     train(write(tmp_path / "log.csv", [x | {"user": f"secret{x['user']}"} for x in ROWS]), "m")
     run("export", "m", "--out", "whole")

@@ -97,9 +97,40 @@ def test_it_is_saved_pickled_cloned_and_goes_on(tmp_path, model):
         assert other.recommend("u7")[1].tolist() == model.recommend("u7")[1].tolist()
 
 
-def test_integers_come_back_as_integers(tmp_path):
-    mh.Recommender().fit({"user": [1, 1, 2], "item": [2**62, 5, 5]}).save(tmp_path / "m")
+@pytest.mark.parametrize("table", [dict, pd.DataFrame])
+@pytest.mark.parametrize(
+    "items",
+    [
+        [2**62, 5, 5, 5],
+        pd.array([2**62, 5, 5, None], "Int64"),
+        pd.Categorical([2**62, 5, 5, 5]),
+        [[2**62], [5], [5, 5], []],
+    ],
+)
+def test_integers_come_back_as_integers(tmp_path, table, items):
+    mh.Recommender().fit(table({"user": [1, 1, 2, 3], "item": items})).save(tmp_path / "m")
     assert mh.Recommender.load(tmp_path / "m").recommend(np.int64(2))[0] == [2**62]
+
+
+def test_columns_may_be_named_by_numbers_and_explain_may_be_true():
+    model = mh.Recommender(0, 1).fit(pd.DataFrame([["a", "x"], ["a", "y"], ["b", "x"]]))
+    items, _, because = model.recommend("b", explain=True)
+    assert (items, because) == (["y"], [["x"]])
+
+
+def test_threads_that_add_rows_at_once_lose_none():
+    model = mh.Recommender()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(model.partial_fit, [ROWS[:100], ROWS[100:200], ROWS[200:300]]))
+    assert model.summary_["total_rows"] == 300
+
+
+@pytest.mark.parametrize(
+    "asked", [{"user": ["u1", "u2"]}, {"history": [["1-1", "1-2"]]}, {"among": FRAME}]
+)
+def test_many_values_are_never_taken_for_one_unknown_name(model, asked):
+    with pytest.raises(InputError, match=r"single value|one column"):
+        model.recommend(**asked)
 
 
 def test_refusals(model):

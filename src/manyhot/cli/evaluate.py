@@ -2,18 +2,18 @@
 
 import sys
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Exit, Option
+from typer import Exit
 
 from manyhot.cli.options import Files, Json, Model, with_flags
 from manyhot.cli.printing import print_bad_rows, print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
-from manyhot.cli.recommend import evaluate_recommender
+from manyhot.cli.recommend import print_list_figures
 from manyhot.data.options import InputOptions, ThreadOptions
-from manyhot.errors import InputError
-from manyhot.recommending.folders import holds_recommender
+from manyhot.evaluation import by_label
+from manyhot.evaluation.options import EvalOptions
+from manyhot.recommending import holds_recommender
 from manyhot.wording import metric_text, printable
 
 _SLICES_SHOWN = 50
@@ -24,93 +24,46 @@ _WORSE = 3  # the exit status
 def evaluate(
     model: Model,
     files: Files,
-    group: Annotated[
-        str | None, Option(metavar="COLUMN", help="Add the AUC within groups, such as users.")
-    ] = None,
-    at: Annotated[
-        int | None,
-        Option(metavar="K", min=1, help="Add NDCG and MRR over the K best rows of each group."),
-    ] = None,
-    by: Annotated[
-        str | None, Option(metavar="COLUMN", help="Add metrics for each value of a column.")
-    ] = None,
-    against: Annotated[
-        Path | None, Option(metavar="DIR", help="Compare with another model on the same rows.")
-    ] = None,
-    chance: Annotated[
-        str | None,
-        Option(
-            metavar="COLUMN",
-            help="The chance that each --group's chosen row had. Adds what the model would earn.",
-        ),
-    ] = None,
-    value: Annotated[
-        list[str] | None,
-        Option(metavar="LABEL=X", help="What a label or class is worth to --chance; repeat it."),
-    ] = None,
-    fail_if_worse: Annotated[
-        bool,
-        Option(
-            "--fail-if-worse",
-            help="Exit with status 3 if clearly worse than --against or a constant, or if the "
-            "rows cannot judge.",
-        ),
-    ] = False,
-    *,
+    options: EvalOptions,
     reading: InputOptions,
     machine: ThreadOptions,
     json: Json = False,
 ) -> None:
     """Measure a model on labelled rows."""
     from manyhot.data.log import Log
-    from manyhot.evaluation import evaluate as evaluation
 
-    if fail_if_worse and against is None:
-        raise InputError("--fail-if-worse needs a model to compare with; pass --against DIR")
-    log = Log(files, reading, machine.threads)
-    if holds_recommender(model):
-        if group or by or chance or value:
-            raise InputError("a recommender takes none of --group, --by, --chance and --value")
-        evaluate_recommender(model, log, at, against, fail_if_worse=fail_if_worse, json=json)
-        return
-    with progress_bar() as on_progress:
-        result = evaluation.evaluate(
-            model,
-            log,
-            on_progress,
-            group=group,
-            at=at,
-            by=by,
-            against=against,
-            chance=chance,
-            values=dict(map(_named_value, value or ())),
-            with_gate=fail_if_worse,
-        )
-    print_bad_rows(log)
-    result["bad_rows"] = log.bad_rows.count
-    if json:
-        print_json(result)
+    is_recommender = holds_recommender(model)
+    if is_recommender:
+        from manyhot.evaluation.lists import evaluate_lists as measure
     else:
-        _print_result(result, at, by)
+        from manyhot.evaluation.evaluate import evaluate as measure
+
+    log = Log(files, reading, machine.threads)
+    with progress_bar() as on_progress:
+        result = measure(model, log, options, on_progress)
+    print_bad_rows(log)
+    if json:
+        print_json(result | {"bad_rows": log.bad_rows.count})
+    elif is_recommender:
+        _print_lists_result(result)
+    else:
+        _print_result(result, options.at, options.by)
     if failures := result.get("failures"):
-        verdict = f"manyhot: {model} must not replace {against}: {'; '.join(failures)}"
+        verdict = f"manyhot: {model} must not replace {options.against}: {'; '.join(failures)}"
         print(printable(verdict), file=sys.stderr)
         raise Exit(_WORSE)
 
 
-def _named_value(given: str) -> tuple[str, float]:
-    name, _, number = given.rpartition("=")
-    try:
-        return name, float(number)
-    except ValueError:
-        raise InputError(
-            f"--value takes a label and a number, as in buy=20, not {given!r}"
-        ) from None
-
-
-def _by_label(figures: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
-    by_label: Mapping[str, Mapping[str, Any]] = figures.get("labels", {"": figures})
-    return by_label
+def _print_lists_result(result: Mapping[str, Any]) -> None:
+    skipped = result["skipped_rows"]
+    rows = f"{result['rows']:,}" + (f", and {skipped:,} with no user or no item" if skipped else "")
+    users = f"{result['users']:,}, of whom {result['new_users']:,} are new"
+    new_items = f"{result['new_item_share']:.1%} of their items, which count as misses"
+    print_table([("Rows", rows), ("Users", users), ("New", new_items)])
+    print()
+    print_list_figures(result)
+    if "against" in result:
+        print(_difference_text("NDCG", result["against"], is_higher_better=True))
 
 
 def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> None:
@@ -122,16 +75,16 @@ def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> 
     loss = LOSSES[result["loss"]]
     titles = {**loss.metric_titles, **MEAN_TITLES, "group_auc": "Group AUC"}
     titles |= {"ndcg": f"NDCG at {at}", "mrr": f"MRR at {at}"}
-    by_label = _by_label(result)
-    first = next(iter(by_label.values()))
+    labels = by_label(result)
+    first = next(iter(labels.values()))
     metrics = [
-        (title, *(metric_text(figures[name]) for figures in by_label.values()))
+        (title, *(metric_text(figures[name]) for figures in labels.values()))
         for name, title in titles.items()
         if name in first
     ]
     if "labels" in result:
         print(f"Rows  {rows}\n")
-        print_table(metrics, ("", *by_label), numbers_from=1)
+        print_table(metrics, ("", *labels), numbers_from=1)
     else:
         print_table([("Rows", rows), *metrics])
     if "classes" in result:
@@ -143,11 +96,11 @@ def _print_result(result: Mapping[str, Any], at: int | None, by: str | None) -> 
         shares = [(name, f"{share:.2%}") for name, share in unseen]
         print_table(shares, ("Column", "Unseen IDs"), numbers_from=1)
     if by is not None:
-        for label, figures in by_label.items():
+        for label, figures in labels.items():
             _print_slices(f"{by}, for {label}" if label else by, figures["slices"], titles)
     if "against" in result:
-        for label, theirs in _by_label(result["against"]).items():
-            _print_comparison(label, by_label[label], theirs, titles, loss.title)
+        for label, theirs in by_label(result["against"]).items():
+            _print_comparison(label, labels[label], theirs, titles, loss.title)
     if "policy" in result:
         _print_policy(result["policy"], result.get("against", {}).get("policy"))
 

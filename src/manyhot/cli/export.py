@@ -7,9 +7,8 @@ from typer import Option
 
 from manyhot.cli.options import Json, Model
 from manyhot.cli.printing import print_json
-from manyhot.cli.recommend import export_recommender
 from manyhot.errors import InputError
-from manyhot.recommending.folders import holds_recommender
+from manyhot.recommending import holds_recommender
 from manyhot.wording import printable, size_text
 
 
@@ -32,17 +31,25 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a small copy of a model for serving. It cannot go on learning."""
+    from manyhot.checkpoint.store import check_destination
+
+    if out.exists() and model.exists() and out.samefile(model):
+        raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
+    check_destination(out, replace=overwrite)
     if holds_recommender(model):
+        from manyhot.recommending import saved
+
         if int8:
             raise InputError("a recommender's tables are in half precision already; drop --int8")
-        export_recommender(model, out, histories=histories, overwrite=overwrite, json=json)
-        return
-    from manyhot.serving.export import export
+        summary = saved.export(model, out, histories=histories, overwrite=overwrite)
+        held = f"{summary['items']:,} items and the histories of {summary['users']:,} users"
+    else:
+        from manyhot.serving.export import export
 
-    dtype = "int8" if int8 else "float16" if float16 else "float32"
-    summary = export(model, out, dtype=dtype, overwrite=overwrite)
+        dtype = "int8" if int8 else "float16" if float16 else "float32"
+        summary = export(model, out, dtype=dtype, overwrite=overwrite)
+        held = f"{summary['ids']:,} IDs in {summary['dtype']}"
     if json:
         print_json(summary)
     else:
-        held = f"{summary['ids']:,} IDs in {summary['dtype']}, {size_text(summary['bytes'])}"
-        print(f"Saved {held}, to {printable(str(out))}")
+        print(f"Saved {held}, {size_text(summary['bytes'])}, to {printable(str(out))}")

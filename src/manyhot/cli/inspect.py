@@ -9,10 +9,10 @@ from typer import Option
 from manyhot.cli.options import Json, Model, with_flags
 from manyhot.cli.printing import print_bad_rows, print_json, print_table
 from manyhot.cli.progress_bar import progress_bar
-from manyhot.cli.recommend import inspect_recommender
+from manyhot.cli.recommend import print_recommender
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
-from manyhot.recommending.folders import holds_recommender
+from manyhot.recommending import holds_recommender
 from manyhot.wording import model_facts, printable, role_text, size_text
 
 
@@ -34,9 +34,12 @@ def inspect(
     from manyhot.evaluation.description import describe
 
     if holds_recommender(model):
+        from manyhot.recommending import saved
+
         if data or html:
             raise InputError("a recommender has no report; measure it with manyhot eval")
-        inspect_recommender(model, json=json)
+        show = print_json if json else print_recommender
+        show(saved.describe(saved.load(model)))
         return
     if data and html is None and not json:
         raise InputError("--data adds to the report; pass --html FILE or --json too")
@@ -52,7 +55,7 @@ def inspect(
         from manyhot.evaluation.report import report_page
         from manyhot.serving.output import replacing
 
-        with replacing(html, log, model) as file:
+        with replacing(html, model, log) as file:
             file.write(report_page(model.resolve().name, found).encode(errors="replace"))
     if json:
         print_json(found)

@@ -29,15 +29,6 @@ def print_bad_rows(log: "Log") -> None:
             print("  and more", file=sys.stderr)
 
 
-def print_changed_cells(changed: int) -> None:
-    if changed:
-        print(
-            f"manyhot: {changed:,} {'cell' if changed == 1 else 'cells'} that a spreadsheet would "
-            "run as a formula got a leading '; for exact text, write .parquet or .jsonl",
-            file=sys.stderr,
-        )
-
-
 def print_skipped_files(skipped: Sequence[str]) -> None:
     if skipped:
         others = f" and {len(skipped) - 1:,} more" if len(skipped) > 1 else ""

@@ -1,38 +1,30 @@
-"""manyhot recommend, and what the other commands do with a recommender."""
+"""manyhot recommend, and how the other commands train and show a recommender."""
 
-import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from manyhot.cli.options import Model, with_flags
-from manyhot.cli.printing import (
-    print_bad_rows,
-    print_changed_cells,
-    print_json,
-    print_skipped_files,
-    print_table,
-)
+from manyhot.cli.predict import Out, writing
+from manyhot.cli.printing import print_bad_rows, print_json, print_skipped_files, print_table
 from manyhot.cli.progress_bar import progress_bar
 from manyhot.cli.train_summary import print_decisions
 from manyhot.data.options import InputOptions, ThreadOptions
 from manyhot.errors import InputError
 from manyhot.options import declared_options
-from manyhot.recommending.folders import holds_recommender
-from manyhot.recommending.options import Choices, RecommendOptions
+from manyhot.recommending import holds_recommender
+from manyhot.recommending.options import USUAL_LENGTH, Choices, RecommendOptions
 from manyhot.training.options import SaveOptions, TrainOptions
 from manyhot.wording import metric_text, origin_facts, printable, size_text
 
 if TYPE_CHECKING:
     from manyhot.data.log import Log
 
-_STANDARD_OUTPUT = Path("-")
-_USUAL_LENGTH = 20
-_WORSE = 3  # the exit status
+# The options of `manyhot train` that a recommender takes: into its `Choices`, and besides.
 _CHOICES = ("time", "forget_after", "seed", "ignore", "multi")
 _OTHER_OPTIONS = ("threads", "start_from", "overwrite", "again")
 
@@ -44,15 +36,8 @@ def recommend(
         list[str] | None,
         Argument(metavar="HISTORIES", help="Logs of the users to list for. Default: all it knows."),
     ] = None,
-    top: Annotated[int, Option(metavar="K", min=1, help="The length of a list.")] = _USUAL_LENGTH,
-    out: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            help="Where to write. Its name gives the format, such as .parquet or .csv.gz.",
-            show_default="CSV on standard output",
-        ),
-    ] = None,
+    top: Annotated[int, Option(metavar="K", min=1, help="The length of a list.")] = USUAL_LENGTH,
+    out: Out = None,
     among: Annotated[
         str | None, Option(metavar="FILE", help="List only the items in this table's item column.")
     ] = None,
@@ -76,8 +61,7 @@ def recommend(
     from manyhot.recommending import saved
     from manyhot.recommending.model import Asked
     from manyhot.recommending.reading import read_histories, read_items
-    from manyhot.serving.lists import write_lists
-    from manyhot.serving.output import replacing
+    from manyhot.serving.lists import list_columns, write_lists
 
     loaded = saved.load(model)
     columns = loaded.state.columns
@@ -96,17 +80,9 @@ def recommend(
         given = users, own
         print_bad_rows(log)
         _note_unknown(unknown, log)
-    inputs = Log([], reading)
-    inputs.sources = [*log.sources, *allowed.sources, *barred.sources]
-    out = out or _STANDARD_OUTPUT
-    standard_output = contextlib.nullcontext(sys.stdout.buffer)
-    with (
-        standard_output if out == _STANDARD_OUTPUT else replacing(out, inputs, model) as file,
-        progress_bar(hidden=file.isatty()) as on_progress,
-    ):
-        asked = Asked(top, rules, explain or 0)
-        changed = write_lists(loaded, given, asked, file, out.name, log.threads, on_progress)
-    print_changed_cells(changed)
+    asked = Asked(top, rules, explain or 0)
+    with writing(out, list_columns(asked), model, log, allowed, barred) as (writer, on_progress):
+        write_lists(loaded, given, asked, writer, log.threads, on_progress)
 
 
 def _note_unknown(count: int, log: "Log") -> None:
@@ -134,11 +110,10 @@ def train_recommender(
     from manyhot.data.log import Log
     from manyhot.recommending import run
 
-    if flags := [
-        *_flags_of_others(options),
-        *_flags_of_others(saving),
-        *(["--valid"] if valid else []),
-    ]:
+    flags = [*_flags_of_others(options), *_flags_of_others(saving)]
+    if valid:
+        flags.append("--valid")
+    if flags:
         raise InputError(f"{flags[0]} is for a model of labels, and a recommender has none")
     log = Log(files, reading, options.threads)
     shared = {name: getattr(options, name) for name in _CHOICES}
@@ -164,67 +139,13 @@ def train_recommender(
         print(f"\nSaved to {printable(str(out))}")
 
 
-def evaluate_recommender(
-    model: Path,
-    log: "Log",
-    at: int | None,
-    against: Path | None,
-    *,
-    fail_if_worse: bool,
-    json: bool,
-) -> None:
-    from manyhot.recommending import saved
-    from manyhot.recommending.evaluation import evaluate
-
-    other = None if against is None else saved.load(against)
-    with progress_bar() as on_progress:
-        result = evaluate(saved.load(model), log, at or _USUAL_LENGTH, other, on_progress)
-    print_bad_rows(log)
-    if fail_if_worse and not result["against"]["interval"]:
-        raise InputError("--fail-if-worse cannot judge by a single user")
-    if json:
-        print_json(result | {"bad_rows": log.bad_rows.count})
-    else:
-        users = f"{result['users']:,}, of whom {result['new_users']:,} are new"
-        new_items = f"{result['new_item_share']:.1%} of their items, which count as misses"
-        print_table([("Rows", f"{result['rows']:,}"), ("Users", users), ("New", new_items)])
-        print()
-        _print_figures(result)
-        if other and (interval := result["against"]["interval"]):
-            span = f"95% interval {interval[0]:+.4f} to {interval[1]:+.4f}"
-            print(f"\nDifference in NDCG: {result['against']['difference']:+.4f}, {span}")
-    if fail_if_worse and result["against"]["clearly_worse"]:
-        print(printable(f"manyhot: {model} is clearly worse than {against}"), file=sys.stderr)
-        raise Exit(_WORSE)
-
-
-def inspect_recommender(model: Path, *, json: bool) -> None:
-    from manyhot.recommending import saved
-
-    found = saved.describe(saved.load(model))
-    if json:
-        print_json(found)
-        return
+def print_recommender(found: Mapping[str, Any]) -> None:
+    """What `manyhot inspect` shows of one."""
     kind = found["model"] + (", exported" if found["export"] else "")
-    settings = [
-        ("Clock", found["time"] or "none"),
-        ("Repeats", "yes" if found["repeats"] else "no"),
-    ]
-    print_table([("Model", kind), *origin_facts(found), *_contents(found), *settings])
+    clock, repeats = found["time"] or "none", "yes" if found["repeats"] else "no"
+    facts = [("Model", kind), *origin_facts(found), *_contents(found)]
+    print_table([*facts, ("Clock", clock), ("Repeats", repeats)])
     _print_held_out(found["held_out"])
-
-
-def export_recommender(
-    model: Path, out: Path, *, histories: bool, overwrite: bool, json: bool
-) -> None:
-    from manyhot.recommending import saved
-
-    found = saved.export(model, out, histories=histories, overwrite=overwrite)
-    if json:
-        print_json(found)
-    else:
-        held = f"{found['items']:,} items and the histories of {found['users']:,} users"
-        print(f"Saved {held}, {size_text(found['bytes'])}, to {printable(str(out))}")
 
 
 def _flags_of_others(options: Any) -> Iterator[str]:
@@ -251,10 +172,10 @@ def _print_held_out(figures: Mapping[str, Any] | None) -> None:
         return
     rows = "the last basket" if figures["hold_out"] == "time" else "a fifth of the rows"
     print(f"\nWith {rows} of {figures['users']:,} users held out:")
-    _print_figures(figures)
+    print_list_figures(figures)
 
 
-def _print_figures(figures: Mapping[str, Any]) -> None:
+def print_list_figures(figures: Mapping[str, Any]) -> None:
     rivals = {"Popularity": figures["popularity"], "The other": figures.get("against")}
     columns = {"This model": figures} | {title: own for title, own in rivals.items() if own}
     rows = [

@@ -9,7 +9,7 @@ _WIDTH, _HEIGHT = 360, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 342, 24, 228
 
 
-class _Axis:
+class _ChartAxis:
     """Runs between round numbers that enclose the values."""
 
     def __init__(self, values: Sequence[float], start: int, end: int) -> None:
@@ -32,8 +32,8 @@ def line_chart(
 ) -> str:
     """Lines are named in a legend where there are several. With `diagonal`, both axes match."""
     xs, ys = ([point[axis] for line in lines.values() for point in line] for axis in (0, 1))
-    x = _Axis([0, *xs, *(ys if diagonal else [])], _LEFT, _RIGHT)
-    y = _Axis([0, *xs, *ys] if diagonal else ys, _BOTTOM, _TOP)
+    x = _ChartAxis([0, *xs, *(ys if diagonal else [])], _LEFT, _RIGHT)
+    y = _ChartAxis([0, *xs, *ys] if diagonal else ys, _BOTTOM, _TOP)
     parts = []
     for tick in x.ticks:
         parts.append(_line("grid", x.place(tick), _TOP, x.place(tick), _BOTTOM))

@@ -11,6 +11,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.evaluation import by_label
 from manyhot.evaluation.difference import TAIL, Difference
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import Metrics
@@ -27,9 +28,8 @@ class Comparison:
         self._name = directory
         self.other = ScoringModel.load(directory)
         if self.other.loss is not loss:
-            what = (
-                "other labels or classes" if self.other.loss.name == loss.name else "another loss"
-            )
+            has_same_loss = self.other.loss.name == loss.name
+            what = "other labels or classes" if has_same_loss else "another loss"
             raise InputError(f"--against {directory} has {what}, so they cannot be compared")
         self._loss = loss
         self._pieces = self._scored(log)
@@ -51,12 +51,12 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """The other model's metrics. `difference` is below 0 where this model is better."""
         found = self._metrics.headline()
-        by_label = [*found["labels"].values()] if self._loss.has_several_labels else [found]
+        labels = by_label(found).values()
         # Among many labels, one would otherwise look clearly worse by chance.
-        tail = TAIL / len(by_label)
-        for figures, difference in zip(by_label, self._differences, strict=True):
+        tail = TAIL / len(labels)
+        for figures, difference in zip(labels, self._differences, strict=True):
             figures |= difference.summary(tail)
-        found["clearly_worse"] = any(figures["clearly_worse"] for figures in by_label)
+        found["clearly_worse"] = any(figures["clearly_worse"] for figures in labels)
         return found
 
     def _scored(self, log: Log) -> Iterator[tuple[Array, Array]]:

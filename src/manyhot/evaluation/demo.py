@@ -12,6 +12,7 @@ from manyhot.data.log import Log
 from manyhot.data.synthetic import write_synthetic_log
 from manyhot.errors import InputError
 from manyhot.evaluation.evaluate import evaluate
+from manyhot.evaluation.options import EvalOptions
 from manyhot.models.losses.logistic import Logistic
 from manyhot.progress import OnProgress
 from manyhot.training.job import Job
@@ -45,7 +46,7 @@ def run_demo(
         job = Job(Log([first]), TrainOptions(label="click"), on_progress=on_progress)
         with rehearsing(job.log.threads):
             summary = fit_and_save(job, model, SaveOptions())
-            loss = evaluate(model, Log([second]), on_progress)["log_loss"]
+            loss = evaluate(model, Log([second]), EvalOptions(), on_progress)["log_loss"]
     constant = np.full(len(labels), np.log(rate / (1 - rate)))
     return summary, HeldOutLosses(_log_loss(constant, labels), loss, _log_loss(true_logits, labels))
 

@@ -1,13 +1,12 @@
 """What a saved model holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.evaluation.effects import column_effects
 from manyhot.models.model import own_weights
 from manyhot.models.saved import WEIGHTS, SavedModel, open_model
 from manyhot.table.serving import as_floats
@@ -16,13 +15,13 @@ _COUNTS = ("ids", "nonzero_weights", "waiting_ids", "bytes")
 
 
 def describe(directory: Path) -> dict[str, Any]:
-    """This reads all its weights, and so checks them for damage."""
+    """What `manyhot inspect --json` prints. It reads all weights, and so finds any damage."""
     with open_model(directory) as saved:
         state, schema = saved.state, saved.state.schema
         size = len(schema.field_names)
         dense = saved.dense()
         counts = {name: np.zeros(size, np.int64) for name in _COUNTS}
-        effects = column_effects(saved, dense)
+        effects = _column_effects(saved, dense)
         for group, fields, weights, nbytes in _pieces(saved):
             if group == "items":  # din's history and item share these rows.
                 fields = np.full_like(fields, state.learner["shape"]["item"])
@@ -66,3 +65,29 @@ def _pieces(saved: SavedModel) -> Iterator[tuple[str, Array, Array | None, int]]
         for part in saved.source.parts(group):
             weights = part.get("weight")
             yield group, part["field"], weights, sum(array.nbytes for array in part.values())
+
+
+def _column_effects(saved: SavedModel, dense: Mapping[str, Array]) -> Array | None:
+    """For each field, the deviation of what it added to the outputs of the rows learned.
+
+    An ID's share of the total precision is about the share of the rows that had it. Exports and
+    deep models keep no precision, and give None.
+    """
+    if saved.state.export or "total_precision" not in dense:
+        return None
+    totals = dense["total_precision"]
+    size = len(saved.state.schema.field_names)
+    # By field and output: the sums of the IDs' shares, times their weights to the power 0, 1, 2.
+    moments = np.zeros((3, size, len(totals)))
+    for part in saved.source.parts(WEIGHTS):
+        if "weight" not in part:
+            continue  # These IDs are waiting.
+        shares = part["precision"] / np.where(totals > 0, totals, 1)
+        weights = part["weight"] * dense["scale"]
+        for power, output in np.ndindex(3, len(totals)):
+            terms = shares[:, output] * weights[:, output] ** power
+            moments[power, :, output] += np.bincount(part["field"], terms, size)
+    ids_per_row, sums, squares = moments
+    variances = squares - sums * sums / np.maximum(ids_per_row, 1)
+    effects: Array = np.sqrt(variances.clip(min=0).mean(1))
+    return effects

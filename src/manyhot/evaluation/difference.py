@@ -1,4 +1,4 @@
-"""How two sets of outputs differ in their loss on the same rows."""
+"""How two models differ on the same rows."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ TAIL = 0.025  # on each side of a 95% interval
 
 
 class Difference:
-    """The mean difference in one label's loss, with an interval.
+    """The mean difference in a measure, such as one label's loss, with an interval.
 
     The interval takes groups as independent, or rows where it is given no groups.
     """
@@ -28,7 +28,7 @@ class Difference:
         else:
             self._groups.add(ids, np.zeros(len(ids)), np.column_stack([weights, weighted]))
 
-    def summary(self, tail: float) -> dict[str, Any]:
+    def summary(self, tail: float, *, is_higher_better: bool = False) -> dict[str, Any]:
         moments = self._moments + _moments(*self._groups.merged()[2].T)
         weight, total, squares, products, square_weights = moments.tolist()
         if not weight:
@@ -40,7 +40,9 @@ class Difference:
             spread = max(squares - 2 * mean * products + mean**2 * square_weights, 0)
             error = math.sqrt(spread * units / (units - 1)) / weight
             interval = interval_around(mean, error, units, tail)
-        is_worse = interval is not None and interval[0] > 0
+        is_worse = interval is not None and (
+            interval[1] < 0 if is_higher_better else interval[0] > 0
+        )
         return {"difference": mean, "interval": interval, "clearly_worse": is_worse}
 
 

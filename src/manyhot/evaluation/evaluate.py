@@ -1,41 +1,38 @@
 """Judge a saved model on labelled rows."""
 
-import logging
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
-from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.evaluation import by_label
 from manyhot.evaluation.classes import ClassMetrics
 from manyhot.evaluation.comparison import Comparison
-from manyhot.evaluation.gate import Gate
+from manyhot.evaluation.gate import Gate, learned_files
 from manyhot.evaluation.groups import GroupMetrics, mean_auc
+from manyhot.evaluation.options import EvalOptions
 from manyhot.evaluation.policy import Offers
 from manyhot.evaluation.ranking import Ranking
 from manyhot.evaluation.unseen import UnseenShares
-from manyhot.evaluation.worth import Values, output_values
+from manyhot.evaluation.worth import output_values
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import Metrics, defined
 from manyhot.models.scoring import ScoringModel
 from manyhot.progress import OnProgress, Progress, ignore_progress
-from manyhot.wording import printable
-
-_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Block:
-    """What a reading thread makes of some rows. `scored` is their outputs, labels and weights."""
+class _Scored(NamedTuple):
+    """What a reading thread makes of some rows."""
 
     cells: Cells
-    scored: tuple[Array, Array, Array]
+    outputs: Array
+    labels: Array
+    weights: Array
     groups: Array | None
     chances: Array | None
     unseen: Array
@@ -44,63 +41,55 @@ class _Block:
 def evaluate(
     directory: Path,
     log: Log,
+    options: EvalOptions,
     on_progress: OnProgress = ignore_progress,
-    *,
-    group: str | None = None,
-    at: int | None = None,
-    by: str | None = None,
-    against: Path | None = None,
-    chance: str | None = None,
-    values: Values | None = None,
-    with_gate: bool = False,
 ) -> dict[str, Any]:
     """The metrics of the model in `directory`, as `manyhot eval --json` prints them."""
     model = ScoringModel.load(directory)
     loss = model.loss
-    if at is not None and group is None:
-        raise InputError("--at ranks the rows within groups; name their column with --group")
-    if at is not None and loss.has_coupled_outputs:
-        raise InputError("--at ranks rows by one prediction, but this model has one for each class")
-    if group is not None and not loss.of_one_label.is_binary and not (at or against or chance):
-        raise InputError("--group gives an AUC, which needs two classes; for slices, pass --by")
-    offers = _offers(model, group, chance, values)
-    gate = Gate(loss) if with_gate else None
-    already_learned = _learned_files(model, directory, log)
+    _check_fit(options, model)
+    offers = None
+    if options.group is not None and options.chance is not None:
+        values = output_values(options.values, model.schema, loss, "--value")
+        offers = Offers(loss, options.group, options.chance, values)
+    gate = Gate(loss) if options.fail_if_worse else None
+    already_learned = learned_files(model.state.provenance, directory, log)
     metrics = Metrics(loss)
     classes = ClassMetrics(loss.names) if loss.has_coupled_outputs else None
     unseen = UnseenShares(model.schema)
-    breakdowns = [_Breakdown(loss.of_one_label, group, at, by) for _ in metrics.labels]
+    breakdowns = [_Breakdown(loss.of_one_label, options) for _ in metrics.labels]
     comparison = None
-    if against is not None:
+    if options.against is not None:
         log = log.repeatable()
-        comparison = Comparison(against, log.repeatable(), loss)
-        _learned_files(comparison.other, against, log)
+        comparison = Comparison(options.against, log.repeatable(), loss)
+        learned_files(comparison.other.state.provenance, options.against, log)
 
-    def score(cells: Cells, batch: Batch) -> _Block:
+    def score(cells: Cells, batch: Batch) -> _Scored:
         outputs, rows = model.outputs_and_rows(batch)
-        ids = None if group is None else cells.ids(group)
+        groups = None if options.group is None else cells.ids(options.group)
         chances = offers.chances(cells, batch) if offers else None
-        scored = outputs, batch.labels, batch.weights
-        return _Block(cells, scored, ids, chances, unseen.count(batch, rows))
+        counts = unseen.count(batch, rows)
+        return _Scored(cells, outputs, batch.labels, batch.weights, groups, chances, counts)
 
-    keep = [name for name in (group, by, chance) if name is not None]
+    keep = [name for name in (options.group, options.by, options.chance) if name is not None]
     skipped = 0
     for block in log.map(model.schema, model.label_reader(), keep, score):
-        metrics.add(*block.scored)
+        cells, outputs, labels, weights, groups, chances, counts = block
+        metrics.add(outputs, labels, weights)
         if classes:
-            classes.add(loss.link(block.scored[0]), *block.scored[1:])
-        skipped += int(np.count_nonzero(block.scored[2] == 0))
-        unseen.add(block.unseen)
-        for breakdown, scored in zip(breakdowns, loss.by_label(*block.scored), strict=True):
-            breakdown.add(block, *scored)
-        outputs = [block.scored[0]]
+            classes.add(loss.link(outputs), labels, weights)
+        skipped += int(np.count_nonzero(weights == 0))
+        unseen.add(counts)
+        for breakdown, own in zip(breakdowns, loss.by_label(outputs, labels, weights), strict=True):
+            breakdown.add(cells, groups, *own)
+        by_model = [outputs]
         if comparison:
-            outputs.append(comparison.add(block.groups, *block.scored))
+            by_model.append(comparison.add(groups, outputs, labels, weights))
         if gate:
-            gate.add(block.groups, outputs[-1], *block.scored)
-        if offers and block.chances is not None:
-            offers.add(block.cells, block.chances, outputs, *block.scored[1:])
-        on_progress(Progress("Evaluating", metrics.rows, log.share_read(block.cells), metrics.loss))
+            gate.add(groups, by_model[-1], outputs, labels, weights)
+        if offers and chances is not None:
+            offers.add(cells, chances, by_model, labels, weights)
+        on_progress(Progress("Evaluating", metrics.rows, log.share_read(cells), metrics.loss))
     if not metrics.rows:
         raise log.no_rows()
     if metrics.loss is None:
@@ -111,8 +100,7 @@ def evaluate(
     if classes:
         result |= classes.summary()
     result["unseen"] = None if model.known_ids is None else unseen.summary()
-    by_label = result["labels"].values() if loss.has_several_labels else [result]
-    for figures, breakdown in zip(by_label, breakdowns, strict=True):
+    for figures, breakdown in zip(by_label(result).values(), breakdowns, strict=True):
         figures |= breakdown.summary()
     if comparison:
         result["against"] = comparison.summary()
@@ -126,51 +114,40 @@ def evaluate(
     return result
 
 
-def _offers(
-    model: ScoringModel, group: str | None, chance: str | None, values: Values | None
-) -> Offers | None:
-    if chance is None:
-        if values:
-            raise InputError("--value weighs the rewards of a log of choices; pass --chance too")
-        return None
-    if group is None:
+def _check_fit(options: EvalOptions, model: ScoringModel) -> None:
+    """Refuse the options that this model, or the other options, leave without a meaning."""
+    is_grouped, is_ranked = options.group is not None, options.at is not None
+    if is_ranked and not is_grouped:
+        raise InputError("--at ranks the rows within groups; name their column with --group")
+    if is_ranked and model.loss.has_coupled_outputs:
+        raise InputError("--at ranks rows by one prediction, but this model has one for each class")
+    needs_groups = is_ranked or options.against or options.chance
+    if is_grouped and not model.loss.of_one_label.is_binary and not needs_groups:
+        raise InputError("--group gives an AUC, which needs two classes; for slices, pass --by")
+    if options.chance is not None and not is_grouped:
         raise InputError("--chance needs each request's candidates; name their column with --group")
-    if chance in model.schema.names:
+    if options.chance in model.schema.names:
         raise InputError(
-            f"the model reads {chance!r}, which shows what was chosen; train it with --ignore"
+            f"the model reads {options.chance!r}, which shows what was chosen; "
+            "train it with --ignore"
         )
-    of_outputs = output_values(values, model.schema, model.loss, "--value")
-    return Offers(model.loss, group, chance, of_outputs)
-
-
-def _learned_files(model: ScoringModel, directory: Path, log: Log) -> list[str]:
-    """The names of the log's files that the model has learned, on which it remarks."""
-    if not (learned := model.state.provenance.fingerprints):
-        return []
-    known = KnownFiles(map(Fingerprint.from_saved, learned))
-    files = [source for source in log.sources if not source.is_stream]
-    names = [source.name for source in files if known.examine(source)[1] is Likeness.SAME]
-    if names:
-        which = names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-        remark = f"{directory} has learned {which}, so it looks better there than on new rows"
-        _log.warning("%s", printable(remark))
-    return names
 
 
 class _Breakdown:
     """What one label's rows show by group and by slice, as far as that is asked for."""
 
-    def __init__(self, loss: Loss, group: str | None, at: int | None, by: str | None) -> None:
-        self._groups = GroupMetrics(loss) if group is not None and loss.is_binary else None
-        self._ranking = None if at is None else Ranking(at)
-        self._slices = None if by is None else _Slices(loss, by)
+    def __init__(self, loss: Loss, options: EvalOptions) -> None:
+        self._groups = GroupMetrics(loss) if options.group is not None and loss.is_binary else None
+        self._ranking = None if options.at is None else Ranking(options.at)
+        self._slices = None if options.by is None else _Slices(loss, options.by)
 
-    def add(self, block: _Block, *scored: Array) -> None:
+    def add(self, cells: Cells, groups: Array | None, *scored: Array) -> None:
+        """`scored` are the rows' outputs, labels and weights."""
         for by_group in (self._groups, self._ranking):
-            if by_group and block.groups is not None:
-                by_group.add(block.groups, *scored)
+            if by_group and groups is not None:
+                by_group.add(groups, *scored)
         if self._slices:
-            self._slices.add(block.cells, *scored)
+            self._slices.add(cells, *scored)
 
     def summary(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

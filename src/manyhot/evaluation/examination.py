@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.cells import Cells
 from manyhot.data.features.naming import feature_name
 from manyhot.data.features.schema import Schema
 from manyhot.data.log import Log
 from manyhot.errors import InputError
+from manyhot.evaluation import by_label
 from manyhot.evaluation.classes import ClassMetrics
 from manyhot.evaluation.columns import SUSPICIOUS, Importance, Sample, strength_alone
-from manyhot.evaluation.curves import calibration_curve, roc_curve
 from manyhot.evaluation.unseen import UnseenShares
 from manyhot.models.kinds import saved_kind
 from manyhot.models.linear.scorer import LinearScorer
@@ -22,6 +23,8 @@ from manyhot.models.scoring import ScoringModel
 from manyhot.progress import OnProgress, Progress, ignore_progress
 
 _STRONGEST = 12
+_CALIBRATION_BINS = 15
+_ROC_POINTS = 200
 
 
 def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress) -> dict[str, Any]:
@@ -66,16 +69,15 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
             }
         )
     figures = metrics.figures()
-    by_label = figures["labels"].values() if loss.has_several_labels else [figures]
     figures |= {"calibration_curve": [], "roc_curve": []}
     if loss.of_one_label.is_binary:
-        for own, label in zip(by_label, metrics.labels, strict=True):
+        for own, label in zip(by_label(figures).values(), metrics.labels, strict=True):
             chances, negatives, positives = label.distribution()
-            own["calibration_curve"] = calibration_curve(chances, negatives, positives)
-            own["roc_curve"] = roc_curve(negatives, positives)
+            own["calibration_curve"] = _calibration_curve(chances, negatives, positives)
+            own["roc_curve"] = _roc_curve(negatives, positives)
     if classes:
         figures |= classes.summary()
-        figures["calibration_curve"] = calibration_curve(*classes.likeliest.distribution())
+        figures["calibration_curve"] = _calibration_curve(*classes.likeliest.distribution())
     return {
         "name": Path(log.name).name,
         "rows": metrics.rows,
@@ -84,6 +86,26 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
         "columns": columns,
         "strongest": strongest.summary() if strongest else [],
     }
+
+
+def _calibration_curve(chances: Array, negatives: Array, positives: Array) -> list[list[float]]:
+    """The predicted and the observed rate, in bins of about equal weight."""
+    weights = negatives + positives
+    bins = ((np.cumsum(weights) - weights / 2) / weights.sum() * _CALIBRATION_BINS).astype(int)
+    totals, predicted, seen = (
+        np.bincount(bins, x) for x in (weights, weights * chances, positives)
+    )
+    return [[predicted[b] / totals[b], seen[b] / totals[b]] for b in np.flatnonzero(totals)]
+
+
+def _roc_curve(negatives: Array, positives: Array) -> list[list[float]]:
+    """False and true positive rates. Empty unless both labels occur."""
+    if not negatives.any() or not positives.any():
+        return []
+    rates = [np.concatenate([[0], np.cumsum(x[::-1]) / x.sum()]) for x in (negatives, positives)]
+    # The sum of the two rates is the distance along the curve.
+    along = np.searchsorted(rates[0] + rates[1], np.linspace(0, 2, _ROC_POINTS))
+    return [[rates[0][at], rates[1][at]] for at in np.unique(np.minimum(along, len(negatives)))]
 
 
 class _Strongest:

@@ -1,18 +1,55 @@
 """Whether a model may replace another. Beating it is not enough where the labels are broken."""
 
+import logging
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from manyhot.arrays import Array
+from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
+from manyhot.data.log import Log
+from manyhot.evaluation import by_label
 from manyhot.evaluation.difference import TAIL, Difference
 from manyhot.models.losses.loss import Loss
+from manyhot.models.provenance import Provenance
+from manyhot.wording import printable
 
 # With fewer rows that differ from the usual label, the lowest predictions would always win.
 _LEAST_UNUSUAL = 10
 # One of several labels may be that rare, unless the other model expects this many of it.
 _SURELY_EXPECTED = 30
+
+_log = logging.getLogger(__name__)
+
+
+def learned_files(provenance: Provenance, directory: Path, log: Log) -> list[str]:
+    """The names of the log's files that the model has learned, on which it remarks."""
+    if not provenance.fingerprints:
+        return []
+    known = KnownFiles(map(Fingerprint.from_saved, provenance.fingerprints))
+    files = [source for source in log.sources if not source.is_stream]
+    names = [source.name for source in files if known.examine(source)[1] is Likeness.SAME]
+    if names:
+        which = names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+        remark = f"{directory} has learned {which}, so it looks better there than on new rows"
+        _log.warning("%s", printable(remark))
+    return names
+
+
+def comparison_faults(result: Mapping[str, Any]) -> Iterator[str]:
+    """Why a model of any kind may not replace the one that `result` compares it with."""
+    against = result["against"]
+    if result["already_learned"]:
+        yield "the rows cannot judge, since the model has learned them"
+    if not any(x["interval"] for x in by_label(against).values()):
+        yield "a single row or group cannot judge"
+    for figures, whose in ((result, "this model"), (against, "the other")):
+        if reason := figures.get("policy", {}).get("too_thin"):
+            yield f"the log is too thin to judge {whose}, since {reason}"
+    if against["clearly_worse"]:
+        yield "it is clearly worse than the other"
 
 
 class _Piece(NamedTuple):
@@ -25,7 +62,10 @@ class _Piece(NamedTuple):
 
 
 class Gate:
-    """It keeps each row's loss, since the best constant is known only after the last."""
+    """Judges a model of labels against a constant too.
+
+    It keeps each row's loss, since the best constant is known only after the last.
+    """
 
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
@@ -45,16 +85,7 @@ class Gate:
 
     def faults(self, result: Mapping[str, Any]) -> Iterator[str]:
         """Why the model fails, given what `evaluate` has found."""
-        against = result["against"]
-        if result["already_learned"]:
-            yield "the rows cannot judge, since the model has learned them"
-        if not any(x["interval"] for x in against.get("labels", {"": against}).values()):
-            yield "a single row or group cannot judge"
-        for figures, whose in ((result, "this model"), (against, "the other")):
-            if reason := figures.get("policy", {}).get("too_thin"):
-                yield f"the log is too thin to judge {whose}, since {reason}"
-        if against["clearly_worse"]:
-            yield "it is clearly worse than the other"
+        yield from comparison_faults(result)
         can_judge = [_unusual_rows(pieces) >= _LEAST_UNUSUAL for pieces in self._pieces]
         for place, name in enumerate(self._names):
             which = f" in {name!r}" if name else ""

@@ -28,10 +28,11 @@ _LEAST_UNUSUAL = 5
 _MOST_UNTRIED, _UNTRIED_ERRORS = 0.1, 3
 # True chances are refused once in so many logs, even if rounding has made them too small by 5%.
 _ODDS_OF_REFUSAL, _ROUNDING = 1e6, 1.05
+# The shares of its fortune that the bet in `_check_chances_fit` stakes on each request.
 _STAKES = (0.5, 0.05, 0.005)
 
 
-class _Rows(NamedTuple):
+class _OfferedRows(NamedTuple):
     """Each candidate's request, and its worth by each model. The others are of the chosen rows."""
 
     requests: Array
@@ -57,7 +58,7 @@ class Offers:
 
     def __init__(self, loss: Loss, group: str, chance: str, values: Array) -> None:
         self._loss, self._group, self._chance, self._values = loss, group, chance, values
-        self._pieces: list[_Rows] = []
+        self._pieces: list[_OfferedRows] = []
         self._sources: list[str] = []
         self._rows = 0
 
@@ -82,7 +83,7 @@ class Offers:
         chosen = np.flatnonzero(~np.isnan(chances))
         predictions = [*map(self._loss.link, outputs)]
         self._pieces.append(
-            _Rows(
+            _OfferedRows(
                 cells.ids(self._group),
                 np.column_stack([worths(each, self._values) for each in predictions]),
                 chosen + self._rows,
@@ -98,7 +99,7 @@ class Offers:
 
     def summary(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The figures of the model, and those of the other, with their difference."""
-        rows = _Rows(*map(np.concatenate, zip(*self._pieces, strict=True)))
+        rows = _OfferedRows(*map(np.concatenate, zip(*self._pieces, strict=True)))
         order = np.argsort(rows.requests, kind="stable")
         starts = run_starts(rows.requests[order])
         sizes = np.diff(starts, append=len(order))
@@ -173,7 +174,7 @@ class Offers:
 class _Outcomes:
     """What the logged choices earned."""
 
-    def __init__(self, rows: _Rows) -> None:
+    def __init__(self, rows: _OfferedRows) -> None:
         self._shares = rows.weights / rows.weights.sum()
         self._errors = rows.rewards - rows.worths[rows.places, 0]
         self._is_unusual = rows.rewards != np.median(rows.rewards)
@@ -198,11 +199,9 @@ class _Outcomes:
         """The mean reward, less that of any `other`, and its interval."""
         predicted, ratios, expected_ratio = policy.predicted, policy.ratios, 1
         if other:
-            predicted, ratios, expected_ratio = (
-                predicted - other.predicted,
-                ratios - other.ratios,
-                0,
-            )
+            predicted = predicted - other.predicted
+            ratios = ratios - other.ratios
+            expected_ratio = 0
         shares = self._shares
         terms = predicted + ratios * self._errors
         mean = float(shares @ terms)

@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 
+from manyhot.evaluation import by_label
 from manyhot.evaluation.charts import line_chart
 from manyhot.evaluation.classes import CLASS_TITLES, MEAN_TITLES
 from manyhot.models.losses import LOSSES
@@ -31,13 +32,12 @@ def report_page(name: str, found: Mapping[str, Any]) -> str:
     inputs = [PurePath(path).name for path in found["inputs"]]
     body = [f"<h1>{_text(name)}</h1>", _facts(model_facts({**found, "inputs": inputs}))]
     if data:
-        titles = {
-            **LOSSES[found["loss"]].metric_titles,
-            **(MEAN_TITLES if "classes" in data else {}),
-        }
+        titles = {**LOSSES[found["loss"]].metric_titles, **MEAN_TITLES}
         body += [f"<h2>On {data['rows']:,} rows of {_text(data['name'])}</h2>"]
-        for label, figures in _by_label(data).items():
-            metrics = [(title, metric_text(figures[name])) for name, title in titles.items()]
+        for label, figures in by_label(data).items():
+            metrics = [
+                (titles[name], metric_text(figures[name])) for name in titles if name in figures
+            ]
             body += [f"<h3>{_text(label)}</h3>"] if label else []
             body.append(_facts(metrics, "metrics"))
         body += _alerts(found)
@@ -78,7 +78,7 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
         loss = LOSSES[found["loss"]].title
         note = "Each row is scored before it is learned."
         yield _section("Learning curve", note, line_chart(lines, "Rows learned", loss))
-    for label, figures in _by_label(data).items():
+    for label, figures in by_label(data).items():
         of_label = f" of {_text(label)}" if label else ""
         if "classes" in figures:
             of_label = " of the likeliest class"
@@ -90,11 +90,6 @@ def _charts(found: Mapping[str, Any]) -> Iterator[str]:
             axes = "False positive rate", "True positive rate"
             chart = line_chart({"": points}, *axes, diagonal=True)
             yield _section(f"ROC{of_label}", "Guessing lies on the dashed line.", chart)
-
-
-def _by_label(data: Mapping[str, Any]) -> Mapping[str, Mapping[str, Any]]:
-    by_label: Mapping[str, Mapping[str, Any]] = data.get("labels", {"": data})
-    return by_label
 
 
 def _classes(classes: Mapping[str, Mapping[str, Any]]) -> str:

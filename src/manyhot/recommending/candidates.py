@@ -118,7 +118,7 @@ class Candidates(NamedTuple):
 def find_candidates(
     tables: Tables, histories: Histories, rules: Rules, least: int, room: Room
 ) -> Candidates:
-    """At `least` so many for each history, if the rules leave them."""
+    """Each history's candidates: at `least` so many, if the rules leave them."""
     most = len(rules.among) if rules.is_limited else len(tables.facts)
     shape = len(histories), min(max(least, CANDIDATES), most)
     inputs = np.empty((*shape, len(room.levels)), np.float32)
@@ -263,7 +263,7 @@ def _has_clock(room: Room) -> bool:
 
 @inline
 def _evidence(room: Room, slot: int) -> Any:
-    """It leaves the sums that must be zero out of the cache."""
+    """How strongly the history leads to a slot's item. Sums that must be zero are not read."""
     sums, at = room.sums, np.uint64(slot)
     total = sums[_TOGETHER, at, _CHOOSING]
     if _has_clock(room):
@@ -403,7 +403,7 @@ def _add_parts(table: Neighbours, item: int, slots: Array, parts: Array) -> None
 
 @inline
 def _insert(item: int, strength: float, items: Array, strengths: Array) -> None:
-    """Into a list that has the strongest first."""
+    """Put an item into a list that has the strongest first."""
     for place in range(len(items)):
         if strength > strengths[place]:
             item, items[place] = items[place], item

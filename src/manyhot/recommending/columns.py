@@ -52,9 +52,9 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, list[Decision]]
     if {*map(folded, separators)} - {folded(item)}:
         raise InputError(f"a recommender takes --multi only for its items, {excerpt(item)}")
     separator = next(iter(separators.values()), None)
-    chosen = clock.name if clock else NO_CLOCK
-    decision = Decision(what="clock", chosen=chosen, why=why, option="--time")
-    return Columns(user, item, clock, selection.layout, separator), [decision, *flags]
+    columns = Columns(user, item, clock, selection.layout, separator)
+    decision = Decision(what="clock", chosen=columns.clock_name, why=why, option="--time")
+    return columns, [decision, *flags]
 
 
 def _choose_clock(
@@ -108,11 +108,10 @@ def _has_negatives(blocks: Iterable[Cells], name: str) -> bool:
 
 def check_same_columns(columns: Columns, choices: Choices, model: str) -> None:
     """What a training that goes on says of the columns must be what the model has."""
-    clock = columns.clock.name if columns.clock else NO_CLOCK
     for flag, given, own in (
         ("--recommend", choices.item, columns.item),
         ("--for", choices.user, columns.user),
-        ("--time", choices.time, clock),
+        ("--time", choices.time, columns.clock_name),
         ("--multi", next(iter((choices.multi or {}).values()), None), columns.separator or ""),
     ):
         if given is not None and folded(given) != folded(own):

@@ -97,8 +97,8 @@ class Histories:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Rows as they were read. Where there is no clock, a row's time is its place among them."""
+class Interactions:
+    """A log's rows as they were read. Without a clock, a row's time is its place among them."""
 
     user_names: Names
     item_names: Names
@@ -110,13 +110,13 @@ class Rows:
         return len(self.times)
 
     @staticmethod
-    def empty() -> "Rows":
+    def empty() -> "Interactions":
         numbers = np.empty(0, np.uint32)
-        return Rows(Names.empty(), Names.empty(), numbers, numbers, np.empty(0))
+        return Interactions(Names.empty(), Names.empty(), numbers, numbers, np.empty(0))
 
-    def take(self, rows: Array) -> "Rows":
+    def take(self, rows: Array) -> "Interactions":
         arrays = self.users[rows], self.items[rows], self.times[rows]
-        return Rows(self.user_names, self.item_names, *arrays)
+        return Interactions(self.user_names, self.item_names, *arrays)
 
     def histories(self, item_numbers: Array) -> Histories:
         """One for each user, of the items that have a number other than UNKNOWN."""
@@ -133,12 +133,14 @@ class Positives:
     items: Names
     histories: Histories
 
-    def rows(self) -> Rows:
+    def rows(self) -> Interactions:
         histories = self.histories
-        return Rows(self.users, self.items, histories.owners(), histories.items, histories.times)
+        return Interactions(
+            self.users, self.items, histories.owners(), histories.items, histories.times
+        )
 
 
-def in_order(rows: Rows, *, has_clock: bool) -> Rows:
+def in_order(rows: Interactions, *, has_clock: bool) -> Interactions:
     """By the clock, and where that does not decide, by a hash. So the file's order never counts."""
     ids = rows.user_names.ids.view(np.uint64)[rows.users] * GOLDEN
     ids ^= rows.item_names.ids.view(np.uint64)[rows.items]
@@ -150,7 +152,7 @@ def in_order(rows: Rows, *, has_clock: bool) -> Rows:
     return rows.take(order)
 
 
-def arrange(rows: Rows, *, has_clock: bool, most_rows: int | None) -> Positives:
+def arrange(rows: Interactions, *, has_clock: bool, most_rows: int | None) -> Positives:
     """The latest `most_rows`, with users and items numbered alike whatever the rows' order."""
     rows = in_order(rows, has_clock=has_clock)
     if most_rows and len(rows) > most_rows:

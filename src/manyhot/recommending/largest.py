@@ -20,7 +20,7 @@ def key_of(score: float, number: int) -> int:
 
 @inline
 def number_in(key: int) -> Any:
-    """It is unsigned, which spares an index the test for a negative one."""
+    """The number that a key was made with. Unsigned, it spares an index the test for a sign."""
     return np.uint32(_LOW_HALF - (key & _LOW_HALF))
 
 

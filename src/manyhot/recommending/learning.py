@@ -14,11 +14,11 @@ from manyhot.recommending.candidates import Candidates, Room, Rules, find_candid
 from manyhot.recommending.histories import Histories, Positives, blocks_of
 from manyhot.recommending.metrics import hits_of, judge, popular_lists
 from manyhot.recommending.model import HISTORIES_AT_ONCE, best_of
+from manyhot.recommending.options import USUAL_LENGTH
 from manyhot.recommending.ranker import Examples, Ranker, fit_ranker
 from manyhot.recommending.tables import Tables, Trends, build_tables, counted
 from manyhot.threads import map_in_order
 
-_JUDGED_AT = 20
 _MOST_HELD_USERS = 11_000
 # One in so many of them is not learned from, and gives the summary's figures.
 _JUDGED_ONE_IN, _LEAST_JUDGED, _MOST_JUDGED = 5, 20, 1000
@@ -30,7 +30,7 @@ _LEAST_REPEATED_SHARE = 0.02
 
 
 @dataclass(frozen=True)
-class HoldOut:
+class HeldOutUsers:
     """The rows that stand for some users' futures.
 
     Attributes:
@@ -108,7 +108,7 @@ def learn(
 
 def hold_out(
     histories: Histories, has_clock: bool, random: np.random.Generator
-) -> tuple[Histories, HoldOut]:
+) -> tuple[Histories, HeldOutUsers]:
     """Some users' last baskets or, without a clock, a random part of their rows.
 
     The first result is all the histories without those rows.
@@ -132,7 +132,7 @@ def hold_out(
         is_held[shuffled] = places < _HELD_SHARE * chosen.lengths[owners]
     is_kept = np.ones(len(histories.items), bool)
     is_kept[histories.starts[users][owners] + places] = ~is_held
-    return histories.where(is_kept), HoldOut(
+    return histories.where(is_kept), HeldOutUsers(
         how="time" if by_time else "random",
         pasts=chosen.where(~is_held),
         answers=chosen.where(is_held).distinct(),
@@ -143,7 +143,7 @@ def hold_out(
 def _describe(
     tables: Tables,
     trends: Trends | None,
-    held: HoldOut,
+    held: HeldOutUsers,
     is_judged: Array,
     repeats: bool,
     random: np.random.Generator,
@@ -176,17 +176,17 @@ def _describe(
 
 
 def _fit_and_judge(
-    described: _Described, held: HoldOut, size: int, repeats: bool, seed: int
+    described: _Described, held: HeldOutUsers, size: int, repeats: bool, seed: int
 ) -> tuple[Ranker, dict[str, Any] | None]:
     ranker, users = fit_ranker(described.examples, seed), described.judged_users
     if not len(users):
         return ranker, None
-    best = (best_of(x.items, ranker.scores(x), _JUDGED_AT) for x in described.judged_candidates)
+    best = (best_of(x.items, ranker.scores(x), USUAL_LENGTH) for x in described.judged_candidates)
     lists, answers = np.concatenate([items for items, _ in best]), held.answers.take(users)
     popular = popular_lists(held.pasts.take(users), lists.shape[1], size, repeats=repeats)
-    figures = {"users": len(users), "hold_out": held.how, "at": _JUDGED_AT}
-    figures |= judge(lists, answers, _JUDGED_AT, size)
-    figures["popularity"] = judge(popular, answers, _JUDGED_AT, size)
+    figures = {"users": len(users), "hold_out": held.how, "at": USUAL_LENGTH}
+    figures |= judge(lists, answers, USUAL_LENGTH, size)
+    figures["popularity"] = judge(popular, answers, USUAL_LENGTH, size)
     if len(users) < _MOST_JUDGED:  # Users are scarce, so none is left out in the end.
         ranker = fit_ranker(described.examples + described.judged_examples, seed)
     return ranker, figures

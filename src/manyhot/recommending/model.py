@@ -13,7 +13,7 @@ from manyhot.recommending.candidates import CANDIDATES, Room, Rules, find_candid
 from manyhot.recommending.histories import Histories, Positives, blocks_of
 from manyhot.recommending.names import UNKNOWN
 from manyhot.recommending.ranker import Ranker
-from manyhot.recommending.state import State
+from manyhot.recommending.state import RecommenderState
 from manyhot.recommending.tables import Tables
 from manyhot.threads import map_in_order
 
@@ -67,13 +67,13 @@ def best_of(items: Array, scores: Array, k: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class RecommenderModel:
-    """It never changes, and any thread may ask it.
+    """A trained recommender. It never changes, and any thread may ask it.
 
     Attributes:
         digest: its version, if it was read from a folder.
     """
 
-    state: State
+    state: RecommenderState
     positives: Positives
     tables: Tables
     ranker: Ranker
@@ -89,22 +89,22 @@ class RecommenderModel:
         among: Items | None = None,
         without: Items | None = None,
     ) -> Rules:
-        """Items that it does not know are passed over."""
+        """Which items a list may hold. Items that it does not know are passed over."""
         allowed, barred = self._known(among), self._known(without)
         may_repeat = self.state.repeats if repeats is None else bool(repeats)
         return Rules(may_repeat, among is not None, allowed, barred)
 
     def recommend(self, user: Any, history: Items | None, asked: Asked) -> Listed:
-        """`history` goes on from the user's own."""
+        """One user's list. `history` goes on from their own."""
         histories = Histories.of_one(self._known(history))
         if user is not None:
             own = self.positives.histories.take(self.positives.users.find_values([user]))
             histories = own.followed_by(histories) if len(histories.items) else own
         items, scores, sources = (rows[0] for rows in self.lists(histories, asked))
         length, spelled = np.count_nonzero(items != UNKNOWN), self.positives.items.spelled
-        explained = (
-            [spelled(own[own != UNKNOWN]) for own in sources[:length]] if asked.explain else []
-        )
+        explained = []
+        if asked.explain:
+            explained = [spelled(own[own != UNKNOWN]) for own in sources[:length]]
         return Listed(spelled(items[:length]), scores[:length], explained)
 
     def similar(self, item: Any, asked: Asked) -> Listed:
@@ -119,7 +119,7 @@ class RecommenderModel:
         return Listed(self.positives.items.spelled(others[order]), scores[order], [])
 
     def lists(self, histories: Histories, asked: Asked) -> Lists:
-        """An empty history gets what is popular now."""
+        """A list for each history. An empty one gets what is popular now."""
         if not hasattr(self._rooms, "room"):
             self._rooms.room = Room.of(self.tables, has_clock=self.state.columns.has_clock)
         room, k, rules, explain = self._rooms.room, asked.k, asked.rules, asked.explain
@@ -154,8 +154,10 @@ class RecommenderModel:
         return map_in_order(list_block, blocks_of(len(histories), at_once), threads)
 
     def _known(self, items: Items | None) -> Array:
-        if isinstance(items, str | bytes | int | float):
+        if isinstance(items, str | bytes | int | float | np.generic):
             raise InputError(f"items come in a list, as in [{items!r}]")
+        if hasattr(items, "columns"):
+            raise InputError("items come in a list, or as one column of a table")
         numbers = self.positives.items.find_values(() if items is None else items)
         known: Array = numbers[numbers != UNKNOWN].astype(np.uint32)
         return known

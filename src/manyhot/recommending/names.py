@@ -9,7 +9,8 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.cells import cells_of
-from manyhot.data.spelling.python import cell_text
+from manyhot.data.spelling.python import cell_text, holds_many
+from manyhot.errors import InputError
 
 UNKNOWN = -1
 _SPACE = ord(" ")
@@ -27,6 +28,14 @@ def runs(firsts: Array, ends: Array) -> tuple[Array, Array]:
     lengths = ends - firsts
     starts = starts_of(lengths)
     return np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1]), starts
+
+
+def _spelled(value: Any) -> str:
+    if type(value) is str:
+        return value
+    if holds_many(value):
+        raise InputError(f"a user or an item is a single value, not a {type(value).__name__}")
+    return cell_text(value)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class Names:
 
     def find_values(self, values: Iterable[Any]) -> Array:
         """`find` for Python's values, each spelled as a file would hold it."""
-        if not (texts := [cell_text(value) for value in values]):
+        if not (texts := [*map(_spelled, values)]):
             return np.empty(0, np.int64)
         return self.find(cells_of(texts, [""], "").ids(""))
 

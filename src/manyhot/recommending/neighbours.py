@@ -21,6 +21,7 @@ _FOLLOWING_WEIGHTS = 0.7 ** np.arange(10)
 _ENTRIES_FOR_ANY_LOG = 20_000_000
 _ENTRIES_PER_ROW = 4
 _PIECES_PER_THREAD = 64
+# For prefetching: how many of an item's rows ahead, and how many rows on each side of one.
 _AHEAD, _USUAL_REACH = 8, 24
 _ZERO = np.float32(0)
 
@@ -94,28 +95,18 @@ def _neighbours(
         totals = np.column_stack([np.zeros(size, np.float32), pairs.scales])
         spare = np.empty(size + 1, np.uint32), np.empty(size, np.float32), np.empty(size, np.int64)
         for piece in range(worker, pieces, threads):
-            _fill(
-                bounds[piece],
-                bounds[piece + 1],
-                pairs,
-                weights,
-                totals,
-                spare,
-                table,
-                lengths,
-                sums,
-            )
+            start, stop = bounds[piece], bounds[piece + 1]
+            _fill(start, stop, pairs, weights, totals, spare, table, lengths, sums)
 
     list(map_in_order(fill, range(threads), threads))
     _close_gaps(table, lengths)
     return Neighbours(starts, table.items[: starts[-1]], table.values[: starts[-1]]), sums
 
 
-def _room(counts: Array, most_per_user: int) -> Array:
-    """How many neighbours each item may keep."""
+def _room(counts: Array, per_user: int) -> Array:
+    """How many neighbours each item may keep: at most `per_user` for each of its users."""
     allowed = max(_ENTRIES_FOR_ANY_LOG, _ENTRIES_PER_ROW * counts.sum())
     most = min(_MOST_NEIGHBOURS, len(counts))
-    per_user = most_per_user
     while (room := np.minimum(counts * per_user, most)).sum() > allowed:
         per_user = per_user * 7 // 8
     return np.asarray(room)
@@ -133,7 +124,10 @@ def _fill(
     lengths: Array,
     sums: Array,
 ) -> None:
-    """`totals` has each item's total beside its scale, so that both come in one cache line."""
+    """Find the neighbours of the items from `start` up to `stop`.
+
+    `totals` has each item's total beside its scale, so that both come in one cache line.
+    """
     touched, values, keys = spare
     for item in range(start, stop):
         count = 0
@@ -162,10 +156,8 @@ def _fill(
 def _prefetch_rows(pairs: Pairs, weights: _Weights, entry: int) -> None:
     """An item's rows lie anywhere. Each leads to its user, so those are asked for later."""
     last = len(pairs.item_rows) - 1
-    far, near = (
-        pairs.item_rows[min(entry + _AHEAD, last)],
-        pairs.item_rows[min(entry + _AHEAD // 2, last)],
-    )
+    far = pairs.item_rows[min(entry + _AHEAD, last)]
+    near = pairs.item_rows[min(entry + _AHEAD // 2, last)]
     prefetch(pairs.owners, far)
     prefetch_span(pairs.items, far - _USUAL_REACH, 2 * _USUAL_REACH)
     prefetch(pairs.starts, pairs.owners[near])

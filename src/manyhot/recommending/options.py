@@ -6,6 +6,9 @@ from functools import partial
 
 from manyhot.options import option
 
+# Of the lists that the command writes and judges, unless it is asked for another.
+USUAL_LENGTH = 20
+
 _option = partial(option, panel="Recommending")
 
 

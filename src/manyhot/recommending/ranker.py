@@ -26,12 +26,14 @@ _ROWS_AT_ONCE = 1024
 
 
 class Ranker(NamedTuple):
+    """The network's parameters, and the centre and factor that standardise each input."""
+
     parameters: Array
     centres: Array
     factors: Array
 
     def scores(self, found: Candidates) -> Array:
-        """It uses up the inputs."""
+        """Each candidate's prior with its correction. It overwrites the inputs."""
         inputs = found.inputs.reshape(-1, len(self.centres))
         hidden = np.empty((min(len(inputs), _ROWS_AT_ONCE), HIDDEN), np.float32)
         corrections = np.empty((len(inputs), 1), np.float32)
@@ -64,7 +66,7 @@ class Examples(NamedTuple):
 
 
 def fit_ranker(pieces: Sequence[Examples], seed: int) -> Ranker:
-    """It starts with no corrections, so a log with few examples keeps close to the priors."""
+    """Train the network from no corrections, so a log with few examples keeps to the priors."""
     lengths, inputs, offsets, targets = map(np.concatenate, zip(*pieces, strict=True))
     width = inputs.shape[1]
     random = np.random.default_rng(seed)
@@ -84,8 +86,8 @@ def fit_ranker(pieces: Sequence[Examples], seed: int) -> Ranker:
     room = _Room(
         inputs=np.empty((CANDIDATES, width), np.float32),
         hidden=np.empty((CANDIDATES, HIDDEN), np.float32),
-        slopes=np.empty((CANDIDATES, 1), np.float32),
-        gradients=Layers.of(state[_OF_USER], 1),
+        gradients=np.empty((CANDIDATES, 1), np.float32),
+        layer_gradients=Layers.of(state[_OF_USER], 1),
         state=state,
     )
     examples = Examples(lengths, inputs, offsets, targets)
@@ -100,8 +102,8 @@ _OF_USER, _OF_STEP, _MEAN, _SQUARE = range(4)
 class _Room(NamedTuple):
     inputs: Array
     hidden: Array
-    slopes: Array
-    gradients: Layers
+    gradients: Array
+    layer_gradients: Layers
     state: Array
 
 
@@ -129,32 +131,31 @@ def _descend(
     for step in range(len(batches)):
         for user in batches[step]:
             rows, length = slice(starts[user], starts[user + 1]), examples.lengths[user]
-            inputs, hidden, slopes = (
-                room.inputs[:length],
-                room.hidden[:length],
-                room.slopes[:length],
-            )
+            inputs, hidden = room.inputs[:length], room.hidden[:length]
+            gradients = room.gradients[:length]
             for row in range(length):
                 for column in range(inputs.shape[1]):
                     inputs[row, column] = examples.inputs[rows][row, column]
-            forward(inputs, standards, layers, hidden, slopes)
-            _to_slopes(slopes, examples.offsets[rows], examples.targets[rows])
-            backward(inputs, hidden, slopes, layers, room.gradients)
+            forward(inputs, standards, layers, hidden, gradients)
+            _to_gradients(gradients, examples.offsets[rows], examples.targets[rows])
+            backward(inputs, hidden, gradients, layers, room.layer_gradients)
             for i in range(len(parameters)):
                 state[_OF_STEP, i] += state[_OF_USER, i]
         unbiased = sqrt(1 - _SQUARES_KEPT ** (step + 1)) / (1 - _MOMENTUM ** (step + 1))
         rate = _RATE * (1 - step / len(batches)) * unbiased
         for i in range(len(parameters)):
-            slope = state[_OF_STEP, i] + _TINY
-            state[_MEAN, i] += (1 - _MOMENTUM) * (slope - state[_MEAN, i])
-            state[_SQUARE, i] += (1 - _SQUARES_KEPT) * (slope * slope + _TINY - state[_SQUARE, i])
+            gradient = state[_OF_STEP, i] + _TINY
+            state[_MEAN, i] += (1 - _MOMENTUM) * (gradient - state[_MEAN, i])
+            state[_SQUARE, i] += (1 - _SQUARES_KEPT) * (
+                gradient * gradient + _TINY - state[_SQUARE, i]
+            )
             parameters[i] -= rate * state[_MEAN, i] / sqrt(state[_SQUARE, i])
             state[_OF_STEP, i] = 0
 
 
 @inline
-def _to_slopes(corrections: Array, offsets: Array, targets: Array) -> None:
-    """Replace each correction by the loss's slope in it."""
+def _to_gradients(corrections: Array, offsets: Array, targets: Array) -> None:
+    """Replace each correction by the loss's gradient in it."""
     highest, total, weight = np.float32(-np.inf), np.float32(0), np.float32(0)
     for row in range(len(offsets)):
         corrections[row, 0] += offsets[row]

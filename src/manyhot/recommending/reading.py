@@ -14,8 +14,8 @@ from manyhot.data.log import Log
 from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
 from manyhot.progress import OnProgress, Progress
-from manyhot.recommending.histories import Histories, Rows, in_order
-from manyhot.recommending.names import UNKNOWN, Names, Numbering
+from manyhot.recommending.histories import Histories, Interactions, in_order
+from manyhot.recommending.names import UNKNOWN, Names, Numbering, starts_of
 from manyhot.recommending.state import Columns
 
 # A row whose time cannot be read counts as the oldest.
@@ -23,20 +23,36 @@ NO_TIME = -np.inf
 _MISSING = MISSING_IDS.view(np.int64)
 
 
-class _Block(NamedTuple):
-    """The rows that have a user and an item. Each of those has its IDs, and its cells' spans."""
+class _FilledCells(NamedTuple):
+    """A block's users, and the items that have a user. Both come as IDs and spans of text.
+
+    Attributes:
+        owners: each item's place among the users.
+    """
 
     cells: Cells
     users: tuple[Array, Array]
     items: tuple[Array, Array]
+    owners: Array
     times: Array
     skipped: int
 
 
 def read_rows(
-    log: Log, columns: Columns, earlier: Rows, on_progress: OnProgress
-) -> tuple[Rows, int]:
+    log: Log, columns: Columns, earlier: Interactions, on_progress: OnProgress
+) -> tuple[Interactions, int]:
     """The rows, after the `earlier` ones, and how many others lacked a user or an item."""
+    rows, skipped = _read(log, columns, earlier, on_progress)
+    if skipped and len(rows) == len(earlier):
+        both = f"{excerpt(columns.user)} and {excerpt(columns.item)}"
+        raise InputError(f"no row of {log.name} has both {both}")
+    return rows, skipped
+
+
+def _read(
+    log: Log, columns: Columns, earlier: Interactions, on_progress: OnProgress
+) -> tuple[Interactions, int]:
+    """`read_rows`, though no row need have an item. A user who has none still gets a name."""
     users, items = Numbering(earlier.user_names), Numbering(earlier.item_names)
     pieces = [(earlier.users, earlier.items, earlier.times)]
     names = [columns.user, *([columns.clock.name] if columns.clock else [])]
@@ -45,13 +61,14 @@ def read_rows(
     count = skipped = 0
     for block in log.survey(selection, lambda cells: _read_block(cells, columns, clock)):
         text = block.cells.text
-        pieces.append(
-            (users.number(text, *block.users), items.number(text, *block.items), block.times)
-        )
+        owners = users.number(text, *block.users)[block.owners]
+        pieces.append((owners, items.number(text, *block.items), block.times))
         count += len(block.times)
         skipped += block.skipped
         on_progress(Progress("Reading", count, log.share_read(block.cells)))
-    rows = Rows(users.names(), items.names(), *map(np.concatenate, zip(*pieces, strict=True)))
+    rows = Interactions(
+        users.names(), items.names(), *map(np.concatenate, zip(*pieces, strict=True))
+    )
     if columns.clock is None:
         rows.times[len(earlier) :] = earlier.times.max(initial=0) + np.arange(1, count + 1)
     elif (untimed := np.count_nonzero(rows.times[len(earlier) :] == NO_TIME)) > count / 2:
@@ -59,9 +76,8 @@ def read_rows(
             f"{untimed:,} of the {count:,} rows of {log.name} have no time in column "
             f"{excerpt(columns.clock.name)}; mend them, or train with another --time or none"
         )
-    if log.sources and not count:
-        both = f"{excerpt(columns.user)} and {excerpt(columns.item)}"
-        raise InputError(f"no row of {log.name} has both {both}") if skipped else log.no_rows()
+    if log.sources and not count + skipped:
+        raise log.no_rows()
     return rows, skipped
 
 
@@ -77,9 +93,9 @@ def read_histories(
     if columns.clock and folded(columns.clock.name) not in map(folded, selection.unread):
         columns = replace(columns, clock=None)
     if not selection.unread:  # It only names users.
-        rows, _ = read_rows(log, replace(columns, item=columns.user), Rows.empty(), on_progress)
+        rows, _ = _read(log, replace(columns, item=columns.user), Interactions.empty(), on_progress)
         return rows.user_names, rows.histories(np.full(len(rows.item_names), UNKNOWN)), 0
-    rows, _ = read_rows(log, columns, Rows.empty(), on_progress)
+    rows, _ = _read(log, columns, Interactions.empty(), on_progress)
     if columns.clock:
         rows = in_order(rows, has_clock=True)
     else:
@@ -94,7 +110,7 @@ def read_items(log: Log, column: str) -> list[str]:
     return [text for cells in blocks for text in cells.texts(np.arange(len(cells)), column)]
 
 
-def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _Block:
+def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _FilledCells:
     forms = cells.forms or {}
     if forms.get(columns.user) == "list":
         raise InputError(f"{cells.source}: column {excerpt(columns.user)} holds lists of users")
@@ -104,13 +120,20 @@ def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _B
     separator = LIST_SEPARATOR if forms.get(columns.item) == "list" else columns.separator
     if separator:
         item_cells, owners = _split(cells, columns.item, separator)
-    users, items = cells.ids(columns.user)[owners], item_cells.ids(columns.item)
-    kept = np.flatnonzero(~np.isin(users, _MISSING) & ~np.isin(items, _MISSING))
-    user_spans = cells.spans[:, cells.columns[columns.user]].take(owners[kept], 0)
+    users, items = cells.ids(columns.user), item_cells.ids(columns.item)
+    has_user = ~np.isin(users, _MISSING)
+    kept = np.flatnonzero(has_user[owners] & ~np.isin(items, _MISSING))
+    user_spans = cells.spans[:, cells.columns[columns.user]].compress(has_user, 0)
     item_spans = item_cells.spans[:, item_cells.columns[columns.item]].take(kept, 0)
-    skipped = len(items) - len(kept)
-    named = (users[kept], user_spans), (items[kept], item_spans)
-    return _Block(cells, *named, times[owners[kept]], skipped)
+    rows = owners[kept]
+    return _FilledCells(
+        cells,
+        users=(users[has_user], user_spans),
+        items=(items[kept], item_spans),
+        owners=starts_of(has_user)[rows],
+        times=times[rows],
+        skipped=len(cells) - int(np.count_nonzero(np.bincount(rows))),
+    )
 
 
 def _split(cells: Cells, name: str, separator: str) -> tuple[Cells, Array]:

@@ -14,15 +14,14 @@ from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.provenance import Provenance
 from manyhot.progress import OnProgress, Progress
-from manyhot.recommending import saved
+from manyhot.recommending import KIND, saved
 from manyhot.recommending.columns import check_same_columns, settle_columns
-from manyhot.recommending.folders import KIND
-from manyhot.recommending.histories import Positives, Rows, arrange
+from manyhot.recommending.histories import Interactions, Positives, arrange
 from manyhot.recommending.learning import Learned, learn
 from manyhot.recommending.model import RecommenderModel
 from manyhot.recommending.options import Choices
 from manyhot.recommending.reading import NO_TIME, read_rows
-from manyhot.recommending.state import State
+from manyhot.recommending.state import RecommenderState
 from manyhot.training.options import SaveOptions
 from manyhot.training.repeats import new_files
 from manyhot.wording import Decision
@@ -32,7 +31,7 @@ from manyhot.wording import Decision
 class Earlier:
     """The model that a training goes on from. `name` is what messages call it."""
 
-    state: State
+    state: RecommenderState
     positives: Positives
     version: str | None
     name: str = "the model"
@@ -48,9 +47,9 @@ def fit(
         if earlier.state.is_export:
             raise InputError(f"{earlier.name} is an export, which cannot go on learning")
         columns, choices = earlier.state.columns, _carried_over(choices, earlier)
-        chosen = columns.describe()["time"] or "none"
-        decisions = [Decision(what="clock", chosen=chosen, why="as before", option="--time")]
-    rows = earlier.positives.rows() if earlier else Rows.empty()
+        clock = Decision(what="clock", chosen=columns.clock_name, why="as before", option="--time")
+        decisions = [clock]
+    rows = earlier.positives.rows() if earlier else Interactions.empty()
     earlier_rows = len(rows)
     rows, skipped = read_rows(log, columns, rows, on_progress)
     new_rows = len(rows) - earlier_rows
@@ -69,7 +68,7 @@ def fit(
     )
     provenance = earlier.state.provenance if earlier else Provenance()
     inputs = [source.name for source in log.sources]
-    state = State(
+    state = RecommenderState(
         columns=columns,
         repeats=learned.repeats,
         given_repeats=choices.repeats,
@@ -101,9 +100,9 @@ def fit_and_save(
     with claimed(out):
         in_place = source is not None and source.exists() and out.exists() and out.samefile(source)
         check_destination(out, replace=saving.overwrite or in_place)
-        earlier = (
-            Earlier(*saved.load_positives(source), f"the model in {source}") if source else None
-        )
+        earlier = None
+        if source:
+            earlier = Earlier(*saved.load_positives(source), f"the model in {source}")
         learned = earlier.state.provenance if earlier else Provenance()
         new = new_files(log, learned, source, skips=earlier is not None and not saving.again)
         log.keep_only(new.places)
@@ -122,14 +121,12 @@ def _carried_over(choices: Choices, earlier: Earlier) -> Choices:
     """The choices that were made, over those of the earlier model."""
     state = earlier.state
     check_same_columns(state.columns, choices, earlier.name)
-    own = {"repeats": state.given_repeats, "forget_after": state.forget_after, "seed": state.seed}
-    kept: dict[str, Any] = {name: x for name, x in own.items() if getattr(choices, name) is None}
+    kept = {name: x for name, x in state.choices.items() if getattr(choices, name) is None}
     return replace(choices, **kept)
 
 
 def _changes_nothing(choices: Choices, earlier: Earlier) -> bool:
-    unsaid = replace(choices, repeats=None, forget_after=None, seed=None)
-    return _carried_over(choices, earlier) == _carried_over(unsaid, earlier)
+    return _carried_over(choices, earlier) == replace(choices, **earlier.state.choices)
 
 
 def _repeats_decision(learned: Learned, choices: Choices) -> Decision:

@@ -1,27 +1,22 @@
 """A recommender's folder."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.store import (
-    Checkpoint,
-    check_destination,
-    read_checkpoint,
-    write_checkpoint,
-)
-from manyhot.errors import CheckpointError, InputError
-from manyhot.recommending.folders import KIND
+from manyhot.checkpoint.store import Checkpoint, read_checkpoint, write_checkpoint
+from manyhot.errors import CheckpointError
+from manyhot.recommending import KIND
 from manyhot.recommending.histories import Histories, Positives
 from manyhot.recommending.model import RecommenderModel
 from manyhot.recommending.names import Names
 from manyhot.recommending.neighbours import Neighbours
 from manyhot.recommending.ranker import Ranker
-from manyhot.recommending.state import State
+from manyhot.recommending.state import RecommenderState
 from manyhot.recommending.tables import Tables
 
 
@@ -35,32 +30,25 @@ def save(
 
 def load(directory: Path) -> RecommenderModel:
     with read_checkpoint(directory) as checkpoint:
-        return restored(checkpoint)
+        state = _state(checkpoint)
+        together = Neighbours(**_part(checkpoint, "together"))
+        following = Neighbours(**_part(checkpoint, "following"))
+        tables = Tables(together, following, **_part(checkpoint, "tables"))
+        ranker = Ranker(**_part(checkpoint, "ranker"))
+        return RecommenderModel(state, _positives(checkpoint), tables, ranker, checkpoint.digest)
 
 
-def load_positives(directory: Path) -> tuple[State, Positives, str]:
+def load_positives(directory: Path) -> tuple[RecommenderState, Positives, str]:
     """All that a training goes on from, and the model's version."""
     with read_checkpoint(directory) as checkpoint:
         return _state(checkpoint), _positives(checkpoint), checkpoint.digest
 
 
-def restored(checkpoint: Checkpoint) -> RecommenderModel:
-    state = _state(checkpoint)
-    together, following = (
-        Neighbours(**_part(checkpoint, name)) for name in ("together", "following")
-    )
-    tables = Tables(together, following, **_part(checkpoint, "tables"))
-    ranker = Ranker(**_part(checkpoint, "ranker"))
-    return RecommenderModel(state, _positives(checkpoint), tables, ranker, checkpoint.digest)
-
-
 def export(directory: Path, out: Path, *, histories: bool, overwrite: bool) -> dict[str, Any]:
     """Write a copy for serving, and return its description."""
-    if out.exists() and directory.exists() and out.samefile(directory):
-        raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
-    check_destination(out, replace=overwrite)
     model = load(directory)
-    provenance = replace(model.state.provenance, exported_from=model.digest, fingerprints=())
+    origin = model.state.provenance.exported_from or model.digest
+    provenance = replace(model.state.provenance, exported_from=origin)
     model = replace(model, state=replace(model.state, is_export=True, provenance=provenance))
     if not histories:
         none = Histories(np.zeros(1, np.int64), np.empty(0, np.uint32), np.empty(0))
@@ -88,16 +76,11 @@ def describe(model: RecommenderModel) -> dict[str, Any]:
 
 
 def _parts(model: RecommenderModel) -> dict[str, Mapping[str, Array]]:
-    positives, histories = model.positives, model.positives.histories
-    tables = model.tables._asdict()
+    positives, tables = model.positives, model.tables._asdict()
     return {
-        "users": _named(positives.users),
-        "items": _named(positives.items),
-        "histories": {
-            "starts": histories.starts,
-            "items": histories.items,
-            "times": histories.times,
-        },
+        "users": _arrays(positives.users),
+        "items": _arrays(positives.items),
+        "histories": _arrays(positives.histories),
         "together": tables.pop("together")._asdict(),
         "following": tables.pop("following")._asdict(),
         "tables": tables,
@@ -105,14 +88,14 @@ def _parts(model: RecommenderModel) -> dict[str, Mapping[str, Array]]:
     }
 
 
-def _named(names: Names) -> dict[str, Array]:
-    return {"ids": names.ids, "starts": names.starts, "text": names.text}
+def _arrays(record: Names | Histories) -> dict[str, Array]:
+    return {declared.name: getattr(record, declared.name) for declared in fields(record)}
 
 
-def _state(checkpoint: Checkpoint) -> State:
+def _state(checkpoint: Checkpoint) -> RecommenderState:
     if checkpoint.state.get("model") != KIND:
         raise CheckpointError(f"{checkpoint.name} holds no recommender; train one with --recommend")
-    return State.from_saved(checkpoint.state)
+    return RecommenderState.from_saved(checkpoint.state)
 
 
 def _positives(checkpoint: Checkpoint) -> Positives:

@@ -7,7 +7,8 @@ from typing import Any
 from manyhot.data.features.schema import Column
 from manyhot.data.selection import Layout
 from manyhot.models.provenance import Provenance
-from manyhot.recommending.folders import KIND
+from manyhot.models.settings import NO_CLOCK
+from manyhot.recommending import KIND
 
 # The names of these fields, and of those of `Columns`, are part of the saved format.
 _CLOCK_FIELDS = "name", "role", "date_order", "zone"
@@ -34,6 +35,11 @@ class Columns:
     def has_clock(self) -> bool:
         return self.clock is not None
 
+    @property
+    def clock_name(self) -> str:
+        """As `--time` would give it."""
+        return self.clock.name if self.clock else NO_CLOCK
+
     def describe(self) -> dict[str, Any]:
         return {"user": self.user, "item": self.item, "time": self.clock and self.clock.name}
 
@@ -50,7 +56,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class State:
+class RecommenderState:
     """A model's columns, settings and origin.
 
     Attributes:
@@ -68,14 +74,19 @@ class State:
     provenance: Provenance
     is_export: bool = False
 
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The options that hold for later trainings too, unless they are given anew."""
+        return {"repeats": self.given_repeats, "forget_after": self.forget_after, "seed": self.seed}
+
     def to_saved(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         columns, provenance = self.columns.to_saved(), self.provenance.to_saved()
         return {"model": KIND, "columns": columns, "provenance": provenance, **own}
 
     @staticmethod
-    def from_saved(saved: Mapping[str, Any]) -> "State":
-        return State(
+    def from_saved(saved: Mapping[str, Any]) -> "RecommenderState":
+        return RecommenderState(
             columns=Columns.from_saved(saved["columns"]),
             provenance=Provenance.from_saved(saved["provenance"]),
             **{name: saved[name] for name in _PLAIN_FIELDS},

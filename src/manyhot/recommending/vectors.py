@@ -39,7 +39,7 @@ class Subspace(NamedTuple):
     edge: float
 
 
-class _Rows(NamedTuple):
+class _UserItemMatrix(NamedTuple):
     """X, without the columns of the items that get no vector."""
 
     starts: Array
@@ -86,14 +86,16 @@ def _safe_products(shift: float) -> int:
     return max(int(math.log(_MOST_SPREAD, growth)), 1)
 
 
-def _common_rows(pairs: Pairs, items: int) -> _Rows:
+def _common_rows(pairs: Pairs, items: int) -> _UserItemMatrix:
     is_common = pairs.items < items
     weights = 1 / np.maximum(np.diff(pairs.starts), 1).astype(np.float32)
     starts = starts_of(is_common)[pairs.starts]
-    return _Rows(starts, pairs.items[is_common], weights, pairs.scales[:items])
+    return _UserItemMatrix(starts, pairs.items[is_common], weights, pairs.scales[:items])
 
 
-def _multiply(rows: _Rows, vectors: Array, shift: float, products: int, threads: int) -> None:
+def _multiply(
+    rows: _UserItemMatrix, vectors: Array, shift: float, products: int, threads: int
+) -> None:
     """By X'X less `shift`, in place."""
 
     def multiply(worker: int) -> None:
@@ -119,7 +121,13 @@ def _orthonormalise(vectors: Array, threads: int) -> float:
 
 @kernel
 def _multiply_columns(
-    rows: _Rows, vectors: Array, first: int, shift: float, products: int, scaled: Array, sums: Array
+    rows: _UserItemMatrix,
+    vectors: Array,
+    first: int,
+    shift: float,
+    products: int,
+    scaled: Array,
+    sums: Array,
 ) -> None:
     """Those from `first` on. They are worked on in `scaled`, times their items' scales."""
     rank, scales = vectors.shape[1], rows.scales
@@ -136,7 +144,7 @@ def _multiply_columns(
 
 
 @inline
-def _add_users_means(rows: _Rows, scaled: Array, sums: Array) -> None:
+def _add_users_means(rows: _UserItemMatrix, scaled: Array, sums: Array) -> None:
     items = rows.items
     for user in range(len(rows.weights)):
         mean = splat(np.float32(0), _LANES)

@@ -6,24 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from manyhot.checkpoint.store import check_destination
 from manyhot.errors import InputError
 from manyhot.models.deep.scorer import EMBEDDING_GROUPS
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
 
 
-def export(
-    directory: Path, out: Path, *, dtype: str = "float32", overwrite: bool = False
-) -> dict[str, Any]:
+def export(directory: Path, out: Path, *, dtype: str, overwrite: bool) -> dict[str, Any]:
     """Leaves out optimizer state, counters and rows of zeros. Returns a summary.
 
     With the `dtype` int8, tables that hold no embeddings are in float16: their rows are too short
     to carry a scale.
     """
-    if out.exists() and directory.exists() and out.samefile(directory):
-        raise InputError(f"--out {out} is the model itself, and an export cannot go on learning")
-    check_destination(out, replace=overwrite)
     floats = "float16" if dtype == "int8" else dtype
     with open_model(directory) as saved, np.errstate(over="ignore"):
         if saved.state.export:

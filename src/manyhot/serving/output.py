@@ -17,14 +17,15 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, log: Log, model: Path) -> Iterator[IO[bytes]]:
-    """Refuses to replace the log or the model that the result comes from."""
+def replacing(path: Path, model: Path, *logs: Log) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` at the end, unless that is the model's or a log's."""
     if path.exists() and not path.is_file():
         with path.open("wb") as device:  # A device or a pipe cannot be replaced.
             yield device
         return
     target = path.resolve()
-    if target.exists() and any(source.is_file(target) for source in log.sources):
+    inputs = (source for log in logs for source in log.sources)
+    if target.exists() and any(source.is_file(target) for source in inputs):
         raise InputError(f"{path} is also an input; name another file")
     if target.parent == model.resolve() and is_part_of_model(target.name):
         raise InputError(f"{path} is part of the model; name another file")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,12 @@ from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.saved import open_model
 from manyhot.models.scoring import ScoringModel
-from manyhot.progress import OnProgress, Progress, ignore_progress
+from manyhot.progress import OnProgress, Progress
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.reasons import Reasons
 from manyhot.serving.uncertainty import Uncertainty
-from manyhot.serving.writers import open_writer
 from manyhot.serving.writers.arrays import cell_array, number_array
+from manyhot.serving.writers.writer import Writer
 
 
 class Results:
@@ -35,9 +35,9 @@ class Results:
         uncertainty: bool = False,
     ) -> None:
         with open_model(directory) as saved:
-            self.model = model = ScoringModel.of(saved)
+            self._model = model = ScoringModel.of(saved)
             self._uncertainty = Uncertainty.of_saved(saved, model) if uncertainty else None
-        self.keep = keep
+        self._keep = keep
         # A probability has no more digits than its weights. A number may have a large offset.
         self._precision = np.float32 if model.loss.has_classes else np.float64
         columns = [(name, pa.string()) for name in keep]
@@ -54,11 +54,23 @@ class Results:
             if count > 1:
                 raise InputError(f"--keep {name} would give the output two columns of that name")
 
-    def of(self, cells: Cells, batch: Batch) -> list[pa.Array]:
+    def write(self, log: Log, writer: Writer, on_progress: OnProgress) -> None:
+        """A row for each row of the log."""
+
+        def encode(cells: Cells, batch: Batch) -> tuple[Any, int, float | None]:
+            return writer.encode(self._arrays(cells, batch)), len(cells), log.share_read(cells)
+
+        done = 0
+        for block, rows, share in log.map(self._model.schema, None, self._keep, encode):
+            writer.write(block)
+            done += rows
+            on_progress(Progress("Predicting", done, share))
+
+    def _arrays(self, cells: Cells, batch: Batch) -> list[pa.Array]:
         """An array for each of the `columns`."""
-        arrays = [cell_array(cells, name) for name in self.keep]
-        outputs = self.model.scorer.outputs(batch)
-        arrays += self._by_output(self.model.loss.link(outputs))
+        arrays = [cell_array(cells, name) for name in self._keep]
+        outputs = self._model.scorer.outputs(batch)
+        arrays += self._by_output(self._model.loss.link(outputs))
         if self._uncertainty:
             arrays += self._by_output(self._uncertainty.deviations(batch, outputs))
         if self._reasons:
@@ -68,27 +80,3 @@ class Results:
     def _by_output(self, numbers: Array) -> list[pa.Array]:
         columns = np.atleast_2d(numbers.T).astype(self._precision, order="C")
         return [*map(number_array, columns)]
-
-
-def predict(
-    results: Results,
-    log: Log,
-    file: IO[bytes],
-    name: str,
-    on_progress: OnProgress = ignore_progress,
-) -> int:
-    """Write a row for each row of the log, in the format that `name` says.
-
-    Returns the number of cells that the format could not hold as they are.
-    """
-    with open_writer(file, name, results.columns) as writer:
-
-        def encode(cells: Cells, batch: Batch) -> tuple[Any, int, float | None]:
-            return writer.encode(results.of(cells, batch)), len(cells), log.share_read(cells)
-
-        done = 0
-        for block, rows, share in log.map(results.model.schema, None, results.keep, encode):
-            writer.write(block)
-            done += rows
-            on_progress(Progress("Predicting", done, share))
-    return writer.changed_cells

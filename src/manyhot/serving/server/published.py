@@ -17,7 +17,7 @@ from manyhot.checkpoint.manifest import is_part_of_model
 from manyhot.checkpoint.store import PartSource
 from manyhot.errors import CheckpointError
 from manyhot.models.saved import open_model
-from manyhot.recommending.folders import holds_recommender
+from manyhot.recommending import holds_recommender
 from manyhot.recommending.saved import load as load_recommender
 from manyhot.serving.server.recommending import ServedRecommender
 from manyhot.serving.server.scoring import ServedModel

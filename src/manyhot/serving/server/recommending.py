@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from manyhot.recommending import saved
-from manyhot.recommending.folders import KIND
+from manyhot.recommending import KIND, saved
 from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Asked, Listed, RecommenderModel
 from manyhot.serving.server.openapi import document
 from manyhot.serving.server.protocol import Reply, decode

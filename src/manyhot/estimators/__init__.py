@@ -1,24 +1,20 @@
 """Classifier and Regressor, with scikit-learn's conventions."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import ClassifierMixin, RegressorMixin
 
 from manyhot.arrays import Array
-from manyhot.checkpoint.locks import claimed
-from manyhot.checkpoint.manifest import MANIFEST, read_manifest
 from manyhot.data.batch import Batch
 from manyhot.data.features.classes import MAX_CLASSES, are_rates, distinct_labels
 from manyhot.data.features.schema import Classes
 from manyhot.data.frames import Frame
 from manyhot.errors import CheckpointError, InputError
+from manyhot.estimators.base import FolderEstimator
 from manyhot.evaluation.worth import Values
 from manyhot.models.kinds import DEFAULT_KIND
 from manyhot.models.learner import Setup
@@ -33,19 +29,15 @@ from manyhot.models.scoring import ScoringModel
 from manyhot.options import in_keywords
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.requests import Row
-from manyhot.serving.shared_lock import SharedLock
 from manyhot.serving.uncertainty import Uncertainty, check_has_uncertainty
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import LearningOptions, TrainOptions
 from manyhot.training.start import StartingModel
 
-# Beside the estimators, since scikit-learn lets no prediction add an attribute.
-_LOCKS: WeakKeyDictionary[object, SharedLock] = WeakKeyDictionary()
-
 
 @dataclass(eq=False, repr=False)
-class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
+class _Estimator(FolderEstimator, LearningOptions):
     """Each parameter is the option of `manyhot train` with that name; None takes its default."""
 
     model: str = DEFAULT_KIND
@@ -56,38 +48,6 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     ) -> Self:
         """`y` is the labels, or the names of their columns in `X`. `valid` is another such pair."""
         return self._fit(X, y, sample_weight, valid=valid)
-
-    def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the folder that `manyhot train` would."""
-        model, path = self._trained(), Path(directory)
-        source = self._loaded_from[0] if hasattr(self, "_loaded_from") else None
-        with self._lock, claimed(path):
-            goes_back = (
-                source is not None and (source / MANIFEST).exists() and path.samefile(source)
-            )
-            if goes_back:
-                self._check_folder_unchanged()
-            model.save(path, overwrite=overwrite, source=source)
-            if goes_back:
-                self._loaded_from: tuple[Path, Any] = path.absolute(), read_manifest(path)["state"]
-
-    @classmethod
-    def load(cls, directory: str | os.PathLike[str]) -> Self:
-        """Open what `save`, `manyhot train` or `manyhot export` wrote."""
-        path = Path(directory)
-        with open_model(path) as saved:
-            model = ScoringModel.of(saved)
-            identity = read_manifest(path)["state"]
-        if model.loss.has_classes != cls._has_classes:
-            other = "Classifier" if model.loss.has_classes else "Regressor"
-            raise CheckpointError(f"{path} has {model.schema.loss} loss; use mh.{other}.load")
-        estimator = cls(model.state.kind, **model.state.settings.to_saved())
-        schema = model.schema
-        estimator.set_params(loss=schema.loss, trials=schema.trials, offset=schema.offset)
-        estimator._adopt(model)
-        estimator._loaded_from = path.absolute(), identity
-        estimator.n_features_in_ = len(model.schema.columns)
-        return estimator
 
     def top_k(
         self, X: Any, k: int, *, context: Row | None = None, values: Values | None = None
@@ -207,11 +167,9 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
         return frame
 
     def _options(self, labels: list[str] | None, loss: str) -> TrainOptions:
-        given = {option.name: getattr(self, option.name) for option in fields(LearningOptions)}
-        # A search over parameters passes NumPy's numbers.
-        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
-        plain["loss"] = loss
-        return TrainOptions(**plain, label=labels)
+        given = self._plain_values(option.name for option in fields(LearningOptions))
+        given["loss"] = loss
+        return TrainOptions(**given, label=labels)
 
     def _loss(self, start: Model | None, classes: Classes | None) -> str:
         fitting = [name for name, loss in LOSSES.items() if loss.has_classes == self._has_classes]
@@ -229,10 +187,21 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
     def _classes(self, frame: Frame, given: Any, partial: bool) -> Classes | None:
         return None
 
-    @property
-    def _lock(self) -> SharedLock:
-        """Keeps other threads off the tables that `partial_fit` is changing."""
-        return _LOCKS.get(self) or _LOCKS.setdefault(self, SharedLock())
+    @classmethod
+    def _opened(cls, path: Path) -> Self:
+        model = ScoringModel.load(path)
+        if model.loss.has_classes != cls._has_classes:
+            other = "Classifier" if model.loss.has_classes else "Regressor"
+            raise CheckpointError(f"{path} has {model.schema.loss} loss; use mh.{other}.load")
+        estimator = cls(model.state.kind, **model.state.settings.to_saved())
+        schema = model.schema
+        estimator.set_params(loss=schema.loss, trials=schema.trials, offset=schema.offset)
+        estimator._adopt(model)
+        estimator.n_features_in_ = len(schema.columns)
+        return estimator
+
+    def _saver(self) -> Callable[..., object]:
+        return self._trained().save
 
     def _adopt(self, model: Model | ScoringModel) -> None:
         self._model = model if isinstance(model, Model) else None
@@ -248,18 +217,8 @@ class _Estimator(BaseEstimator, LearningOptions):  # type: ignore[misc]
                 self._model = Model.restore(saved, setup)
         return self._model
 
-    def _check_folder_unchanged(self) -> None:
-        """Else going on from it, or saving over it, would lose what another run has learned."""
-        path, identity = self._loaded_from
-        if read_manifest(path)["state"] != identity:
-            raise CheckpointError(f"{path} has been replaced since it was loaded; load it again")
-
-    def _check_fitted(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"this {type(self).__name__} has no model yet; call fit or load")
-
     def _outputs(self, X: Any, context: Row | None = None) -> Array:
-        if not hasattr(self, "_predictor"):
+        if not hasattr(self, "_predictor"):  # Asking here spares a request two calls.
             self._check_fitted()
         predictor = self._predictor
         if isinstance(predictor.model, ScoringModel):  # Nothing changes it.
