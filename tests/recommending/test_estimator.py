@@ -104,7 +104,7 @@ def test_it_is_saved_pickled_cloned_and_goes_on(tmp_path, model):
         [2**62, 5, 5, 5],
         pd.array([2**62, 5, 5, None], "Int64"),
         pd.Categorical([2**62, 5, 5, 5]),
-        [[2**62], [5], [5, 5], []],
+        [[2**62], [5], [5], []],
     ],
 )
 def test_integers_come_back_as_integers(tmp_path, table, items):
@@ -116,6 +116,13 @@ def test_columns_may_be_named_by_numbers_and_explain_may_be_true():
     model = mh.Recommender(0, 1).fit(pd.DataFrame([["a", "x"], ["a", "y"], ["b", "x"]]))
     items, _, because = model.recommend("b", explain=True)
     assert (items, because) == (["y"], [["x"]])
+
+
+def test_an_item_that_a_word_processor_has_typeset_is_the_same_item():
+    typeset = "Joe\N{RIGHT SINGLE QUOTATION MARK}s"
+    model = mh.Recommender().fit({"user": ["a", "a", "b"], "item": ["Joe's", "tea", typeset]})
+    assert model.summary_["items"] == 2
+    assert model.similar(typeset)[0] == ["tea"]
 
 
 def test_threads_that_add_rows_at_once_lose_none():

@@ -91,7 +91,7 @@ class Names:
         """`find` for Python's values, each spelled as a file would hold it."""
         if not (texts := [*map(_spelled, values)]):
             return np.empty(0, np.int64)
-        return self.find(cells_of(texts, [""], "").ids(""))
+        return self.find(cells_of(texts, [""], "").plain_ids(""))
 
     @cached_property
     def _by_id(self) -> tuple[Array, Array]:

@@ -120,7 +120,7 @@ def _read_block(cells: Cells, columns: Columns, clock: ClockReader | None) -> _F
     separator = LIST_SEPARATOR if forms.get(columns.item) == "list" else columns.separator
     if separator:
         item_cells, owners = _split(cells, columns.item, separator)
-    users, items = cells.ids(columns.user), item_cells.ids(columns.item)
+    users, items = cells.plain_ids(columns.user), item_cells.plain_ids(columns.item)
     has_user = ~np.isin(users, _MISSING)
     kept = np.flatnonzero(has_user[owners] & ~np.isin(items, _MISSING))
     user_spans = cells.spans[:, cells.columns[columns.user]].compress(has_user, 0)
