@@ -16,7 +16,7 @@ from manyhot.training.start import StartingModel
 
 def costs_of(path: Path) -> list[str]:
     log = Log([path])
-    schema = StartingModel(Job(log, TrainOptions(label="label"))).settle_columns()
+    schema = StartingModel(Job(log, TrainOptions(label="label"))).schema
     labels = loss_of(schema).label_reader(schema)
 
     def read() -> int:
