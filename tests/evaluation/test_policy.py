@@ -105,6 +105,14 @@ def test_a_thin_log_says_so_and_fails_the_gate(tmp_path, good, log, words):
     assert (status, words in error) == (3, True)
 
 
+def test_neither_model_may_read_the_chances(tmp_path, good):
+    log, leaky = saved(tmp_path / "log.csv", offers(500, 1)), tmp_path / "leaky"
+    as_json("train", log, "--label", "click", "--role", "p:amount", "--out", leaky)
+    later = saved(tmp_path / "later.csv", offers(500, 2))
+    for model, other in ((leaky, good), (good, leaky)):
+        assert f"{leaky} reads 'p'" in refusal("eval", model, later, *JUDGED, "--against", other)
+
+
 FAULTS = {
     "above 0": lambda log: log.assign(p=log.p * 0),
     "at most 1": lambda log: log.assign(p=log.p * 100),

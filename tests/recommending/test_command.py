@@ -228,6 +228,20 @@ def test_negatives_are_pointed_to_label_and_other_flags_are_not(tmp_path):
     assert train(write(log, rows[:2500]), "n")["rows"] == 2500
 
 
+@pytest.mark.parametrize("name", ["later.csv", "later.jsonl", "later.parquet"])
+def test_later_logs_with_negatives_are_refused_unless_their_column_was_ignored(tmp_path, name):
+    later = pd.DataFrame(ROWS[100:200]).assign(clicked=[1, 0] * 50)
+    later.to_csv("later.csv", index=False)
+    later.to_json("later.jsonl", orient="records", lines=True)
+    later.to_parquet("later.parquet")
+    assert "negatives" in refusal("train", name, *NAMED, "--out", "m")
+    train(write(tmp_path / "log.csv", ROWS[:100]), "m")
+    assert "negatives" in refusal("eval", "m", name)
+    assert "negatives" in refusal("train", name, "--from", "m", "--out", "m")
+    run("train", name, "--from", "m", "--out", "m", "--ignore", "clicked")
+    assert run("eval", "m", name, "--json")["rows"] == 100
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

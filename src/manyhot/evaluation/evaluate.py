@@ -47,7 +47,7 @@ def evaluate(
     """The metrics of the model in `directory`, as `manyhot eval --json` prints them."""
     model = ScoringModel.load(directory)
     loss = model.loss
-    _check_fit(options, model)
+    _check_fit(options, model, directory)
     offers = None
     if options.group is not None and options.chance is not None:
         values = output_values(options.values, model.schema, loss, "--value")
@@ -62,6 +62,7 @@ def evaluate(
     if options.against is not None:
         log = log.repeatable()
         comparison = Comparison(options.against, log.repeatable(), loss)
+        _check_fit(options, comparison.other, options.against)
         learned_files(comparison.other.state.provenance, options.against, log)
 
     def score(cells: Cells, batch: Batch) -> _Scored:
@@ -114,7 +115,7 @@ def evaluate(
     return result
 
 
-def _check_fit(options: EvalOptions, model: ScoringModel) -> None:
+def _check_fit(options: EvalOptions, model: ScoringModel, directory: Path) -> None:
     """Refuse the options that this model, or the other options, leave without a meaning."""
     is_grouped, is_ranked = options.group is not None, options.at is not None
     if is_ranked and not is_grouped:
@@ -128,7 +129,7 @@ def _check_fit(options: EvalOptions, model: ScoringModel) -> None:
         raise InputError("--chance needs each request's candidates; name their column with --group")
     if options.chance in model.schema.names:
         raise InputError(
-            f"the model reads {options.chance!r}, which shows what was chosen; "
+            f"{directory} reads {options.chance!r}, which shows what was chosen; "
             "train it with --ignore"
         )
 

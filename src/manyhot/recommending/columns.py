@@ -1,7 +1,8 @@
 """Settle how a log of positives is read, by its first rows."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -45,16 +46,15 @@ def settle_columns(log: Log, choices: Choices) -> tuple[Columns, list[Decision]]
     for name in (user, item):
         DistinctValues.of(sample := samples.pop(name), name).refuse_rounded_ids(sample, name)
     assert selection.layout is not None
-    flags = _judge_flags(log, selection, samples)
     schema = Schema((item,), None, (), (), selection.layout, "")
     clock, why = _choose_clock(log, schema, look, samples, choices.time)
     separators = choices.multi or {}
     if {*map(folded, separators)} - {folded(item)}:
         raise InputError(f"a recommender takes --multi only for its items, {excerpt(item)}")
     separator = next(iter(separators.values()), None)
-    columns = Columns(user, item, clock, selection.layout, separator)
+    columns = Columns(user, item, clock, selection.layout, separator, tuple(choices.ignore))
     decision = Decision(what="clock", chosen=columns.clock_name, why=why, option="--time")
-    return columns, [decision, *flags]
+    return columns, [decision, *_possible_labels(samples)]
 
 
 def _choose_clock(
@@ -74,27 +74,34 @@ def _choose_clock(
     return None, "no column holds times"
 
 
-def _judge_flags(log: Log, selection: Selection, samples: dict[str, Cells]) -> list[Decision]:
-    """Refuse a label that has negatives. Another column of 0 and 1 might be one, so it is shown."""
-    decisions = []
+def refuse_negatives(log: Log, columns: Columns) -> None:
+    """A column that is named as a label, and is not ignored, must mark no row as a negative."""
+    selection = Selection(columns.item, None, layout=columns.layout)
+    next(log.repeatable().blocks(selection), None)
+    ignored = {*map(folded, (columns.user, *columns.ignored))}
+    for name in selection.unread:
+        if folded(name) in ignored or not _LABEL_NAME.fullmatch(folded(name)):
+            continue
+        blocks = log.repeatable().blocks(selection.narrowed([name]))
+        # A file is read to its end, since it may be sorted by its label.
+        if _has_negatives(islice(blocks, 1) if log.is_stream else blocks, name):
+            raise InputError(
+                f"column {excerpt(name)} of {log.name} marks some rows as negatives, but a "
+                "recommender takes every row for a positive; predict it with --label instead, or "
+                "keep only the positive rows, or pass it over with --ignore in training"
+            )
+
+
+def _possible_labels(samples: dict[str, Cells]) -> Iterator[Decision]:
+    """A column of 0 and 1 under another name might be a label too, so it is shown."""
     for name, sample in samples.items():
-        if _LABEL_NAME.fullmatch(folded(name)):
-            # A file is read to its end, since it may be sorted by its label.
-            blocks = [sample] if log.is_stream else log.blocks(selection.narrowed([name]))
-            if _has_negatives(blocks, name):
-                raise InputError(
-                    f"column {excerpt(name)} marks some rows as negatives, but a recommender "
-                    "takes every row for a positive; predict it with --label instead, or keep "
-                    "only the positive rows, or pass it over with --ignore"
-                )
-        elif _has_negatives([sample], name):
+        if not _LABEL_NAME.fullmatch(folded(name)) and _has_negatives([sample], name):
             why = "it holds 0 and 1, but is not named as a label"
-            decisions.append(Decision(what="no label", chosen=name, why=why, option="--label"))
-    return decisions
+            yield Decision(what="no label", chosen=name, why=why, option="--label")
 
 
 def _has_negatives(blocks: Iterable[Cells], name: str) -> bool:
-    """Counts and stars are no label, though some are 0."""
+    """Whether a column holds flags, of which one is false. Counts and stars are no flags."""
     negatives, positives = (cells_of(x, [""], "").ids("") for x in (_NEGATIVES, _POSITIVES))
     allowed = np.concatenate([negatives, positives, MISSING_IDS.view(np.int64)])
     for cells in blocks:

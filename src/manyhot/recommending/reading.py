@@ -14,6 +14,7 @@ from manyhot.data.log import Log
 from manyhot.data.selection import Selection, folded
 from manyhot.errors import InputError
 from manyhot.progress import OnProgress, Progress
+from manyhot.recommending.columns import refuse_negatives
 from manyhot.recommending.histories import Histories, Interactions, in_order
 from manyhot.recommending.names import UNKNOWN, Names, Numbering, starts_of
 from manyhot.recommending.state import Columns
@@ -42,6 +43,7 @@ def read_rows(
     log: Log, columns: Columns, earlier: Interactions, on_progress: OnProgress
 ) -> tuple[Interactions, int]:
     """The rows, after the `earlier` ones, and how many others lacked a user or an item."""
+    refuse_negatives(log, columns)
     rows, skipped = _read(log, columns, earlier, on_progress)
     if skipped and len(rows) == len(earlier):
         both = f"{excerpt(columns.user)} and {excerpt(columns.item)}"

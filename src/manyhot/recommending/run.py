@@ -47,6 +47,9 @@ def fit(
         if earlier.state.is_export:
             raise InputError(f"{earlier.name} is an export, which cannot go on learning")
         columns, choices = earlier.state.columns, _carried_over(choices, earlier)
+        columns = replace(
+            columns, ignored=tuple(dict.fromkeys([*columns.ignored, *choices.ignore]))
+        )
         clock = Decision(what="clock", chosen=columns.clock_name, why="as before", option="--time")
         decisions = [clock]
     rows = earlier.positives.rows() if earlier else Interactions.empty()
@@ -54,8 +57,6 @@ def fit(
     rows, skipped = read_rows(log, columns, rows, on_progress)
     new_rows = len(rows) - earlier_rows
     untimed = int((rows.times[earlier_rows:] == NO_TIME).sum())
-    if not len(rows):
-        raise log.no_rows()
     positives = arrange(rows, has_clock=columns.has_clock, most_rows=choices.forget_after)
     del rows
     learned = learn(
@@ -95,7 +96,10 @@ def fit_and_save(
     saving: SaveOptions,
     on_progress: OnProgress,
 ) -> dict[str, Any]:
-    """It first waits for any other run into `out`, so that it goes on from what that one saves."""
+    """`fit`, and save the model in `out`. Returns the summary.
+
+    It first waits for any other run into `out`, so that it goes on from what that one saves.
+    """
     check_destination(out, replace=True)
     with claimed(out):
         in_place = source is not None and source.exists() and out.exists() and out.samefile(source)

@@ -1,4 +1,4 @@
-"""All of a recommender that is not an array."""
+"""All of a recommender that is not an array. The names of the fields are part of the format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,11 +8,10 @@ from manyhot.data.features.schema import Column
 from manyhot.data.selection import Layout
 from manyhot.models.provenance import Provenance
 from manyhot.models.settings import NO_CLOCK
+from manyhot.models.storage import from_json
 from manyhot.recommending import KIND
 
-# The names of these fields, and of those of `Columns`, are part of the saved format.
 _CLOCK_FIELDS = "name", "role", "date_order", "zone"
-_PLAIN_FIELDS = "repeats", "given_repeats", "forget_after", "seed", "held_out", "is_export"
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Columns:
 
     Attributes:
         separator: what parts the items of a cell, if it is text that holds several.
+        ignored: the columns that the user has said are no label.
         integer_items: whether the items came from a table's column of integers.
     """
 
@@ -29,6 +29,7 @@ class Columns:
     clock: Column | None
     layout: Layout
     separator: str | None = None
+    ignored: tuple[str, ...] = ()
     integer_items: bool = False
 
     @property
@@ -49,10 +50,8 @@ class Columns:
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "Columns":
-        layout = dict(saved["layout"])
-        layout |= {name: tuple(x) for name, x in layout.items() if isinstance(x, list)}
-        clock = saved["clock"] and Column(**saved["clock"])
-        return Columns(**{**saved, "clock": clock, "layout": Layout(**layout)})
+        clock = saved["clock"] and from_json(Column, saved["clock"])
+        return from_json(Columns, saved, clock=clock, layout=from_json(Layout, saved["layout"]))
 
 
 @dataclass(frozen=True)
@@ -80,14 +79,11 @@ class RecommenderState:
         return {"repeats": self.given_repeats, "forget_after": self.forget_after, "seed": self.seed}
 
     def to_saved(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in _PLAIN_FIELDS}
         columns, provenance = self.columns.to_saved(), self.provenance.to_saved()
-        return {"model": KIND, "columns": columns, "provenance": provenance, **own}
+        return {"model": KIND, **vars(self), "columns": columns, "provenance": provenance}
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "RecommenderState":
-        return RecommenderState(
-            columns=Columns.from_saved(saved["columns"]),
-            provenance=Provenance.from_saved(saved["provenance"]),
-            **{name: saved[name] for name in _PLAIN_FIELDS},
-        )
+        columns = Columns.from_saved(saved["columns"])
+        provenance = Provenance.from_saved(saved["provenance"])
+        return from_json(RecommenderState, saved, columns=columns, provenance=provenance)

@@ -17,7 +17,7 @@ from manyhot.models.saved import SavedModel
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.explanation import LargestEffects
 from manyhot.serving.predictor import Predictor
-from manyhot.serving.requests import Row, with_offsets
+from manyhot.serving.requests import Row
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
     MAX_COPIED_BYTES,
@@ -156,9 +156,8 @@ class ServedModel:
         if not context:
             return predictor.joined(map(score, predictor.requests.batches(rows)))
         whole = predictor.whole_rows(context, rows)
-        if whole is not None and predictor.requests.read_quickly(whole):
-            batch = predictor.requests.workspace.batch(len(rows))
-            return predictor.joined(map(score, with_offsets([batch], predictor.schema, whole)))
+        if whole is not None and (batch := predictor.requests.quick_batch(whole)) is not None:
+            return score(batch)
         division = predictor.division(context, rows)
         allowance.check_copies({key: context[key] for key in division.copied_keys}, len(rows))
         return predictor.candidate_outputs(division, context, rows, score)
