@@ -135,6 +135,11 @@ def cells_of(texts: Sequence[str], names: Sequence[str], source: str) -> Cells:
     return Cells(text, spans, places, np.arange(1, len(spans) + 1), source, COMMA_UNKNOWN, forms={})
 
 
+def text_ids(texts: Sequence[str]) -> Array:
+    """The ID of each text."""
+    return cells_of(texts, [""], "").ids("")
+
+
 def number_room() -> Array:
     return np.zeros(_SPARE_BYTES + PADDING, np.uint8)
 

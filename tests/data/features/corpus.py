@@ -128,10 +128,17 @@ CASES = {
         ({"role": "multi", "separator": "|"}, text('["it\\u2019s", "a\u00a0b"]')),
         ({"role": "integer"}, text("12\u00a0")),
     ],
-    "serial_days": [
+    "spreadsheet_dates": [
         (TIME, text("21916")),
         (TIME, text("0.75")),
         ({"role": "integer"}, text("2024-03-05")),
+        (TIME, text("05.03.24")),
+    ],
+    "spreadsheet_rounding": [
+        ({"role": "id"}, text("4.00638E+12")),
+        ({"role": "integer"}, text("1,23E+11")),
+        ({"role": "multi", "separator": "|"}, text("7|4.00638E+14")),
+        (TIME, text("1.70965E+12")),
     ],
     "half_characters": [
         ({"role": "id"}, b'{"y": 1, "x": "cut \\ud83d and the rest"}\n'),

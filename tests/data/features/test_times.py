@@ -70,7 +70,7 @@ def test_unix_time_counts_in_a_column_named_for_time(tmp_path, iso, unit):
 
 @pytest.mark.parametrize("unit", [1, 1.0, 10**3, 10**6])
 @pytest.mark.parametrize("name", ["t", "4", "zeitpunkt"])
-def test_so_it_does_under_any_name_if_it_is_in_order(tmp_path, iso, name, unit):
+def test_unix_time_in_order_counts_under_any_name(tmp_path, iso, name, unit):
     cells = [int(x.timestamp()) * unit for x in MOMENTS]
     assert_same_examples(iso, read_times(tmp_path / "log", cells, name)[1])
     assert read_times(tmp_path / "log", cells[::-1], name)[0].columns[0].role == "time"

@@ -192,3 +192,14 @@ def test_zstd_may_start_with_a_frame_to_skip(tmp_path):
     frame = PACKINGS["zst"](b"y,x\n7,a\n")
     skipped = b"\x50\x2a\x4d\x18\4\0\0\0" + len(frame).to_bytes(4, "little")
     assert labels(write(tmp_path / "log", skipped + frame)) == [7]
+
+
+@pytest.mark.parametrize("place", [".", "site=news", "model"])
+def test_saved_weights_among_logs_hide_no_rows(tmp_path, place):
+    folder = partitioned(tmp_path / "log")
+    before = read(folder, label="click")[1]
+    printed("train", folder, "--label", "click", "--out", folder / place)
+    assert_same_examples(before, read(folder, label="click")[1])
+    write(folder / "site=news" / "vectors.safetensors", b"\x08\0\0\0\0\0\0\0{}      ")
+    with pytest.raises(InputError, match=r"vectors\.safetensors"):
+        read(folder, label="click")

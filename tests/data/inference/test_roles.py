@@ -228,7 +228,7 @@ def test_lists_with_a_separator_are_found_unasked(tmp_path, separator, prefix):
 @pytest.mark.parametrize("separator", "|,; ")
 @pytest.mark.parametrize("prefix", ["", "i"])
 @pytest.mark.parametrize("start", [[], [""] * 2000], ids=["single", "empty"])
-def test_so_are_lists_that_start_with_one_value_each(tmp_path, separator, prefix, start):
+def test_lists_that_start_with_one_value_each_are_found(tmp_path, separator, prefix, start):
     singles = [f"{prefix}{items[0]}" for items in HISTORIES] * 10
     lists = [separator.join(f"{prefix}{item}" for item in items) for items in HISTORIES] * 10
     column = read_column(tmp_path / "log", start + singles + lists)[0]

@@ -12,9 +12,11 @@ from manyhot.errors import InputError
 
 EXACT_IN_FLOAT32 = 2**24
 ROUNDED_ID = (
-    "a float too large to be an exact ID; keep IDs as integers or text (Int64 in pandas), "
-    "or give amounts the role amount with --role"
+    "a float that may have lost the digits of an exact ID; keep IDs as integers or text (Int64 in "
+    "pandas, Text in a spreadsheet), or give amounts the role amount with --role"
 )
+# Fewer different cells that are no times may be placeholders, such as 0000-00-00 and "never".
+_LEAST_UNREAD_TIMES = 10
 _OTHER_SEPARATORS = ",; "
 
 
@@ -42,6 +44,20 @@ def check_cells(column: Column, cells: Cells) -> None:
         rows = np.flatnonzero((kinds == INTEGER) & (np.abs(amounts) >= EXACT_IN_FLOAT32))
         if len(rows):
             raise cells.fault(rows[0], name, ROUNDED_ID)
+
+
+def check_times(column: Column, cells: Cells, seconds: Array) -> None:
+    """A stray cell among times is an ID, but a block of them is in a spelling that is not read."""
+    is_unread = np.isnan(seconds)
+    if column.role != "time" or np.count_nonzero(is_unread) < _LEAST_UNREAD_TIMES:
+        return
+    ids = cells.ids(column.name)
+    unread = np.setdiff1d(ids[is_unread], MISSING_IDS.view(np.int64))
+    if len(unread) < _LEAST_UNREAD_TIMES or Rule.SPREADSHEET_DATES not in column.rules:
+        return
+    if len(unread) > len(np.unique(ids[~is_unread])):
+        problem = "which like most there is not a time in a spelling that manyhot reads"
+        raise cells.fault(int(np.isin(ids, unread).argmax()), column.name, problem)
 
 
 def kernel_fault(column: Column, cells: Cells, row: int, code: int) -> InputError:

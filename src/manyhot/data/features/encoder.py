@@ -8,7 +8,7 @@ from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.buffers import recycled
 from manyhot.data.cells import BadRow, Cells, number_room
-from manyhot.data.features.checks import check_cells, kernel_fault
+from manyhot.data.features.checks import check_cells, check_times, kernel_fault
 from manyhot.data.features.composing import composed
 from manyhot.data.features.labels import LabelReader, read_bases
 from manyhot.data.features.rules import Rule
@@ -86,8 +86,9 @@ class Encoder:
         bases = read_bases(cells, self._schema)
         cells = composed(cells, self._composed)
         times = np.empty((len(cells), len(self._times)))
-        for place, column in enumerate(self._times):
-            times[:, place] = column.seconds(cells)
+        for place, reader in enumerate(self._times):
+            times[:, place] = reader.seconds(cells)
+            check_times(self._timed[place], cells, times[:, place])
         clock = self._clock_times(cells, times)
         plan = self._plan.copy()
         plan["column"] = [cells.columns[name] for name in self._names]

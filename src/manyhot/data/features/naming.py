@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from manyhot.data.batch import Batch
-from manyhot.data.cells import Cells, cells_of
+from manyhot.data.cells import Cells, cells_of, text_ids
 from manyhot.data.features.schema import Column, Schema
 from manyhot.data.features.times import TimeColumn
 from manyhot.data.kernels.free_text import ALONE, BREAK, SILENT, letter_table
@@ -49,7 +49,7 @@ def _name(column: Column, cells: Cells, place: int, id_: int) -> str:
         return _words_name(text, place)
     if column.role == "weighted":
         names = [token.partition(":")[0] for token in re.split(r"[\s|]+", text)]
-        found = np.flatnonzero(cells_of(names, [""], "").ids("") == id_)
+        found = np.flatnonzero(text_ids(names) == id_)
         return names[found[0]] if len(found) else f"a range or pair among {text[:40]}"
     if column.role == "vector":
         places = np.flatnonzero(place_ids(len(column.centres)) == id_)

@@ -62,9 +62,12 @@ class Rule(Flag):
     DISTINCT_TIME_PARTS = auto()
     # Curled quotes, dashes, an ellipsis and no-break spaces are the characters that were typed.
     PLAIN_PUNCTUATION = auto()
-    # A spreadsheet may save a date as its count of days. Among times that is read also before 1970
-    # and for a clock alone. Among numbers, which may be such counts, a date is refused.
-    SERIAL_DAYS = auto()
+    # A spreadsheet may respell a date. Among times, its count of days is read also before 1970 and
+    # for a clock alone, and so is `05.03.24`. A block of times that cannot be read is refused, and
+    # so is a date among numbers, which may have been such counts.
+    SPREADSHEET_DATES = auto()
+    # An ID of 12 to 15 digits that a spreadsheet has rounded, such as `4.00638E+12`, is refused.
+    SPREADSHEET_ROUNDING = auto()
 
 
 NO_RULES = Rule(0)

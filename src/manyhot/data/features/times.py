@@ -57,15 +57,19 @@ _ID_NAME = re.compile(r"(?i:id$|(^|[^a-z])(id|key|user|item)s?$)")
 # Under any other name, Unix time in s, ms or µs is known by its order. Counters start near 1e9.
 _UNIX_TIME = re.compile(r"1[3-9]\d{8}(\d{3}){0,2}(\.\d+)?")
 _LEAST_UNIX_TIMES = 10
+# With eight decimals, a count of days is off by under a millisecond.
+_LONG_SERIAL, _ERROR_OF_SERIAL = re.compile(r"\d{5}[.,](\d{8,})"), 1e-3
+# Thirds and twelfths, as of a yearly sum, are whole seconds too, but are few.
+_MOST_SIMPLE_FRACTIONS = 12
 # Rows are in order of time if their times' ranks correlate this well with the sorted ones.
 _LEAST_CORRELATION = 0.9
 # Of the different cells, so many are looked at before the kernel is.
 _PROBED_ROWS = 50
 # A column of times may hold a word or two for a missing one, and a few cells of any other kind.
 _MOST_FILLERS, _MOST_MISSES = 2, 0.05
-_SPELLINGS = Rule.COMPACT_TIMES, Rule.FURTHER_TIMES, Rule.ZONE_NAMES, Rule.SERIAL_DAYS
+_SPELLINGS = Rule.COMPACT_TIMES, Rule.FURTHER_TIMES, Rule.ZONE_NAMES, Rule.SPREADSHEET_DATES
 # Where a column is not yet known to hold times, 12345 and 0.5 are likelier plain numbers.
-_WHILE_UNKNOWN = ALL_RULES & ~Rule.SERIAL_DAYS
+_WHILE_UNKNOWN = ALL_RULES & ~Rule.SPREADSHEET_DATES
 _DAY = 86_400
 
 
@@ -153,7 +157,8 @@ def holds_times(name: str, sample: Cells) -> bool:
     firsts = np.sort(np.unique(sample.ids(name), return_index=True)[1])
     probed = [text.strip() for text in sample.texts(firsts[:_PROBED_ROWS], name)]
     patterns = [_SPELLED, _DIGITS] if is_named_for_time(name) else [_SPELLED]
-    if not any(pattern.fullmatch(text) for text in probed for pattern in patterns):
+    has_pattern = any(pattern.fullmatch(text) for text in probed for pattern in patterns)
+    if not has_pattern and not _are_days_to_the_second(probed):
         return _are_unix_times_in_order(name, sample, probed)
     return _misses(name, sample, digits_order(name, sample)) <= _MOST_MISSES
 
@@ -163,6 +168,14 @@ def is_rising(seconds: Array) -> bool:
     ordered = np.sort(seconds)
     ranks = ordered.searchsorted(seconds, "left") + ordered.searchsorted(seconds, "right")
     return bool(np.corrcoef(ranks, np.sort(ranks))[0, 1] > _LEAST_CORRELATION)
+
+
+def _are_days_to_the_second(probed: list[str]) -> bool:
+    """Whether these are a spreadsheet's times, whose long fractions of a day are whole seconds."""
+    shares = {float(f"0.{found[1]}") for found in map(_LONG_SERIAL.fullmatch, probed) if found}
+    seconds = _DAY * np.array([*shares])
+    are_whole = np.abs(seconds - seconds.round()) < _ERROR_OF_SERIAL
+    return len(shares) > _MOST_SIMPLE_FRACTIONS and bool(are_whole.all())
 
 
 def _are_unix_times_in_order(name: str, sample: Cells, probed: list[str]) -> bool:

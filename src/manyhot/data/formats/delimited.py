@@ -9,7 +9,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
-from manyhot.data.cells import BadRow, Cells, cells_of, excerpt
+from manyhot.data.cells import BadRow, Cells, excerpt, text_ids
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.decimal_marks import DecimalMarks
 from manyhot.data.formats.header import Header, read_header
@@ -45,7 +45,7 @@ def _ids_of_header(header: Header) -> dict[int, Array]:
         return {}
     # Quotes after a byte-order mark stay in their cell.
     spellings = [x for name in names.values() for x in (name, f"\ufeff{name}", f'\ufeff"{name}"')]
-    ids = cells_of(spellings, [""], "").ids("")
+    ids = text_ids(spellings)
     return dict(zip(names, ids.reshape(len(names), -1), strict=True))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from manyhot.checkpoint.manifest import OUR_FILE, is_part_of_model
 from manyhot.data.formats import markers
 from manyhot.data.formats.listing import NAMES_COLUMN, Listing, LocalPath, Place, is_hidden
 from manyhot.data.formats.source import STANDARD_INPUT, LocalFile, Source
@@ -105,11 +106,11 @@ def _files_within(
 ) -> Iterator[tuple[Source, tuple[str, ...]]]:
     """Each file, with the folders that lead to it from the named one."""
     markers.check_folder(folder)
-    if any(name.endswith(".safetensors") for name in folder.files):
-        return  # A model saved among its own logs.
+    # A model may have been saved among its own logs.
+    has_model = any(map(OUR_FILE.fullmatch, folder.files))
     # In a store, one name can be both a file and a folder.
     for name in sorted(dict.fromkeys(folder.names), key=_natural_order):
-        source = folder.files.get(name)
+        source = None if has_model and is_part_of_model(name) else folder.files.get(name)
         if source and source.size and not is_hidden(name, is_folder=False):
             markers.check_finished(source.name)
             yield source, below

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.cells import cells_of
+from manyhot.data.cells import text_ids
 from manyhot.data.kernels.json_lines import EMPTY_SO_FAR, MAX_DEPTH, PASSED_OVER, RECORD
 from manyhot.data.kernels.lines import name_table
 from manyhot.data.selection import Selection, folded
@@ -82,7 +82,7 @@ class JsonKeys:
         written = [key.encode(errors="surrogatepass") for key in path]
         self._kinds[path] = kind
         self._names[path] = b".".join(written).decode(errors="replace")
-        id_ = cells_of([written[-1].decode(errors="surrogateescape")], [""], "").ids("")[0]
+        id_ = text_ids([written[-1].decode(errors="surrogateescape")])[0]
         if len(path) > 1:
             with np.errstate(over="ignore"):
                 parent = np.int64(self._ids[path[:-1]]).view(np.uint64)

@@ -12,7 +12,7 @@ import numpy as np
 
 from manyhot.arrays import Array
 from manyhot.data.buffers import recycled
-from manyhot.data.cells import BadRow, Cells, cells_of, excerpt
+from manyhot.data.cells import BadRow, Cells, excerpt, text_ids
 from manyhot.data.formats.chunks import Chunk, Reading
 from manyhot.data.formats.header import first_lines
 from manyhot.data.formats.text import Records, Text
@@ -255,5 +255,5 @@ def _name_table(columns: Sequence[str], format_: SparseFormat) -> Array:
     first = len(format_.own_columns)
     written = [name.removeprefix("|") if first else name for name in columns[first:-1]]
     written = [{_DEFAULT_NAMESPACE: "", BASE: "|"}.get(name, name) for name in written]
-    ids = cells_of(written, [""], "").ids("").tolist()
+    ids = text_ids(written).tolist()
     return name_table(ids, range(first, first + len(ids)))

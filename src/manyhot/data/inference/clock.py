@@ -20,6 +20,7 @@ from manyhot.errors import InputError
 _LEAST_FILLED = 0.9
 # An honest span, such as the time since signing up, tells the label far less well than this.
 _TELLING_AUC = 0.85
+# With fewer rows on either side, chance alone could reach that.
 _LEAST_ROWS_OF_LABEL = 10
 
 

@@ -28,7 +28,10 @@ from manyhot.data.selection import Selection
 from manyhot.errors import InputError
 from manyhot.options import as_names
 
+# So many different cells show a column's shape.
 _JUDGED_CELLS = 200
+# Integers that repeat more often are learned well enough one by one, with no fine ranges.
+_MOST_INTEGERS_WITHOUT_RANGES = FIRST_ROWS // 4
 # A value that occurs this often is learned well enough by itself. Amounts are counted among ten
 # times as many cells as texts, since there may be a thousand codes that look like decimals.
 _ENOUGH_REPEATS = 10
@@ -260,8 +263,7 @@ class _Evidence:
     def _numbers(self, role: str) -> Column:
         amounts = self._distinct.numbers
         if role != "amount":
-            # Integers that repeat often are learned well enough one by one.
-            has_ranges = role == "integer" and len(amounts) > FIRST_ROWS / 4
+            has_ranges = role == "integer" and len(amounts) > _MOST_INTEGERS_WITHOUT_RANGES
             bits = range_bits(amounts) if has_ranges else 0
             return Column(self._name, role, bits=bits, large_ids=self._distinct.has_large_ids)
         if self._distinct.are_sorted:

@@ -14,13 +14,29 @@ from manyhot.data.kernels.features import MAX_ROW_FEATURES
 from manyhot.data.kernels.lists import find_items, read_amounts
 from manyhot.errors import InputError
 
+# So many values tell their kind, and with fewer lists their places show no pattern.
 _MAX_JUDGED_VALUES = 20_000
 _MIN_JUDGED_LISTS = 20
+# So few different decimals are learned well enough as IDs.
+_FEW_DECIMALS = 50
+# Lists of decimals are vectors unless they have more lengths, and the usual one a smaller share.
+# Lists of whole numbers are likelier IDs, so nearly all must have one length.
+_MOST_LENGTHS_OF_VECTORS = 2
+_USUAL_SHARE_OF_DECIMALS, _USUAL_SHARE_OF_INTEGERS = 0.8, 0.99
+# Flags take two values, and a third for a missing one. Ranges tell no more of them.
+_VALUES_OF_FLAGS = 3
+# Scores on a short scale have no more different values than this, and IDs far more.
+_VALUES_FOR_EACH_PLACE = 2
+# IDs would have half of their values in the upper half of their range. Counts have under this.
+_UPPER_SHARE_OF_COUNTS = 0.25
+# The places of a list of IDs explain next to none of the variance of its values' ranks.
+_VARIANCE_BY_PLACE = 0.25
 _VECTOR_NAME = re.compile(r"dense|vec|emb|counts", re.IGNORECASE)
 # Counts and scores stay below this, and hashed IDs do not.
 _SMALL = 2**15
 # A short vector holds unrelated measures, whose effects need not be linear.
 _MAX_LENGTH_WITH_SIZES = 16
+# Larger sizes are cut off here, so that one outlier does not set a scale.
 _OUTLIER_PERCENTILE = 99
 
 
@@ -48,18 +64,21 @@ class ListSample:
     def hold_amounts(self) -> bool:
         """Whether most values are decimals that do not repeat, which make useless IDs."""
         distinct = len(self._distinct.rows)
-        return self._distinct.role == "amount" and distinct > max(len(self._values) / 2, 50)
+        return self._distinct.role == "amount" and distinct > max(
+            len(self._values) / 2, _FEW_DECIMALS
+        )
 
     def column(self) -> Column:
         role = self._distinct.role
         self._distinct.refuse_rounded_ids(self._values, self._column.name)
         if role == "amount":
             # A few lists of another length are faulty vectors, and reading names the first.
-            varies = self._different_lengths > 2 and self._usual_share < 0.8
+            has_many_lengths = self._different_lengths > _MOST_LENGTHS_OF_VECTORS
+            varies = has_many_lengths and self._usual_share < _USUAL_SHARE_OF_DECIMALS
             if varies or self._length == 1:
                 return replace(self._column, role="sizes", bits=range_bits(self._distinct.numbers))
             return self.vector()
-        is_even = self._length > 1 and self._usual_share >= 0.99
+        is_even = self._length > 1 and self._usual_share >= _USUAL_SHARE_OF_INTEGERS
         if is_even and self._are_measures():
             return self.vector()
         return self.ids()
@@ -76,13 +95,14 @@ class ListSample:
             )
         matrix = self._matrix()
         centres, scales = _standards(np.where(np.isinf(matrix), np.nan, matrix))
+        are_flags = len(self._distinct.rows) <= _VALUES_OF_FLAGS
         return replace(
             self._column,
             role="vector",
             bits=range_bits(self._distinct.numbers),
             centres=tuple(centres.tolist()),
             scales=tuple(scales.tolist()),
-            with_sizes=1 < self._length <= _MAX_LENGTH_WITH_SIZES and len(self._distinct.rows) > 3,
+            with_sizes=1 < self._length <= _MAX_LENGTH_WITH_SIZES and not are_flags,
         )
 
     def _matrix(self) -> Array:
@@ -108,7 +128,7 @@ class ListSample:
             return True
         if len(matrix) < _MIN_JUDGED_LISTS:
             return False
-        if len(values) <= 2 * self._length and _repeat_within_rows(matrix):
+        if _have_few_values(matrix, values):
             return True
         return _are_like_counts(matrix, values) or _differ_by_place(matrix)
 
@@ -119,19 +139,22 @@ def _are_padded(matrix: Array) -> bool:
         for filler in (0, -1):
             is_filler = lists == filler
             only_trails = (is_filler[:, 1:] >= is_filler[:, :-1]).all()
-            if only_trails and is_filler[:, -1].any() and len(np.unique(lists)) > 3:
+            if only_trails and is_filler[:, -1].any() and len(np.unique(lists)) > _VALUES_OF_FLAGS:
                 return True
     return False
 
 
-def _repeat_within_rows(matrix: Array) -> bool:
-    repeats = (np.diff(np.sort(matrix, 1), axis=1) == 0).any(1)
-    return bool(repeats.mean() > 0.5) or len(np.unique(matrix)) <= 2
+def _have_few_values(matrix: Array, values: Array) -> bool:
+    """Whether the lists hold just two values, or so few that most lists have one twice."""
+    if len(values) > _VALUES_FOR_EACH_PLACE * matrix.shape[1]:
+        return False
+    has_repeat = (np.diff(np.sort(matrix, 1), axis=1) == 0).any(1)
+    return bool(has_repeat.sum() > len(matrix) / 2) or len(values) < _VALUES_OF_FLAGS
 
 
 def _are_like_counts(matrix: Array, values: Array) -> bool:
     """Counts start at 0 and thin out, while IDs fill their range."""
-    return bool(values[0] == 0 and (matrix > values[-1] / 2).mean() < 0.25)
+    return bool(values[0] == 0 and (matrix > values[-1] / 2).mean() < _UPPER_SHARE_OF_COUNTS)
 
 
 def _differ_by_place(matrix: Array) -> bool:
@@ -140,7 +163,7 @@ def _differ_by_place(matrix: Array) -> bool:
     if (steps >= 0).all() or (steps <= 0).all():
         return False
     ranks = np.searchsorted(np.sort(matrix, None), matrix)
-    return bool(ranks.mean(0).var() > ranks.var() / 4)
+    return bool(ranks.mean(0).var() > _VARIANCE_BY_PLACE * ranks.var())
 
 
 def _standards(matrix: Array) -> tuple[Array, Array]:

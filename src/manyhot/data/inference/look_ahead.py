@@ -15,14 +15,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from manyhot.arrays import Array
-from manyhot.data.cells import Cells, cells_of
+from manyhot.data.cells import Cells, text_ids
 from manyhot.data.features.times import is_named_for_time
 from manyhot.data.inference.pieces import after, compact, joined, merged_by_file, real_cells, up_to
 from manyhot.data.kernels.values import MISSING_IDS
 from manyhot.data.log import Log
 from manyhot.data.selection import Selection
 
+# These show a kind of value that one row in a hundred has.
 FIRST_ROWS = 1_000
+# A column with fewer real values among them is followed further.
 _ENOUGH_VALUES = 100
 # A value that fills the first rows may be a placeholder, but is likelier a constant.
 _MAX_ROWS_OF_ONE_VALUE = 100_000
@@ -207,4 +209,4 @@ def _fillers(name: str) -> Array:
 @functools.cache
 def _filler_ids(of_times: bool) -> Array:
     words = [*_PLACEHOLDERS, *_PLACEHOLDERS_OF_TIMES] if of_times else _PLACEHOLDERS
-    return np.concatenate([MISSING_IDS.view(np.int64), cells_of(words, [""], "").ids("")])
+    return np.concatenate([MISSING_IDS.view(np.int64), text_ids(words)])

@@ -19,8 +19,18 @@ _CODE = re.compile(r"[\w-]*\d[\w-]*")
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|(?<!\w)[^\W\d_]\S*")
 # Fewer different cells than this are learned well enough one by one.
 MANY_CELLS = 20
+# Cells of fewer words, on average, are names.
 _WORDS_IN_FREE_TEXT = 1.5
-_MAX_PIECES = 100
+# The start of a long cell shows its shape.
+_MAX_PIECES, _MAX_CHARACTERS = 100, 1_000
+# A mark in a smaller share of the cells is part of their text. Most lists may hold one value.
+_LEAST_SHARE_WITH_SEPARATOR = 0.1
+# A shape may have some exceptions, but lists of numbers have next to no words.
+_NEARLY_ALL, _SHARE_OF_NUMBERS = 0.9, 0.99
+# Cells that all have up to this many pieces are keys, such as US|CA.
+_PARTS_OF_KEY = 2
+# A part of a key keeps its place. In a list of three, a value comes back in another 2 times in 3.
+_LEAST_SHARE_MOVED = 1 / 3
 
 
 def are_plain(texts: Sequence[str]) -> bool:
@@ -33,7 +43,7 @@ def list_separator(texts: Sequence[str]) -> str | None:
     if are_bracketed(texts):
         return LIST_SEPARATOR
     for separator in _SEPARATORS:
-        if sum(separator in text for text in texts) < len(texts) / 10:
+        if sum(separator in text for text in texts) < _LEAST_SHARE_WITH_SEPARATOR * len(texts):
             continue
         if _are_lists([_pieces(text, separator) for text in texts], separator):
             return separator
@@ -52,7 +62,7 @@ def vector_separator(texts: Sequence[str]) -> str:
 def are_bracketed(texts: Sequence[str]) -> bool:
     bracketed = [text for text in texts if _BRACKETED.fullmatch(text)]
     has_list = any(text[0] == "[" or "," in text for text in bracketed)
-    return has_list and len(bracketed) >= 0.9 * len(texts)
+    return has_list and len(bracketed) >= _NEARLY_ALL * len(texts)
 
 
 def are_named_values(texts: Sequence[str]) -> bool:
@@ -78,7 +88,7 @@ def have_decimal_values(texts: Sequence[str]) -> bool:
 def have_several_words(texts: Sequence[str]) -> bool:
     if all(text.isascii() and " " not in text for text in texts):
         return False
-    words = sum(len(_WORD.findall(text, 0, 10 * _MAX_PIECES)) for text in texts)
+    words = sum(len(_WORD.findall(text, 0, _MAX_CHARACTERS)) for text in texts)
     return words >= _WORDS_IN_FREE_TEXT * len(texts)
 
 
@@ -91,16 +101,22 @@ def _are_lists(cells: Sequence[list[str]], separator: str) -> bool:
     """As opposed to keys of several parts, such as US|CA, and to prose and addresses."""
     pieces = [piece for cell in cells for piece in cell]
     length, count = Counter(map(len, cells)).most_common(1)[0]
-    if sum(bool(_NUMBER_OR_NONE.fullmatch(piece)) for piece in pieces) >= 0.99 * len(pieces):
-        return length > 2 or count < 0.9 * len(cells) or any("." in piece for piece in pieces)
+    lengths_vary = count < _NEARLY_ALL * len(cells)
+    is_long = length > _PARTS_OF_KEY
+    if _matches(_NUMBER_OR_NONE, pieces) >= _SHARE_OF_NUMBERS * len(pieces):
+        return is_long or lengths_vary or any("." in piece for piece in pieces)
     if separator not in "|\x02":
         if len(cells) < MANY_CELLS:
             return False
-        if separator == " " and sum(bool(_CODE.fullmatch(x)) for x in pieces) < 0.9 * len(pieces):
+        if separator == " " and _matches(_CODE, pieces) < _NEARLY_ALL * len(pieces):
             return False
         if sum(" " in piece for piece in pieces) > len(pieces) / 2:
             return False
-    return count < 0.9 * len(cells) or (length > 2 and _change_places(cells))
+    return lengths_vary or (is_long and _change_places(cells))
+
+
+def _matches(pattern: re.Pattern[str], pieces: Sequence[str]) -> int:
+    return sum(pattern.fullmatch(piece) is not None for piece in pieces)
 
 
 def _change_places(cells: Sequence[list[str]]) -> bool:
@@ -110,4 +126,4 @@ def _change_places(cells: Sequence[list[str]]) -> bool:
         for place, piece in enumerate(cell):
             places[piece].append(place)
     repeats = [place != found[0] for found in places.values() for place in found[1:]]
-    return sum(repeats) >= len(repeats) / 3
+    return sum(repeats) >= _LEAST_SHARE_MOVED * len(repeats)

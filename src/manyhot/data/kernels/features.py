@@ -32,11 +32,11 @@ from manyhot.data.kernels.values import (
     TRUE_ID,
     ZERO_ID,
     bucket_id,
+    has_lost_digits,
     interval_id,
     is_date,
     is_missing,
     is_plain_word,
-    is_rounded_id,
     may_be_interval,
     parse_number,
     read_number,
@@ -73,7 +73,8 @@ _WORKING_SPACE = "needs", "run", "first", "size"
 # Whether the column follows each `Rule` of these names.
 RULES = (
     *("written_lists", "missing_words", "truth_numbers", "units", "intervals", "exact_ids"),
-    *("vw_tokens", "half_characters", "plain_punctuation", "serial_days"),
+    *("vw_tokens", "half_characters", "plain_punctuation"),
+    *("spreadsheet_dates", "spreadsheet_rounding"),
     *("calendar_months", "compact_times", "further_times", "zone_names", "distinct_time_parts"),
 )
 _NUMBERS = *SETTINGS, *_CODED_SETTINGS, *_TABLE, *_WORKING_SPACE
@@ -130,7 +131,7 @@ def _put_id(
     if step["plain_punctuation"]:
         text, start, end = plain_text(text, start, end, spare)
     id_ = text_id(text, start, end)
-    if step["exact_ids"] and is_rounded_id(text, start, end):
+    if has_lost_digits(step, text, start, end):
         return ROUNDED_ID
     if step["intervals"] and may_be_interval(text, start, end):
         id_ = interval_id(text, start, end)
@@ -221,7 +222,7 @@ def _put_number(
         return AMBIGUOUS_NUMBER
     if (
         kind == TEXT
-        and step["serial_days"]
+        and step["spreadsheet_dates"]
         and step["role"] != AS_OPEN
         and is_date(text, start, end)
     ):
@@ -233,7 +234,7 @@ def _put_number(
     if step["truth_numbers"] and step["role"] != AS_OPEN and np.int64(id_) in (FALSE_ID, TRUE_ID):
         is_true = np.int64(id_) == TRUE_ID
         kind, amount, id_ = INTEGER, 1.0 * is_true, np.uint64(ONE_ID if is_true else ZERO_ID)
-    if step["exact_ids"] and step["role"] != AS_AMOUNT and is_rounded_id(text, start, end):
+    if step["role"] != AS_AMOUNT and has_lost_digits(step, text, start, end):
         return ROUNDED_ID
     if kind == DECIMAL or (kind == INTEGER and step["role"] == AS_AMOUNT):
         # Crosses take a cell's first feature.

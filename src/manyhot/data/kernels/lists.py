@@ -24,8 +24,8 @@ from manyhot.data.kernels.values import (
     TEXT,
     TRUE_ID,
     bucket_id,
+    has_lost_digits,
     is_missing,
-    is_rounded_id,
     parse_number,
     read_number,
     text_id,
@@ -66,7 +66,7 @@ def _put_pieces(
         value = text
         if step["plain_punctuation"]:
             value, left, right = plain_text(text, left, right, spare)
-        if step["exact_ids"] and is_rounded_id(value, left, right):
+        if has_lost_digits(step, value, left, right):
             return ROUNDED_ID
         if left < right:
             at = put(out, at, field, text_id(value, left, right), 1.0)

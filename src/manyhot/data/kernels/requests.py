@@ -39,13 +39,13 @@ def request_features(
             if step["role"] != AS_TIME and step["role"] != AS_OPEN:
                 continue
             order, zone = step["order"], tables[step["table_start"] : step["table_end"]]
-            serials = step["serial_days"] & (step["role"] == AS_TIME)
+            respelled = step["spreadsheet_dates"] & (step["role"] == AS_TIME)
             with_offset = read_times(
                 text,
                 spans[:rows],
                 field,
                 order,
-                (step["compact_times"], step["further_times"], step["zone_names"], serials),
+                (step["compact_times"], step["further_times"], step["zone_names"], respelled),
                 zone,
                 parts,
                 one_column,

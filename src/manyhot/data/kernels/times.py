@@ -17,9 +17,10 @@ ANY_ORDER, DAY_FIRST, MONTH_FIRST, WITH_HOUR, NO_DIGITS = range(5)
 NEEDS_ORDER = 3
 # This is added to what a cell shows, if it ends in a zone such as Asia/Tokyo.
 NAMES_ZONE = 8
-# Whether a column follows the rules COMPACT_TIMES, FURTHER_TIMES, ZONE_NAMES and SERIAL_DAYS.
+# Whether a column follows the rules COMPACT_TIMES, FURTHER_TIMES, ZONE_NAMES and
+# SPREADSHEET_DATES.
 Spellings = tuple[bool, bool, bool, bool]
-_COMPACT, _FURTHER, _ZONES, _SERIALS = range(4)
+_COMPACT, _FURTHER, _ZONES, _SPREADSHEET = range(4)
 MAX_PARTS = 12
 _MAX_LENGTH = 64
 # As in 20240305T134500.
@@ -304,9 +305,9 @@ def _read_time(
     if digits + (1 + parts[1, _DIGITS] if fraction else 0) == end - start and digits <= 19:
         if order == NO_DIGITS:
             return _NO_TIME
-        earliest = _SERIAL_1927 if spellings[_SERIALS] else _SERIAL_1970
+        earliest = _SERIAL_1927 if spellings[_SPREADSHEET] else _SERIAL_1970
         is_day = digits == 5 and earliest <= a <= _SERIAL_2100
-        is_clock = spellings[_SERIALS] and fraction and a == 0 and b != 0
+        is_clock = spellings[_SPREADSHEET] and fraction and a == 0 and b != 0
         if is_day or is_clock:
             part = b / 10.0 ** parts[1, _DIGITS] if fraction else 0.0
             days = a - _SERIAL_1970 if is_day else 0
@@ -343,7 +344,8 @@ def _read_time(
         year, month, day, year_digits = a, b, c, digits
     else:
         year, year_digits = c, parts[2, _DIGITS]
-        if year_digits == 2 and mark != _SLASH and count < 5:
+        is_dotted_date = spellings[_SPREADSHEET] and mark == _POINT
+        if year_digits == 2 and mark != _SLASH and count < 5 and not is_dotted_date:
             return _NO_TIME  # Versions and codes look so too.
         if a > 12 or (mark == _POINT and b <= 12 and order != MONTH_FIRST):
             shows = DAY_FIRST

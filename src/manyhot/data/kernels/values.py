@@ -3,6 +3,8 @@
 Saved models depend on `text_id` and `bucket_id`, so they never change.
 """
 
+from typing import Any
+
 import numpy as np
 
 from manyhot.arrays import Array
@@ -29,6 +31,7 @@ _EXACT_DIGITS = 15
 _ZERO, _POINT, _COMMA, _MINUS, _PLUS, _E, _SPACE, _APOSTROPHE, _DOLLAR = b"0.,-+e '$"
 _COLON, _ONE, _FIVE, _S, _SQUARE, _END_SQUARE, _ROUND, _END_ROUND = b":15s[]()"
 _DAYS = np.uint64(int.from_bytes(b" day", "little"))
+_TEENS_EXPONENT = np.uint64(int.from_bytes(b"E+1", "little"))
 _ISO_START, _ISO_DAYS, _ISO_CLOCK, _ISO_HOURS, _ISO_MINUTES, _ISO_SECONDS = b"PDTHMS"
 _PERCENT, _SLASH, _T = b"%/T"
 _SECONDS_IN_DAY = 86_400
@@ -77,6 +80,24 @@ def is_rounded_id(text: Array, start: int, end: int) -> bool:
     point = start + 1 + (byte_at(text, start) == _MINUS)
     has_point = byte_at(text, point) == _POINT or byte_at(text, point) == _COMMA
     return has_exponent and has_point and _FIVE <= byte_at(text, end - 1) <= _ZERO + 9
+
+
+@inline
+def _is_rounded_by_spreadsheet(text: Array, start: int, end: int) -> bool:
+    """Whether a cell is like 4.00638E+12. A spreadsheet shows 12 to 15 digits in this way."""
+    if not len("1.23E+11") <= end - start <= len("1.23456E+11"):
+        return False
+    has_exponent = word_at(text, end - 4, 3) == _TEENS_EXPONENT
+    has_point = byte_at(text, start + 1) in (_POINT, _COMMA)
+    return bool(has_exponent and has_point and _ONE <= byte_at(text, end - 1) < _FIVE)
+
+
+@inline
+def has_lost_digits(step: Any, text: Array, start: int, end: int) -> bool:
+    """Whether a column's rules refuse a cell as a rounded ID."""
+    if step["exact_ids"] and is_rounded_id(text, start, end):
+        return True
+    return bool(step["spreadsheet_rounding"] and _is_rounded_by_spreadsheet(text, start, end))
 
 
 @subroutine

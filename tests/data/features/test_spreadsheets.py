@@ -1,4 +1,4 @@
-"""A spreadsheet may save a column of dates as counts of days, whatever the column's name."""
+"""A spreadsheet respells dates and rounds long numbers, whatever their column's name."""
 
 import datetime
 
@@ -33,6 +33,16 @@ def test_a_column_of_times_reads_counts_of_days(tmp_path, times, mark):
     assert_same_examples(examples(path, times), examples(path, serials))
 
 
+@pytest.mark.parametrize(
+    ("parts", "role"),
+    [(86_400, "time"), (1440, "time"), (12, "amount"), (100, "amount"), (997, "amount")],
+)
+def test_days_to_the_second_are_times_under_any_name(tmp_path, parts, role):
+    days = 45_000 + np.random.default_rng(0).integers(300 * parts, size=200) / parts
+    log = write(tmp_path / "log", [{"y": 1, "x": f"{day:.15g}"} for day in days])
+    assert read(log, label="y")[0].columns[0].role == role
+
+
 def test_a_clock_alone_may_be_a_share_of_the_day(tmp_path):
     clocks = [datetime.time(hour, 20) for hour in range(24)]
     shares = [f"{(hour + 1 / 3) / 24:.15g}" for hour in range(24)]
@@ -48,6 +58,38 @@ def test_a_column_of_numbers_refuses_a_date(tmp_path, time, spelling):
 def test_codes_and_versions_among_numbers_are_no_dates(tmp_path):
     cells = [7, "10.0.1904", "2024-03-05-0001", "555-12-1234", "1-2-3", "2024-03", "12-"]
     assert len(examples(tmp_path / "log", cells, "integer")) == len(cells)
+
+
+@pytest.mark.parametrize("spelling", ["%d-%b", "%M:%S.0", "%d de mayo"])
+def test_a_file_of_times_in_an_unread_spelling_is_refused(tmp_path, spelling):
+    times = [datetime.datetime(2024, 3, 1, 9, 2 * n) + n * DAY for n in range(30)]
+    write(first := tmp_path / "first", [{"y": 1, "seen": time} for time in times * 40])
+    write(later := tmp_path / "later", [{"y": 1, "seen": x.strftime(spelling)} for x in times])
+    with pytest.raises(InputError, match=r"later, record .* not a time in a spelling"):
+        read(first, later, label="y")
+
+
+def test_a_column_of_times_may_be_mostly_placeholders(tmp_path):
+    cells = ["2024-03-05", *["", "NA", "never", "0000-00-00", "0001-01-01", "-1"] * 20]
+    assert len(examples(tmp_path / "log", cells)) == len(cells)
+
+
+@given(st.integers(10**11, 10**15 - 10**13), st.integers(2, 5))
+def test_a_rounded_id_is_refused_and_a_rounded_amount_is_not(tmp_path, code, decimals):
+    path, rounded = tmp_path / "log", f"{code:.{decimals}E}"
+    for role in ("id", "integer"):
+        with pytest.raises(InputError, match="lost the digits of an exact ID"):
+            examples(path, [rounded], role)
+    assert len(examples(path, [rounded], "amount")) == 1
+    assert_same_examples(
+        examples(path, [code], "integer"), examples(path, [f"{code:.14E}"], "integer")
+    )
+
+
+def test_a_recommender_refuses_rounded_items():
+    rows = {"user": ["a", "b"] * 20, "item": ["4.00638E+12", "4.00639E+12"] * 20}
+    with pytest.raises(InputError, match="lost the digits of an exact ID"):
+        mh.Recommender(user="user", item="item").fit(rows)
 
 
 def test_a_request_may_give_an_early_date_as_its_count_of_days():
