@@ -262,3 +262,15 @@ def test_a_model_that_format_version_2_froze_opens():
     fresh.load_state_dict(frozen["state_dict"])
     for layer in (frozen["layer"], fresh):
         torch.testing.assert_close(layer(frozen["ids"]), frozen["rows"])
+
+
+def test_a_frozen_search_ignores_autocast_and_checks_its_input_as_a_live_one_does():
+    torch.manual_seed(0)
+    layer = mh.nn.DynamicEmbedding.from_pretrained(torch.randn(2000, 8))
+    table, queries = mh.freeze(layer).table, torch.randn(20, 8)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(table.topk(queries, 10), layer.table.topk(queries, 10))
+    with pytest.raises(ValueError, match="one vector"):
+        table.topk(queries[:2], 1, among=[[1], [2]])
+    with pytest.raises(ValueError, match="axis of 8"):
+        table.topk(torch.ones(2, 16), 1)

@@ -269,3 +269,13 @@ def test_one_feature_can_be_frozen_and_another_learn_at_its_own_rate(optimizer, 
 def test_a_feature_that_others_could_evict_cannot_be_frozen():
     with pytest.raises(ValueError, match="max_rows"):
         mh.nn.EmbeddingCollection({"a": 2, "b": 2}, max_rows=9).tables["a"].requires_grad_(False)
+
+
+def test_a_feature_of_a_frozen_collection_does_not_pretend_to_train():
+    layer = mh.nn.EmbeddingCollection({"a": 2, "b": 2})
+    for own in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer):
+        torch.nn.Sequential(own).requires_grad_(False)
+        assert not own.tables["a"].requires_grad
+        with pytest.raises(ValueError, match="whole collection is frozen"):
+            own.tables["a"].requires_grad_(True)
+        assert own.requires_grad_(True).tables["a"].requires_grad

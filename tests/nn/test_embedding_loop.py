@@ -312,7 +312,8 @@ def test_tied_layers_share_one_table():
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_loader_workers_look_rows_up(start_method):
-    layer = mh.nn.DynamicEmbedding(4)
+    # This is the one type that NumPy lacks.
+    layer = mh.nn.DynamicEmbedding(4, dtype=torch.bfloat16)
     rows = layer(torch.arange(20_001)).detach()
     items = torch.utils.data.DataLoader(
         [torch.arange(20_000), torch.arange(20_000) + 1],

@@ -188,7 +188,7 @@ def test_sharing_a_weight_drops_no_setting(setting):
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize("padding_id", [0, ""])
 def test_the_default_padding_of_hashed_ids_is_padding(padding_id, left, device):
-    padding_id = int(mh.hash_ids("")) if padding_id == "" else padding_id
+    padding_id = mh.hash_ids("") if padding_id == "" else padding_id
     bag = mh.nn.DynamicEmbeddingBag(2, "mean", padding_id=padding_id, device=device)
     ids = mh.hash_ids([["a", "b", "c"], [], ["b"]]).to(device)
     torch.testing.assert_close(bag(ids.to_padded(left=left)), bag(ids))

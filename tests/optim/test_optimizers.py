@@ -265,6 +265,20 @@ def test_training_goes_on_from_the_state_of_torchs_optimizer(name, settings):
     assert_close(ours[0][1].state_dict(), dense[0][1].state_dict())
 
 
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_a_state_from_before_the_switch_for_decoupled_decay_keeps_its_kind_of_decay(name):
+    weights = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    theirs = getattr(torch.optim, name)(weights[:1], lr=0.1, weight_decay=0.5)
+    ours = getattr(mh.optim, name)(weights[1:])
+    saved = theirs.state_dict()
+    del saved["param_groups"][0]["decoupled_weight_decay"]
+    ours.load_state_dict(saved)
+    for weight, optimizer in zip(weights, (theirs, ours), strict=True):
+        weight.grad = torch.ones(2)
+        optimizer.step()
+    assert_close(*weights)
+
+
 def forgets_its_state(weight, grad):
     weight -= grad
 

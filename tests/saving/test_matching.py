@@ -178,3 +178,26 @@ def test_a_load_that_would_do_nothing_or_the_wrong_thing_raises(name, rename, me
     mh.save(tmp_path, nn.ModuleDict({"a": nn.Linear(1, 1)}))
     with pytest.raises(ValueError, match=message):
         mh.load(tmp_path, nn.ModuleDict({name: nn.Linear(1, 1)}), strict=False, rename=rename)
+
+
+@pytest.mark.parametrize("old_end", ["", "."])
+@pytest.mark.parametrize("new_end", ["", "."])
+@pytest.mark.parametrize(("old", "new"), [("a", "b"), ("", "b"), ("a", ""), ("a.b", "b")])
+def test_a_start_is_renamed_with_or_without_its_dot(old, new, old_end, new_end, tmp_path):
+    def nested(start, seed):
+        model = inner = ARRANGEMENTS["plain"](*two_parts(seed=seed))
+        inner["a"].tables["item"].set(seed, torch.ones(4))
+        for name in filter(None, reversed(start.split("."))):
+            model = nn.ModuleDict({name: model})
+        return model, inner
+
+    (saved, expected), (loaded, actual) = nested(old, 0), nested(new, 1)
+    mh.save(tmp_path, saved)
+    mh.load(tmp_path, loaded, rename={old + old_end: new + new_end})
+    assert_identical(actual.state_dict(), expected.state_dict())
+
+
+def test_a_pickled_model_is_refused_with_its_cause(tmp_path):
+    torch.save(nn.Linear(1, 1), tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="holds pickled objects"):
+        mh.load(tmp_path / "model.pt", nn.Linear(1, 1))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from manyhot.arrays import Array
 from manyhot.frozen.index import perfect_hash
 from manyhot.nn.inputs import any_ids
-from manyhot.nn.retrieval import ids_by_query
+from manyhot.nn.retrieval import ids_among, ids_by_query, query_matrix
 from manyhot.nn.store import TableStore
 from manyhot.table.snapshot import slots_in_order
 
@@ -98,14 +98,18 @@ class FrozenTable(nn.Module):
         self, queries: Tensor, k: int, field: int = 0, *, without: Any = None, among: Any = None
     ) -> tuple[Tensor, Tensor]:
         """As a live table's, but all scores are held at once."""
-        span = self._span(field)
-        chosen: Tensor | slice = span
+        if torch.is_autocast_enabled(self.device.type):
+            # Rounded scores would give other IDs than the live table does.
+            with torch.autocast(self.device.type, enabled=False):
+                return self.topk(queries, k, field, without=without, among=among)
+        matrix = query_matrix(queries, self.dim, self.device).to(self.real)
+        chosen: Tensor | slice = self._span(field)
         if among is not None:
-            places = self.find(any_ids(among, self.device)[0], field)
+            places = self.find(ids_among(among, self.device), field)
             flags = torch.zeros_like(self.keys).scatter(0, places, torch.ones_like(places))
             chosen = flags[1:].nonzero().flatten() + 1
         ids = self.keys[chosen]
-        scores = queries.reshape(-1, self.dim).to(self.real) @ self.rows[chosen].to(self.real).T
+        scores = matrix @ self.rows[chosen].to(self.real).T
         if self.scales is not None:
             scores = scores * self.scales[chosen]
         width = torch.sym_min(k, ids.shape[0])  # type: ignore[no-untyped-call]

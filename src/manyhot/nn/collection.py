@@ -36,10 +36,15 @@ class FeatureTable(TableView):
 
     @property
     def requires_grad(self) -> bool:
-        return not self._is_frozen
+        return not self._is_frozen and not self._is_all_frozen()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """With False, this feature's lookups train, count and admit nothing."""
+        if requires_grad and self._is_all_frozen():
+            raise ValueError(
+                "the whole collection is frozen; call requires_grad_(True) on it, and then "
+                "requires_grad_(False) on each feature that is to stay as it is"
+            )
         if not requires_grad and self.max_rows is not None:
             raise ValueError(
                 "under max_rows, other features would push a frozen one's rows out; give it a "
@@ -71,6 +76,10 @@ class FeatureTable(TableView):
         if field != 0:
             raise IndexError(f"field {field} is out of range: a feature has one")
         return self._only
+
+    def _is_all_frozen(self) -> bool:
+        parameter = self._whole.parameter()
+        return parameter is not None and not parameter.requires_grad
 
 
 class _FeaturesOfWidth(TableLayer):
@@ -179,7 +188,7 @@ class EmbeddingCollection(nn.Module):
         for key, fields in self._lookups.items():
             for name, field in fields.items():
                 if name in names:
-                    kind = key, mode_of(self.mode, name), not self.tables[name].requires_grad
+                    kind = key, mode_of(self.mode, name), self.tables[name]._is_frozen
                     groups.setdefault(kind, {})[name] = field
         return groups
 

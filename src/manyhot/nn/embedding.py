@@ -38,7 +38,7 @@ class TableLayer(OpaqueWeightModule):
         fields: int | None = None,
         entry: Entry | str | None = None,
         max_rows: int | None = None,
-        padding_id: int | None = None,
+        padding_id: int | Tensor | None = None,
         init_std: float = 0.01,
         seed: int | None = None,
         dtype: torch.dtype | None = None,
@@ -57,7 +57,9 @@ class TableLayer(OpaqueWeightModule):
         if fields is not None:
             fields = whole_number("fields", fields, 1, _MAX_FIELDS)
         if padding_id is not None:
-            padding_id = signed_bits("padding_id", padding_id)
+            # `hash_ids` gives even a single ID as a tensor.
+            number = padding_id.tolist() if isinstance(padding_id, Tensor) else padding_id
+            padding_id = signed_bits("padding_id", number)
         if device_rows is not None:
             device_rows = whole_number("device_rows", device_rows, 0)
         if seed is None:

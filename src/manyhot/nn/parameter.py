@@ -61,6 +61,7 @@ class TableParameter(nn.Parameter):
     def __new__(cls, table: EmbeddingTable, requires_grad: bool = True) -> "TableParameter":
         self = make_leaf(cls, _stand_in(table), requires_grad)
         self.table = table
+        table.parameter = weakref.ref(self)
         self.optimizers = weakref.WeakSet()
         self._clear()
         return self

@@ -24,7 +24,7 @@ _SHORT_HISTORY = 32
 _SCORES_PER_BLOCK = 1 << 22
 
 
-class _Lists:
+class _ChanceLists:
     """A table's lists of chances, by field and power."""
 
     def __init__(self) -> None:
@@ -34,13 +34,13 @@ class _Lists:
         self.step = -1
 
 
-_lists: weakref.WeakKeyDictionary[BaseTable, _Lists] = weakref.WeakKeyDictionary()
+_lists: weakref.WeakKeyDictionary[BaseTable, _ChanceLists] = weakref.WeakKeyDictionary()
 
 
 def draw(store: TableStore, field: int, power: float, shares: Array) -> tuple[Array, Array]:
     """`Chances.draw` from a recent list, or in a repeat from the list that it had before."""
     table = store.core
-    lists = _lists.setdefault(table, _Lists())
+    lists = _lists.setdefault(table, _ChanceLists())
     if lists.step != table.step:
         lists.step = table.step
         lists.repeatable.clear()
@@ -80,6 +80,25 @@ def search_without(
     found = [_best_allowed(search, queries[x], k, without[x], filler) for x in groups]
     order = torch.cat(groups).argsort()
     return torch.cat([x[0] for x in found])[order], torch.cat([x[1] for x in found])[order]
+
+
+def query_matrix(queries: Tensor, dim: int, device: torch.device) -> Tensor:
+    """The checked queries of a search in a table of this width, one in each row."""
+    if queries.shape[-1:] != (dim,):
+        raise ValueError(f"queries must end in an axis of {dim}, not {tuple(queries.shape)}")
+    if not queries.is_floating_point():
+        raise TypeError(f"queries must be floats, not {queries.dtype}")
+    if queries.device != device:
+        raise ValueError(f"the table is on {device}, but the queries on {queries.device}")
+    return queries.reshape(-1, dim)
+
+
+def ids_among(among: Any, device: torch.device) -> Tensor:
+    """The only IDs to search, which all queries share."""
+    ids, shape = any_ids(among, device)
+    if len(shape) != 1:
+        raise ValueError(f"among must be one vector of IDs, not of shape {shape}")
+    return ids
 
 
 def ids_by_query(without: Any, shape: tuple[int, ...], device: torch.device) -> Ragged:

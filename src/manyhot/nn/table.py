@@ -1,6 +1,6 @@
 """What `layer.table` is: the rows of an embedding layer, by ID."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -38,6 +38,9 @@ class EmbeddingTable(TableView):
     >>> table.ids().tolist(), table.get([7, 8]).tolist()
     ([-1, 7], [[1.0, 2.0], [0.0, 0.0]])
     """
+
+    # Gives the parameter that stands for this table. A strong reference would make a cycle.
+    parameter: Callable[[], Tensor | None]
 
     def __init__(
         self,
@@ -148,8 +151,9 @@ def for_pickle(tensors: Mapping[str, Tensor]) -> Mapping[str, Any]:
 
     That would get tensors as open files, which these temporaries would close.
     """
-    spawning = get_spawning_popen() is not None
-    return {name: value.numpy() for name, value in tensors.items()} if spawning else tensors
+    if get_spawning_popen() is None:
+        return tensors
+    return {name: saved_array(name, value) for name, value in tensors.items()}
 
 
 def _empty_table(

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from manyhot.arrays import Array
 from manyhot.nn.inputs import any_ids
-from manyhot.nn.retrieval import Search, draw, ids_by_query, search_among, search_without
+from manyhot.nn.retrieval import (
+    Search,
+    draw,
+    ids_among,
+    ids_by_query,
+    query_matrix,
+    search_among,
+    search_without,
+)
 from manyhot.nn.store import TableStore
 from manyhot.ops.arguments import whole_number
 from manyhot.table.entry import Entry
@@ -193,15 +201,7 @@ class TableView(ABC):
         """
         self.check_usable()
         queries = torch.as_tensor(queries)
-        if queries.shape[-1:] != (self.dim,):
-            raise ValueError(
-                f"queries must end in an axis of {self.dim}, not {tuple(queries.shape)}"
-            )
-        if not queries.is_floating_point():
-            raise TypeError(f"queries must be floats, not {queries.dtype}")
-        if queries.device != self.device:
-            raise ValueError(f"the table is on {self.device}, but the queries on {queries.device}")
-        matrix = queries.detach().reshape(-1, self.dim).to(self.store.real)
+        matrix = query_matrix(queries, self.dim, self.device).detach().to(self.store.real)
         k = whole_number("k", k, 1)
         if without is not None:
             without = ids_by_query(without, tuple(queries.shape[:-1]), self.device)
@@ -232,9 +232,8 @@ class TableView(ABC):
         shares = torch.rand(size, generator=generator, dtype=torch.float64, device=device)
         with self.store.lock:
             ids, logarithms = draw(self.store, number, power, shares.numpy(force=True))
-        return torch.from_numpy(ids).to(self.device), torch.from_numpy(logarithms).to(
-            self.device, self.store.real
-        )
+        log_chances = torch.from_numpy(logarithms).to(self.device, self.store.real)
+        return torch.from_numpy(ids).to(self.device), log_chances
 
     @outside_graphs
     def changes(self, since: int) -> dict[str, Tensor]:
@@ -279,10 +278,7 @@ class TableView(ABC):
     def _search(self, among: Any, field: int) -> Search:
         if among is None:
             return functools.partial(self.store.top_k, field=self._checked(field))
-        ids, shape = any_ids(among, self.device)
-        if len(shape) != 1:
-            raise ValueError(f"among must be one vector of IDs, not of shape {shape}")
-        fields, distinct, _ = self._keys(torch.unique(ids), field)
+        fields, distinct, _ = self._keys(torch.unique(ids_among(among, self.device)), field)
         return search_among(self.store, fields, distinct)
 
     def _keys(self, ids: Any, field: int) -> tuple[Tensor, Tensor, tuple[int, ...]]:

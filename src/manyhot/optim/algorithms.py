@@ -6,7 +6,7 @@ Their `options` are the keywords of `Optimizer`, such as `capturable`.
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.optim.optimizer import ParamsT
 
@@ -158,7 +158,7 @@ class Adam(Optimizer):
     """
 
     rule = staticmethod(rules.adam)
-    newer_settings = frozenset({"decoupled_weight_decay"})
+    newer_settings: ClassVar[Group] = {"decoupled_weight_decay": False}
 
     def __init__(
         self,
@@ -215,6 +215,8 @@ class AdamW(Adam):
     >>> layer.table.get(0)
     tensor([0.8500, 0.9500])
     """
+
+    newer_settings: ClassVar[Group] = {"decoupled_weight_decay": True}
 
     def __init__(
         self,

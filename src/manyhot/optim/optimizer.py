@@ -57,8 +57,8 @@ class Optimizer(LightOptimizer):
     """
 
     rule: ClassVar[Callable[..., None]]
-    # The switches that older saved groups lack. They were off then.
-    newer_settings: ClassVar[frozenset[str]] = frozenset()
+    # The settings that older saved groups lack, with the values that they had then.
+    newer_settings: ClassVar[Group] = {}
 
     def __init__(
         self,
@@ -141,8 +141,7 @@ class Optimizer(LightOptimizer):
 
         It also takes the state of torch's optimizer of the same name.
         """
-        switched_off = dict.fromkeys(self.newer_settings, False)
-        saved_groups = [switched_off | group for group in state_dict["param_groups"]]
+        saved_groups = [self.newer_settings | group for group in state_dict["param_groups"]]
         sizes = [len(group["params"]) for group in self.param_groups]
         if [len(group["params"]) for group in saved_groups] != sizes:
             raise ValueError("the saved optimizer has other groups of parameters")

@@ -1,6 +1,7 @@
 """Read a checkpoint into a model and its optimizers."""
 
 import os
+import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -136,7 +137,13 @@ def _load_trainers_file(
     rename: Mapping[str, str] | None,
 ) -> Loaded:
     """On one device, Lightning's Trainer writes a file of state dicts, whatever the strategy."""
-    saved = torch.load(path, "cpu", weights_only=True)
+    try:
+        saved = torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise CheckpointError(
+            f"{path} holds pickled objects, and mh.load runs no code; if you trust the file, "
+            "open it with torch.load(path, weights_only=False)"
+        ) from None
     if not isinstance(saved, dict) or "pytorch-lightning_version" not in saved:
         raise CheckpointError(f"{path} was written neither by mh.save nor by Lightning")
     states = saved.get("optimizer_states", [])[: len(optimizers)]

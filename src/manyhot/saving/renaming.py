@@ -41,7 +41,7 @@ class Renaming:
 
     def modules(self, saved: Mapping[str, Any], present: Iterable[str]) -> dict[str, Any]:
         """As `entries`, for the names of modules, among which are the wrappers' own."""
-        by_bare_name = {_bare(self._moved(name + ".")): x for name, x in saved.items()}
+        by_bare_name = {_bare(self._moved(name)): x for name, x in saved.items()}
         found = {name: by_bare_name.get(_bare(name)) for name in present}
         return {name: x for name, x in found.items() if x is not None}
 
@@ -68,21 +68,29 @@ class Renaming:
             raise ValueError(f"none of its names starts with {unused[0]!r}, which is in rename")
 
     def _moved(self, name: str) -> str:
-        bare = f"{_bare(name)}." if name.endswith(".") else _bare(name)
         for old in sorted(self._rename, key=len, reverse=True):
-            for spelled in (name, bare):
-                # A start is whole parts of a name, so that `item` leaves `item_tags` alone.
-                if not old or f"{spelled}.".startswith(old.removesuffix(".") + "."):
-                    self._used.add(old)
-                    return self._rename[old] + spelled[len(old) :]
+            rest = _after(old, name)
+            if rest is None:
+                rest = _after(old, _bare(name))
+            if rest is not None:
+                self._used.add(old)
+                return ".".join(filter(None, [self._rename[old].removesuffix("."), rest]))
         return name
 
 
+def _after(start: str, name: str) -> str | None:
+    """The rest of a name with this start, in whole parts, so that `item` is none of `item_tags`."""
+    start = start.removesuffix(".")
+    if not start or name == start or name.startswith(f"{start}."):
+        return name[len(start) :].removeprefix(".")
+    return None
+
+
 def _feature_in(start: str, entry: str) -> str:
-    for spelled in (start, f"{_bare(start)}."):
-        if entry.startswith(spelled):
-            return entry.removeprefix(spelled)
-    raise ValueError(f"a feature cannot be renamed out of its collection, to {entry}")
+    feature = _after(start, entry) or _after(_bare(start), entry)
+    if feature is None:
+        raise ValueError(f"a feature cannot be renamed out of its collection, to {entry}")
+    return feature
 
 
 def _bare(name: str) -> str:
