@@ -66,9 +66,10 @@ def test_no_other_module_names_a_private_part_of_torch():
     known = members | private_names(Path(internals.__file__))[1]
     found = {}
     for path in SOURCE.rglob("*.py"):
-        from_torch, others = private_names(path)
-        if "import torch" in path.read_text() and (names := from_torch | others & known):
-            found[path.name] = names
+        if "import torch" in path.read_text():
+            from_torch, others = private_names(path)
+            if names := from_torch | others & known:
+                found[path.name] = names
     assert list(found) == ["torch_internals.py"], found
 
 

@@ -46,7 +46,7 @@ class ShardedTables(DDPStrategy):
         super().__init__(**options)
 
     def setup(self, trainer: Trainer) -> None:
-        """Lightning could restore after this by itself, but would then drop `weights_only`."""
+        """Set up, and then restore. Lightning's own late restoring would drop `weights_only`."""
         super().setup(trainer)
         if self._to_restore:
             checkpoint, strict = self._to_restore
@@ -54,7 +54,7 @@ class ShardedTables(DDPStrategy):
             self._restore_folder(checkpoint, strict)
 
     def model_to_device(self) -> None:
-        """Every stage comes here before it makes DDP or its optimizers."""
+        """Move and shard the model. Every stage does so before it makes DDP or optimizers."""
         super().model_to_device()
         if self.world_size == 1:
             hide_tables_from_ddp(self._module)
@@ -121,7 +121,7 @@ class ShardedTables(DDPStrategy):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        """Those of a folder came with the model, since a row's state lies beside it."""
+        """Load a file's states. Those of a folder came with the model, beside their rows."""
         if not self._restored_path.is_dir():
             super().load_optimizer_state_dict(checkpoint)
 

@@ -137,7 +137,7 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def next_node_number() -> int:
-    """Autograd numbers each thread's nodes as they are made, which puts lookups in order."""
+    """The number that autograd will give this thread's next node, which puts lookups in order."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -148,7 +148,7 @@ def running_node_number() -> int | None:
 
 
 def is_in_backward() -> bool:
-    """A forward pass that runs during backward is one that activation checkpointing repeats."""
+    """Whether backward is running. A forward pass in it is one that checkpointing repeats."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -242,7 +242,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     """Torch's own wrapper of `step`, less its label while no profiler runs.
 
-    That label takes a tenth of the time of a table's small step.
+    That label adds a tenth to a lookup, backward and step of up to a few thousand IDs.
     """
     labelled = torch.optim.Optimizer.profile_hook_step(step)
 

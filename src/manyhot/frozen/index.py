@@ -23,15 +23,16 @@ class PerfectHash(NamedTuple):
 
 
 def perfect_hash(ids: Array) -> PerfectHash:
-    """`ids` are distinct. An empty bucket leads to place 0, whose ID then differs."""
+    """The hash of these distinct IDs. An empty bucket leads to place 0, whose ID then differs."""
     count = _prime_from(len(ids))
     while (found := _with_buckets(ids, count)) is None:
+        # A quarter more buckets leave more IDs alone.
         count = _prime_from(count + count // 4 + 1)
     return found
 
 
 def _with_buckets(ids: Array, count: int) -> PerfectHash | None:
-    """None if too few IDs are alone to fill the gaps."""
+    """The hash with this many buckets, or None if too few IDs are alone to fill the gaps."""
     buckets = ids % count
     sizes = np.bincount(buckets, minlength=count)
     is_alone = sizes[buckets] == 1
@@ -70,7 +71,7 @@ def _separating_moduli(ids: Array, buckets: Array, count: int) -> Array:
 
 
 def _prime_from(least: int) -> int:
-    """A prime spreads IDs that are evenly spaced, whatever their spacing."""
+    """The first prime from `least` on. It spreads evenly spaced IDs, whatever their spacing."""
     for number in itertools.count(max(least, 2)):
         if all(number % factor for factor in range(2, math.isqrt(number) + 1)):
             break

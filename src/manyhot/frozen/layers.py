@@ -61,7 +61,10 @@ class FrozenEmbeddingBag(FrozenLayer):
 
 
 class FrozenCollection(nn.Module):
-    """Each feature has a lookup of its own, since joining would tie their lengths in a graph."""
+    """A frozen `EmbeddingCollection`.
+
+    Each feature has a lookup of its own, since joining would tie their lengths in a graph.
+    """
 
     mode: Mode
     tables: dict[str, FrozenTable]

@@ -14,6 +14,7 @@ from manyhot.nn.retrieval import ids_among, ids_by_query, query_matrix
 from manyhot.nn.store import TableStore
 from manyhot.table.snapshot import slots_in_order
 
+# Rows are converted in pieces of about 16 MiB, so that the table is never copied in full width.
 _NUMBERS_PER_PIECE = 1 << 22
 _INT8_LEVELS = 127
 
@@ -168,7 +169,7 @@ class FrozenTable(nn.Module):
 
 
 def _take(vector: Tensor, places: Tensor) -> Tensor:
-    """ONNX Runtime runs `gather` several times as quickly as `index_select`."""
+    """`vector[places]`. ONNX Runtime runs `gather` several times as quickly as `index_select`."""
     return vector.gather(0, places)
 
 

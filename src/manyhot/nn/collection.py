@@ -198,7 +198,7 @@ class EmbeddingCollection(nn.Module):
 
 
 def _split(rows: Tensor, sizes: list[int]) -> list[Tensor]:
-    """A single piece is no view, which spares backward a copy."""
+    """The rows in pieces. A single piece is no view, which spares backward a copy."""
     return [rows] if len(sizes) == 1 else list(rows.split_with_sizes(sizes))
 
 

@@ -126,7 +126,7 @@ class TableLayer(OpaqueWeightModule):
         super().__setattr__(name, value)
 
     def _check_shareable(self, shared: EmbeddingTable) -> None:
-        """Settings belong to the table, so this layer's own would vanish with it."""
+        """Raise if this layer's settings, which belong to its table, would be lost by sharing."""
         for name in _OPTIONAL_SETTINGS:
             own, theirs = getattr(self.table, name), getattr(shared, name)
             if own is not None and own != theirs:

@@ -74,10 +74,6 @@ def _by_name(features: Any, weights: Features | None, mode: Mode) -> tuple[Featu
         )
     if weights is not None:
         raise ValueError("a KeyedJaggedTensor brings its own weights; pass no others")
-    return _split_by_key(features, mode)
-
-
-def _split_by_key(features: Any, mode: Mode) -> tuple[Features, Features]:
     if features.variable_stride_per_key():
         raise ValueError("a KeyedJaggedTensor must have one batch size for all its keys")
     names = features.keys()

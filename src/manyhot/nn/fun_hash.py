@@ -97,7 +97,7 @@ class FunHashLinear(nn.Module):
         return torch.tensor(self.block)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """The same weights make another matrix under another block."""
+        """Raise at another block, under which the same weights make another matrix."""
         if int(state) != self.block:
             raise ValueError(f"the weights were trained with block={int(state)}, not {self.block}")
 

@@ -50,20 +50,20 @@ def look_up(
         factors = None if weights is None else weights.detach()
         out = lookup.pool(mode, factors, (*bagged.shape, store.dim))
         if records and (trainable or weights is not None):
-            witness = _witness(parameter) if trainable and not parameter.optimizers else None
+            probe = _new_probe(parameter) if trainable and not parameter.optimizers else None
             terms = lookup, training, trainable, [out]
-            out = _LookupNode.apply(parameter, weights, witness, *terms)  # type: ignore[no-untyped-call]
+            out = _LookupNode.apply(parameter, weights, probe, *terms)  # type: ignore[no-untyped-call]
         return out
 
 
-def _witness(parameter: TableParameter) -> Tensor:
+def _new_probe(parameter: TableParameter) -> Tensor:
     """A tensor whose gradient reports that of a table which no optimizer holds.
 
     A GPU's backward runs on another thread, but this CPU tensor's hook on the caller's.
     """
-    witness = torch.zeros((), device="cpu", requires_grad=True)
-    witness.register_hook(lambda _: note_unheld(parameter))  # type: ignore[no-untyped-call]
-    return witness
+    probe = torch.zeros((), device="cpu", requires_grad=True)
+    probe.register_hook(lambda _: note_unheld(parameter))  # type: ignore[no-untyped-call]
+    return probe
 
 
 class _LookupNode(torch.autograd.Function):
@@ -77,7 +77,7 @@ class _LookupNode(torch.autograd.Function):
         ctx: Any,
         parameter: TableParameter,
         weights: Tensor | None,
-        witness: Tensor | None,
+        probe: Tensor | None,
         lookup: Lookup,
         training: bool,
         trainable: bool,
@@ -102,7 +102,7 @@ class _LookupNode(torch.autograd.Function):
             return once_differentiable(_LookupNode.backward)(ctx, grad)
         # This raises if the weights were changed in place, or on a second backward.
         _ = ctx.saved_tensors
-        for_rows, for_weights, for_witness = ctx.needs_input_grad[:3]
+        for_rows, for_weights, for_probe = ctx.needs_input_grad[:3]
         store = ctx.parameter.table.store
         with store.lock:
             if store.core.removals != ctx.removals:
@@ -124,5 +124,5 @@ class _LookupNode(torch.autograd.Function):
                 ctx.parameter.accumulate(gradient, ctx.seen_at, lacks_rows)
         if not backward_retains_graph():
             del ctx.lookup
-        witness_grad = torch.zeros((), device="cpu") if for_witness else None
-        return None, weights_grad, witness_grad, None, None, None, None
+        probe_grad = torch.zeros((), device="cpu") if for_probe else None
+        return None, weights_grad, probe_grad, None, None, None, None

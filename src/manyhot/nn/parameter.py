@@ -197,7 +197,7 @@ class TableParameter(nn.Parameter):
             self._writes_when_borrowed = _writes_to(borrowed)
 
     def _check_capture(self) -> None:
-        """A gradient's rows differ from step to step, so it cannot enter or leave a graph."""
+        """Keep a gradient from entering or leaving a CUDA graph: its rows differ at each step."""
         if not self._parts or self._is_captured == is_capturing(self.table.device):
             return
         if not self._is_captured:

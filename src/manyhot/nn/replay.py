@@ -16,6 +16,7 @@ from manyhot.torch_internals import (
     saved_tensors_are_hooked,
 )
 
+# This bounds the log of a table that no optimizer steps, since only a step clears it.
 _MAX_REMEMBERED = 4096
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 

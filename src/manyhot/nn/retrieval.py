@@ -21,6 +21,7 @@ Search = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 # Queries that leave out no more IDs than this are searched together.
 _SHORT_HISTORY = 32
+# Queries are scored in blocks, so that their scores take about 16 MiB however many they are.
 _SCORES_PER_BLOCK = 1 << 22
 
 
@@ -73,7 +74,7 @@ def search_among(store: TableStore, fields: Tensor, ids: Tensor) -> Search:
 def search_without(
     search: Search, queries: Tensor, k: int, without: Ragged, filler: int
 ) -> tuple[Tensor, Tensor]:
-    """Ask for as many more as may have to go. Where too few are left, `filler` scores -inf."""
+    """Search without each query's own IDs. Where too few are left, `filler` scores -inf."""
     # One long history must not slow all queries. Sharded ranks all search twice, whatever theirs.
     is_long = without.lengths() > _SHORT_HISTORY
     groups = (~is_long).nonzero().flatten(), is_long.nonzero().flatten()
@@ -120,6 +121,7 @@ def ids_by_query(without: Any, shape: tuple[int, ...], device: torch.device) -> 
 def _best_allowed(
     search: Search, queries: Tensor, k: int, without: Ragged, filler: int
 ) -> tuple[Tensor, Tensor]:
+    """Ask for as many more as may have to go, and drop those."""
     greatest = torch.iinfo(torch.int64).max
     left_out = without.to_padded(greatest).sort().values
     scores, ids = search(queries, k + left_out.shape[1])

@@ -137,7 +137,7 @@ class TableStore:
     # Deltas, of one field or with None of all
 
     def step(self, field: int | None) -> int:
-        """In a copy, a field stays behind the others until it has taken its own delta."""
+        """The number of steps. In a copy, a field stays behind until it takes its own delta."""
         step, _ = self._chain.place(self.core, field)
         return step
 
@@ -251,7 +251,7 @@ class TableStore:
         """Raise unless a `state_dict` or a copy made here would hold the whole table."""
 
     def reserve(self, rows: int) -> None:
-        """The room is kept through loads and moves."""
+        """Make room for this many rows, which is kept through loads and moves."""
         self.core.keep_room(rows)
         self._reserved = rows
 

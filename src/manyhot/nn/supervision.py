@@ -122,7 +122,7 @@ def _now() -> Moment:
 
 
 def _job_is_data_parallel() -> bool:
-    """A wrapper leaves no mark on what it wraps, and need not be a part of the saved model."""
+    """Whether any DDP or FSDP exists. A wrapper leaves no mark on the model that it wraps."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
     wrappers = DistributedDataParallel, FSDPModule, FullyShardedDataParallel

@@ -24,6 +24,7 @@ STATE_KEYS = (*SNAPSHOT_NAMES, *HEADER, "canary")
 NEWER_KEYS = ("given", "counting", "last_removal", "canary")
 # No float holds this number, so it shows whether a state dict's integers went through arithmetic.
 _CANARY = 2**62 + 1
+# The index keeps a field's number plus one as an int32.
 _FIELDS_FOR_NAMES = 2**31 - 2
 _NO_AVERAGING = (
     "Its IDs cannot be averaged: average only the dense parameters, from mh.split_parameters(model)"

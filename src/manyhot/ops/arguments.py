@@ -39,7 +39,7 @@ def autocast_together(*tensors: Any) -> tuple[Any, ...]:
 
 
 def check_no_tangent(name: str, x: Tensor) -> None:
-    """A registered operator would drop the tangent silently."""
+    """Refuse forward-mode autograd, whose tangent a registered operator would silently drop."""
     if has_tangent(x):
         raise ValueError(f"{name} has a tangent, but manyhot has no forward-mode derivatives")
 
@@ -82,7 +82,7 @@ def real_number(name: str, value: Any) -> float:
 
 
 def pack_numbers(numbers: list[Any]) -> Tensor:
-    """As a tensor, numbers may change without making `torch.compile` start again."""
+    """The numbers as a tensor, in which they may change without a new compilation."""
     if torch.compiler.is_compiling() and numbers:
         one = torch.ones((), dtype=torch.float64, device="cpu")
         return torch.stack([one * number for number in numbers])

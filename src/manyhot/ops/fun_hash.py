@@ -135,7 +135,7 @@ def _tiles(x: Tensor, num_outputs: int) -> Iterator[tuple[slice, Tensor, Tensor,
 def _product(
     values: Tensor, keys: Tensor, offsets: Tensor, num_outputs: int, *matrix: Any
 ) -> Tensor:
-    """`matrix` is weight, alpha, seed and block."""
+    """Sparse rows times the `matrix`, which is given as weight, alpha, seed and block."""
     out = allocate(values, (len(offsets) - 1, num_outputs))
     launchers_for(values).fun_hash(values, keys, offsets, *matrix, out)
     return out

@@ -54,7 +54,10 @@ def call_rule(
     numbers: Mapping[str, float],
     absent: tuple[str, ...],
 ) -> None:
-    """Indices must be contiguous int64 and in range, and distinct where their rows are written."""
+    """Run the rule on these arguments, as one kernel.
+
+    Indices must be contiguous int64 and in range, and distinct where their rows are written.
+    """
     indices: list[Tensor] = []
     forms = tuple([_form_of(name, x, indices) for name, x in arrays.items()])
     signature = rule, absent, tuple(numbers), forms
@@ -84,7 +87,7 @@ class _Call(NamedTuple):
 
 
 def _form_of(name: str, rows: IndexedTensor, indices: list[Tensor]) -> _Form:
-    """Adds the argument's indices to `indices`, unless they are there."""
+    """An argument's form. Its indices are added to `indices`, unless they are there."""
     tensor, picked = rows
     form = name, tensor.dtype, tensor.shape, tensor.stride()
     if picked is None:

@@ -23,7 +23,7 @@ def state_shape(parameter: Tensor, state: State) -> tuple[int, ...]:
 
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
-    """Sums of squares overflow or stall in half precision."""
+    """At least float32, since sums of squares overflow or stall in half precision."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 

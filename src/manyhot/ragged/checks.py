@@ -29,7 +29,7 @@ _checked: dict[int, _Checked] = {}
 def check_tensor(
     name: str, x: object, dtypes: tuple[torch.dtype, ...] | None = None, axes: int | None = None
 ) -> None:
-    """Reads no values, so it also runs while a graph is traced."""
+    """Raise unless `x` is such a dense tensor. It reads no values, so it can be traced."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
@@ -41,7 +41,10 @@ def check_tensor(
 
 
 def check_offsets(name: str, offsets: Tensor, entries: int) -> None:
-    """On a GPU, offsets are checked once until they change. A CUDA graph asserts instead."""
+    """Raise unless the offsets rise from 0 to `entries`.
+
+    On a GPU they are checked once until they change, and a CUDA graph asserts instead.
+    """
     if not is_plain(offsets):
         bags.check_offsets(name, offsets, entries)
     elif offsets.is_cpu:
@@ -65,7 +68,7 @@ def check_bags(offsets: Tensor, entries: int) -> int:
 
 
 def longest_row(offsets: Tensor, entries: int) -> int:
-    """As a GPU's offsets were when they were last checked. Of others it gives the most possible."""
+    """The longest row of a GPU's offsets at their last check, or else the most possible."""
     checked = _checked.get(id(base_of(offsets)))
     return entries if checked is None else checked.longest
 

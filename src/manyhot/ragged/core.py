@@ -357,8 +357,7 @@ class Ragged:
         rows = nested.unbind()
         if len({row.shape[1:] for row in rows}) != 1:
             raise ValueError("the nested tensor needs rows that differ along axis 1 only")
-        lengths = torch.tensor([len(row) for row in rows], device=nested.device)
-        return cls(torch.cat(rows), _offsets_from(lengths))
+        return cls.stack(rows)
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor on the same values."""
@@ -463,7 +462,7 @@ register_collation(_Row, Ragged.stack)
 
 
 def _size(size: Any) -> Any:
-    """A graph's sizes are symbols, which `operator.index` would fix at their present values."""
+    """A size as an integer. A graph's stays a symbol, which `operator.index` would fix."""
     return size if isinstance(size, (int, torch.SymInt)) else operator.index(size)
 
 
@@ -472,7 +471,7 @@ def _offsets_from(lengths: Tensor) -> Tensor:
 
 
 def _signed(x: Tensor) -> Tensor:
-    """torch cannot assign to uint64 by index."""
+    """The same bits as int64 if they are uint64, to which torch cannot assign by index."""
     return x.view(torch.int64) if x.dtype == torch.uint64 else x
 
 

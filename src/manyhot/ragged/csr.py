@@ -63,7 +63,7 @@ def split_torch(matrix: Tensor) -> Components:
 
 
 def join_torch(parts: Components) -> Tensor:
-    """The structure must have been checked."""
+    """A torch CSR tensor of these components, whose structure must have been checked."""
     values, columns, offsets, (*batch, rows), num_columns = parts
     matrices = math.prod(batch)
     each = len(columns) // max(matrices, 1)
@@ -84,7 +84,7 @@ def join_torch(parts: Components) -> Tensor:
 
 
 def check_structure(parts: Components) -> None:
-    """torch gives wrong gradients, silently, unless the columns of each row rise."""
+    """Raise unless the columns of each row rise. Torch would silently give wrong gradients."""
     columns, offsets = parts.columns, parts.offsets
     check_offsets("the row pointers", offsets, len(columns))
     check_range("the column indices", columns, parts.num_columns)

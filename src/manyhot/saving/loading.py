@@ -22,7 +22,7 @@ from manyhot.nn.parameter import named_tables
 from manyhot.nn.store import completed, tables_left_out
 from manyhot.nn.table import EmbeddingTable, field_of
 from manyhot.saving.encoding import decode
-from manyhot.saving.matching import Loaded, Unmatched, match_model, match_optimizer, table_entries
+from manyhot.saving.matching import Loaded, match_model, match_optimizer, table_entries
 from manyhot.saving.members import (
     KIND,
     check_held,
@@ -95,7 +95,7 @@ def unpack(
         set_module_versions(weights, renaming.modules(versions, module_versions(present)))
         state["tables"] = renaming.tables(state["tables"], tables)
         renaming.check_all_used()
-        loaded = Loaded(*match_model(state["tables"], weights, model, tables, strict=strict))
+        loaded = match_model(state["tables"], weights, model, tables, strict=strict)
         loaded.values = decode(state.get("values"), arrays) or {}
         for number, saved in enumerate(decode(state["optimizers"], arrays)[: len(optimizers)]):
             optimizer = optimizers[number]
@@ -136,7 +136,7 @@ def _load_trainers_file(
     strict: bool,
     rename: Mapping[str, str] | None,
 ) -> Loaded:
-    """On one device, Lightning's Trainer writes a file of state dicts, whatever the strategy."""
+    """Load the file of state dicts that Lightning's Trainer writes on one device."""
     try:
         saved = torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -163,7 +163,7 @@ def _by_name(
     model: nn.Module,
     optimizer: Any,
     renaming: Renaming,
-    unmatched: Unmatched,
+    unmatched: Loaded,
     strict: bool,
 ) -> Any:
     """An optimizer's saved state, arranged for the parameters that it has now."""

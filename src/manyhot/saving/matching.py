@@ -40,7 +40,7 @@ def match_model(
     tables: Mapping[str, EmbeddingTable],
     *,
     strict: bool,
-) -> Unmatched:
+) -> Loaded:
     """Compare names and shapes. If `strict`, any difference raises ValueError."""
     saved = dict.fromkeys(weights, "")
     state = model.state_dict(keep_vars=True)
@@ -74,7 +74,7 @@ def match_model(
         raise ValueError(f"{missing[0]} has {saved[missing[0]]}, not {present[missing[0]]}")
     if present and len(missing) == len(present):
         raise ValueError("nothing in it has both a name and a shape that the model has")
-    return Unmatched(missing, unexpected)
+    return Loaded(missing, unexpected)
 
 
 def match_optimizer(
