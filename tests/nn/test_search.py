@@ -147,6 +147,20 @@ def test_negatives_follow_a_catalogue_that_turns_over(max_rows):
     assert items.table.ids().tolist() == list(range(1000, 1200))
 
 
+def test_a_frozen_features_negatives_keep_their_chances_while_others_train():
+    layer = mh.nn.EmbeddingCollection({"user": 2, "item": 2})
+    optimizer = mh.optim.SGD(layer.parameters())
+    counts = torch.tensor([1, 10, 1000])
+    batch = dict.fromkeys(layer.tables, torch.repeat_interleave(counts))
+    layer(batch)
+    items = layer.tables["item"].requires_grad_(False)
+    for _ in range(10):
+        layer(batch)
+        optimizer.step()
+        drawn, logarithms = items.sample(100, power=1)
+        assert_close(logarithms.exp(), (counts / counts.sum())[drawn])
+
+
 def test_a_large_table_is_listed_seldom_and_its_chances_stay_exact(monkeypatch):
     layer = mh.nn.DynamicEmbedding(1)
     optimizer = mh.optim.SGD(layer.parameters())

@@ -24,17 +24,19 @@ _MAX_GROWTH = 1.25
 
 
 class Chances:
-    """A field's IDs that have a row, each with the weight `faded count ** power`.
+    """A field's IDs that have a row, each with the weight `count ** power`.
 
-    They are in rising order, so that a draw does not depend on where the index keeps them.
+    They are in rising order, so that a draw does not depend on where the index keeps them. A count
+    `fades` unless the field is frozen: there all IDs look overdue, and the frequent ones most.
     """
 
-    def __init__(self, table: BaseTable, field: int, power: float) -> None:
+    def __init__(self, table: BaseTable, field: int, power: float, fades: bool) -> None:
         ids = []
         counts = []
         for slots in table.slots(admitted=True, field=field):
             ids.append(slots["id"].copy())
-            counts.append(faded_counts(slots, table.step))
+            # At step 0 no ID is overdue.
+            counts.append(faded_counts(slots, table.step if fades else 0))
         all_ids = np.concatenate(ids)
         order = all_ids.argsort()
         self._ids = all_ids[order]
