@@ -4,6 +4,9 @@ After each of its own operations torch's OpenMP workers spin for a while, and an
 would fight them for the cores. So kernels run on those very workers, started from compiled code
 without the GIL. Python threads do the work where no OpenMP runtime is loaded, in a forked child,
 where the parent's workers are gone, and within `on_own_threads`.
+
+On two cores, Python threads took 1.2 to 1.5 times as long over a table's step at batches of 2,048
+and more, and 1.2 to 1.3 times as long over a softmax.
 """
 
 import contextlib

@@ -30,9 +30,8 @@ GIVEN_WORTH = 100
 FADING_STEPS = 8
 # Places in the `sizes` array, which kernels keep current even if Python is interrupted.
 SLOTS_USED, ROWS_USED, HOLES = range(3)
+# Slots and rows are asked for this many IDs ahead, so that their cache misses overlap.
 _AHEAD = 96
-# The slots of this many IDs stay in the cache between `locate` and their use.
-LOCATED_AT_ONCE = 512
 # `admit` marks the IDs of a group in the bits of one word.
 _GROUP = 64
 # One over the deviation of the sum that `_normal` makes.
@@ -68,47 +67,25 @@ def probe(slots: Array, start: int, field: int, id_: int) -> np.uint64:
 
 
 @inline
+def _prefetch_home(slots: Array, start: int) -> None:
+    """Most searches end within three slots, which may lie in two cache lines."""
+    prefetch(slots, start)
+    prefetch(slots, start + 2)
+
+
+@inline
 def _write_homes(slots: Array, fields: Array, ids: Array, out: Array) -> None:
     for i in range(len(ids)):
         out[i] = home(fields[i], ids[i], len(slots))
+    # `_prefetch_ahead` asks for the later ones.
+    for i in range(min(len(ids), _AHEAD)):
+        _prefetch_home(slots, out[i])
 
 
 @inline
 def _prefetch_ahead(slots: Array, homes: Array, i: int) -> None:
     if i + _AHEAD < len(homes):
-        start = homes[np.uint64(i + _AHEAD)]
-        prefetch(slots, start)
-        prefetch(slots, start + 2)
-
-
-@inline
-def locate(slots: Array, fields: Array, ids: Array, places: Array, pending: Array) -> None:
-    """`probe` for a block of IDs, each from its home. `pending` is scratch space for as many.
-
-    Each round takes every unsettled ID one slot further. So no branch depends on a slot, and the
-    cache misses of a round overlap.
-    """
-    count = len(ids)
-    _write_homes(slots, fields, ids, places)
-    for i in range(count):
-        pending[i] = i
-        prefetch(slots, places[i])
-        prefetch(slots, places[i] + 1)
-    while count:
-        unsettled = 0
-        for turn in range(count):
-            waiting = np.uint64(pending[turn])
-            place = places[waiting]
-            slot = slots[np.uint64(place)]
-            is_other = (slot["id"] != ids[waiting]) | (slot["tag"] != fields[waiting] + 1)
-            goes_on = is_other & (slot["tag"] != 0)
-            place += goes_on
-            places[waiting] = where(place == len(slots), 0, place)
-            pending[np.uint64(unsettled)] = waiting
-            unsettled += goes_on
-        count = unsettled
-        for turn in range(count):
-            prefetch(slots, places[np.uint64(pending[turn])] + 2)
+        _prefetch_home(slots, homes[np.uint64(i + _AHEAD)])
 
 
 @inline
@@ -150,22 +127,20 @@ def touch(
     action: int,
     step: int,
     min_count: int,
-    pending: Array,
 ) -> None:
     """Look distinct IDs up, and count those that need no new slot or row.
 
-    No slot moves, so threads can share the index. `padding` holds one ID or none, and `pending`
-    is scratch space with a place for each ID.
+    No slot moves, so threads can share the index. `padding` holds one ID or none.
     """
     fields, ids = fields[start:stop], ids[start:stop]
     counts, rows = counts[start:stop], rows[start:stop]
+    _write_homes(slots, fields, ids, rows)
     for i in range(len(ids)):
-        if i % LOCATED_AT_ONCE == 0:
-            locate(slots, fields[i:], ids[i : i + LOCATED_AT_ONCE], rows[i:], pending[start:])
+        _prefetch_ahead(slots, rows, i)
         if len(padding) and ids[i] == padding[0]:
             rows[i] = PADDING
             continue
-        slot = slots[np.uint64(rows[i])]
+        slot = slots[probe(slots, rows[i], fields[i], ids[i])]
         if slot["tag"] == 0:
             rows[i] = UNDECIDED if action == COUNT else NO_ROW
             continue

@@ -1,7 +1,7 @@
 """The arithmetic of the pooling modes, for `pooling` and `embedding`.
 
 Those two keep loops of their own. Reaching entries through a table's IDs, as `embedding` must,
-would make `mh.pool` up to three times slower.
+would make `mh.pool` a sixth slower on means of 16 numbers, and 2.5 to 5 times on single numbers.
 """
 
 from typing import Any

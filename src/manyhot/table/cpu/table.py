@@ -340,7 +340,6 @@ class Table(BaseTable):
             action,
             self.step,
             min_count,
-            np.empty(len(ids), np.int32),
         )
         return rows
 
