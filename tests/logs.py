@@ -97,7 +97,7 @@ def read(*paths, text=None, **declared):
 def fitted(path, start=None, *, partial=False, classes=None, **options):
     """A model in memory, and its summary."""
     job = Job(Log([path]), TrainOptions(**options), partial=partial, classes=classes)
-    return fit(job, StartingModel(job, start))
+    return fit(StartingModel(job, start))
 
 
 def assert_same_examples(first, second):

@@ -8,9 +8,9 @@ import pytest
 # Only the deep networks and several ranks need torch, and they import it when they are used.
 WITHOUT_TORCH = "cli", "estimators", "serving", "evaluation", "training", "models"
 IMPORTED_WHEN_USED = {
-    ("manyhot.training.launch", "manyhot.distributed"),
-    ("manyhot.training.launch", "manyhot.distributed.ranks"),
-    ("manyhot.training.launch", "torch"),
+    ("manyhot.training.job", "manyhot.distributed"),
+    ("manyhot.training.job", "manyhot.distributed.ranks"),
+    ("manyhot.training.job", "torch"),
 }
 MAX_MODULES = 20
 

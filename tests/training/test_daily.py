@@ -6,7 +6,7 @@ from logs import as_json, click_rows, fitted, predictions, read, refusal, write
 from training.support import saved, scores, state, table, train, words
 
 from manyhot.models.ages import Ages
-from manyhot.training.curve import MAX_POINTS
+from manyhot.training.state import MAX_POINTS
 
 both_kinds = pytest.mark.parametrize(
     "kind", [[], ["--model", "deepfm", "--epochs", 2]], ids=["linear", "deepfm"]

@@ -18,7 +18,7 @@ from training.support import history_rows, paired_rows
 
 from manyhot.data.features.encoder import Encoder
 from manyhot.distributed.ranks import all_ranks
-from manyhot.training import launch
+from manyhot.training import job
 from manyhot.training.resume import Checkpoints
 
 
@@ -31,7 +31,7 @@ def run_command(*arguments):
         return encode(self, cells)
 
     with (
-        mock.patch.object(launch, "launched_ranks", lambda: contextlib.nullcontext(all_ranks())),
+        mock.patch.object(job, "launched_ranks", lambda: contextlib.nullcontext(all_ranks())),
         mock.patch.object(Encoder, "encode", counting),
     ):
         return *command(*arguments), sum(encoded)

@@ -39,17 +39,18 @@ def train(
         train_recommender(files, out, recommending, options, saving, reading, valid, json=json)
         return
     from manyhot.data.log import Log
-    from manyhot.training import launch, rehearsal, run
-    from manyhot.training.job import Job
+    from manyhot.training.job import Job, launched_ranks
+    from manyhot.training.precompile import precompiling
+    from manyhot.training.run import fit_and_save
 
     if "-" in files and "-" in (valid or ()):
         raise InputError("standard input can be read only once, but - is named twice")
     log = Log(files, reading, options.threads)
     valid_log = Log(valid, reading, options.threads) if valid else None
-    with launch.launched_ranks() as ranks, progress_bar(hidden=ranks.rank > 0) as on_progress:
+    with launched_ranks() as ranks, progress_bar(hidden=ranks.rank > 0) as on_progress:
         job = Job(log, options, valid_log, ranks=ranks, on_progress=on_progress)
-        with rehearsal.rehearsing(log.threads if ranks.size == 1 else 1):
-            summary = run.fit_and_save(job, out, saving)
+        with precompiling(log.threads if ranks.size == 1 else 1):
+            summary = fit_and_save(job, out, saving)
     if ranks.rank > 0:
         return
     for read in job.logs:

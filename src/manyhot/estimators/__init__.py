@@ -144,7 +144,7 @@ class _Estimator(FolderEstimator, LearningOptions):
                 classes=classes,
                 partial=partial,
             )
-            model, self.summary_ = fit(job, StartingModel(job, start))
+            model, self.summary_ = fit(StartingModel(job, start))
         except InputError as error:
             error.args = (in_keywords(str(error), LearningOptions),)
             raise

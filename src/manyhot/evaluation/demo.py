@@ -17,7 +17,7 @@ from manyhot.models.losses.logistic import Logistic
 from manyhot.progress import OnProgress
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
-from manyhot.training.rehearsal import rehearsing
+from manyhot.training.precompile import precompiling
 from manyhot.training.run import fit_and_save
 
 TRAINING_ROWS = 500_000
@@ -44,7 +44,7 @@ def run_demo(
         rate = write_synthetic_log(first, TRAINING_ROWS, day=1)[1].mean()
         true_logits, labels = write_synthetic_log(second, HELD_OUT_ROWS, day=2)
         job = Job(Log([first]), TrainOptions(label="click"), on_progress=on_progress)
-        with rehearsing(job.log.threads):
+        with precompiling(job.log.threads):
             summary = fit_and_save(job, model, SaveOptions())
             loss = evaluate(model, Log([second]), EvalOptions(), on_progress)["log_loss"]
     constant = np.full(len(labels), np.log(rate / (1 - rate)))

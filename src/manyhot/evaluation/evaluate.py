@@ -18,8 +18,8 @@ from manyhot.evaluation.groups import GroupMetrics, mean_auc
 from manyhot.evaluation.options import EvalOptions
 from manyhot.evaluation.policy import Offers
 from manyhot.evaluation.ranking import Ranking
-from manyhot.evaluation.unseen import UnseenShares
 from manyhot.evaluation.worth import output_values
+from manyhot.models.diagnostics.unseen import UnseenShares
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import Metrics, defined
 from manyhot.models.scoring import ScoringModel

@@ -14,8 +14,9 @@ from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.evaluation import by_label
 from manyhot.evaluation.classes import ClassMetrics
-from manyhot.evaluation.columns import SUSPICIOUS, Importance, Sample, strength_alone
-from manyhot.evaluation.unseen import UnseenShares
+from manyhot.evaluation.columns import Importance, Reservoir
+from manyhot.models.diagnostics.leaks import SUSPICIOUS, strength_alone
+from manyhot.models.diagnostics.unseen import UnseenShares
 from manyhot.models.kinds import saved_kind
 from manyhot.models.linear.scorer import LinearScorer
 from manyhot.models.metrics import Metrics
@@ -34,7 +35,7 @@ def examine(directory: Path, log: Log, on_progress: OnProgress = ignore_progress
     is_additive = saved_kind(model.state.kind).is_additive
     metrics = Metrics(loss)
     classes = ClassMetrics(loss.names) if loss.has_coupled_outputs else None
-    sample = Sample(1 if is_additive else len(field_names))
+    sample = Reservoir(1 if is_additive else len(field_names))
     unseen = UnseenShares(schema)
     strongest = None
     if isinstance(scorer, LinearScorer) and not loss.names:

@@ -9,6 +9,7 @@ from typing import Any
 
 from manyhot.checkpoint.manifest import read_manifest
 from manyhot.data.formats.source import Source
+from manyhot.models.migrations.version_1 import command_in_version_1
 from manyhot.options import declared_options
 from manyhot.training.job import Job
 
@@ -26,12 +27,12 @@ def describe_command(job: Job, *, with_content: bool) -> dict[str, Any]:
     options["files"] = len(job.log.sources)
     command = {
         "options": json.loads(json.dumps(options)),
-        "stamps": _digest_of_pairs(stamps),
+        "stamps": _digest(str(stamps)),
         "content": None,
         "ranks": job.ranks.size,
     }
     if with_content and job.ranks.rank == 0:
-        command["content"] = _digest_of_pairs([*map(_size_and_checksum, files)])
+        command["content"] = _digest(str([*map(_size_and_checksum, files)]))
     agreed: dict[str, Any] = job.ranks.gather("the command", command)[0]
     return agreed
 
@@ -41,7 +42,8 @@ def what_changed(saved: Mapping[str, Any], present: Mapping[str, Any], job: Job)
     measure = "content" if saved["content"] else "stamps"
     if saved[measure] != present[measure]:
         return "the input has"
-    if saved["options"] not in (present["options"], _version_1_options(job)):
+    in_version_1 = _digest(command_in_version_1(job.options, job.log.options, len(job.log.sources)))
+    if saved["options"] not in (present["options"], in_version_1):
         return "the options have"
     if saved["ranks"] != present["ranks"]:
         return f"the number of ranks, which was {saved['ranks']}, has"
@@ -60,40 +62,12 @@ def _given(holder: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != getattr(type(holder), name)}
 
 
-def _version_1_options(job: Job) -> str:
-    """Format version 1 kept just a digest of the options, which it spelled like this."""
-    options, reading = job.options, job.log.options
-    settings = "l1 entry max_rows seed dim hashed_weights history item forget_after".split()  # noqa: SIM905
-    given = {name: getattr(options, name) for name in settings}
-    given = {name: value for name, value in given.items() if value is not None}
-    label = "".join(options.labels) or None
-    positive = "".join(options.positives) or None
-    return _digest(
-        f"[Training(declared=Declared(label={label!r}, weight={options.weight!r}, "
-        f"ignore={options.ignored or ()!r}, roles={options.roles or {}!r}, "
-        f"multi={options.multi or {}!r}, crosses={options.named_crosses!r}, "
-        f"loss={options.loss!r}, positive={positive!r}, classes=None), "
-        f"settings={given!r}, start_from=None, shuffle={options.shuffle}, "
-        f"model={options.model!r}, epochs={options.epochs}, valid=None, "
-        f"hold_out={options.hold_out!r}, refit={options.refit}, "
-        f"auto_cross={options.searches_crosses}, negative_rate={options.negative_rate}, "
-        f"sampled_at={options.sampled_at or 1.0}, device='cpu', partial=False), "
-        f"TextOptions(encoding={reading.encoding!r}, decimal={reading.decimal!r}, "
-        f"format={reading.format!r}, header={reading.header}, dates={reading.dates!r}), "
-        f"{options.start_from is None}, {len(job.log.sources)}]"
-    )
-
-
 def _size_and_checksum(source: Source) -> tuple[int, int]:
     checksum = 0
     with source.open_bytes() as file:
         while block := file.read(_BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
         return file.tell(), checksum
-
-
-def _digest_of_pairs(pairs: list[tuple[int, int]]) -> str:
-    return _digest("[" + ", ".join(f"({first}, {second})" for first, second in pairs) + "]")
 
 
 def _digest(text: str) -> str:

@@ -21,7 +21,6 @@ from manyhot.models.linear.learner import LinearLearner, learn_sample
 from manyhot.models.losses import loss_of
 from manyhot.models.settings import Settings
 from manyhot.progress import Progress
-from manyhot.training.job import Job
 from manyhot.training.start import StartingModel
 
 _ROWS_PER_SAMPLED = 16
@@ -49,7 +48,6 @@ Sampler = Callable[[int], Batch]
 
 
 def search_crosses(
-    job: Job,
     start: StartingModel,
     schema: Schema,
     training: Sampler,
@@ -59,7 +57,7 @@ def search_crosses(
     """The schema with the crosses that help. The search takes samples, which grow with the log."""
     rows = min(max(training_rows // _ROWS_PER_SAMPLED, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
     sample = training(rows)
-    trials = _Trials(schema, start.settings, job)
+    trials = _Trials(schema, start)
     if training_rows <= start.kind.crosses_freely_up_to:
         found = [*_Ranking(schema, sample, trials.learn([], sample)[1]).candidates()]
     elif valid is None:
@@ -68,24 +66,25 @@ def search_crosses(
     else:
         found = trials.proven(sample, valid(rows))
     # Hosts of different makes may round differently.
-    return _crossed(schema, job.ranks.gather("the crosses", found)[0])
+    return _crossed(schema, start.job.ranks.gather("the crosses", found)[0])
 
 
-def without_searched_crosses(schema: Schema, job: Job, start: StartingModel) -> Schema:
+def without_searched_crosses(schema: Schema, start: StartingModel) -> Schema:
     """An unfinished model's schema as it was before the search."""
     if start.earlier:
         return schema
-    named = declared_crosses(job.options, schema.names, job.log.name)
+    named = declared_crosses(start.job.options, schema.names, start.job.log.name)
     return replace(schema, crosses=schema.crosses[: len(named)])
 
 
 class _Trials:
     """The linear model, tried with some crosses."""
 
-    def __init__(self, schema: Schema, settings: Settings, job: Job) -> None:
+    def __init__(self, schema: Schema, start: StartingModel) -> None:
+        settings = start.settings
         self._schema = schema
         self._settings = Settings(l1=settings.l1, entry=settings.entry, seed=settings.seed)
-        self._on_progress = job.on_progress
+        self._on_progress = start.job.on_progress
         self._rows = 0
 
     def learn(self, crosses: Sequence[Members], sample: Batch) -> tuple[LinearLearner, Array]:

@@ -1,12 +1,11 @@
 """Train a model on a log: settle the columns, choose the order of rows, learn, validate."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from manyhot.data.batch import Batch
 from manyhot.data.features.crossing import Crossing
-from manyhot.data.features.schema import Schema
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.model import Model
@@ -14,18 +13,15 @@ from manyhot.models.settings import NO_CLOCK
 from manyhot.models.typical import set_stand_ins
 from manyhot.threads import divide
 from manyhot.training.crosses import search_crosses, without_searched_crosses
-from manyhot.training.curve import Curve
-from manyhot.training.job import Job
 from manyhot.training.level import Level
 from manyhot.training.plan import Plan, make_plan, revised
-from manyhot.training.position import REFIT, SEARCH, STREAM, TOP_UP, Position, TrainingState
-from manyhot.training.remarks.summary import remarks
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
-from manyhot.training.rows.files import sort_files_by_time
+from manyhot.training.rows.order import sort_files_by_time
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
+from manyhot.training.state import REFIT, SEARCH, STREAM, TOP_UP, Curve, Position, TrainingState
 from manyhot.training.stopping import EarlyStopping, likely_passes, most_passes
 from manyhot.training.summary import Outcome, summarise
 from manyhot.training.trainer import Trainer
@@ -39,29 +35,20 @@ _IMPOSSIBLE = -30
 
 
 def fit(
-    job: Job, start: StartingModel | None = None, *, checkpoints: Checkpoints | None = None
+    start: StartingModel, checkpoints: Checkpoints | None = None
 ) -> tuple[Model, dict[str, Any]]:
     """Train in memory. A model that `start` holds is used up: go on with the one returned."""
-    start = start or StartingModel(job)
-    resumed = checkpoints.load(start) if checkpoints else None
-    schema = without_searched_crosses(resumed.model.schema, job, start) if resumed else start.schema
-    if job.options.shuffle is None and not job.partial and start.settings.time != NO_CLOCK:
-        sort_files_by_time(job.log, schema)
-    plan = make_plan(job, start, schema, resumed.position if resumed else None)
-    trainer = Trainer(job.on_progress, checkpoints.saving if checkpoints else None)
-    learning = _Learning(job, start, schema, trainer, resumed)
-    del resumed
-    outcome = learning.learn(plan)
-
+    job = start.job
+    learning = _Learning(start, checkpoints)
+    outcome = learning.learn()
     model, counts = outcome.state.model, outcome.counts
     model.learner.finish()
-    level = over_constant = None
     if counts.kept:
         typical = learning.level(counts, outcome.plan)
         set_stand_ins(model.learner, typical.batches(model))
         is_as_validated = outcome.cached and outcome.cached.valid and not job.options.refit
         if not job.partial and not is_as_validated:
-            level, over_constant = typical, typical.give_to(model, start.rows)
+            outcome.level, outcome.over_constant = typical, typical.give_to(model, start.rows)
     model.rows = start.rows + counts.rows
     model.curve = outcome.state.curve.points
     model.digest = start.digest
@@ -71,27 +58,32 @@ def fit(
         # No earlier row will be learned from now on, whichever file it is in.
         until = start.ripe.until
         model.provenance = replace(model.provenance, learned_until=until, partly_learned=())
-    summary = summarise(job, start, outcome, level)
-    return model, summary | remarks(job, start, model, counts, over_constant)
+    return model, summarise(start, outcome)
 
 
-@dataclass
 class _Learning:
     """The two ways to learn a log. `resumed` serves the first attempt only."""
 
-    job: Job
-    start: StartingModel
-    schema: Schema
-    trainer: Trainer
-    resumed: TrainingState | None
+    def __init__(self, start: StartingModel, checkpoints: Checkpoints | None) -> None:
+        self.start = start
+        self.job = start.job
+        self.trainer = Trainer(start.job.on_progress, checkpoints)
+        self.resumed = resumed = checkpoints.load(start) if checkpoints else None
+        self.schema = (
+            without_searched_crosses(resumed.model.schema, start) if resumed else start.schema
+        )
 
-    def learn(self, plan: Plan) -> Outcome:
+    def learn(self) -> Outcome:
+        job, start = self.job, self.start
+        if job.options.shuffle is None and not job.partial and start.settings.time != NO_CLOCK:
+            sort_files_by_time(job.log, self.schema)
+        plan = make_plan(start, self.schema, self.resumed.position if self.resumed else None)
         if not plan.streams:
             return self._from_cache(plan)
         state, counts = self._stream(plan)
-        changed = revised(plan, self.job, self.start, self.schema, counts.sample)
+        changed = revised(plan, start, self.schema, counts.sample)
         if changed == plan:
-            return Outcome(state, plan, counts, None)
+            return Outcome(state, plan, counts)
         if not self.job.log.can_repeat:
             raise InputError(
                 f"the labels of {self.job.log.name} move with the order of its rows, and it is too "
@@ -111,16 +103,14 @@ class _Learning:
         return Level.of(counts.sample, self.schema, latest=latest, share=share)
 
     def _from_cache(self, plan: Plan) -> Outcome:
-        cached = cache_rows(self.job, self.start, self.schema, plan)
+        cached = cache_rows(self.start, self.schema, plan)
         plan = cached.plan
         self._check_labels(cached.counts)
         if self.resumed:
             cached = cached.crossed(self.resumed.model.schema)
         elif plan.searches_crosses and (cached.valid or plan.hold_out is None):
             samples = cached.training.sample, cached.valid.sample if cached.valid else None
-            crossed = search_crosses(
-                self.job, self.start, self.schema, *samples, len(cached.training)
-            )
+            crossed = search_crosses(self.start, self.schema, *samples, len(cached.training))
             cached = cached.crossed(crossed)
         return Outcome(self._search_and_refit(cached, plan), plan, cached.counts, cached)
 
@@ -138,24 +128,24 @@ class _Learning:
         def sample(count: int) -> Batch:
             own, sizes = next_on_all(job.ranks, lambda: first_rows(stream, count))
             if not any(sizes):
-                rows.counts(job.ranks)  # This says why there is no row.
+                rows.counts()  # This says why there is no row.
             every = in_common([own] if own else [], sizes, job.ranks, self.schema, features=True)
             return first_rows(RowStream(every), count)
 
         schema = self.resumed.model.schema if self.resumed else self.schema
         if plan.searches_crosses and not self.resumed:
             rows_at_least = self.start.kind.streams_from or 0
-            schema = search_crosses(job, self.start, schema, sample, None, rows_at_least)
+            schema = search_crosses(self.start, schema, sample, None, rows_at_least)
         if schema != self.schema:
             stream = RowStream(map(Crossing(self.schema, schema), stream))
         state = self._take_resumed() or _begin(
             self.start.model(schema, sample, plan.weight_unit), STREAM, plan
         )
         every = RowStream(in_common(stream, None, job.ranks, schema))
-        self.trainer.stream(state, every, lambda: rows.share_read)
+        self.trainer.finish_pass(state, every, lambda: rows.share_read)
         job.log.unread_columns = log.unread_columns
         state.curve.mark()
-        counts = rows.counts(job.ranks)
+        counts = rows.counts()
         self._check_labels(counts)
         return state, counts
 
@@ -207,9 +197,7 @@ class _Learning:
         if cached.valid:
             share = pass_rows / len(cached.everything) if plan.hold_out == "time" else 1.0
             typical = self.level(cached.counts, plan, share)
-            stopping = EarlyStopping(
-                cached.valid, typical, pass_rows, limit, state, keep_best=keep_best
-            )
+            stopping = EarlyStopping(cached.valid, typical, pass_rows, limit, state, keep_best)
         self.trainer.make_passes(state, cached.training, limit, stopping)
         state.curve.mark()
         state.position.best_at = state.position.best_at or state.position.done

@@ -1,6 +1,10 @@
-"""One training, as it was asked for."""
+"""One training as it was asked for, and the ranks that are to do it."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 
 from manyhot.data.features.schema import Classes
 from manyhot.data.log import Log
@@ -8,6 +12,9 @@ from manyhot.errors import InputError
 from manyhot.progress import OnProgress, ignore_progress
 from manyhot.ranks import SINGLE_PROCESS, Ranks
 from manyhot.training.options import TrainOptions
+
+# One rank may read for hours longer than another. One that dies is noticed at once.
+_PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -47,3 +54,19 @@ class Job:
     @property
     def reads_a_stream(self) -> bool:
         return any(log.is_stream for log in self.logs)
+
+
+@contextlib.contextmanager
+def launched_ranks() -> Iterator[Ranks]:
+    """Join the other ranks that torchrun has started, if it has."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
+        yield SINGLE_PROCESS
+        return
+    import torch.distributed as dist  # One process does without torch where it can.
+
+    from manyhot.distributed import init_process_group
+    from manyhot.distributed.ranks import all_ranks
+
+    init_process_group("gloo", _PATIENCE)
+    yield all_ranks()
+    dist.destroy_process_group()

@@ -1,26 +1,34 @@
 """How a log is learned, once the defaults are filled in."""
 
+import math
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
+import numpy as np
+
+from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.data.features.schema import Schema
+from manyhot.data.kernels.examples import cross_ids
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.models.losses import loss_of
-from manyhot.training.job import Job
-from manyhot.training.position import STREAM, Position
-from manyhot.training.rows.counts import are_grouped, look_like_counts
 from manyhot.training.rows.order import is_sorted_by_label, misleads
 from manyhot.training.rows.reading import TrainingRows, first_rows
 from manyhot.training.rows.sample import DAY, STRAY_SHARE, Sample
 from manyhot.training.start import StartingModel
+from manyhot.training.state import STREAM, Position
 
 _PASSES_ON_TINY_LOG = 5
 # One step cannot take in a row that stands for thousands, so such rows are learned in shares.
 _PASSES_ON_COUNTED_ROWS = 10
+# Enough to show grouped rows, and to tell about how long the log is.
 _FIRST_ROWS = 20_000
+# Counts are whole multiples of the least, this varied and this uneven.
+_LEAST_DISTINCT_COUNTS = 5
+_LEAST_TOP_COUNT = 10
+_ROUNDING = 1e-6
 
 
 class Order(Enum):
@@ -54,17 +62,17 @@ class Plan:
     was_misled: bool = False
 
 
-def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
+def make_plan(start: StartingModel, schema: Schema, resumed: Position | None) -> Plan:
     """A run that is `resumed` keeps to the choices that it began with."""
-    options, kind = job.options, start.kind
-    head = _Head(job, start, schema)
-    weight_unit = _weight_unit(job, start, schema, head) if kind.has_beliefs else None
+    job, options, kind = start.job, start.job.options, start.kind
+    head = _Head(start, schema)
+    weight_unit = _weight_unit(start, schema, head) if kind.has_beliefs else None
     # Grouped rows are not independent, so those held out could not judge the others.
     is_grouped = weight_unit is not None and schema.trials is None
     validates_unasked = kind.makes_passes and not is_grouped
-    is_long = validates_unasked and _is_long(job, start, head)
+    is_long = validates_unasked and _is_long(start, head)
     makes_passes = validates_unasked and not is_long
-    hold_out = _hold_out(job, start, schema, unasked=makes_passes)
+    hold_out = _hold_out(start, schema, unasked=makes_passes)
     in_shares = weight_unit is not None and not job.partial and not validates_unasked
     passes = _PASSES_ON_TINY_LOG if hold_out else _PASSES_ON_COUNTED_ROWS if in_shares else 1
     passes = options.epochs or passes
@@ -96,9 +104,9 @@ def make_plan(job: Job, start: StartingModel, schema: Schema, resumed: Position 
     )
 
 
-def revised(plan: Plan, job: Job, start: StartingModel, schema: Schema, sample: Sample) -> Plan:
+def revised(plan: Plan, start: StartingModel, schema: Schema, sample: Sample) -> Plan:
     """The plan, once all rows have been read. It raises if they must keep a ruinous order."""
-    options, loss = job.options, loss_of(schema)
+    job, options, loss = start.job, start.job.options, loss_of(schema)
     if job.partial:
         return plan
     if plan.holds_out_by_place and not options.hold_out and is_sorted_by_label(sample, loss):
@@ -131,8 +139,8 @@ def _is_one_day(sample: Sample, schema: Schema) -> bool:
 class _Head:
     """The first rows of a log, which are read only if a choice depends on them."""
 
-    def __init__(self, job: Job, start: StartingModel, schema: Schema) -> None:
-        ahead = job.log.repeatable()
+    def __init__(self, start: StartingModel, schema: Schema) -> None:
+        ahead = start.job.log.repeatable()
         ahead.threads = 1  # No thread may go on reading a stream.
         self._reading = TrainingRows(ahead, schema, start)
 
@@ -147,8 +155,9 @@ class _Head:
         return self._reading.rows / share if share else 0
 
 
-def _weight_unit(job: Job, start: StartingModel, schema: Schema, head: _Head) -> float | None:
+def _weight_unit(start: StartingModel, schema: Schema, head: _Head) -> float | None:
     """The weight of one row, if the log's weights say how many equal rows each stands for."""
+    job = start.job
     if not job.log.has_weights(schema):
         return None
     if schema.trials is not None and schema.weight is None:
@@ -157,26 +166,26 @@ def _weight_unit(job: Job, start: StartingModel, schema: Schema, head: _Head) ->
     if job.options.counts is not None:
         return 1.0 if job.options.counts else None
     rows = head.rows
-    if not look_like_counts(rows.weights):
+    if not _look_like_counts(rows.weights):
         return None
     # A mean stands for its whole group, which leaves no twin to show the grouping.
     may_be_means = not loss_of(schema).has_classes or bool((rows.labels % 1 > 0).any())
-    is_counted = (may_be_means and not start.kind.makes_passes) or are_grouped(rows)
+    is_counted = (may_be_means and not start.kind.makes_passes) or _are_grouped(rows)
     return float(rows.weights.min()) if is_counted else None
 
 
-def _is_long(job: Job, start: StartingModel, head: _Head) -> bool:
+def _is_long(start: StartingModel, head: _Head) -> bool:
     """Whether a kind that makes passes is to stream this log, since nothing else was asked."""
-    options, least = job.options, start.kind.streams_from
+    job, options, least = start.job, start.job.options, start.kind.streams_from
     asked = job.valid, options.hold_out, options.epochs, options.shuffle or None
     if least is None or job.partial or job.log.is_stream or any(x is not None for x in asked):
         return False
     return head.likely_rows >= least
 
 
-def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) -> str | None:
+def _hold_out(start: StartingModel, schema: Schema, *, unasked: bool) -> str | None:
     """Rows are held out wherever there is something for them to decide."""
-    options = job.options
+    job, options = start.job, start.job.options
     if job.valid is not None or options.hold_out == "none":
         return None
     if options.hold_out is not None:
@@ -189,3 +198,32 @@ def _hold_out(job: Job, start: StartingModel, schema: Schema, *, unasked: bool) 
     if schema.clock:
         return "time"
     return "random" if options.shuffle else start.kind.hold_out
+
+
+def _look_like_counts(weights: Array) -> bool:
+    """Counts of equal rows, as GROUP BY gives them, and not weights that stress a row."""
+    distinct = np.unique(weights)
+    if len(distinct) < _LEAST_DISTINCT_COUNTS:
+        return False
+    counts = distinct / distinct[0]
+    are_whole = np.allclose(counts, counts.round(), rtol=0, atol=_ROUNDING)
+    return bool(are_whole and counts[-1] >= _LEAST_TOP_COUNT)
+
+
+def _are_grouped(rows: Batch) -> bool:
+    """Whether rows with equal features differ in their label more often than not.
+
+    By chance they would agree at least as often, but grouping has merged those that agree.
+    """
+    hashes = np.empty(len(rows.ids), np.int64)
+    cross_ids(rows.ids, rows.fields.astype(np.int64) << 32 | rows.values.view(np.uint32), hashes)
+    features = np.diff(np.append(0, hashes.cumsum())[rows.offsets])
+    labels = np.nan_to_num(rows.labels, nan=-1).astype(np.float64).view(np.int64)
+    pairs, agreeing = _equal_pairs(features), _equal_pairs(features, labels)
+    # The margin keeps a few chance twins from deciding.
+    return pairs - agreeing > agreeing + math.sqrt(len(rows)) / 2
+
+
+def _equal_pairs(*columns: Array) -> int:
+    counts = np.unique(np.column_stack(columns), axis=0, return_counts=True)[1]
+    return int((counts * (counts - 1)).sum()) // 2

@@ -1,21 +1,18 @@
 """Keep a model from learning a file twice, as it would when a daily job is run again."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from manyhot.data.fingerprints import Fingerprint, KnownFiles, Likeness
 from manyhot.data.log import Log
 from manyhot.errors import InputError
 from manyhot.models.provenance import Provenance
-from manyhot.training.job import Job
-from manyhot.training.start import StartingModel
 
 _THREADS = 8  # They mostly wait for storage.
 
 
-@dataclass(frozen=True)
-class NewFiles:
+class NewFiles(NamedTuple):
     """The files of a log that the model has not learned.
 
     Attributes:
@@ -27,19 +24,6 @@ class NewFiles:
     places: list[int]
     fingerprints: list[str]
     skipped: list[str]
-
-
-def find_new_files(job: Job, start: StartingModel, *, again: bool) -> NewFiles:
-    """With `again`, every file counts as new."""
-
-    def on_first_rank() -> tuple[list[int], list[str], list[str]] | None:
-        if job.ranks.rank > 0:
-            return None
-        skips = start.earlier is not None and not again
-        found = new_files(job.log, start.provenance, start.directory, skips=skips)
-        return found.places, found.fingerprints, found.skipped
-
-    return NewFiles(*job.ranks.run_on_all("the look at the files", on_first_rank, InputError)[0])
 
 
 def new_files(log: Log, provenance: Provenance, model: Path | None, *, skips: bool) -> NewFiles:

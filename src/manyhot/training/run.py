@@ -9,12 +9,12 @@ from typing import Any
 from manyhot.checkpoint.locks import claimed
 from manyhot.checkpoint.store import check_destination
 from manyhot.data.batch import Batch
-from manyhot.errors import CheckpointError
+from manyhot.errors import CheckpointError, InputError
 from manyhot.progress import Progress
 from manyhot.training.fit import fit
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions
-from manyhot.training.repeats import find_new_files
+from manyhot.training.repeats import NewFiles, new_files
 from manyhot.training.resume import Checkpoints
 from manyhot.training.start import StartingModel
 
@@ -42,14 +42,14 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
         source is not None and source.exists() and out.exists() and out.samefile(source)
     )
     overwrite = saving.overwrite or goes_on_in_place
-    checkpoints = Checkpoints.open(job, out, saving)
+    checkpoints = Checkpoints(job, out, saving)
     if (summary := checkpoints.finished_summary(overwrite=overwrite)) is not None:
         return summary | {"already_finished": True, "skipped_files": []}
     check_destination(out, replace=overwrite)
     checkpoints.check()
 
     start = StartingModel(job)
-    new = find_new_files(job, start, again=saving.again)
+    new = _find_new_files(start, skips=start.earlier is not None and not saving.again)
     if new.places:
         job.log.keep_only(new.places)
         start.kind.start_importing()
@@ -57,8 +57,8 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
         _carry_over(start, out, overwrite=overwrite, in_place=goes_on_in_place)
         summary = {"model": start.kind_name, "rows": 0, "total_rows": start.rows}
         return summary | {"skipped_files": new.skipped}
-    checkpoints = replace(checkpoints, fingerprints=tuple(new.fingerprints))
-    model, summary = fit(job, start, checkpoints=checkpoints)
+    checkpoints.fingerprints = new.fingerprints
+    model, summary = fit(start, checkpoints)
 
     job.on_progress(Progress("Saving", summary["rows"]))
     if start.ripe is None:
@@ -72,6 +72,18 @@ def _run(job: Job, out: Path, saving: SaveOptions) -> dict[str, Any]:
         "skipped_files": new.skipped,
         "seconds": time.perf_counter() - started,
     }
+
+
+def _find_new_files(start: StartingModel, *, skips: bool) -> NewFiles:
+    """The first rank looks for all."""
+    ranks, log = start.job.ranks, start.job.log
+
+    def look() -> NewFiles | None:
+        return (
+            None if ranks.rank else new_files(log, start.provenance, start.directory, skips=skips)
+        )
+
+    return NewFiles(*ranks.run_on_all("the look at the files", look, InputError)[0])
 
 
 def _carry_over(start: StartingModel, out: Path, *, overwrite: bool, in_place: bool) -> None:

@@ -12,6 +12,7 @@ from manyhot.data.inference.clock import likely_clock, named_clock
 from manyhot.data.inference.columns import infer_schema
 from manyhot.data.selection import folded
 from manyhot.errors import InputError
+from manyhot.models.diagnostics.unseen import note_unseen
 from manyhot.models.kinds import DEFAULT_KIND, KINDS, saved_kind
 from manyhot.models.learner import Setup
 from manyhot.models.losses import DEFAULT_LOSS, LOSSES, loss_of
@@ -22,14 +23,13 @@ from manyhot.models.saved import ModelState, SavedModel, open_model
 from manyhot.models.settings import NO_CLOCK, SETTING_NAMES, Settings
 from manyhot.options import flag_of
 from manyhot.training.job import Job
-from manyhot.training.remarks.unseen import note_unseen
 from manyhot.training.rows.delay import Ripe, ripe_times
 
 _OPTIONS_OF_SOME_KINDS = sorted({name for kind in KINDS.values() for name in kind.own_options})
 
 
 class StartingModel:
-    """The model that a run starts from: new, saved or in memory.
+    """The model that a `job` starts from: new, saved or in memory.
 
     Options that contradict it are refused here, before any row is learned.
 
@@ -40,10 +40,9 @@ class StartingModel:
 
     def __init__(self, job: Job, in_memory: Model | None = None) -> None:
         options = job.options
-        self._job = job
+        self.job = job
         self._in_memory: Model | SavedModel | None = in_memory
         self._name = "the model" if in_memory else f"the model in {options.start_from}"
-        self.ranks = job.ranks
         self.directory = options.start_from
         earlier, self.digest = self._earlier_state()
         self.earlier = earlier
@@ -63,7 +62,7 @@ class StartingModel:
         """The times that this run learns, under `--label-delay`."""
         if (delay := self.settings.label_delay) is None:
             return None
-        return ripe_times(self._job.log, self.schema, delay, self.provenance.learned_until)
+        return ripe_times(self.job.log, self.schema, delay, self.provenance.learned_until)
 
     @property
     def has_nothing_ripe(self) -> bool:
@@ -73,12 +72,12 @@ class StartingModel:
     def schema(self) -> Schema:
         """How the log is read. A decimal mark that is named holds from now on."""
         schema = self._columns()
-        decimal = self._job.log.options.decimal or schema.layout.decimal
+        decimal = self.job.log.options.decimal or schema.layout.decimal
         schema = replace(schema, layout=replace(schema.layout, decimal=decimal))
         return replace(schema, clock=self._clock(schema))
 
     def _clock(self, schema: Schema) -> Column | None:
-        log, name, saved = self._job.log, self.settings.time, schema.clock
+        log, name, saved = self.job.log, self.settings.time, schema.clock
         if self.provenance.learned_until is not None and saved:
             if name is not None and folded(name) != folded(saved.name):
                 raise InputError(
@@ -100,17 +99,17 @@ class StartingModel:
             return None
         # A clock that is no feature, and that nobody has named, may be missing from this log.
         others = [saved.name] if saved and saved.name not in schema.dropped else []
-        return likely_clock(log, schema, others or self._job.options.ignored)
+        return likely_clock(log, schema, others or self.job.options.ignored)
 
     @property
     def _looks_for_clock(self) -> bool:
         """A batch of many is learned as it stands, and needs none."""
-        has_use = not self._job.partial or self.settings.label_delay is not None
+        has_use = not self.job.partial or self.settings.label_delay is not None
         return has_use and self.settings.time is None
 
     def _columns(self) -> Schema:
         """How the log is read: as the model has read others, or as the log's own rows suggest."""
-        log, options = self._job.log, self._job.options
+        log, options = self.job.log, self.job.options
         if self.earlier:
             schema = changed_schema(self.earlier.schema, log, options, self._name)
             check_agrees(options, schema, self._name)
@@ -123,16 +122,16 @@ class StartingModel:
             )
         schema = infer_schema(log, options, self._loss.name, with_clock=self._looks_for_clock)
         self._check_targets(schema)
-        if self._job.classes:
-            return replace(schema, classes=self._job.classes)
+        if self.job.classes:
+            return replace(schema, classes=self.job.classes)
         return self._loss.with_classes(schema, log, options.positives)
 
     @property
     def is_thinned(self) -> bool:
-        return self._job.options.negative_rate * self.sampled_at < 1
+        return self.job.options.negative_rate * self.sampled_at < 1
 
     def setup(self, schema: Schema) -> Setup:
-        job = self._job
+        job = self.job
         return Setup(schema, self.settings, job.options.device, job.ranks, job.log.threads)
 
     def model(
@@ -148,7 +147,7 @@ class StartingModel:
 
         `Setup` explains `passes`.
         """
-        options, setup = self._job.options, self.setup(schema)
+        options, setup = self.job.options, self.setup(schema)
         held = self._in_memory
         if isinstance(held, Model) and (again or setup != held.learner.setup):
             held = self._in_memory = held.set_aside()
@@ -182,7 +181,7 @@ class StartingModel:
 
     def _check_targets(self, schema: Schema) -> None:
         loss, has_several = self._loss, len(schema.labels) > 1
-        if loss.has_coupled_outputs and (has_several or schema.trials or self._job.options.offset):
+        if loss.has_coupled_outputs and (has_several or schema.trials or self.job.options.offset):
             raise InputError(f"--loss {loss.name} takes one label, and no --trials or --offset")
         if self.is_thinned and (has_several or schema.trials or loss.name != DEFAULT_LOSS):
             given = f"--loss {loss.name}" if loss.name != DEFAULT_LOSS else "several, or --trials"
@@ -191,7 +190,7 @@ class StartingModel:
             )
 
     def _check_options_suit_kind(self) -> None:
-        options = self._job.options
+        options = self.job.options
         for name in _OPTIONS_OF_SOME_KINDS:
             is_given = getattr(options, name) != getattr(type(options), name)
             if not is_given or name in self.kind.own_options:
@@ -202,7 +201,7 @@ class StartingModel:
             raise InputError(f"{flag_of(name)} is for deep models; add --model deepfm")
 
     def _check_options_agree(self, earlier: ModelState) -> None:
-        options = self._job.options
+        options = self.job.options
         model = self._name
         if options.model not in (None, earlier.kind):
             raise InputError(f"--model differs: {model} is {earlier.kind}; drop it, or train anew")

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from manyhot.data.batch import Batch
 from manyhot.models.kinds import saved_kind
 from manyhot.models.metrics import Metrics
 from manyhot.models.typical import set_stand_ins
 from manyhot.training.level import Level
-from manyhot.training.position import TrainingState
-from manyhot.training.rows.cached import Rows
+from manyhot.training.rows.cached import RowSubset
 from manyhot.training.rows.reading import unthinned
+from manyhot.training.state import TrainingState
 
 # The most passes: enough to learn these many rows, within these bounds.
 _MAX_ROWS_LEARNED = 30_000_000
@@ -46,6 +46,7 @@ def likely_passes(rows: int) -> int | None:
     return _MIN_PASSES if rows >= LARGE_LOG else None
 
 
+@dataclass
 class EarlyStopping:
     """The judge of a search. It validates after each pass, and on a large log within later ones.
 
@@ -53,28 +54,21 @@ class EarlyStopping:
     so far is set aside before more is learned. `typical` are the latest rows that it learns.
     """
 
-    def __init__(
-        self,
-        valid: Rows,
-        typical: Level,
-        pass_rows: int,
-        limit: int,
-        state: TrainingState,
-        *,
-        keep_best: bool,
-    ) -> None:
-        self.has_stopped = False
-        self._valid = valid
-        self._typical = typical
-        self._pass_rows = pass_rows
-        self._limit = limit
-        self._state = state
-        self._keep_best = keep_best
-        self._averages = saved_kind(state.model.kind).averages_passes
+    valid: RowSubset
+    typical: Level
+    pass_rows: int
+    limit: int
+    state: TrainingState
+    keep_best: bool
+    has_stopped: bool = False
+
+    def __post_init__(self) -> None:
+        pass_rows = self.pass_rows
+        self._averages = saved_kind(self.state.model.kind).averages_passes
         if self._averages:
             checks = patience_passes = 1
         elif pass_rows >= LARGE_LOG:
-            affordable = pass_rows // (_LEARNED_PER_VALIDATED * len(valid))
+            affordable = pass_rows // (_LEARNED_PER_VALIDATED * len(self.valid))
             checks = min(max(affordable, 1), _MAX_CHECKS_PER_PASS)
             patience_passes = 1
         else:
@@ -85,29 +79,31 @@ class EarlyStopping:
         self._patience = max(pass_rows * patience_passes, _LEAST_PATIENCE_ROWS)
 
     def rows_to_check(self) -> int:
-        number, within = divmod(self._state.position.done, self._pass_rows)
-        left = self._pass_rows - within
+        number, within = divmod(self.state.position.done, self.pass_rows)
+        left = self.pass_rows - within
         return min(self._interval - within % self._interval, left) if number else left
 
     def check(self) -> None:
-        state, position = self._state, self._state.position
-        set_stand_ins(state.model.learner, self._typical.batches(state.model))
+        state, position = self.state, self.state.position
+        set_stand_ins(state.model.learner, self.typical.batches(state.model))
         tuned = state.model.learner.tune(self._valid_rows())
-        metrics = self._validate()
+        metrics = Metrics(state.model.loss)
+        for batch in self._valid_rows():
+            metrics.add(state.model.learner.outputs(batch), batch.labels, batch.weights)
         loss = metrics.loss
         assert loss is not None
         state.curve.mark(loss)
         best = math.inf if position.best_loss is None else position.best_loss
-        if position.done % self._pass_rows:
+        if position.done % self.pass_rows:
             # Rates are high early in a pass, so a worse loss means overfitting only if it rises.
             earlier = position.mid_pass_loss
             self.has_stopped = earlier is not None and loss > max(earlier, best)
             position.mid_pass_loss = loss
             return
         position.mid_pass_loss = None
-        noise = 1 / math.sqrt(len(self._valid))
+        noise = 1 / math.sqrt(len(self.valid))
         to_gain = best * (1 - _LEAST_GAIN * noise)
-        to_be_best = best * (1 - _GAIN_ON_FEW_ROWS * max(1 - len(self._valid) / _ENOUGH_ROWS, 0))
+        to_be_best = best * (1 - _GAIN_ON_FEW_ROWS * max(1 - len(self.valid) / _ENOUGH_ROWS, 0))
         if self._averages:
             to_gain = to_be_best = best * (1 + _LEAST_HARM * noise)
         if loss < to_gain:
@@ -117,16 +113,9 @@ class EarlyStopping:
             position.best_at = position.done
             position.best_loss = min(loss, best)
             position.best_metrics = metrics.headline() | tuned
-            if self._keep_best and position.done < self._limit and not self.has_stopped:
+            if self.keep_best and position.done < self.limit and not self.has_stopped:
                 state.best = state.model.set_aside()
 
-    def _validate(self) -> Metrics:
-        model = self._state.model
-        metrics = Metrics(model.loss)
-        for batch in self._valid_rows():
-            metrics.add(model.learner.outputs(batch), batch.labels, batch.weights)
-        return metrics
-
     def _valid_rows(self) -> Iterator[Batch]:
-        for batch in self._valid.read():
-            yield replace(batch, weights=unthinned(batch, self._valid.negative_rate))
+        for batch in self.valid.read():
+            yield replace(batch, weights=unthinned(batch, self.valid.negative_rate))

@@ -2,43 +2,34 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from manyhot.data.rows import RowStream
 from manyhot.models.learner import Pass
 from manyhot.progress import OnProgress, Progress
-from manyhot.training.position import SEARCH, STREAM, TrainingState
-from manyhot.training.rows.cached import Rows
+from manyhot.training.resume import Checkpoints
+from manyhot.training.rows.cached import RowSubset
 from manyhot.training.rows.reading import unthinned
+from manyhot.training.state import SEARCH, STREAM, TrainingState
 from manyhot.training.stopping import EarlyStopping
 
 _NEVER = sys.maxsize
 
 
-@dataclass(frozen=True)
-class Saving:
-    """A checkpoint is saved each time that `every` more rows have been learned."""
-
-    save: Callable[[TrainingState], None]
-    every: int
-
-
 class Trainer:
     """It moves a `TrainingState` on from wherever that stands."""
 
-    def __init__(self, on_progress: OnProgress, saving: Saving | None) -> None:
+    def __init__(self, on_progress: OnProgress, checkpoints: Checkpoints | None) -> None:
         self._on_progress = on_progress
-        self._saving = saving
+        self._checkpoints = checkpoints
+        self._every = (checkpoints and checkpoints.every) or _NEVER
         self._unsaved = 0
 
-    def stream(
-        self, state: TrainingState, rows: RowStream, share_read: Callable[[], float | None]
-    ) -> None:
-        """One pass over rows whose number is not known."""
-        self._finish_pass(state, rows, None, share_read, None, may_repeat=False)
-
     def make_passes(
-        self, state: TrainingState, rows: Rows, limit: int, stopping: EarlyStopping | None = None
+        self,
+        state: TrainingState,
+        rows: RowSubset,
+        limit: int,
+        stopping: EarlyStopping | None = None,
     ) -> None:
         """Learn until the stage has had `limit` rows, or validation stops it."""
         position = state.position
@@ -49,19 +40,22 @@ class Trainer:
         while position.done < limit and not (stopping and stopping.has_stopped):
             stream = RowStream(rows.read(position.done // len(rows)))
             may_repeat = limit > len(rows)
-            self._finish_pass(state, stream, len(rows), share_done, stopping, may_repeat=may_repeat)
+            self.finish_pass(state, stream, share_done, len(rows), stopping, may_repeat=may_repeat)
 
-    def _finish_pass(
+    def finish_pass(
         self,
         state: TrainingState,
         rows: RowStream,
-        pass_rows: int | None,
         share_done: Callable[[], float | None],
-        stopping: EarlyStopping | None,
+        pass_rows: int | None = None,
+        stopping: EarlyStopping | None = None,
         *,
-        may_repeat: bool,
+        may_repeat: bool = False,
     ) -> None:
-        """Pauses fall between the steps that would be taken anyway, so they change no result."""
+        """Learn the rest of a pass, whose length need not be known.
+
+        Pauses fall between the steps that would be taken anyway, so they change no result.
+        """
         position, learner = state.position, state.model.learner
         number, learned = divmod(position.done, pass_rows or _NEVER)
         for _ in rows.take(learned):
@@ -74,7 +68,7 @@ class Trainer:
         while left := (pass_rows or _NEVER) - learned:
             where = Pass(number, pass_rows, left if pass_rows else None, may_repeat)
             to_check = stopping.rows_to_check() if stopping else _NEVER
-            to_save = self._saving.every - self._unsaved if self._saving else _NEVER
+            to_save = self._every - self._unsaved
             count = left
             if (to_pause := min(to_check, to_save)) < left:
                 count = min(learner.rows_to_pause(to_pause, where), left)
@@ -94,6 +88,6 @@ class Trainer:
                 if stopping.has_stopped:
                     return
             self._unsaved += count
-            if self._saving and count >= to_save:
-                self._saving.save(state)
+            if self._checkpoints and count >= to_save:
+                self._checkpoints.save(state)
                 self._unsaved = 0

@@ -58,6 +58,29 @@ def state_from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def command_in_version_1(options: Any, reading: Any, files: int) -> str:
+    """How it spelled `TrainOptions` and `InputOptions`, of which a checkpoint kept the digest."""
+    settings = "l1 entry max_rows seed dim hashed_weights history item forget_after".split()  # noqa: SIM905
+    given = {name: getattr(options, name) for name in settings}
+    given = {name: value for name, value in given.items() if value is not None}
+    label = "".join(options.labels) or None
+    positive = "".join(options.positives) or None
+    return (
+        f"[Training(declared=Declared(label={label!r}, weight={options.weight!r}, "
+        f"ignore={options.ignored or ()!r}, roles={options.roles or {}!r}, "
+        f"multi={options.multi or {}!r}, crosses={options.named_crosses!r}, "
+        f"loss={options.loss!r}, positive={positive!r}, classes=None), "
+        f"settings={given!r}, start_from=None, shuffle={options.shuffle}, "
+        f"model={options.model!r}, epochs={options.epochs}, valid=None, "
+        f"hold_out={options.hold_out!r}, refit={options.refit}, "
+        f"auto_cross={options.searches_crosses}, negative_rate={options.negative_rate}, "
+        f"sampled_at={options.sampled_at or 1.0}, device='cpu', partial=False), "
+        f"TextOptions(encoding={reading.encoding!r}, decimal={reading.decimal!r}, "
+        f"format={reading.format!r}, header={reading.header}, dates={reading.dates!r}), "
+        f"{options.start_from is None}, {files}]"
+    )
+
+
 def _schema(old: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **old,

@@ -12,7 +12,7 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.data.batch import Batch
 from manyhot.errors import InputError
-from manyhot.evaluation.unseen import UnseenShares
+from manyhot.models.diagnostics.unseen import UnseenShares
 from manyhot.models.saved import SavedModel
 from manyhot.models.scoring import ScoringModel
 from manyhot.serving.explanation import LargestEffects

@@ -14,7 +14,6 @@ from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
 from manyhot.progress import Progress
 from manyhot.ranks import Ranks
-from manyhot.training.job import Job
 from manyhot.training.plan import Order, Plan, revised
 from manyhot.training.rows.cache import RowCache
 from manyhot.training.rows.hold_out import HoldOut
@@ -27,7 +26,7 @@ _LEAST_ROWS_TO_SPLIT = 100
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowSubset:
     """Some of the rows of a cache, over all ranks.
 
     Attributes:
@@ -72,9 +71,9 @@ class CachedRows:
 
     counts: RowCounts
     plan: Plan
-    everything: Rows
-    training: Rows
-    valid: Rows | None
+    everything: RowSubset
+    training: RowSubset
+    valid: RowSubset | None
 
     @property
     def held_out(self) -> int:
@@ -90,16 +89,16 @@ class CachedRows:
         )
 
 
-def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> CachedRows:
+def cache_rows(start: StartingModel, schema: Schema, plan: Plan) -> CachedRows:
     """Read the job's logs. Each of several ranks caches its own share."""
-    options, ranks = job.options, job.ranks
+    job, options, ranks = start.job, start.job.options, start.job.ranks
     seed = start.settings.seed + ranks.rank
     keeps_order = plan.order is not Order.SHUFFLED or plan.holds_out_by_place
 
-    def whole(cache: RowCache, negative_rate: float = options.negative_rate) -> Rows:
+    def whole(cache: RowCache, negative_rate: float = options.negative_rate) -> RowSubset:
         counts = ranks.gather("the numbers of rows", cache.rows)
         kept_rate = negative_rate * start.sampled_at
-        return Rows(cache, counts, None, schema, schema, kept_rate, ranks, job.log.threads)
+        return RowSubset(cache, counts, None, schema, schema, kept_rate, ranks, job.log.threads)
 
     def hold_out_of(plan: Plan) -> HoldOut | None:
         if plan.hold_out is None:
@@ -110,11 +109,11 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     hold_out = hold_out_of(plan)
     log = share_of(job.log, ranks, keep_order=keeps_order)
     rows = TrainingRows(log, schema, start, options.negative_rate, start.ripe)
-    cache, counts = _read(job, rows, hold_out, seed if plan.order is Order.SHUFFLED else None)
+    cache, counts = _read(rows, hold_out, seed if plan.order is Order.SHUFFLED else None)
     job.log.unread_columns = log.unread_columns
     if not counts.kept:
         raise InputError(f"--negative-rate left no row of {job.log.name} to learn from")
-    changed = revised(plan, job, start, schema, counts.sample)
+    changed = revised(plan, start, schema, counts.sample)
     if changed != plan:
         pieces, cache = cache.pieces(), RowCache(seed if changed.order is Order.SHUFFLED else None)
         if changed.holds_out_by_place != plan.holds_out_by_place and (
@@ -129,7 +128,7 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
     cached = CachedRows(counts, changed, everything, everything, None)
     if job.valid is not None:
         log = share_of(job.valid, ranks, keep_order=keeps_order)
-        valid, _ = _read(job, TrainingRows(log, replace(schema, clock=None), start))
+        valid, _ = _read(TrainingRows(log, replace(schema, clock=None), start))
         return replace(cached, valid=whole(valid, 1.0))
     if hold_out is None or len(everything) < (1 if options.hold_out else _LEAST_ROWS_TO_SPLIT):
         return cached
@@ -150,11 +149,10 @@ def cache_rows(job: Job, start: StartingModel, schema: Schema, plan: Plan) -> Ca
 
 
 def _read(
-    job: Job,
-    rows: TrainingRows,
-    hold_out: HoldOut | None = None,
-    seed: int | None = None,
+    rows: TrainingRows, hold_out: HoldOut | None = None, seed: int | None = None
 ) -> tuple[RowCache, RowCounts]:
+    job = rows.start.job
+
     def announced() -> Iterator[tuple[Batch, Array]]:
         for piece in rows.with_priorities(hold_out):
             job.on_progress(Progress("Reading", rows.rows, rows.share_read))
@@ -162,4 +160,4 @@ def _read(
 
     cache = RowCache(seed)
     job.ranks.run_on_all("reading", lambda: cache.fill(announced()), InputError)
-    return cache, rows.counts(job.ranks)
+    return cache, rows.counts()

@@ -19,6 +19,8 @@ from manyhot.training.rows.shares import gathered, no_rows
 _MAX_NUMBERS = 3 << 18
 # What a row costs besides, mostly in time. It keeps a side of narrow rows under 25,000.
 _NUMBERS_BESIDES_FEATURES = 24
+# For each side of a balanced sample, which a small training must not wait for.
+_BALANCED_ROWS, _BALANCED_FEATURES = 1_000, 1 << 19
 # The log ends where all but this share of its times lie, since a few may be years off.
 STRAY_SHARE = 0.001
 DAY = 86_400
@@ -47,6 +49,15 @@ class Sample:
         rows = self.rows if chosen.all() else self.rows.take(np.flatnonzero(chosen))
         return replace(rows, weights=rows.weights * self.counts[chosen])
 
+    def balanced(self) -> Batch:
+        """A few rows of each side, however rare it is. They weigh 1, and come in random order."""
+        random, rows = np.random.default_rng(0), self.rows
+        most = min(_BALANCED_ROWS, _BALANCED_FEATURES * len(rows) // max(len(rows.ids), 1))
+        is_above = _is_above_zero(rows)
+        sides = [random.permutation(np.flatnonzero(x))[:most] for x in (is_above, ~is_above)]
+        chosen = random.permutation(np.concatenate(sides))
+        return replace(rows.take(chosen), weights=np.ones(len(chosen)))
+
     def time_at(self, share: float) -> float:
         """The time before which this share of the log lies."""
         times, shares = self._course
@@ -64,7 +75,7 @@ class Sample:
         return self.times[order], np.append(0, self.counts[order].cumsum()) / self.counts.sum()
 
 
-class _Piece(NamedTuple):
+class _Drawn(NamedTuple):
     """Some rows, their numbers in the log, their sides, and the draws by which they are kept."""
 
     rows: Batch
@@ -84,19 +95,19 @@ class Sampling:
         self._ranks = ranks
         self._row_size = len(schema.classes or schema.labels) + _NUMBERS_BESIDES_FEATURES
         nothing = np.empty(0, np.int64), np.empty(0, np.uint8), np.empty(0, np.uint64)
-        self._nothing = _Piece(no_rows(schema), *nothing)
-        self._pieces: deque[_Piece] = deque()
+        self._nothing = _Drawn(no_rows(schema), *nothing)
+        self._pieces: deque[_Drawn] = deque()
         self._seen = np.zeros(2, np.uint64)
         self._most_draws = np.full(2, 2**64 - 1, np.uint64)
         self._sizes = np.zeros(2)
 
     def add(self, batch: Batch) -> None:
-        rows_before, sides = int(self._seen.sum()), is_above_zero(batch).view(np.uint8)
+        rows_before, sides = int(self._seen.sum()), _is_above_zero(batch).view(np.uint8)
         kept, draws = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint64)
         if not (count := _draw(sides, self._seen, self._most_draws, kept, draws)):
             return
         kept = kept[:count]
-        self._hold(_Piece(batch.take(kept), rows_before + kept, sides[kept], draws[:count].copy()))
+        self._hold(_Drawn(batch.take(kept), rows_before + kept, sides[kept], draws[:count].copy()))
         while (is_full := self._sizes > _MAX_NUMBERS / self._ranks.size).any():
             if not self._most_draws[is_full].all():
                 return  # Each side keeps its first row, however long.
@@ -109,12 +120,12 @@ class Sampling:
                 if len(kept) == len(piece.rows):
                     self._hold(piece)
                 elif len(kept):
-                    self._hold(_Piece(piece.rows.take(kept), *(array[kept] for array in piece[1:])))
+                    self._hold(_Drawn(piece.rows.take(kept), *(array[kept] for array in piece[1:])))
 
     def finish(self) -> Sample:
         """All ranks call it together."""
         rows, *others = zip(*self._pieces or [self._nothing], strict=True)
-        whole = _Piece(Batch.join(rows), *map(np.concatenate, others))
+        whole = _Drawn(Batch.join(rows), *map(np.concatenate, others))
         self._pieces = deque([whole])
         counts = self._seen / np.maximum(np.bincount(whole.sides, minlength=2), 1)
         places = (whole.numbers + 0.5) / max(self._seen.sum(), 1)
@@ -126,7 +137,7 @@ class Sampling:
         order = places.argsort(kind="stable")
         return Sample(gathered(whole.rows, self._ranks).take(order), counts[order], places[order])
 
-    def _hold(self, piece: _Piece) -> None:
+    def _hold(self, piece: _Drawn) -> None:
         self._pieces.append(piece)
         self._sizes += np.bincount(piece.sides, np.diff(piece.rows.offsets) + self._row_size, 2)
 
@@ -144,7 +155,7 @@ def _draw(sides: Array, seen: Array, most_draws: Array, kept: Array, draws: Arra
     return count
 
 
-def is_above_zero(batch: Batch) -> Array:
+def _is_above_zero(batch: Batch) -> Array:
     """Whether each row has a label above 0."""
     is_above: Array = batch.labels > 0
     return is_above if is_above.ndim == 1 else np.asarray(is_above.any(1))

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from logs import click_rows, printed, write
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
 from training.support import train
 
 import manyhot as mh
@@ -44,6 +45,13 @@ def test_a_number_that_leaks_is_named_and_a_strong_column_is_not():
     assert mh.Regressor().fit(table, prices).summary_["leaking_columns"] == ["taxed"]
     labels = (table.ad < 10) ^ (RANDOM.random(2000) < 0.07)
     assert mh.Classifier().fit(table, labels).summary_["leaking_columns"] == []
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])
+def test_the_strong_columns_of_easy_tables_are_not_named(load):
+    table, labels = load(return_X_y=True, as_frame=True)
+    model = mh.Classifier().fit(table.assign(copy=labels), labels.to_numpy())
+    assert model.summary_["leaking_columns"] == ["copy"]
 
 
 def day(number, user="u{}", **more):

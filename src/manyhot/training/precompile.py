@@ -15,20 +15,18 @@ from manyhot.data.features.schema import Column, Schema
 from manyhot.data.selection import Layout
 from manyhot.kernels.compiler.jit import on_first_compile
 from manyhot.models.kinds import DEFAULT_KIND
-from manyhot.models.learner import Pass, Setup
-from manyhot.models.linear.learner import LinearLearner
+from manyhot.models.linear.learner import learn_sample
 from manyhot.models.losses import DEFAULT_LOSS
 from manyhot.models.metrics import Metrics
 from manyhot.models.model import Model
 from manyhot.models.scoring import ScoringModel
-from manyhot.models.settings import Settings
 
 # Enough for the table to grow, and for the priors to take a step.
 _ROWS = 100
 
 
 @contextlib.contextmanager
-def rehearsing(threads: int) -> Iterator[None]:
+def precompiling(threads: int) -> Iterator[None]:
     """Within this context, the first kernel that is missing from the cache starts that process."""
     with contextlib.ExitStack() as stack:
 
@@ -46,19 +44,18 @@ def rehearsing(threads: int) -> Iterator[None]:
         yield
 
 
-def rehearse() -> None:
+def precompile_kernels() -> None:
     """Learn and score some rows, without reading any text."""
     layout = Layout("csv", ("label", "id"))
     schema = Schema(("label",), None, (Column("id", "id"),), (), layout, DEFAULT_LOSS, (0, 1))
     features = np.zeros(_ROWS, np.int32), np.arange(_ROWS), np.ones(_ROWS, np.float32)
     labels = (np.arange(_ROWS) % 2).astype(np.float32)
     rows = Batch(np.arange(_ROWS + 1), *features, labels, np.ones(_ROWS))
-    learner = LinearLearner.new(Setup(schema, Settings(l1=0.0, entry=None, seed=0)), rows)
-    for batch, outputs in learner.learn([rows], Pass()):
-        Metrics(learner.loss).add(outputs, batch.labels, batch.weights)
+    learner, outputs = learn_sample(schema, rows)
+    Metrics(learner.loss).add(outputs, rows.labels, rows.weights)
     saved = Model(DEFAULT_KIND, learner).set_aside()
     ScoringModel.of(saved).outputs_and_rows(rows)
 
 
 if __name__ == "__main__":
-    rehearse()
+    precompile_kernels()

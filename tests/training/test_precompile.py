@@ -6,7 +6,7 @@ import pytest
 from logs import click_rows, write
 from numba.core import event
 
-from manyhot.training import rehearsal
+from manyhot.training import precompile
 
 
 def test_it_needs_no_kernel_that_training_and_scoring_do_not(tmp_path):
@@ -14,7 +14,7 @@ def test_it_needs_no_kernel_that_training_and_scoring_do_not(tmp_path):
         import gc, sys
         from numba.core.dispatcher import Dispatcher
         from manyhot.cli import run
-        from manyhot.training.rehearsal import rehearse
+        from manyhot.training.precompile import precompile_kernels
 
         def loaded():
             kernels = [x for x in gc.get_objects() if isinstance(x, Dispatcher)]
@@ -24,7 +24,7 @@ def test_it_needs_no_kernel_that_training_and_scoring_do_not(tmp_path):
         assert run(["train", log, "--label", "click", "--out", out]) == 0
         assert run(["eval", out, log]) == 0
         before = loaded()
-        rehearse()
+        precompile_kernels()
         assert before and loaded() == before, loaded() - before
     """
     log = write(tmp_path / "log.csv", click_rows(500))
@@ -44,7 +44,7 @@ def test_a_compilation_starts_one_process_that_ends_with_the_work(
         return started[-1]
 
     monkeypatch.setattr(subprocess, "Popen", noting)
-    with rehearsal.rehearsing(threads):
+    with precompile.precompiling(threads):
         for _ in range(compiles):
             event.start_event("numba:compile")
             event.end_event("numba:compile")

@@ -1,6 +1,7 @@
-"""The losses of a training as it goes."""
+"""Where a training stands: all that a checkpoint needs, since the rows follow from the seed."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,15 @@ import numpy as np
 from manyhot.arrays import Array
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import Metrics
+from manyhot.models.model import Model
+from manyhot.models.saved import SavedModel
 
 MAX_POINTS = 200
 _FIRST_WINDOW = 256
 _WINDOWS_PER_DOUBLING = 8
+# One pass straight from the log; passes until validation stops improving; and the two ways to
+# take in the held-out rows after that: all rows anew, or just those on top of the best model.
+STREAM, SEARCH, REFIT, TOP_UP = "stream", "search", "refit", "top up"
 
 
 class Curve:
@@ -71,3 +77,35 @@ class Curve:
 
     def _marked_rows(self) -> int:
         return int(self.points[-1]["rows"]) if self.points else 0
+
+
+@dataclass
+class Position:
+    """A place in a training, in rows learned since the start of the stage, over all its passes.
+
+    Attributes:
+        order, hold_out: what the plan was, which a resumed run must keep to.
+        best_at: where the validation loss was lowest.
+        gained_at: where it last fell clearly.
+        mid_pass_loss: the last validation loss within the present pass.
+    """
+
+    stage: str
+    order: str
+    hold_out: str | None
+    done: int = 0
+    best_at: int = 0
+    gained_at: int = 0
+    best_loss: float | None = None
+    mid_pass_loss: float | None = None
+    best_metrics: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class TrainingState:
+    """The model, its place and its curve, and the best model so far if that lies behind."""
+
+    model: Model
+    position: Position
+    curve: Curve
+    best: SavedModel | None = None
