@@ -35,7 +35,7 @@ def test_thinned_negatives_leave_the_model_calibrated(tmp_path, kind):
 
 
 @both_kinds
-def test_so_does_a_log_that_was_thinned_before(tmp_path, kind):
+def test_a_log_that_was_thinned_before_leaves_the_model_calibrated(tmp_path, kind):
     kept = np.random.default_rng(1).random(60_000) < 0.2
     rows = [
         row for row, keep in zip(rare_clicks(60_000), kept, strict=True) if keep or row["click"]

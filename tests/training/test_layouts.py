@@ -93,7 +93,7 @@ def test_any_layout_gives_the_loss_of_the_order_in_time(tmp_path, model, seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_so_it_does_without_a_clock(tmp_path, seed):
+def test_any_layout_gives_the_same_loss_without_a_clock(tmp_path, seed):
     rows, later = (x.drop(columns="time") for x in world(seed))
     losses = [trained(tmp_path / name, layout(rows), later)[1] for name, layout in LAYOUTS.items()]
     assert np.ptp(losses) < 0.01

@@ -166,6 +166,16 @@ def test_a_model_ends_at_the_rate_that_its_clock_and_level_name(
     assert predictions(tmp_path / "m", drift[1]).mean() == pytest.approx(rate, rel=0.17)
 
 
+@pytest.mark.parametrize(
+    "options", ["", "--shuffle", "--model fm --epochs 1", "--model stack --shuffle"]
+)
+def test_the_last_rows_of_a_log_sorted_by_label_never_set_the_level(tmp_path, options):
+    rows = sorted(drifting_rows([0.2] * 3000, 0), key=lambda row: row["click"])
+    log, model = write(tmp_path / "log.csv", rows), tmp_path / "m"
+    as_json("train", log, "--label", "click", "--level", "latest", "--out", model, *options.split())
+    assert predictions(model, log).mean() == pytest.approx(0.2, abs=0.03)
+
+
 @pytest.mark.parametrize("loss", ["squared", "poisson", "softmax"])
 @pytest.mark.parametrize("kind", ["linear", "stack"])
 def test_every_loss_ends_at_the_latest_level(kind, loss):

@@ -63,12 +63,12 @@ def test_a_run_broken_at_every_checkpoint_ends_as_an_unbroken_one(
     check_broken_run(tmp_path, monkeypatch, history_rows(2500), options, stages)
 
 
-def test_so_does_a_log_that_turns_out_sorted(tmp_path, monkeypatch):
+def test_a_log_that_turns_out_sorted_resumes_exactly(tmp_path, monkeypatch):
     rows = sorted(click_rows(), key=lambda row: row["click"])
     check_broken_run(tmp_path, monkeypatch, rows, (), {"stream", "search"})
 
 
-def test_so_does_a_large_log_whose_best_model_lies_behind(tmp_path, monkeypatch):
+def test_a_large_log_whose_best_model_lies_behind_resumes_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr(hold_out, "MAX_ROWS", 800)
     monkeypatch.setattr("manyhot.training.stopping.LARGE_LOG", 1000)
     rows = [row | {"noise": f"n{n // 2}"} for n, row in enumerate(click_rows(9000))]

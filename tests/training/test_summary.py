@@ -47,6 +47,13 @@ def test_a_number_that_leaks_is_named_and_a_strong_column_is_not():
     assert mh.Classifier().fit(table, labels).summary_["leaking_columns"] == []
 
 
+@pytest.mark.parametrize("spread", [0.5, 1, 2])
+def test_a_leak_of_a_number_is_named_however_long_its_tail(spread):
+    prices = np.random.default_rng(1).lognormal(3, spread, 2000)
+    model = mh.Regressor().fit(table_of(2000).assign(copy=prices, taxed=prices * 1.2), prices)
+    assert model.summary_["leaking_columns"] == ["copy", "taxed"]
+
+
 @pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])
 def test_the_strong_columns_of_easy_tables_are_not_named(load):
     table, labels = load(return_X_y=True, as_frame=True)

@@ -39,8 +39,8 @@ def train(
         train_recommender(files, out, recommending, options, saving, reading, valid, json=json)
         return
     from manyhot.data.log import Log
+    from manyhot.models.precompile import precompiling
     from manyhot.training.job import Job, launched_ranks
-    from manyhot.training.precompile import precompiling
     from manyhot.training.run import fit_and_save
 
     if "-" in files and "-" in (valid or ()):

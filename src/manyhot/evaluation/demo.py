@@ -14,10 +14,10 @@ from manyhot.errors import InputError
 from manyhot.evaluation.evaluate import evaluate
 from manyhot.evaluation.options import EvalOptions
 from manyhot.models.losses.logistic import Logistic
+from manyhot.models.precompile import precompiling
 from manyhot.progress import OnProgress
 from manyhot.training.job import Job
 from manyhot.training.options import SaveOptions, TrainOptions
-from manyhot.training.precompile import precompiling
 from manyhot.training.run import fit_and_save
 
 TRAINING_ROWS = 500_000

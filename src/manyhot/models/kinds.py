@@ -75,7 +75,7 @@ class Kind:
     def scorer(
         self, state: "ModelState", dense: Mapping[str, "Array"], tables: Mapping[str, Any]
     ) -> "Scorer":
-        """Only a network has a shape."""
+        """The scorer of a saved model. Only a network has a shape."""
         shape = {"shape": state.learner["shape"]} if "shape" in state.learner else {}
         scorer: Scorer = self._find("scorer", self.scorer_name)(dense=dense, tables=tables, **shape)
         return scorer

@@ -141,7 +141,7 @@ class Learner(Protocol):
         return self.outputs(batch)
 
     def measure_stand_ins(self, own: Batch) -> StandIns:
-        """Those that some rows give. All ranks call it together, each with its own."""
+        """The stand-ins that some rows give. All ranks call it together, each with its own."""
 
     def shift(self, change: Array | float) -> None:
         """Add this to every output."""
@@ -156,7 +156,7 @@ class Learner(Protocol):
         """This rank's table of a weight for each ID, if it has one on the CPU."""
 
     def scorer(self) -> Scorer:
-        """It may read the learner's own tables, so it holds only until more is learned."""
+        """A scorer that may read the learner's tables, and so holds only until more is learned."""
 
     def packed(self) -> AbstractContextManager[PackedLearner]:
         """All that there is to save. The tables must not change within the context."""

@@ -66,7 +66,7 @@ class Metrics:
 
 
 class LabelMetrics:
-    """Those of one label. The AUC counts logits in one of the `bins` as ties: 6e-5 by default."""
+    """One label's metrics. The AUC counts logits in one of the `bins` as ties: 6e-5 by default."""
 
     def __init__(self, loss: Loss, bins: int = BINS) -> None:
         self.rows = 0

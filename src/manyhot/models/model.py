@@ -64,7 +64,7 @@ class Model:
 
     @property
     def scorer(self) -> Scorer:
-        """It holds only until more is learned."""
+        """A scorer that holds only until more is learned."""
         return self.learner.scorer()
 
     def outline(self) -> ModelState:

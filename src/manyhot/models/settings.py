@@ -103,7 +103,7 @@ class Settings(SettingOptions):
 
     @staticmethod
     def of(given: SettingOptions, saved: "Settings | None" = None) -> "Settings":
-        """Those that were given, over those of a saved model or the defaults."""
+        """The settings that were given, over those of a saved model or the defaults."""
         values = saved.to_saved() if saved else {}
         for name in SETTING_NAMES:
             if (value := getattr(given, name)) is not None:

@@ -117,13 +117,13 @@ def _positions(rows: Batch) -> Array:
 
 
 def _span_a_week(rows: Batch) -> bool:
-    """If so, no weekday will be new."""
+    """Whether the rows span a week, so that no weekday will be new."""
     times = np.empty(0) if rows.times is None else rows.times[~np.isnan(rows.times)]
     return bool(len(times) and np.ptp(times) >= _WEEK)
 
 
 def _find_last_runs(rows: Batch, schema: Schema, ranks: Ranks) -> _LastRuns | None:
-    """It goes by the clock alone, never by the rows' order. All ranks call it together."""
+    """The runs by the clock, never by the rows' order. All ranks call it together."""
     # The hours and weekdays of a column of times come round again.
     fields = [x for x in single_valued_fields(schema) if schema.columns[x].role != "time"]
     if rows.times is None or not fields:

@@ -51,7 +51,7 @@ def what_changed(saved: Mapping[str, Any], present: Mapping[str, Any], job: Job)
 
 
 def model_digest(directory: Path) -> str:
-    """It changes with every save, since the parts get new names."""
+    """A digest that changes with every save, since the parts get new names."""
     groups = read_manifest(directory)["groups"]
     return _digest(json.dumps(groups).replace('"', "'"))
 

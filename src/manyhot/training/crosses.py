@@ -127,7 +127,7 @@ class _Trials:
 
 
 class _Ranking:
-    """It judges columns by what a Newton step from the linear model gains for each combination.
+    """Crosses, ranked by what a Newton step from the linear model gains for each combination.
 
     Each row takes the step of the other rows with its combination, so memorising gains nothing.
     """

@@ -8,6 +8,7 @@ from manyhot.data.batch import Batch
 from manyhot.data.features.crossing import Crossing
 from manyhot.data.rows import RowStream
 from manyhot.errors import InputError
+from manyhot.models.losses import loss_of
 from manyhot.models.model import Model
 from manyhot.models.settings import NO_CLOCK
 from manyhot.models.typical import set_stand_ins
@@ -17,7 +18,7 @@ from manyhot.training.level import Level
 from manyhot.training.plan import Plan, make_plan, revised
 from manyhot.training.resume import Checkpoints
 from manyhot.training.rows.cached import CachedRows, cache_rows
-from manyhot.training.rows.order import sort_files_by_time
+from manyhot.training.rows.order import is_sorted_by_label, sort_files_by_time
 from manyhot.training.rows.reading import RowCounts, TrainingRows, first_rows
 from manyhot.training.rows.shares import in_common, next_on_all, share_of
 from manyhot.training.start import StartingModel
@@ -44,7 +45,7 @@ def fit(
     model, counts = outcome.state.model, outcome.counts
     model.learner.finish()
     if counts.kept:
-        typical = learning.level(counts, outcome.plan)
+        typical = learning.level(counts)
         set_stand_ins(model.learner, typical.batches(model))
         is_as_validated = outcome.cached and outcome.cached.valid and not job.options.refit
         if not job.partial and not is_as_validated:
@@ -93,13 +94,16 @@ class _Learning:
         del state, counts  # Two models at once would double the peak memory.
         return self._from_cache(changed)
 
-    def level(self, counts: RowCounts, plan: Plan, share: float = 1.0) -> Level:
+    def level(self, counts: RowCounts, share: float = 1.0) -> Level:
         """The rows whose rate the model is to have, once it has learned this share of the log."""
         wanted = self.start.settings.level
         if self.schema.clock:
             latest = wanted != "all"
+        elif wanted == "latest" and not self.job.partial:
+            # The last rows stand in for the latest, unless they are just those of one label.
+            latest = not is_sorted_by_label(counts.sample, loss_of(self.schema))
         else:
-            latest = (wanted == "latest" or self.job.partial) and not plan.was_misled
+            latest = self.job.partial
         return Level.of(counts.sample, self.schema, latest=latest, share=share)
 
     def _from_cache(self, plan: Plan) -> Outcome:
@@ -196,7 +200,7 @@ class _Learning:
         stopping = None
         if cached.valid:
             share = pass_rows / len(cached.everything) if plan.hold_out == "time" else 1.0
-            typical = self.level(cached.counts, plan, share)
+            typical = self.level(cached.counts, share)
             stopping = EarlyStopping(cached.valid, typical, pass_rows, limit, state, keep_best)
         self.trainer.make_passes(state, cached.training, limit, stopping)
         state.curve.mark()
@@ -207,11 +211,9 @@ class _Learning:
         if job.partial or len(counts.one_sided) < len(self.schema.labels):
             return
         name, label = next(iter(counts.one_sided.items()))
-        if earlier and len(self.schema.labels) > 1:
-            return
         if earlier:
             # A short log of one label may follow earlier training; a long one is half a sorted log.
-            if not counts.kept:
+            if len(self.schema.labels) > 1 or not counts.kept:
                 return
             baseline = earlier.learner["baseline"]
             alike = baseline["positives"] if label else baseline["rows"] - baseline["positives"]

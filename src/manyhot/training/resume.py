@@ -16,13 +16,7 @@ from manyhot.data.inference.clock import likely_clock
 from manyhot.errors import InputError
 from manyhot.models.learner import Setup
 from manyhot.models.model import Model
-from manyhot.models.saved import (
-    ModelState,
-    PackedModel,
-    SavedModel,
-    is_model,
-    open_model,
-)
+from manyhot.models.saved import ModelState, PackedModel, SavedModel, is_model, open_model
 from manyhot.models.storage import SpooledParts, from_json
 from manyhot.training.command import describe_command, model_digest, what_changed
 from manyhot.training.job import Job
@@ -152,7 +146,7 @@ class Checkpoints:
             checkpoint.write(self._folder, overwrite=True, ranks=self._job.ranks, source=source)
 
     def delete(self) -> None:
-        """Only an unfinished training's own files go, and the folder if that empties it."""
+        """Delete an unfinished training's own files, and the folder if that empties it."""
         if self._job.ranks.rank > 0:
             return
         if self._unfinished() or (self.every and self._folder.is_dir()):

@@ -16,7 +16,7 @@ _NEVER = sys.maxsize
 
 
 class Trainer:
-    """It moves a `TrainingState` on from wherever that stands."""
+    """The loop that moves a `TrainingState` on from wherever that stands."""
 
     def __init__(self, on_progress: OnProgress, checkpoints: Checkpoints | None) -> None:
         self._on_progress = on_progress

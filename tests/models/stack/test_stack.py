@@ -43,7 +43,7 @@ def test_the_network_finds_what_crosses_cannot(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["squared", "poisson", "softmax", "labels", "rates"])
-def test_so_it_does_for_every_kind_of_label(tmp_path, task):
+def test_the_network_finds_what_crosses_cannot_for_every_kind_of_label(tmp_path, task):
     def rows(count, seed):
         logits, columns, random = agreeing_logits(count, seed)
         clicks = (random.logistic(size=count) < logits).astype(int)
@@ -70,7 +70,7 @@ def test_so_it_does_for_every_kind_of_label(tmp_path, task):
     assert scores(tmp_path, later)[metric] < 0.96 * scores(tmp_path, later, "linear")[metric]
 
 
-def test_it_finds_a_triple(tmp_path):
+def test_the_search_for_crosses_finds_a_triple(tmp_path):
     def rows(count, seed):
         random = np.random.default_rng(seed)
         a, b, c, d = random.integers(4, size=(4, count))

@@ -158,7 +158,7 @@ class DeepLearner(Learner):
                 yield batch, batch.with_bases(targets.outputs(raw))
 
     def _batch_size(self, rows: int, least: int = 0) -> int:
-        """It grows with the `rows` met: a small log gets many steps, and a large one quick ones."""
+        """A step's rows, after so many: a small log gets many steps, a large one quick ones."""
         width = max(self.module.dim, self.loss.output_count)
         fitting = _MAX_BATCH_NUMBERS // (self.module.fields * width)
         wanted = max(2 * math.isqrt(rows), rows // _ROWS_PER_BATCH_ROW, least)
@@ -239,7 +239,7 @@ class DeepLearner(Learner):
 
     @contextlib.contextmanager
     def _sharing_cores(self) -> Iterator[None]:
-        """Among the kernels only, since torch's rounding would depend on its number of threads."""
+        """Share cores among the kernels only, since torch's rounding depends on its threads."""
         # It is 1 where torchrun or joblib has started a process for each core.
         torch_threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -291,7 +291,7 @@ class DeepLearner(Learner):
         return map_in_order(prepare, batches, min(self.setup.threads, _MAX_PREPARING_THREADS))
 
     def _batch_sizes(self, where: Pass) -> Iterator[int]:
-        """Those of the coming steps."""
+        """The rows of each coming step."""
         rows_met = self.baseline.rows
         is_long = (where.rows or 0) >= _LONG_PASS
         while True:

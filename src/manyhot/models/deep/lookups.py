@@ -38,7 +38,7 @@ def are_known(rows: Batch, table: EmbeddingTable, ranks: Ranks) -> Array:
 
 
 def _read(table: EmbeddingTable, column: str, keys: FoundIds, ranks: Ranks) -> Array:
-    """With zeros for the IDs that have no row."""
+    """A column's values for the keys, with zeros for the IDs that have no row."""
     core = table.store.core
     numbers, own = _find(table, keys, ranks)
     slots = np.zeros(np.count_nonzero(numbers >= 0), SLOT)

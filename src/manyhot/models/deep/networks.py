@@ -71,7 +71,7 @@ class WideAndDeep(nn.Module):
         return self.logits(self.wide(ids, per_sample_weights=values), self.embed(ids, values))
 
     def logits(self, weights: Tensor, vectors: Tensor) -> Tensor:
-        """From the weights and the vector of each row and field."""
+        """The outputs, from the weights and the vector of each row and field."""
         return self.bias + weights.sum(1).squeeze(1) + self.interact(vectors)
 
     def embed(self, ids: Ragged, values: Tensor | None) -> Tensor:

@@ -61,7 +61,7 @@ class WideRates(NamedTuple):
 
 
 def rates_for(setup: Setup, sample: Batch, network: type[WideAndDeep]) -> WideRates:
-    """From the priors that a linear model learns on a sample."""
+    """The weights' rates, from the priors that a linear model learns on a sample."""
     linear, _ = learn_sample(setup.schema, sample)
     common = linear.common
     sizes = np.bincount(sample.fields, np.abs(sample.values), len(common.priors.precisions))

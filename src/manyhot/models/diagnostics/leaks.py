@@ -11,11 +11,11 @@ from manyhot.models.losses import loss_of
 from manyhot.models.losses.loss import Loss
 from manyhot.models.metrics import auc, defined
 
-# Honest columns of click logs stay far below this AUC or, for regression, explained variance.
+# Honest columns of click logs stay far below this AUC or, for regression, R².
 SUSPICIOUS = 0.95
-# A training warns unasked, and so only of this much, for every label or class. The best honest
-# columns of small medical and botanical tables pass the first bound, and not this one.
-_NEARLY_PERFECT = 0.98
+# A training warns unasked, and so wants this AUC, for every label or class. The best honest columns
+# of easy tables pass the first bound, and not this one.
+_NEARLY_PERFECT_AUC = 0.98
 _FOLDS = 5
 _MAX_CLASSES = 5
 _MIN_ROWS, _MIN_PER_CLASS = 50, 10
@@ -26,15 +26,16 @@ _PRIOR_WEIGHT = 0.01
 def leaking_columns(schema: Schema, sample: Batch, names: Collection[str]) -> list[str]:
     """Those of the `names` that alone predict the sample's labels almost perfectly."""
     loss = loss_of(schema)
+    bound = _NEARLY_PERFECT_AUC if loss.has_classes else SUSPICIOUS
     return [
         name
         for field, name in enumerate(schema.names)
-        if name in names and min(_strengths(sample, field, loss), default=0) > _NEARLY_PERFECT
+        if name in names and min(_strengths(sample, field, loss), default=0) > bound
     ]
 
 
 def strength_alone(sample: Batch, field: int, loss: Loss) -> float | None:
-    """How well the column's values predict the label: an AUC, or the share of variance explained.
+    """How well the column's values predict the label: an AUC, or an R² of the labels' ranks.
 
     Each row is predicted from other rows with its values, never from the model. So a column of
     unique IDs that the model has memorised does not look strong, and an unlearned leak does.
@@ -57,6 +58,9 @@ def _strengths(sample: Batch, field: int, loss: Loss) -> list[float]:
 
 def _strength(sample: Batch, field: int, loss: Loss, labels: Array, weights: Array) -> float | None:
     labels, weights = labels.astype(np.float64), weights / weights.mean()
+    if not loss.has_classes:
+        # By rank, since a range of values says little about the few labels that are far out.
+        labels = np.sort(labels).searchsorted(labels) / len(labels)
     mean = np.average(labels, weights=weights)
     rarer_class = min(labels.sum(), len(labels) - labels.sum())
     if len(sample) < _MIN_ROWS or (loss.has_classes and rarer_class < _MIN_PER_CLASS):

@@ -112,7 +112,7 @@ def note_unseen(model: Model, sample: Callable[[int], Batch]) -> None:
 
 
 def changed_columns(unseen: Mapping[str, Sequence[float]]) -> list[str]:
-    """Those whose values the model suddenly does not know, as when IDs get a new spelling."""
+    """The columns whose values are suddenly unknown, as when IDs get a new spelling."""
     return [name for name, x in unseen.items() if x[0] < _USUALLY_UNDER and x[1] >= _NEARLY_ALL]
 
 

@@ -16,7 +16,7 @@ _BIAS_PRECISION_ON_DROP = 4.0
 
 
 def with_fields(saved: SavedModel, change: FieldChange) -> SavedModel:
-    """A new field's prior starts from the term that all fields share."""
+    """The model with other fields. A new one's prior starts from the term that all fields share."""
     (common,) = saved.source.parts(COMMON)
     fresh = Priors(len(common["slopes"]), change.fields, row_size=1.0).to_saved()
     by_field = "slopes", "least_precisions"

@@ -43,7 +43,7 @@ class _Turn:
             self._reached += 1
 
     def end(self) -> None:
-        """Also after a fault, so that no later piece waits for ever."""
+        """Leave all shards. Call it after a fault too, so that no later piece waits for ever."""
         self._leave_up_to(len(self._gates))
 
     def _leave_up_to(self, number: int) -> None:

@@ -46,7 +46,7 @@ COMMON = "common"
 
 
 class LinearLearner(Learner):
-    """It learns in pieces: borrow the beliefs that some rows need, update them, give them back.
+    """The linear model in training. A piece of rows borrows beliefs, updates and returns them.
 
     `schedule` tells where pieces end, and `lanes` how several are learned at once. An ID has
     `more` columns for a model that is built on this one.
@@ -245,7 +245,7 @@ class LinearLearner(Learner):
             self.common.keep_earlier()
 
     def _divide_table(self) -> None:
-        """So that several pieces can be at it. Ranks are shards themselves."""
+        """Shard the table, so that several pieces can be at it. Ranks are shards themselves."""
         if self.setup.ranks.size == 1:
             self.beliefs.divide()
 
@@ -257,7 +257,7 @@ class LinearLearner(Learner):
         return known, known
 
     def _pieces(self, rows: RowStream, where: Pass, companion: Companion | None) -> Iterator[Piece]:
-        """They lack their targets."""
+        """The rows, cut into pieces that still lack their targets."""
         schedule, rows_met, done = self._schedule, self.baseline.rows, 0
         # Ranks must cut alike, and each knows only its own rows' features.
         most_features = schedule.most_features if self.setup.ranks.size == 1 else None

@@ -66,7 +66,7 @@ class Loan:
         self._is_whole = False
 
     def borrow(self, step: int, reach: Callable[[int], None], *, admit: bool) -> None:
-        """It calls `reach` with each shard's number before it uses that shard."""
+        """Copy the beliefs out. It calls `reach` with each shard's number before it uses it."""
         table, asked = self._table, self._request.send()
         self._rows = recycled((len(asked),), np.int32)
         lent = recycled((len(asked), table.width), np.float32)

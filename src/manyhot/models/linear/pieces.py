@@ -22,7 +22,7 @@ _REPEATED = np.iinfo(np.int32).max
 
 @dataclass
 class Piece:
-    """Under ranks, each has some of the rows' features, and learns those.
+    """Rows that are learned together. Each of several ranks learns those whose features it has.
 
     Attributes:
         rows: all of them, without features.
@@ -58,7 +58,7 @@ class Piece:
         return self._length
 
     def take_targets(self, rows: Batch, targets: tuple[Array, Array, Array]) -> None:
-        """From here on, `own` holds no other rank's rows."""
+        """Keep the rows and their targets. From here on, `own` holds no other rank's rows."""
         self.rows, self.targets = rows, targets
         self.chosen = rows.own_rows()[0]
         if rows.is_own is not None:

@@ -91,7 +91,7 @@ def _schema(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _column(old: Mapping[str, Any]) -> dict[str, Any]:
-    """It goes on being read as it was, so that every value keeps its ID."""
+    """A column, which goes on being read as it was, so that every value keeps its ID."""
     return {
         **old,
         "role": "sizes" if old["role"] == "vector" else old["role"],
@@ -101,7 +101,7 @@ def _column(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _baseline(old: Mapping[str, Any]) -> dict[str, Any]:
-    """It kept no record of the farthest label, which a few times the usual distance stands for."""
+    """The labels' sums. A few times the usual distance stands in for that of the farthest label."""
     usual_distance = math.sqrt(abs(old["sums"][1]) / (old["weight"] or 1))
     return {
         **old,

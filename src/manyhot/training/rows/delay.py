@@ -29,7 +29,7 @@ class Ripe:
 
 
 def ripe_times(log: Log, schema: Schema, delay: str, learned_until: float | None) -> Ripe:
-    """It reads the clock of the whole log, to find where that ends."""
+    """The times to learn now. It reads the clock of the whole log, to find where that ends."""
     clock = schema.clock
     if clock is None:
         raise InputError(f"--label-delay needs a clock; name a column of {log.name} with --time")

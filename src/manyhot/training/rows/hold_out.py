@@ -59,7 +59,7 @@ class HoldOut:
         return [] if self._column is None else [self._column]
 
     def priorities(self, batch: Batch, cells: Cells, kept: Array) -> Array:
-        """Those of the next rows to be trained on, which are the rows `kept` of the cells."""
+        """The priorities of the next rows to be trained on: the rows `kept` of the cells."""
         if self._column is not None:
             by_column = self._by_time if self._kind == "time" else self._by_group
             return self._noted(by_column(cells)[kept])
@@ -74,7 +74,7 @@ class HoldOut:
         return self._noted(self._after_times(batch, places))
 
     def drawn_priorities(self, batch: Batch) -> Array:
-        """Those that need no cells: random ones, which a hold-out by time puts after the clock."""
+        """Random priorities, which need no cells. A hold-out by time puts the clock first."""
         return self._noted(self._after_times(batch, self._random.random(len(batch))))
 
     def _after_times(self, batch: Batch, shares: Array) -> Array:

@@ -89,7 +89,7 @@ class TrainingRows:
             yield batch, priorities
 
     def counts(self) -> RowCounts:
-        """Those of the whole log, once each rank has read its share. Raises if it has no rows."""
+        """The whole log's counts, once each rank has read its share. Raises if it has no rows."""
         ranks = self.start.job.ranks
         self.log.add_up_bad_rows(ranks)
         own = np.array([self.rows, self._waiting, self._skipped, self._kept], np.int64)

@@ -41,7 +41,7 @@ class Sample:
 
     @cached_property
     def times(self) -> Array:
-        """Without a clock these are the places. A row with no time counts as the earliest."""
+        """Each row's time, or its place if there is no clock. A missing time is the earliest."""
         return self.places if self.rows.times is None else known_times(self.rows)
 
     def weighted(self, chosen: Array) -> Batch:
@@ -85,7 +85,7 @@ class _Drawn(NamedTuple):
 
 
 class Sampling:
-    """It is shown every row, and keeps an even share that does not depend on the batches.
+    """A sample in the making: an even share of the rows, which does not depend on the batches.
 
     Rows with a label above 0 are a side of their own, since either side may be rare. A side's
     share halves whenever it outgrows its room.

@@ -6,15 +6,15 @@ import pytest
 from logs import click_rows, write
 from numba.core import event
 
-from manyhot.training import precompile
+from manyhot.models import precompile
 
 
-def test_it_needs_no_kernel_that_training_and_scoring_do_not(tmp_path):
+def test_precompiling_needs_no_kernel_that_training_and_scoring_do_not(tmp_path):
     program = """
         import gc, sys
         from numba.core.dispatcher import Dispatcher
         from manyhot.cli import run
-        from manyhot.training.precompile import precompile_kernels
+        from manyhot.models.precompile import precompile_kernels
 
         def loaded():
             kernels = [x for x in gc.get_objects() if isinstance(x, Dispatcher)]
