@@ -12,7 +12,7 @@ Ticket: TypeAlias = tuple[int, int]
 
 
 class Spool:
-    """Its file has no name, so no other process can alter it and not even a kill leaves it."""
+    """A temporary file of pickles. It has no name, so nothing alters it and no kill leaves it."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

@@ -39,6 +39,8 @@ class BadRow(InputError):
 
 @dataclass(frozen=True)
 class Cells:
+    """Some rows of one source, as spans of one text."""
+
     text: Array  # uint8, UTF-8, ending in PADDING spare bytes
     spans: Array  # int32 (rows, columns, 2): where each cell starts and ends in `text`
     columns: dict[str, int]  # the place in `spans` of each column that was asked for

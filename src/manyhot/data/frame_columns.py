@@ -50,9 +50,8 @@ def columns_of(table: Any) -> tuple[list[str] | None, list[Any]]:
         return list(table.columns), table.get_columns()
     if hasattr(table, "__arrow_c_stream__"):
         table = pa.table(table)
-        return table.column_names, [
-            _ArrowColumn(table, place) for place in range(len(table.schema))
-        ]
+        places = range(table.num_columns)
+        return table.column_names, [_ArrowColumn(table, place) for place in places]
     if isinstance(table, Sequence) and len(table) and _are_mappings(table):
         keys = dict.fromkeys(itertools.chain.from_iterable(table))
         return [*map(str, keys)], [[row.get(key) for row in table] for key in keys]

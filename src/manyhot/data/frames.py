@@ -122,9 +122,8 @@ class Frame(Log):
                 f"y has {len(self.label_names)} column(s), but the model has {len(schema.labels)}"
             )
         numbers, is_labelled = labels.of_values(self.labels)
-        weights = (is_labelled & self._has_label) * (
-            1.0 if self._weights is None else self._weights
-        )
+        given = 1.0 if self._weights is None else self._weights
+        weights = (is_labelled & self._has_label) * given
 
         def label_and_work(cells: Cells, batch: Batch) -> Result:
             rows = cells.records - 1

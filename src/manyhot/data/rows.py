@@ -7,6 +7,8 @@ from manyhot.data.batch import Batch
 
 
 class RowStream:
+    """Batches as one run of rows, from which any number can be taken."""
+
     def __init__(self, batches: Iterable[Batch]) -> None:
         self._batches = (batch for batch in batches if len(batch))
         self._ahead: list[Batch] = []

@@ -90,6 +90,7 @@ CASES = {
         ({"name": "created", "role": "open", "zone": "UTC"}, b"y,created\n1,1709646300\n"),
     ],
     "quotes_between_tabs": [({"role": "id"}, b'y\tx\n1\t"5"" disk"\n')],
+    "quoted_commas": [({"role": "id"}, b'y\tx\r\n1\t"Paris, Texas"\r\n')],
     "both_marks": [({"role": "amount"}, b'y,x\n1,"1.250,5"\n')],
     "zone_names": [
         (TIME, text("2024-03-05 21:45:00.000 Asia/Tokyo")),

@@ -97,3 +97,15 @@ def test_a_request_may_give_an_early_date_as_its_count_of_days():
     model = mh.Classifier().fit({"born": days}, np.arange(60) % 2)
     rows = [{"born": (day - DAY_0).days} for day in days]
     assert model.decision_function(rows) == pytest.approx(model.decision_function({"born": days}))
+
+
+@given(st.lists(st.text("ab, ", min_size=1), min_size=1, max_size=10), st.booleans())
+def test_quotes_between_tabs_enclose_only_where_every_comma_has_them(tmp_path, words, is_raw):
+    def ids(name, content):
+        return read(write(tmp_path / name, content), label="y", roles={"x": "id"})[1].ids.tolist()
+
+    cells = [f'"{word}"' if "," in word else word for word in words]
+    if is_raw:
+        words = cells = [*cells, "a, b"]
+    tabs = "y\tx\r\n" + "".join(f"1\t{cell}\r\n" for cell in cells)
+    assert ids("tabs", tabs) == ids("commas", [{"y": 1, "x": word} for word in words])

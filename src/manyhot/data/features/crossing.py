@@ -15,7 +15,7 @@ _SINGLE_VALUED = ("id", "integer", "amount", "time")
 
 
 class Crossing:
-    """It makes a batch of `schema` into that which `wider` would have read. Threads may share it.
+    """Makes a batch of `schema` into that which `wider` would have read. Threads may share it.
 
     `wider` ends with more crosses, all of single-valued columns.
     """

@@ -15,6 +15,7 @@ from manyhot.data.kernels.lists import find_items, place_ids
 from manyhot.data.kernels.values import DECIMAL, INTEGER
 
 _EMPTY = "(empty)"
+_SHOWN_CHARACTERS = 40
 _PLACE_OF_EXACT_AMOUNT = 2
 _CLOCK_PARTS = ("{day} {hour}", "{hour}", "{day}", "the month of {text}", "the year of {text}")
 
@@ -44,19 +45,23 @@ def _name(column: Column, cells: Cells, place: int, id_: int) -> str:
             return _EMPTY
         items = cells_of(values, [""], "")
         found = np.flatnonzero((items.ids("") == id_) | (items.plain_ids("") == id_))
-        return values[found[0]] if len(found) else f"one of {text[:40]}"
+        return values[found[0]] if len(found) else f"one of {text[:_SHOWN_CHARACTERS]}"
     if column.role == "text":
         return _words_name(text, place)
     if column.role == "weighted":
         names = [token.partition(":")[0] for token in re.split(r"[\s|]+", text)]
         found = np.flatnonzero(text_ids(names) == id_)
-        return names[found[0]] if len(found) else f"a range or pair among {text[:40]}"
+        return (
+            names[found[0]] if len(found) else f"a range or pair among {text[:_SHOWN_CHARACTERS]}"
+        )
     if column.role == "vector":
         places = np.flatnonzero(place_ids(len(column.centres)) == id_)
         if len(places):
             return f"number {places[0] + 1}"
     if column.role in ("vector", "sizes"):
-        return f"a range among {cells.shown(0, column.name)[:40]}" if text else _EMPTY
+        return (
+            f"a range among {cells.shown(0, column.name)[:_SHOWN_CHARACTERS]}" if text else _EMPTY
+        )
     if column.holds_times:
         known_order = replace(column, date_order=column.date_order or "mdy")
         seconds = TimeColumn(known_order).seconds(cells)[0]

@@ -68,6 +68,8 @@ class Rule(Flag):
     SPREADSHEET_DATES = auto()
     # An ID of 12 to 15 digits that a spreadsheet has rounded, such as `4.00638E+12`, is refused.
     SPREADSHEET_ROUNDING = auto()
+    # Of a file: between tabs, quotes enclose cells if just the cells with a comma have them.
+    QUOTED_COMMAS = auto()
 
 
 NO_RULES = Rule(0)

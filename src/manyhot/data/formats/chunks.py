@@ -7,6 +7,7 @@ from manyhot.data.cells import BadRow, Cells
 from manyhot.data.options import InputOptions
 from manyhot.data.selection import Selection
 
+# Past this, the rank with most to read holds the others up for longer than dealing saves.
 _MOST_OVER_FAIR = 1.5
 
 

@@ -19,6 +19,7 @@ _SCHEME = re.compile(r"[a-z][a-z0-9]+://")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PACKED_SUFFIX = re.compile(r"\.(gz|bz2|xz|zst|lz4|zip)$")
 _COMPARED_BYTES = 1 << 20
+# Numbers in names are padded to this many digits, so that they sort by size.
 _LONGEST_NUMBER = 20
 
 

@@ -17,9 +17,14 @@ _SEPARATORS = (",", "\t", ";", "|")
 # MovieLens's and Hive's. A trained model's files have them only if its first one did.
 _RARE_SEPARATORS = ("::", "\x01")
 _MAX_TITLE_LINES = 30
+# A longer last line with no line end is likelier cut off by the end of the head.
+_LONG_LINE = 1 << 12
+# First cells that all differ are R's names of rows. Two or three labels might all differ too.
+_LEAST_NAMED_ROWS = 4
 _SEPARATING_COMMA = re.compile(rb"\D,|,\D|,\d+,")
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _QUOTED_QUOTE = re.compile(rb'"(?<![^\t\n]")[^"\t\n]*+(?:""[^"\t\n]*+)++"(?![^\t\r\n])')
+_QUOTED_COMMA = re.compile(rb'"(?<![^\t\n]")[^"\t\n,]*+,[^"\t\n]*+"(?![^\t\r\n])')
 # RecBole's atomic files put a type after each name.
 _TYPED_NAME = re.compile(r"(.+):(?:token|float)(?:_seq)?")
 
@@ -53,8 +58,7 @@ def read_header(head: bytes, source: str, selection: Selection, options: InputOp
         header = _find_first_row(head, selection, options)
     if header is None:
         raise InputError(f"{source} is empty")
-    may_show_quoting = header.separator == "\t" and Rule.QUOTES_BETWEEN_TABS in selection.rules
-    if may_show_quoting and _doubles_quotes(head):
+    if header.separator == "\t" and _shows_quoting(head, selection.rules):
         header = replace(header, quoting=True)
     width, given = len(header.names), options.column_names
     if is_written and _holds(header, given):
@@ -134,9 +138,8 @@ def _find_first_row(head: bytes, selection: Selection, options: InputOptions) ->
         for width, count in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
             if separator == " " != trained and 2 * most[0] > count:
                 continue
-            if (
-                found := (count, separator == trained, _likelihood(separator, width, lines))
-            ) > most:
+            found = count, separator == trained, _likelihood(separator, width, lines)
+            if found > most:
                 first = next(n for n, x in enumerate(rows) if len(x) == width or _filled(x) > 1)
                 start = sum(map(len, lines[:first]))
                 best, most = Header([""] * width, separator, quoting, start, False), found
@@ -159,9 +162,15 @@ def _has_quoting(separator: str, first_line: bytes) -> bool:
     return not is_unusual or first_line.startswith(b'"')
 
 
-def _doubles_quotes(head: bytes) -> bool:
-    """Whether a cell between tabs is quoted as pandas and spreadsheets do it, around a quote."""
-    return b'""' in head and _QUOTED_QUOTE.search(head) is not None
+def _shows_quoting(head: bytes, rules: Rule) -> bool:
+    """Whether cells between tabs are quoted, as pandas does for a quote and Excel for a comma."""
+    if b'"' not in head:
+        return False
+    if Rule.QUOTES_BETWEEN_TABS in rules and _QUOTED_QUOTE.search(head):
+        return True
+    # The head may end within a cell.
+    outside, quoted = _QUOTED_COMMA.subn(b"", head.rpartition(b"\n")[0])
+    return Rule.QUOTED_COMMAS in rules and quoted > 0 and not re.search(rb'[",]', outside)
 
 
 def _candidates(lines: list[bytes], separator: str, selection: Selection) -> Iterator[Header]:
@@ -187,8 +196,8 @@ def _without_types(names: list[str], selection: Selection) -> list[str]:
 def _rows_after(header: Header, head: bytes) -> list[list[str]]:
     """The first few records that are not blank."""
     lines = first_lines(head[header.end :], _MAX_TITLE_LINES + 1)
-    if len(lines) > 1 and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) > 1 << 12:
-        lines.pop()  # The head may end within it.
+    if len(lines) > 1 and not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) > _LONG_LINE:
+        lines.pop()
     rows, number = [], 0
     while number < min(len(lines), _MAX_TITLE_LINES // 2):
         cells, used = _cells(lines, number, header.separator, header.quoting)
@@ -216,8 +225,9 @@ def _with_unnamed_column(header: Header, head: bytes, selection: Selection) -> H
     if not any(row[-1].strip() for row in rows):
         return replace(header, names=[*header.names, ""])
     trained_so = selection.layout is not None and selection.layout.names[0] == ""
-    # Two or three labels might all differ too.
-    if len({row[0] for row in rows}) == len(rows) and (trained_so or len(rows) > 3):
+    if len({row[0] for row in rows}) == len(rows) and (
+        trained_so or len(rows) >= _LEAST_NAMED_ROWS
+    ):
         return replace(header, names=["", *header.names])
     return header
 

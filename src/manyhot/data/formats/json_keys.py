@@ -21,7 +21,7 @@ _COLUMN = 0
 
 
 class JsonKeys:
-    """An object within a line is a record, whose keys are columns, or else one column's map."""
+    """The keys of one file. An inner object is a record of columns, or else one column's map."""
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
