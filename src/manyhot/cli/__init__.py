@@ -69,7 +69,7 @@ def _options(
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit status. A fault that the user can mend is one line on standard error."""
+    """Run a command, and return its status. A fault that the user can mend is printed as a line."""
     try:
         command = typer.main.get_command(app)
         status = command.main(list(arguments or ["--help"]), "manyhot", standalone_mode=False)

@@ -24,7 +24,7 @@ _USUAL_FLAGS = {
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Left to itself, the parser would keep an option's last value and drop the others."""
+        """Refuse a repeated option, of which the parser would keep only the last value."""
         _, _, in_order = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter[Any](in_order).items():
             if count == 1 or option.multiple:
@@ -36,7 +36,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Typer's own would show the types that the options have in Python."""
+        """Write plain help. Typer's own would show the types that the options have in Python."""
         parameters = self.get_params(ctx)
         required = [_spelled(parameter) for parameter in parameters if parameter.required]
         formatter.write_usage(ctx.command_path, " ".join([*required, "[OPTIONS]"]))

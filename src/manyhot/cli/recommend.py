@@ -149,7 +149,7 @@ def print_recommender(found: Mapping[str, Any]) -> None:
 
 
 def _flags_of_others(options: Any) -> Iterator[str]:
-    """Those that were given, and mean nothing to a recommender."""
+    """The flags that were given, and mean nothing to a recommender."""
     defaults = {declared.name: declared.default for declared in fields(options)}
     for name, flag, _ in declared_options(options):
         if name not in (*_CHOICES, *_OTHER_OPTIONS) and getattr(options, name) != defaults[name]:

@@ -96,12 +96,12 @@ class FolderEstimator(BaseEstimator):  # type: ignore[misc]
         return _LOCKS.get(self) or _LOCKS.setdefault(self, SharedLock())
 
     def _plain_values(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of some parameters. A search over parameters passes NumPy's numbers."""
+        """Some parameters' values. The NumPy numbers that a search passes become Python's."""
         given = {name: getattr(self, name) for name in names}
         return {name: x.item() if isinstance(x, np.generic) else x for name, x in given.items()}
 
     def _check_folder_unchanged(self) -> None:
-        """Else going on from it, or saving over it, would lose what another run has learned."""
+        """Refuse a folder that another run has replaced. Going on or saving would lose its work."""
         path, identity = self._loaded_from
         if read_manifest(path)["state"] != identity:
             raise CheckpointError(f"{path} has been replaced since it was loaded; load it again")

@@ -7,6 +7,8 @@ from html import escape
 Points = Sequence[Sequence[float]]
 _WIDTH, _HEIGHT = 360, 270
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 342, 24, 228
+_MOST_STEPS = 5  # between an axis's ticks
+_MOST_MARKED_POINTS = 20
 
 
 class _ChartAxis:
@@ -16,8 +18,9 @@ class _ChartAxis:
         low, high = min(values), max(values)
         if high - low <= 1e-9 * abs(high):
             low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
-        power = 10.0 ** math.floor(math.log10((high - low) / 5))
-        step = next(power * n for n in (1, 2, 5, 10) if power * n * 5.001 >= high - low)
+        power = 10.0 ** math.floor(math.log10((high - low) / _MOST_STEPS))
+        least_step = (high - low) / (_MOST_STEPS + 0.001)  # The excess allows for rounding.
+        step = next(power * n for n in (1, 2, 5, 10) if power * n >= least_step)
         steps = range(math.floor(low / step + 1e-6), math.ceil(high / step - 1e-6) + 1)
         self.ticks = [number * step for number in steps]
         self._start, self._end = start, end
@@ -30,7 +33,7 @@ class _ChartAxis:
 def line_chart(
     lines: Mapping[str, Points], x_title: str, y_title: str, *, diagonal: bool = False
 ) -> str:
-    """Lines are named in a legend where there are several. With `diagonal`, both axes match."""
+    """A chart, with a legend if it has several lines. With `diagonal`, both axes match."""
     xs, ys = ([point[axis] for line in lines.values() for point in line] for axis in (0, 1))
     x = _ChartAxis([0, *xs, *(ys if diagonal else [])], _LEFT, _RIGHT)
     y = _ChartAxis([0, *xs, *ys] if diagonal else ys, _BOTTOM, _TOP)
@@ -47,7 +50,7 @@ def line_chart(
     for number, (name, line) in enumerate(lines.items()):
         placed = [(x.place(across), y.place(up)) for across, up in line]
         marks = [f'<polyline points="{" ".join(f"{a},{b}" for a, b in placed)}"/>']
-        if len(placed) <= 20:
+        if len(placed) <= _MOST_MARKED_POINTS:
             marks += [f'<circle cx="{a}" cy="{b}" r="2.5"/>' for a, b in placed]
         if len(lines) > 1:
             marks.append(_text(_RIGHT - 6, _TOP + 16 * (number + 1), name, "end"))

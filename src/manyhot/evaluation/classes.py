@@ -21,7 +21,7 @@ _BINS_OF_ALL_CLASSES = 1 << 23
 
 
 class ClassMetrics:
-    """Weighted by row. A row is predicted to be of its likeliest class.
+    """Each class's metrics, weighted by row. A row is predicted to be of its likeliest class.
 
     Attributes:
         likeliest: the probability of that class, against whether it was right.

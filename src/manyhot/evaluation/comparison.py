@@ -39,7 +39,7 @@ class Comparison:
         self._differences = [Difference() for _ in self._metrics.labels]
 
     def add(self, ids: Array | None, outputs: Array, labels: Array, weights: Array) -> Array:
-        """Returns the other model's outputs."""
+        """Compare the next rows. Returns the other model's outputs."""
         theirs = self._next_outputs(labels)
         self._metrics.add(theirs, labels, weights)
         both = (self._loss.by_label(each, labels, weights) for each in (outputs, theirs))

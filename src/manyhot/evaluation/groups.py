@@ -85,7 +85,7 @@ class GroupMetrics:
 
 
 def mean_auc(groups: PerGroup) -> tuple[float | None, int]:
-    """Weighted by rows over the groups that have both labels, and how many those are."""
+    """The mean AUC of the groups that have both labels, by their weight, and their number."""
     both = ~np.isnan(groups.metrics["auc"])
     if not both.any():
         return None, 0

@@ -63,7 +63,7 @@ class Offers:
         self._rows = 0
 
     def chances(self, cells: Cells, batch: Batch) -> Array:
-        """Those of a block's rows, with NaN where a row was not chosen. Any thread may call it."""
+        """The chances of some rows, with NaN where one was not chosen. Any thread may call it."""
         name = self._chance
         chances, _ = amounts_and_ids(cells, name)
         is_empty = np.isin(cells.ids(name), MISSING_IDS.view(np.int64))
@@ -158,7 +158,7 @@ class Offers:
             )
 
     def _check_chances_fit(self, over_even: Array) -> None:
-        """Whatever chose, an even chance over the logged one has a mean of at most 1.
+        """Refuse chances too small to be true. An even chance over a true one averages at most 1.
 
         So a bet that it is larger cannot gain much, except by luck (Ville's inequality).
         """

@@ -41,6 +41,6 @@ def output_values(values: Values | None, schema: Schema, loss: Loss, option: str
 
 
 def worths(predictions: Array, values: Array) -> Array:
-    """Equal rows get equal sums, which a product of matrices does not promise."""
+    """Each row's worth. Equal rows get equal sums, which a product of matrices does not promise."""
     summed: Array = (predictions.reshape(len(predictions), len(values)) * values).sum(1)
     return summed

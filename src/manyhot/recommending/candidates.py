@@ -60,6 +60,7 @@ _TASTE_LANES = _TASTES * LANES
 # The planes of `Room.sums`, and the first columns of each group of a candidate's inputs.
 _TOGETHER, _FOLLOWING, _OWN = range(3)
 _AT_TOGETHER, _AT_VECTORS, _AT_OWN, _AT_FOLLOWING, _WIDTH = range(LANES, 6 * LANES, LANES)
+_AHEAD = 4  # A vector is prefetched so many candidates before its use.
 _NO_SLOT = np.uint32(2**32 - 1)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 # These keep weights and sums from slow, subnormal numbers, and divisors from zero.
@@ -297,7 +298,7 @@ def _choose(tables: Tables, room: Room, first: int, count: int, inputs: Array) -
     rank = tables.vectors.shape[1]
     for place in range(chosen):
         slot, row = number_in(room.keys[place]), inputs[place]
-        coming = room.touched[number_in(room.keys[min(place + 4, chosen - 1)])]
+        coming = room.touched[number_in(room.keys[min(place + _AHEAD, chosen - 1)])]
         prefetch_span(tables.vectors, coming * rank, rank)
         item = room.touched[slot]
         store(row, 0, load(tables.facts, item * LANES, LANES))
@@ -373,7 +374,7 @@ def _trace(
     sources: Array,
     strengths: Array,
 ) -> None:
-    """It splits each listed item's evidence among the history's items."""
+    """Split each listed item's evidence among the history's items."""
     parts = room.sums[_TOGETHER]
     for history in range(len(lists)):
         rows = slice(starts[history], starts[history + 1])

@@ -73,7 +73,7 @@ class Histories:
         return Histories(starts, self.items[rows], self.times[rows])
 
     def take(self, numbers: Array) -> "Histories":
-        """UNKNOWN gives an empty history."""
+        """The histories with these numbers. UNKNOWN gives an empty one."""
         is_known = numbers != UNKNOWN
         rows, starts = runs(self.starts[numbers] * is_known, self.starts[numbers + 1] * is_known)
         return Histories(starts, self.items[rows], self.times[rows])
@@ -88,7 +88,7 @@ class Histories:
         return Histories.of_rows(len(self), owners, items, np.append(self.times, later.times))
 
     def distinct(self) -> "Histories":
-        """With only the last row of each item in a history."""
+        """The same histories, with only the last row of each item."""
         order = stable_order(self.items)
         items, owners = self.items[order], self.owners()[order]
         is_last = np.ones(len(order), bool)
@@ -141,7 +141,7 @@ class Positives:
 
 
 def in_order(rows: Interactions, *, has_clock: bool) -> Interactions:
-    """By the clock, and where that does not decide, by a hash. So the file's order never counts."""
+    """The rows by the clock, and then by a hash. So the order of the file never counts."""
     ids = rows.user_names.ids.view(np.uint64)[rows.users] * GOLDEN
     ids ^= rows.item_names.ids.view(np.uint64)[rows.items]
     order = stable_order(np.asarray(mix(ids)) >> _HALF)  # type: ignore[arg-type]

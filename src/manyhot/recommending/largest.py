@@ -14,7 +14,7 @@ _MOST_SAMPLES = 32
 
 @inline
 def key_of(score: float, number: int) -> int:
-    """Keys rise with a score that is not negative. Of equal scores, the lower number wins."""
+    """An integer that rises with a score of at least 0. Of equal scores, the lower number wins."""
     return int(float_bits(np.float32(score)) << 32 | (_LOW_HALF - np.int64(number)))
 
 

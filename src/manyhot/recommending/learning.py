@@ -45,7 +45,7 @@ class HeldOutUsers:
 
     @property
     def repeated_share(self) -> float:
-        """Of a user's answers, on average. So no crawler decides it."""
+        """The share of answers that a user had before. Users count alike, so no crawler decides."""
         is_repeat = self.pasts.holds(self.answers.pair_keys())
         shares = is_repeat / self.answers.lengths[self.answers.owners()]
         return float(shares.sum() / max(len(self.answers), 1))
@@ -53,7 +53,7 @@ class HeldOutUsers:
 
 @dataclass(frozen=True)
 class Learned:
-    """`held_out` has the summary's figures, unless too few users have several rows."""
+    """What a training finds. `held_out` is None where too few users have several rows."""
 
     tables: Tables
     ranker: Ranker
@@ -80,7 +80,7 @@ def learn(
     threads: int,
     on_stage: Callable[[str], None],
 ) -> Learned:
-    """The network learns on tables that lack its answers. The model's own are then built anew."""
+    """Train the network on tables that lack its answers, and then build the tables of all rows."""
     size, random = len(positives.items), np.random.default_rng(seed)
     build = partial(build_tables, size=size, has_clock=has_clock, seed=seed, threads=threads)
     rest, held = hold_out(positives.histories, has_clock, random)

@@ -23,7 +23,7 @@ def by_user(lists: Array, answers: Histories, at: int) -> tuple[Array, Array]:
 
 
 def judge(lists: Array, answers: Histories, at: int, items: int) -> dict[str, Any]:
-    """Coverage is the share of all `items` that some list holds."""
+    """The mean recall and NDCG, and as coverage the share of all `items` that some list holds."""
     recall, ndcg = by_user(lists, answers, at)
     listed = int(np.count_nonzero(np.bincount(lists[lists != UNKNOWN])))
     return {"recall": float(recall.mean()), "ndcg": float(ndcg.mean()), "coverage": listed / items}

@@ -55,7 +55,7 @@ class Names:
 
     @staticmethod
     def of_cells(ids: Array, text: Array, spans: Array) -> "Names":
-        """Spaces around a cell are no part of its name, as they are none of its ID."""
+        """The names in some cells, without the spaces around them, which their IDs lack too."""
         firsts, ends = spans.T.astype(np.int64)
         while (is_space := (text[firsts] == _SPACE) & (firsts < ends)).any():
             firsts += is_space

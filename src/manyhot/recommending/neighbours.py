@@ -27,7 +27,7 @@ _ZERO = np.float32(0)
 
 
 class Neighbours(NamedTuple):
-    """Those of item i lie from `starts[i]` up to `starts[i + 1]`, in no order."""
+    """Each item's neighbours. Those of item i lie from `starts[i]` up to `starts[i + 1]`."""
 
     starts: Array  # int64
     items: Array  # uint32
@@ -69,13 +69,13 @@ class _Weights(NamedTuple):
 
 
 def together(pairs: Pairs, threads: int) -> tuple[Neighbours, Array]:
-    """By the users that two items share, of whom a busy one counts less. Also each item's sum."""
+    """Neighbours by shared users, of whom a busy one counts less, and each item's sum of them."""
     user_weights = np.maximum(np.diff(pairs.starts), 1) ** -0.5
     return _neighbours(pairs, user_weights, -_WINDOW, np.ones(2 * _WINDOW + 1), threads)
 
 
 def following(pairs: Pairs, threads: int) -> Neighbours:
-    """By how often, and how soon, one item comes after another."""
+    """Neighbours by how often, and how soon, one item comes after another."""
     return _neighbours(pairs, np.ones(len(pairs.starts) - 1), 1, _FOLLOWING_WEIGHTS, threads)[0]
 
 

@@ -14,7 +14,7 @@ _option = partial(option, panel="Recommending")
 
 @dataclass(frozen=True, kw_only=True)
 class RecommendOptions:
-    """Those that only a recommender has."""
+    """The options that only a recommender has."""
 
     recommend: str | None = _option(
         "Learn to recommend the values of this column, from a log with no label.", "COLUMN"

@@ -23,7 +23,7 @@ from manyhot.recommending.tables import Tables
 def save(
     model: RecommenderModel, directory: Path, *, overwrite: bool, source: Path | None = None
 ) -> None:
-    """`source` is the model that it comes from, whose privacy a new folder takes."""
+    """Write the folder. A new one is as private as the `source` that the model comes from."""
     groups = {name: [part] for name, part in _parts(model).items()}
     write_checkpoint(directory, model.state.to_saved(), groups, replace=overwrite, source=source)
 

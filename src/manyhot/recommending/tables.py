@@ -23,6 +23,7 @@ _TREND_SHARES = np.array([0.01, 0.08])
 _RECENT_SHARE, _LEAST_RECENT_ROWS = 0.08, 1000
 # Neighbours favour rare items. This power of an item's users makes up for it.
 _BOOST = 0.125
+# These keep the logarithms finite for an item without a vector or neighbours.
 _LEAST_SIZE, _LEAST_NEARNESS = 1e-4, 1e-3
 
 
@@ -48,7 +49,7 @@ class Trends:
         self._passed = 0
 
     def write(self, times: Array, items: Array, facts: Array) -> None:
-        """For each time, those of a row of `items`."""
+        """Write the trends of each row of `items`, at its time, into its `facts`."""
         ends = np.append(self._passed, self._times.searchsorted(times))
         counts = np.empty((*items.shape, len(self._windows)), np.float32)
         _count_recent(self._items, self._windows, ends, items, self._counts, counts)
@@ -76,7 +77,7 @@ def build_tables(
     seed: int,
     threads: int,
 ) -> tuple[Tables, Subspace]:
-    """For `size` items. The subspace lets the next build on nearly the same rows start sooner."""
+    """The tables of `size` items, and a subspace that speeds a build on nearly the same rows."""
     distinct = counted(histories)
     counts = recent = np.bincount(distinct.items, minlength=size)
     facts = np.zeros((size, LANES), np.float32)

@@ -33,7 +33,7 @@ _ROWS_PER_BLOCK = 2048
 
 
 class Subspace(NamedTuple):
-    """`vectors` has the leading eigenvector first, and `edge` is about the last one's value."""
+    """Items' vectors, with the leading eigenvector first. `edge` is about the last one's value."""
 
     vectors: Array
     edge: float
@@ -55,7 +55,7 @@ def aligned_zeros(*shape: int) -> Array:
 
 
 def leading_subspace(pairs: Pairs, earlier: Subspace | None, seed: int, threads: int) -> Subspace:
-    """`earlier` is that of nearly the same rows. It is used up."""
+    """Iterate from random vectors or, in place, from the `earlier` ones of nearly the same rows."""
     vectors, edge = earlier or (_random_vectors(len(pairs.scales), seed), 0.0)
     left = _PRODUCTS_FROM_EARLIER if earlier else _PRODUCTS
     rows = _common_rows(pairs, len(vectors))
@@ -75,7 +75,7 @@ def _random_vectors(items: int, seed: int) -> Array:
     rank = min(_MOST_RANK, _LANES * math.ceil(items / _ITEMS_PER_RANK / _LANES))
     vectors = np.random.default_rng(seed).random((min(items, _MOST_ITEMS), rank), np.float32)
     vectors -= 0.5
-    vectors *= math.sqrt(12 / len(vectors))
+    vectors *= math.sqrt(12 / len(vectors))  # A uniform number has a variance of 1/12.
     return vectors
 
 
@@ -96,7 +96,7 @@ def _common_rows(pairs: Pairs, items: int) -> _UserItemMatrix:
 def _multiply(
     rows: _UserItemMatrix, vectors: Array, shift: float, products: int, threads: int
 ) -> None:
-    """By X'X less `shift`, in place."""
+    """Multiply the vectors by X'X less `shift`, in place."""
 
     def multiply(worker: int) -> None:
         scaled, sums = aligned_zeros(2, len(vectors), _LANES)
@@ -107,7 +107,7 @@ def _multiply(
 
 
 def _orthonormalise(vectors: Array, threads: int) -> float:
-    """In place. Returns their least singular value."""
+    """Make the vectors orthonormal, in place. Returns their least singular value."""
     blocks = [vectors[rows] for rows in blocks_of(len(vectors), _ROWS_PER_BLOCK)]
     gram = np.zeros((vectors.shape[1],) * 2)
     for part in map_in_order(lambda block: block.T @ block, blocks, threads):
@@ -129,7 +129,7 @@ def _multiply_columns(
     scaled: Array,
     sums: Array,
 ) -> None:
-    """Those from `first` on. They are worked on in `scaled`, times their items' scales."""
+    """Multiply the _LANES columns from `first` on. `scaled` holds them times the items' scales."""
     rank, scales = vectors.shape[1], rows.scales
     for item in range(len(vectors)):
         store(scaled, item * _LANES, load(vectors, item * rank + first, _LANES) * scales[item])

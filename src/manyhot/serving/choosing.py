@@ -29,7 +29,7 @@ os.register_at_fork(after_in_child=_RANDOM.seed)
 
 
 class Chooser:
-    """For a model as it is now. Threads may share it."""
+    """Ranks and draws candidates for a model as it is now. Threads may share it."""
 
     def __init__(self, model: Model | ScoringModel) -> None:
         self._schema, self._loss = model.schema, model.loss

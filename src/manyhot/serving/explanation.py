@@ -1,6 +1,5 @@
 """Divide a row's output among its columns, for any kind of model."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,15 +19,15 @@ _NUMBERS_AT_ONCE = 1 << 20
 class LargestEffects(NamedTuple):
     """What explains one output of each row. Its base, its effects and its rest add up to it."""
 
-    outputs: Array  # the place of the output that is explained
     bases: Array
     columns: Array  # by row and rank
     effects: Array  # by row and rank
     rests: Array
+    classes: Array | None  # of several, the one that each row explains
 
 
 class Explainer:
-    """It scores rows with some columns' typical values in place of their own. Threads may share it.
+    """Finds columns' effects by scoring their typical values in their place. Threads may share it.
 
     Attributes:
         base: the output of a typical row. A row's own is that, its offset and its effects.
@@ -45,7 +44,7 @@ class Explainer:
         self.base: Array = scorer.outputs(self._typical)[0]
 
     def effects(self, batch: Batch) -> Array:
-        """By row and column, and then by output if the model has several."""
+        """Each column's effect: by row and column, and then by output if the model has several."""
         batch = replace(batch, bases=None)
         effects = np.zeros((len(batch), self._columns, *self.base.shape))
         step = max(_NUMBERS_AT_ONCE // (len(self._members) * self.base.size), 1)
@@ -54,21 +53,15 @@ class Explainer:
             add_effects(batch.slice(start, start + step), effects[start : start + step])
         return effects
 
-    def largest(self, batch: Batch, count: int, loss: Loss) -> Iterator[LargestEffects]:
+    def largest(self, batch: Batch, count: int, loss: Loss) -> list[LargestEffects]:
         """Each row's `count` largest effects, for each label. Of classes, for the likeliest."""
         rows = np.arange(len(batch))
         effects = self.effects(batch).reshape(len(batch), self._columns, loss.output_count)
         bases = batch.with_bases(np.tile(self.base, (len(batch), 1)))
         if loss.has_coupled_outputs:
-            explained = [(bases + effects.sum(1)).argmax(1)]
-        else:
-            explained = [np.full(len(batch), output) for output in range(loss.output_count)]
-        for outputs in explained:
-            own = effects[rows, :, outputs]
-            columns = np.argsort(-np.abs(own), axis=1, kind="stable")[:, :count]
-            largest = np.take_along_axis(own, columns, 1)
-            np.put_along_axis(own, columns, 0, 1)
-            yield LargestEffects(outputs, bases[rows, outputs], columns, largest, own.sum(1))
+            likeliest = (bases + effects.sum(1)).argmax(1)
+            return [_largest(bases[rows, likeliest], effects[rows, :, likeliest], count, likeliest)]
+        return [_largest(bases[:, k], effects[:, :, k], count) for k in range(loss.output_count)]
 
     def _add_terms(self, batch: Batch, effects: Array) -> None:
         """A cross's columns share its term evenly."""
@@ -103,6 +96,17 @@ class Explainer:
                 effects[:, column] += (after - before) / 2
                 before = after
             effects[:, order[-1]] += (whole - before) / 2
+
+
+def _largest(
+    bases: Array, effects: Array, count: int, classes: Array | None = None
+) -> LargestEffects:
+    """Those among one output's `effects`, which it overwrites."""
+    columns = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, :count]
+    places = np.arange(len(columns))[:, None], columns
+    largest = effects[places]
+    effects[places] = 0
+    return LargestEffects(bases, columns, largest, effects.sum(1), classes)
 
 
 def _only(batch: Batch, examples: Array, is_kept: Array) -> Batch:

@@ -13,7 +13,7 @@ from manyhot.models.scoring import ScoringModel
 
 
 def export(directory: Path, out: Path, *, dtype: str, overwrite: bool) -> dict[str, Any]:
-    """Leaves out optimizer state, counters and rows of zeros. Returns a summary.
+    """Write the copy, without optimizer state, counters and rows of zeros. Returns a summary.
 
     With the `dtype` int8, tables that hold no embeddings are in float16: their rows are too short
     to carry a scale.

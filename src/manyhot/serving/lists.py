@@ -29,7 +29,7 @@ def write_lists(
     threads: int,
     on_progress: OnProgress,
 ) -> None:
-    """Those of the `given` users, or else of all."""
+    """Write the lists of the `given` users, or else of all."""
     positives = model.positives
     users = given[0] if given else _in_order_of_text(positives.users)
     histories = positives.histories.take(positives.users.find(users.ids))
@@ -53,13 +53,13 @@ def write_lists(
 
 
 def _texts(names: Names, numbers: Array) -> pa.Array:
-    """UNKNOWN gives no text."""
+    """The names with these numbers. UNKNOWN gives no text."""
     is_known = numbers != UNKNOWN
     own = names.take(numbers[is_known])
     return binary_array(own.starts[np.append(0, is_known.cumsum())], own.text)
 
 
 def _in_order_of_text(names: Names) -> Names:
-    """The shorter come first, so that numbers rise."""
+    """The names, sorted. The shorter come first, so that numbers rise."""
     order = np.from_dlpack(pc.sort_indices(_texts(names, np.arange(len(names))))).astype(np.int64)
     return names.take(order[np.argsort(np.diff(names.starts)[order], kind="stable")])

@@ -43,7 +43,7 @@ def replacing(path: Path, model: Path, *logs: Log) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _deleted_at_the_end(draft: Path) -> Iterator[None]:
-    """Also where a signal ends the process, which runs no `finally`."""
+    """Delete the draft afterwards, even if a signal ends the process and so runs no `finally`."""
 
     def delete_and_die(number: int, _: object) -> None:
         draft.unlink(missing_ok=True)

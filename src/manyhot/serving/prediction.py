@@ -111,9 +111,9 @@ class _Reasons:
         by_column_and_row = pa.concat_arrays(texts)
         arrays = []
         for found in self._explainer.largest(batch, self._count, self._loss):
-            if self._loss.has_coupled_outputs:
+            if found.classes is not None:
                 classes = bytes_array([name.encode() for name in self._loss.names])
-                arrays.append(classes.take(number_array(found.outputs)))
+                arrays.append(classes.take(number_array(found.classes)))
             arrays.append(self._numbers(found.bases))
             for columns, effects in zip(found.columns.T, found.effects.T, strict=True):
                 arrays.append(by_column_and_row.take(number_array(columns * len(rows) + rows)))

@@ -122,7 +122,7 @@ class Predictor:
         return outputs
 
     def joined(self, pieces: Iterable[Array], score: Score | None = None) -> Array:
-        """`score` is what made the pieces, unless the scorer did."""
+        """The pieces as one array. `score` is what made them, unless the scorer did."""
         held = list(pieces)
         if len(held) == 1:
             return held[0]

@@ -76,7 +76,7 @@ def _untouched(count: int, kind: str) -> Array:
 
 
 class RequestReader:
-    """Keys that the model does not use are passed over. Threads may share it."""
+    """Reads dicts into batches, and passes over keys that the model lacks. Threads may share it."""
 
     def __init__(self, schema: Schema) -> None:
         self._whole_schema = schema
@@ -86,7 +86,7 @@ class RequestReader:
         self.workspace = Workspace(schema, self._quick_rows)
 
     def batches(self, rows: Sequence[Row]) -> Iterable[Batch]:
-        """They hold only until this thread's next request."""
+        """The rows' features, which hold only until this thread's next request."""
         if (batch := self.quick_batch(rows)) is not None:
             return [batch]
         return with_offsets(self.read(rows), self._whole_schema, rows)

@@ -59,7 +59,7 @@ class Uncertainty:
 
     @staticmethod
     def of_live(model: Model) -> "Uncertainty":
-        """It holds only until more is learned."""
+        """That of a model that is learning. It holds only until more is learned."""
         check_has_uncertainty(model)
         assert isinstance(model.learner, LinearLearner)
         beliefs = model.learner.beliefs
@@ -71,7 +71,7 @@ class Uncertainty:
 
     @staticmethod
     def of_saved(saved: SavedModel, model: ScoringModel) -> "Uncertainty":
-        """It adds only the precisions to the `model`, which was made of what is `saved`."""
+        """That of a `model` made of what is `saved`, to which it adds only the precisions."""
         check_has_uncertainty(model)
         table = model.tables[WEIGHTS]
         # An unknown ID's row is -1, and so the last.
@@ -97,7 +97,7 @@ class Uncertainty:
         return sum_rows(batch, spreads * batch.values[:, None])
 
     def deviations(self, batch: Batch, outputs: Array) -> Array:
-        """In the shape of the rows' `outputs`."""
+        """The standard deviation of each of the rows' `outputs`."""
         variances = self._common.bias_variances + self._variances(batch)
         variances = (variances * self._common.noise**2).reshape(outputs.shape)
         if self._is_logistic:

@@ -119,7 +119,7 @@ def _as_json(found: dict[str, Any]) -> bytes:
 
 
 def _unpacked(body: bytes, encoding: bytes | None) -> bytes:
-    """It stops just past the limit on a body."""
+    """The decompressed body, cut off just past the limit on its size."""
     if encoding not in (b"gzip", b"x-gzip"):
         raise Refusal(415, "the only Content-Encoding that is read is gzip")
     try:

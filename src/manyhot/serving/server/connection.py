@@ -26,7 +26,7 @@ _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.I)
 
 
 class _OpenConnections:
-    """Those of one worker. When there is no room for a new one, the least useful is closed.
+    """One worker's connections. When there is no room for a new one, the least useful is closed.
 
     Attributes:
         unanswered: those that have a request under way.
@@ -64,7 +64,7 @@ CONNECTIONS = _OpenConnections()
 
 
 class _JoiningTransport:
-    """It sends an answer's head with its body. Apart, each costs a third of a small request."""
+    """Sends an answer's head with its body. Apart, each costs a third of a small request."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.is_closing = transport.is_closing
@@ -92,7 +92,7 @@ class _JoiningTransport:
 
 
 class BoundedConnection(HttpToolsProtocol):
-    """It gives Uvicorn one request at a time, and the next only when that has been answered.
+    """A connection that gives Uvicorn a request only when the one before has been answered.
 
     So a client that reads no answers is soon not read from either. A head is passed on whole, which
     bounds its size. Most requests come in one piece, and so never pay for a timer.
@@ -167,7 +167,7 @@ class BoundedConnection(HttpToolsProtocol):
             self._hold(data[start:])
 
     def _pass_head(self, data: bytes, start: int) -> int:
-        """Returns where the bytes that it has passed on end."""
+        """Pass on a whole head, with any of its body. Returns where those bytes end."""
         blank = data.find(_BLANK_LINE, start, start + protocol.MAX_HEAD_BYTES)
         if blank < 0:
             if len(data) - start >= protocol.MAX_HEAD_BYTES:
@@ -246,7 +246,7 @@ class BoundedConnection(HttpToolsProtocol):
 
 
 def _possible_end_of_chunks(data: bytes, start: int) -> int:
-    """They end in an empty line, part of which may have come before the `data`."""
+    """The next place where a chunked body may end: after an empty line, begun here or earlier."""
     if start == 0:
         return data.find(b"\n") + 1 or len(data)
     found = data.find(b"\n\r\n", max(start - 2, 0))

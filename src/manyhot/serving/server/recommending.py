@@ -63,7 +63,7 @@ class ServedRecommender:
         return {"/recommend": self._recommend, "/similar": self._similar}
 
     def describe(self) -> dict[str, Any]:
-        """Without the names of its files, which are no caller's business."""
+        """The answer to `GET /model`. The names of its files are no caller's business."""
         hidden = "inputs", "input_count"
         return {name: x for name, x in saved.describe(self._model).items() if name not in hidden}
 

@@ -35,7 +35,7 @@ class RequestScheduler:
         self._tiny: list[tuple[Question, asyncio.Future[bytes | None]]] = []
 
     def check_room(self, size: int) -> None:
-        """For a body of this size. A tiny one is never turned away."""
+        """Refuse a body of this size if too many bytes are held. A tiny one is never refused."""
         if size > _TINY_BODY and self.held_bytes > _MAX_HELD_BYTES:
             raise Refusal(429, "too many large requests are waiting; try again")
 
@@ -62,7 +62,7 @@ class RequestScheduler:
         return post
 
     def _with_others(self, question: Question) -> asyncio.Future[bytes | None]:
-        """It waits only for requests that have arrived. None means that it must go alone."""
+        """The answer, scored with the others that have arrived. None means that it goes alone."""
         loop = asyncio.get_running_loop()
         if not self._tiny:
             loop.call_soon(self._answer_tiny)

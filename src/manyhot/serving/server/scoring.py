@@ -191,15 +191,14 @@ class ServedModel:
 
         def explanation(found: LargestEffects, row: int) -> Explanation:
             reasons = zip(found.columns[row].tolist(), found.effects[row].tolist(), strict=True)
-            output = found.outputs[row]
             return Explanation(
-                explained_class=loss.names[output] if loss.has_coupled_outputs else None,
+                explained_class=None if found.classes is None else loss.names[found.classes[row]],
                 base=found.bases.item(row),
                 reasons=[Reason(names[column], effect) for column, effect in reasons],
                 rest=found.rests.item(row),
             )
 
-        by_label = [*self._predictor.explainer.largest(batch, count, loss)]
+        by_label = self._predictor.explainer.largest(batch, count, loss)
         by_row = [[explanation(found, row) for found in by_label] for row in range(len(batch))]
         return by_row if loss.has_several_labels else [only for (only,) in by_row]
 

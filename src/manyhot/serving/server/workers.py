@@ -1,7 +1,8 @@
 """The processes of a server.
 
 Workers are forked. Uvicorn's own supervisor spawns them, so each would import, load and warm
-everything again, and one that is replaced while the folder is damaged would have no model.
+everything again, in memory of its own. One that is replaced while the folder is damaged would
+have no model.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ _log = logging.getLogger("manyhot")
 
 
 def serve(directory: Path, host: str, port: int, workers: int) -> None:
-    """Returns after SIGTERM or SIGINT, once the requests under way are answered."""
+    """Answer requests until SIGTERM or SIGINT, and then finish those under way."""
     with contextlib.suppress(ValueError):  # Some systems refuse a hard limit of infinity.
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

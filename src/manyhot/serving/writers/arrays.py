@@ -54,7 +54,7 @@ def digits(numbers: pa.Array) -> pa.Array:
 
 @functools.lru_cache(_SCALARS_KEPT)
 def _scalar(text: bytes) -> pa.Scalar:
-    """Making one holds the GIL for as long as all the rest of a block's writing."""
+    """An Arrow scalar, cached: making one holds the GIL as long as writing a whole block does."""
     return bytes_array([text])[0]
 
 
