@@ -1,3 +1,4 @@
+import asyncio
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ from sklearn.base import clone
 
 import manyhot as mh
 from manyhot.errors import CheckpointError, InputError
+from manyhot.serving.server.published import Published
+from manyhot.serving.server.scheduler import RequestScheduler
 
 ROWS = purchases()
 FRAME = pd.DataFrame(ROWS)
@@ -54,6 +57,21 @@ def test_the_command_the_estimator_and_the_server_agree(tmp_path, model):
         run("train", later, "--from", folder, "--out", folder)
         eventually(lambda: server.version() != version)
         assert post(server, "/recommend", {"user": "u903"})[1]["items"][0].startswith("3-")
+
+
+def test_a_long_explained_list_holds_up_no_short_one(tmp_path, model):
+    async def ask(top_k):
+        body = json.dumps({"user": "u7", "top_k": top_k, "explain": 3}).encode()
+        answer, _ = await scheduler.reply("/recommend", body)
+        answered.append(len(json.loads(answer)["items"]))
+
+    async def ask_both():
+        await asyncio.gather(ask(10_000), ask(5))
+
+    model.save(tmp_path / "m")
+    scheduler, answered = RequestScheduler(Published(tmp_path / "m"), under_way=()), []
+    asyncio.run(ask_both())
+    assert answered == [5, len(model.recommend("u7", k=10_000)[0])]
 
 
 @settings(max_examples=60)

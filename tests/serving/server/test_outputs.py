@@ -10,9 +10,8 @@ from logs import as_json, click_rows, printed, write
 
 from manyhot.errors import InputError
 from manyhot.models.kinds import KINDS
-from manyhot.serving.server.protocol import Question, Refusal
+from manyhot.serving.server.protocol import Allowance, Question, Refusal
 from manyhot.serving.server.published import Published
-from manyhot.serving.server.scoring import Allowance
 
 ROWS = [
     row | {"buy": n % 2, "boost": n % 5 / 4, "pet": "abc"[row["user"] % 3]}

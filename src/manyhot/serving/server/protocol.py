@@ -1,6 +1,8 @@
 """What a request and its answer hold, and their limits."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -43,6 +45,32 @@ class Refusal(InputError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How much work a request may cause."""
+
+    features: int = MAX_FEATURES
+    predictions: int = MAX_PREDICTIONS
+    copied_bytes: int = MAX_COPIED_BYTES
+
+    def check_features(self, count: int) -> None:
+        if count > self.features:
+            raise Refusal(413, f"the request has more than the limit of {self.features:,} features")
+
+    def check_predictions(self, count: int) -> None:
+        if count > self.predictions:
+            limit = f"{self.predictions:,} predictions or effects"
+            raise Refusal(413, f"the request asks for more than the limit of {limit}")
+
+    def check_copies(self, copied: Mapping[Any, Any], rows: int) -> None:
+        if len(msgspec.json.encode(copied)) * rows > self.copied_bytes:
+            raise Refusal(
+                413,
+                "the context's values that must be read for each row pass the limit of "
+                f"{self.copied_bytes:,} bytes over all rows",
+            )
 
 
 def _value_type(nesting: int) -> Any:

@@ -8,7 +8,7 @@ import msgspec
 from manyhot.recommending import KIND, saved
 from manyhot.recommending.model import MOST_LISTED, MOST_SOURCES, Asked, Listed, RecommenderModel
 from manyhot.serving.server.openapi import document
-from manyhot.serving.server.protocol import Reply, decode
+from manyhot.serving.server.protocol import Allowance, Reply, decode
 
 _Name = str | int | float
 
@@ -56,10 +56,10 @@ class ServedRecommender:
         self.digest = str(model.digest)
         self._model = model
         # No request then waits for a kernel, or for the order of the names.
-        self._recommend(b'{"user": "", "history": [""], "explain": 1}')
+        self._recommend(b'{"user": "", "history": [""], "explain": 1}', Allowance())
 
     @property
-    def posts(self) -> Mapping[str, Callable[[bytes], Reply]]:
+    def posts(self) -> Mapping[str, Callable[[bytes, Allowance], Reply]]:
         return {"/recommend": self._recommend, "/similar": self._similar}
 
     def describe(self) -> dict[str, Any]:
@@ -74,15 +74,16 @@ class ServedRecommender:
     def id_counts(self) -> Mapping[str, list[float]]:
         return {}
 
-    def _recommend(self, body: bytes) -> Reply:
+    def _recommend(self, body: bytes, allowance: Allowance) -> Reply:
         question = decode(body, _USER_QUESTIONS, '{"user": USER, "history": [ITEM]}')
+        allowance.check_predictions(question.top_k * (1 + question.explain))
         rules = self._model.rules(question.repeats, question.among, question.without)
         listed = self._model.recommend(
             question.user, question.history, Asked(question.top_k, rules, question.explain)
         )
         return self._reply(listed, is_explained=question.explain > 0)
 
-    def _similar(self, body: bytes) -> Reply:
+    def _similar(self, body: bytes, _: Allowance) -> Reply:
         question = decode(body, _ITEM_QUESTIONS, '{"item": ITEM}')
         rules = self._model.rules(None, question.among, question.without)
         listed = self._model.similar(question.item, Asked(question.top_k, rules))

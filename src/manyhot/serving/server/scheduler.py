@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 
-from manyhot.serving.server.protocol import Question, Refusal, Reply, read_question
+from manyhot.serving.server.protocol import Allowance, Question, Refusal, Reply, read_question
 from manyhot.serving.server.published import Published, Service
-from manyhot.serving.server.scoring import PREDICT, Allowance, ServedModel
+from manyhot.serving.server.scoring import PREDICT, ServedModel
 
 # A request within these is answered on the event loop, which a thread's round trip would slow.
 _SMALL_BODY = 128 << 10
@@ -40,23 +40,26 @@ class RequestScheduler:
             raise Refusal(429, "too many large requests are waiting; try again")
 
     async def reply(self, path: str, body: bytes) -> Reply:
+        if len(body) <= _SMALL_BODY:
+            try:
+                return await self._reply_if_small(path, body)
+            except Refusal as refusal:
+                if refusal.status != 413:  # That one only says that the work is not small.
+                    raise
+        return await self._reply_on_thread(path, body)
+
+    async def _reply_if_small(self, path: str, body: bytes) -> Reply:
         served = self._published.current
-        if len(body) > _SMALL_BODY:
-            return await self._reply_on_thread(path, body)
         if path != PREDICT or not isinstance(served, ServedModel):
-            return self._post(path)(body)
+            return self._post(path)(body, _SMALL_WORK)
         question = read_question(body)
         rows = len(question.rows)
         is_tiny = question.has_only_rows and rows <= _TINY_ROWS and len(body) <= _TINY_BODY
         if is_tiny and len(self._under_way) > 1 and (answer := await self._with_others(question)):
             return answer, rows
-        try:
-            return served.answer(question, _SMALL_WORK), rows
-        except Refusal:
-            del question  # It takes many times the memory of its body.
-        return await self._reply_on_thread(path, body)
+        return served.answer(question, _SMALL_WORK), rows
 
-    def _post(self, path: str) -> Callable[[bytes], Reply]:
+    def _post(self, path: str) -> Callable[[bytes, Allowance], Reply]:
         if (post := self._published.current.posts.get(path)) is None:
             raise Refusal(404, f"the model that is served now has no {path}")
         return post
@@ -82,7 +85,9 @@ class RequestScheduler:
         self.check_room(len(body))
         self.held_bytes += len(body)
         try:
-            return await asyncio.wrap_future(self._large.submit(self._post(path), body))
+            return await asyncio.wrap_future(
+                self._large.submit(self._post(path), body, Allowance())
+            )
         finally:
             self.held_bytes -= len(body)
 

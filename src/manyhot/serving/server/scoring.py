@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -20,9 +19,7 @@ from manyhot.serving.predictor import Predictor
 from manyhot.serving.requests import Row
 from manyhot.serving.server.openapi import openapi
 from manyhot.serving.server.protocol import (
-    MAX_COPIED_BYTES,
-    MAX_FEATURES,
-    MAX_PREDICTIONS,
+    Allowance,
     Answer,
     Explanation,
     Question,
@@ -35,32 +32,6 @@ from manyhot.serving.uncertainty import Uncertainty, why_no_uncertainty
 
 PREDICT = "/predict"
 _NONE = np.zeros(1)  # No count yet.
-
-
-@dataclass(frozen=True)
-class Allowance:
-    """How much work a request may cause."""
-
-    features: int = MAX_FEATURES
-    predictions: int = MAX_PREDICTIONS
-    copied_bytes: int = MAX_COPIED_BYTES
-
-    def check_features(self, count: int) -> None:
-        if count > self.features:
-            raise Refusal(413, f"the request has more than the limit of {self.features:,} features")
-
-    def check_predictions(self, count: int) -> None:
-        if count > self.predictions:
-            limit = f"{self.predictions:,} predictions or effects"
-            raise Refusal(413, f"the request asks for more than the limit of {limit}")
-
-    def check_copies(self, copied: Row, rows: int) -> None:
-        if len(msgspec.json.encode(copied)) * rows > self.copied_bytes:
-            raise Refusal(
-                413,
-                "the context's values that must be read for each row pass the limit of "
-                f"{self.copied_bytes:,} bytes over all rows",
-            )
 
 
 class ServedModel:
@@ -81,7 +52,7 @@ class ServedModel:
         self.unseen = UnseenShares(model.schema)  # Those were no client's rows.
 
     @property
-    def posts(self) -> Mapping[str, Callable[[bytes], Reply]]:
+    def posts(self) -> Mapping[str, Callable[[bytes, Allowance], Reply]]:
         """What answers the body of a POST, by its path. An `InputError` is the caller's fault."""
         # As an attribute, it would make a cycle that keeps a replaced model in memory.
         return {PREDICT: self._reply}
@@ -147,9 +118,9 @@ class ServedModel:
         self._count(score)
         return answers
 
-    def _reply(self, body: bytes) -> Reply:
+    def _reply(self, body: bytes, allowance: Allowance) -> Reply:
         question = read_question(body)
-        return self.answer(question, Allowance()), len(question.rows)
+        return self.answer(question, allowance), len(question.rows)
 
     def _outputs(self, question: Question, score: "_CountingScorer", allowance: Allowance) -> Array:
         predictor, rows, context = self._predictor, question.rows, question.context
