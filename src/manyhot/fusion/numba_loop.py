@@ -140,7 +140,7 @@ class NumbaLoop:
         threads: int,
         length: int | None = None,
     ) -> None:
-        """`arrays` are the operands' memory, flat, and then the arrays of indices.
+        """Run the loop over `arrays`: the operands' memory, flat, and then the arrays of indices.
 
         `length` is the number of indices, where that is not the planned one.
         """

@@ -68,7 +68,7 @@ class LoopPrinter:
         return [f"i{axis} * step{i}_{axis}" for axis in range(self.last)]
 
     def adds_along_row(self, node: Node) -> bool:
-        """A reduction of a single number does not: that is its own sum and mean."""
+        """Whether it reduces a whole row. A single number is its own sum and mean."""
         return node.operation in REDUCTIONS and node.operands[0] in self.varying
 
     def _is_of_numbers(self, node: Node) -> bool:

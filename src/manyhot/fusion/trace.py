@@ -27,8 +27,9 @@ def trace(
     aliases: Iterable[tuple[str, str]] = (),
     mark_assignments: bool = False,
 ) -> Program:
-    """Arguments named in `absent` are passed as None, so that a rule can leave out their terms.
+    """What the rule writes.
 
+    Arguments named in `absent` are passed as None, so that a rule can leave out their terms.
     `numbers` are plain numbers, which `+=` does not change in place, and `flags` boolean arrays.
     In each pair of `aliases` the first is the very same array as the second, and drops out.
     `mark_assignments` adds the `assign` nodes that broadcasting between any shapes needs.

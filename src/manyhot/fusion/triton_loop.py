@@ -96,7 +96,7 @@ def run_loop(
     *arrays: Tensor,
     length: int | None = None,
 ) -> None:
-    """`arrays` are the operands' memory, flat, and then the arrays of indices.
+    """Run the loop over `arrays`: the operands' memory, flat, and then the arrays of indices.
 
     `length` is the number of indices, where that is not the planned one.
     """
@@ -125,7 +125,7 @@ def run_loop(
 
 
 def number_argument(number: float | Tensor) -> int | Tensor:
-    """As `elementary.number` takes it. A tensor is read when the kernel runs."""
+    """A number as `elementary.number` takes it. A tensor is read when the kernel runs."""
     return number if isinstance(number, Tensor) else bits_of(number)
 
 

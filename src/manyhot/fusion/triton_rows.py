@@ -55,7 +55,7 @@ def printed_finish(
     real: str,
     reads_grad: bool,
 ) -> Any:
-    """It takes each leader's `places`, the `arguments` that `arrays` name, and the `numbers`.
+    """A finish that takes leaders' `places`, the `arguments` that `arrays` name, and `numbers`.
 
     If it `reads_grad`, it is handed pointers to the gradient's rows, and not a tile.
     """

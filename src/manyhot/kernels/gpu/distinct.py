@@ -56,10 +56,10 @@ def find_distinct(keys: Keys) -> Distinct:
         counts=torch.empty_like(ids, dtype=torch.int32),
         counters=ids.new_zeros(COUNTERS.value + cells),
     )
-    # Between the launches, `counts` has each position's cell.
-    scratch = found.counts, found.counters, cells - 1
-    run(_enter, blocks(count, _SEARCH_BLOCK), *keys, count, *scratch, _SEARCH_BLOCK)
-    run(_lead, blocks(count, _BLOCK), *keys, count, *found, _BLOCK)
+    # Between the launches, `counts` has each position's cell, or -1 where it is passed over.
+    written = found.fields, found.ids, found.counts, found.counters
+    run(_enter, blocks(count, _SEARCH_BLOCK), *keys, count, *written, cells - 1, _SEARCH_BLOCK)
+    run(_lead, blocks(count, _BLOCK), count, found.leaders, found.counts, found.counters, _BLOCK)
     return found
 
 
@@ -74,12 +74,14 @@ def _enter(
     numbers: tl.tensor,
     padding_id: tl.tensor,
     count: tl.tensor,
+    own_fields: tl.tensor,
+    own_ids: tl.tensor,
     own_cells: tl.tensor,
     scratch: tl.tensor,
     last_cell: tl.tensor,
     size: tl.constexpr,
 ) -> None:
-    """A cell is a mark, `count` less a position, and the number of occurrences."""
+    """Enter each key in its cell, which has a mark, `count` less a position, and a counter."""
     marks = (scratch + COUNTERS).to(tl.pointer_type(tl.int32))
     i = own_items(size)
     field, id_, wanted = key_at(
@@ -105,35 +107,20 @@ def _enter(
         cell = tl.where(searching, (cell + 1) & last_cell, cell)
     tl.atomic_max(marks + 2 * cell, own_mark, wanted & (own_mark > met), sem="relaxed")
     tl.atomic_add(marks + 2 * cell + 1, 1, wanted, sem="relaxed")
-    tl.store(own_cells + i, cell.to(tl.int32), wanted)
+    tl.store(own_fields + i, field, i < count)
+    tl.store(own_ids + i, id_, i < count)
+    tl.store(own_cells + i, tl.where(wanted, cell, -1).to(tl.int32), i < count)
 
 
-@kernel(*VARYING, "count")
+@kernel("count")
 def _lead(
-    ids: tl.tensor,
-    bags: tl.tensor,
-    offsets: tl.tensor,
-    length: tl.tensor,
-    stride: tl.tensor,
-    columns: tl.tensor,
-    numbers: tl.tensor,
-    padding_id: tl.tensor,
-    count: tl.tensor,
-    own_fields: tl.tensor,
-    own_ids: tl.tensor,
-    leaders: tl.tensor,
-    counts: tl.tensor,
-    scratch: tl.tensor,
-    size: tl.constexpr,
+    count: tl.tensor, leaders: tl.tensor, counts: tl.tensor, scratch: tl.tensor, size: tl.constexpr
 ) -> None:
+    """Read each position's leader and count from its cell."""
     i = own_items(size)
     live = i < count
-    field, id_, wanted = key_at(
-        i, live, ids, bags, offsets, length, stride, columns, numbers, padding_id
-    )
-    cell = tl.load(scratch + COUNTERS + tl.load(counts + i, wanted, 0), wanted, 0)
+    own_cell = tl.load(counts + i, live, -1)
+    cell = tl.load(scratch + COUNTERS + own_cell, own_cell >= 0, 0)
     leader = count - cell.to(tl.int32)
-    tl.store(own_fields + i, field, live)
-    tl.store(own_ids + i, id_, live)
     tl.store(leaders + i, leader.to(leaders.dtype.element_ty), live)
     tl.store(counts + i, tl.where(leader == i, cell >> 32, 0).to(tl.int32), live)

@@ -25,7 +25,7 @@ def number(argument: tl.tensor, real: tl.constexpr) -> tl.tensor:
 
 @inline
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """In float32, Triton's `/` and `sqrt` are approximations."""
+    """Divide exactly. In float32, Triton's `/` and `sqrt` are approximations."""
     return tl.div_rn(x, y) if x.dtype == tl.float32 else x / y
 
 
@@ -49,7 +49,7 @@ def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @inline
 def read(pointer: tl.tensor, mask: tl.tensor, real: tl.constexpr) -> tl.tensor:
-    """bfloat16 goes by its bits, here and in `write`, since the interpreter misrounds it."""
+    """Load as `real`. bfloat16 goes by its bits, in `write` too: the interpreter misrounds it."""
     if pointer.dtype.element_ty == tl.bfloat16:
         bits = tl.load(pointer.to(tl.pointer_type(tl.uint16)), mask, 0)
         value = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -64,7 +64,7 @@ def read(pointer: tl.tensor, mask: tl.tensor, real: tl.constexpr) -> tl.tensor:
 def write(
     pointer: tl.tensor, value: tl.tensor, mask: tl.tensor, eviction: tl.constexpr = _USUAL
 ) -> None:
-    """An array of uint8 holds booleans. `eviction` is a policy of the cache."""
+    """Store in the array's type, where uint8 holds booleans. `eviction` is a cache's policy."""
     if pointer.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = tl.where(value != value, 0x7FC0, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)

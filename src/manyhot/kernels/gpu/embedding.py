@@ -49,7 +49,7 @@ def gather(source: RowSource, column: int, out: Tensor) -> None:
 
 
 def scatter(values: Tensor, target: RowSource, column: int) -> None:
-    """The places must be distinct, and none negative."""
+    """Set the rows' numbers from `column` on. The places must be distinct, and none negative."""
     arguments = values, constant(values.shape[1]), constant(column), *target
     map_entries(_put, arguments, None, values, keep=False)
 

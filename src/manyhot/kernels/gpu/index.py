@@ -233,7 +233,10 @@ def _touch(
     draws: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """It changes no size in the header, so all programs number their new rows from one start."""
+    """Find, count and admit each distinct key.
+
+    It changes no size in the header, so all programs number their new rows from one start.
+    """
     slots, capacity = _index_of(header)
     # Where the set's cells were: the new slots' places, and from `count` on the new rows' leaders.
     news = counters + COUNTERS

@@ -53,7 +53,7 @@ class Tally(NamedTuple):
 
 
 def tally_arguments(tally: Tally | None) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """As `add_to_tally` takes them."""
+    """A tally as the arguments that `add_to_tally` takes."""
     if tally is None:
         return None, None, 0, 0
     stripes, _, fields = tally.counts.shape
@@ -105,7 +105,7 @@ def key_at(
 def bag_at(
     position: tl.tensor, live: tl.tensor, bags: tl.tensor, offsets: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
-    """It is -1 beyond the last offset."""
+    """Each position's bag, or -1 beyond the last offset."""
     if bags is not None:
         bag = tl.load(bags + position, live, 0)
     elif offsets is not None:

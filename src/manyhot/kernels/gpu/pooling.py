@@ -18,7 +18,7 @@ _ENTRY_BITS = tl.constexpr(2**48 - 1)
 
 
 class RowSource(NamedTuple):
-    """Entry i has the numbers from `memory[stride * places[i]]` on, or without places from i's.
+    """Rows to be read. Entry i's starts at `memory[stride * places[i]]`, or else at `stride * i`.
 
     A negative place reads as zeros. An entry whose place is PADDING is never chosen.
     """
@@ -207,7 +207,7 @@ def _rank_largest(
     largest: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
-    """A NaN wins, as in torch."""
+    """The rank of each entry that has its row's largest value. A NaN wins, as in torch."""
     value, rank = fetch(at, memory, stride, places), _rank_first(at, places)
     is_largest = value == tl.load(largest + at.row * width + at.column, at.mask, 0)
     return tl.where(value != value, rank + _ENTRY_BITS + 1, tl.where(is_largest, rank, -1))

@@ -21,7 +21,10 @@ _ROUNDS = 64
 
 
 class Tile(NamedTuple):
-    """These broadcast together. `live` says which entries exist, and `mask` which places do."""
+    """A program's places, as blocks that broadcast together.
+
+    `live` says which entries exist, and `mask` which places do.
+    """
 
     entry: tl.tensor
     row: tl.tensor
@@ -97,7 +100,7 @@ def _count_rows(offsets: Tensor | None) -> int:
 
 @inline
 def row_of(offsets: tl.tensor, rows: tl.tensor, entry: tl.tensor) -> tl.tensor:
-    """By bisection, which stays among the rows whatever the entry."""
+    """Each entry's row, by bisection, which stays among the rows whatever the entry."""
     row = entry * 0
     while rows > 1:
         half = rows // 2

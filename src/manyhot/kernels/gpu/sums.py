@@ -119,7 +119,7 @@ def _plan(
     piece: tl.constexpr,
     size: tl.constexpr,
 ) -> None:
-    """A long run is cut at the multiples of `piece`.
+    """List the work for each key's run. A long run is cut at the multiples of `piece`.
 
     Between two of those, one long run may go on and one may start. Each has a partial sum.
     """

@@ -61,7 +61,7 @@ class TableHeader:
         self._clock.add_(1)
 
     def enter(self, *used: Tensor) -> bool:
-        """Call this before a launch that has `used` besides. Returns whether it is captured."""
+        """Prepare a launch that reads the words and `used`. Returns whether a graph captures it."""
         if not is_capturing(self.device):
             if self.is_captured or self.closed:
                 self.settle()

@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 def retire(*tensors: Tensor) -> None:
-    """Call this before dropping memory that queued work may still use.
+    """Keep memory that is about to be dropped for the work that is queued.
 
     Torch hands freed memory straight back to the stream that allocated it, which may not be the
     one that this work is queued on.
