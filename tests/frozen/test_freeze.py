@@ -264,6 +264,15 @@ def test_a_model_that_format_version_2_froze_opens():
         torch.testing.assert_close(layer(frozen["ids"]), frozen["rows"])
 
 
+def test_a_collection_that_format_version_2_froze_takes_newer_rows():
+    frozen = torch.load(Path(__file__).with_name("version-2-collection.pt"), weights_only=False)
+    assert frozen.tables["history"].get(5).tolist() == [1, 1]
+    newer = mh.nn.EmbeddingCollection({"user": 2, "item": 2, "history": "item"})
+    newer.tables["item"].set([6, 7], torch.ones(2, 2))
+    frozen.load_state_dict(mh.freeze(newer).state_dict())
+    assert frozen.tables["history"].ids().tolist() == [6, 7]
+
+
 def test_a_frozen_search_ignores_autocast_and_checks_its_input_as_a_live_one_does():
     torch.manual_seed(0)
     layer = mh.nn.DynamicEmbedding.from_pretrained(torch.randn(2000, 8))

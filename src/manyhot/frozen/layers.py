@@ -67,7 +67,15 @@ class FrozenCollection(nn.Module):
     """
 
     mode: Mode
+    owners: dict[str, str]
     tables: dict[str, FrozenTable]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Tell each table its feature's field, which one of format version 2 did not keep."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for owner in self.owners.values():
+            table = self.tables[owner]
+            table.fields = table.fields.new_tensor([field_of(owner)])
 
     def forward(
         self,
