@@ -36,16 +36,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(predict)
-app.command()(recommend)
-app.command()(inspect)
-app.command()(export)
-app.command()(serve)
-app.command()(demo)
-for _registered in app.registered_commands:
-    _registered.cls = Command
+for _command in (train, evaluate, predict, recommend, inspect, export, serve, demo):
+    app.command("eval" if _command is evaluate else None, cls=Command)(_command)
 
 
 def _print_version(is_asked: bool) -> None:

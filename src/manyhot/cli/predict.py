@@ -16,7 +16,7 @@ from manyhot.progress import OnProgress
 
 if TYPE_CHECKING:
     from manyhot.data.log import Log
-    from manyhot.serving.writers.writer import Writer
+    from manyhot.serving.writers.formats import Writer
 
 _STANDARD_OUTPUT = Path("-")
 Out = Annotated[

@@ -12,7 +12,7 @@ from manyhot.recommending.histories import Histories
 from manyhot.recommending.model import Asked, Lists, RecommenderModel
 from manyhot.recommending.names import UNKNOWN, Names
 from manyhot.serving.writers.arrays import binary_array, number_array
-from manyhot.serving.writers.writer import Writer
+from manyhot.serving.writers.formats import Writer
 
 
 def list_columns(asked: Asked) -> pa.Schema:

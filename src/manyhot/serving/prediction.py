@@ -19,7 +19,7 @@ from manyhot.progress import OnProgress, Progress
 from manyhot.serving.predictor import Predictor
 from manyhot.serving.uncertainty import Uncertainty
 from manyhot.serving.writers.arrays import bytes_array, cell_array, joined, number_array
-from manyhot.serving.writers.writer import Writer
+from manyhot.serving.writers.formats import Writer
 
 _EFFECTS_AT_ONCE = 1 << 22
 

@@ -10,13 +10,13 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from manyhot.arrays import Array
 from manyhot.checkpoint.manifest import is_part_of_model
-from manyhot.checkpoint.store import PartSource
 from manyhot.errors import CheckpointError
 from manyhot.models.saved import open_model
+from manyhot.models.storage import ReplacedParts
 from manyhot.recommending import holds_recommender
 from manyhot.recommending.saved import load as load_recommender
 from manyhot.serving.server.recommending import ServedRecommender
@@ -79,7 +79,8 @@ class Published:
                     open_model(copy) as shared,
                 ):
                     return ServedModel(shared)
-            return ServedModel(replace(saved, source=_Unmapped(saved.source)))
+            unmapped = {group: partial(saved.source.parts, group) for group in saved.state.tables}
+            return ServedModel(replace(saved, source=ReplacedParts(saved.source, unmapped)))
 
     def _listing(self) -> set[tuple[int, int, int]]:
         try:
@@ -88,17 +89,6 @@ class Published:
         except OSError:
             return set()
         return {(status.st_ino, status.st_size, status.st_ctime_ns) for status in found}
-
-
-class _Unmapped:
-    def __init__(self, source: PartSource) -> None:
-        self.name = source.name
-        self._source = source
-
-    def parts(
-        self, group: str, shard: int | None = None, *, mapped: bool = False
-    ) -> Iterator[dict[str, Array]]:
-        return self._source.parts(group, shard)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,13 @@ from typing import IO, Any
 import pyarrow as pa
 
 from manyhot.errors import InputError
-from manyhot.serving.writers.arrow import ArrowWriter, ParquetWriter
-from manyhot.serving.writers.text import DelimitedWriter, JsonLinesWriter
-from manyhot.serving.writers.writer import Writer
+from manyhot.serving.writers.formats import (
+    ArrowWriter,
+    DelimitedWriter,
+    JsonLinesWriter,
+    ParquetWriter,
+    Writer,
+)
 
 _NewWriter = Callable[[IO[bytes], pa.Schema], Writer]
 
