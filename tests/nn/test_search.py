@@ -147,15 +147,16 @@ def test_negatives_follow_a_catalogue_that_turns_over(max_rows):
     assert items.table.ids().tolist() == list(range(1000, 1200))
 
 
-def test_a_frozen_features_negatives_keep_their_chances_while_others_train():
+@pytest.mark.parametrize("is_frozen", [True, False], ids=["frozen", "left out"])
+def test_a_resting_features_negatives_keep_their_chances_while_others_train(is_frozen):
     layer = mh.nn.EmbeddingCollection({"user": 2, "item": 2})
     optimizer = mh.optim.SGD(layer.parameters())
     counts = torch.tensor([1, 10, 1000])
     batch = dict.fromkeys(layer.tables, torch.repeat_interleave(counts))
     layer(batch)
-    items = layer.tables["item"].requires_grad_(False)
+    items = layer.tables["item"].requires_grad_(not is_frozen)
     for _ in range(10):
-        layer(batch)
+        layer(batch if is_frozen else {"user": batch["user"]}, partial=True)
         optimizer.step()
         drawn, logarithms = items.sample(100, power=1)
         assert_close(logarithms.exp(), (counts / counts.sum())[drawn])

@@ -24,6 +24,7 @@ class FeatureTable(TableView):
     """
 
     _only: int
+    _is_frozen = False
 
     def __init__(self, whole: EmbeddingTable, feature: str) -> None:
         self._whole = whole

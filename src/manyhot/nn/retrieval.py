@@ -26,35 +26,32 @@ _SCORES_PER_BLOCK = 1 << 22
 
 
 class _ChanceLists:
-    """A table's lists of chances, by field, power and whether counts fade."""
+    """A table's lists of chances, by field and power."""
 
     def __init__(self) -> None:
-        self.latest: dict[tuple[int, float, bool], Chances] = {}
+        self.latest: dict[tuple[int, float], Chances] = {}
         # Activation checkpointing repeats a draw with the same random numbers, which name its list.
-        self.repeatable: dict[tuple[int, float, bool, bytes], Chances] = {}
+        self.repeatable: dict[tuple[int, float, bytes], Chances] = {}
         self.step = -1
 
 
 _lists: weakref.WeakKeyDictionary[BaseTable, _ChanceLists] = weakref.WeakKeyDictionary()
 
 
-def draw(
-    store: TableStore, field: int, power: float, fades: bool, shares: Array
-) -> tuple[Array, Array]:
+def draw(store: TableStore, field: int, power: float, shares: Array) -> tuple[Array, Array]:
     """`Chances.draw` from a recent list, or in a repeat from the list that it had before."""
     table = store.core
     lists = _lists.setdefault(table, _ChanceLists())
     if lists.step != table.step:
         lists.step = table.step
         lists.repeatable.clear()
-    kind = field, power, fades
-    name = *kind, shares[:1].tobytes()
+    name = field, power, shares[:1].tobytes()
     chances = lists.repeatable.get(name) if is_in_backward() else None
     if chances is None:
-        chances = lists.latest.get(kind)
+        chances = lists.latest.get((field, power))
         if chances is None or not chances.is_recent(table):
             lists.latest = {key: x for key, x in lists.latest.items() if x.is_recent(table)}
-            chances = lists.latest[kind] = Chances(table, *kind)
+            chances = lists.latest[field, power] = Chances(table, field, power)
     if is_in_custom_forward() or saved_tensors_are_hooked():
         lists.repeatable[name] = chances
     return chances.draw(shares, store.ranks)

@@ -42,8 +42,6 @@ class TableView(ABC):
     store: TableStore
     # The one field that this view shows, or None for all.
     _only: int | None = None
-    # Whether that field is frozen while the table's steps go on.
-    _is_frozen = False
 
     def __len__(self) -> int:
         with self.store.lock:
@@ -232,9 +230,8 @@ class TableView(ABC):
         size = whole_number("n", n, 0)
         device = "cpu" if generator is None else generator.device
         shares = torch.rand(size, generator=generator, dtype=torch.float64, device=device)
-        fades = not self._is_frozen
         with self.store.lock:
-            ids, logarithms = draw(self.store, number, power, fades, shares.numpy(force=True))
+            ids, logarithms = draw(self.store, number, power, shares.numpy(force=True))
         log_chances = torch.from_numpy(logarithms).to(self.device, self.store.real)
         return torch.from_numpy(ids).to(self.device), log_chances
 

@@ -24,23 +24,17 @@ _MAX_GROWTH = 1.25
 
 
 class Chances:
-    """A field's IDs that have a row, each with the weight `count ** power`.
+    """A field's IDs that have a row, each with the weight `faded count ** power`.
 
-    They are in rising order, so that a draw does not depend on where the index keeps them. A count
-    `fades` unless the field is frozen: there all IDs look overdue, and the frequent ones most.
+    They are in rising order, so that a draw does not depend on where the index keeps them.
     """
 
-    def __init__(self, table: BaseTable, field: int, power: float, fades: bool) -> None:
-        ids = []
-        counts = []
-        for slots in table.slots(admitted=True, field=field):
-            ids.append(slots["id"].copy())
-            # At step 0 no ID is overdue.
-            counts.append(faded_counts(slots, table.step if fades else 0))
-        all_ids = np.concatenate(ids)
-        order = all_ids.argsort()
-        self._ids = all_ids[order]
-        logarithms = np.log(np.concatenate(counts)[order]) * power
+    def __init__(self, table: BaseTable, field: int, power: float) -> None:
+        pieces = [slots.copy() for slots in table.slots(admitted=True, field=field)]
+        slots = np.concatenate(pieces)
+        order = slots["id"].argsort()
+        self._ids = slots["id"][order]
+        logarithms = np.log(faded_counts(slots)[order]) * power
         # Weights are kept as shares of the greatest, so that no power overflows.
         self._log_greatest = float(logarithms.max()) if len(logarithms) else 0.0
         weights = np.exp(logarithms - self._log_greatest)
@@ -85,13 +79,17 @@ class Chances:
         return ranks.all_reduce(ids)[asked], ranks.all_reduce(logarithms)[asked]
 
 
-def faded_counts(slots: Array, step: int) -> Array:
-    """Each ID's count, at least 1, over the square of how far it is overdue.
+def faded_counts(slots: Array) -> Array:
+    """Each of a field's counts, at least 1, over the square of how far its ID is overdue.
 
     An ID is measured against its own rate, so that a rare one is not taken for one that has gone.
+    Time ends at the field's last counted lookup. By the table's steps, all IDs of a field that is
+    frozen or left out would be overdue, and the frequent ones most.
     """
-    counts = np.maximum(slots["count"] & MAX_SEEN, 1).astype(np.float64)
-    idle_steps = step - 1.0 - slots["step"]
-    misses = idle_steps * counts / max(step, 1)
+    seen = slots["count"] & MAX_SEEN
+    last_step = float(slots["step"].max(initial=0, where=seen > 0))
+    counts = np.maximum(seen, 1).astype(np.float64)
+    idle_steps = last_step - slots["step"]
+    misses = idle_steps * counts / (last_step + 1)
     faded: Array = counts / np.maximum(misses / _MISSES_FORGIVEN, 1) ** 2
     return faded
