@@ -1,5 +1,7 @@
 """`mh.load(strict=False)`: a model whose features have changed keeps all that it still has."""
 
+import copy
+
 import pytest
 import torch
 from distributed.launch import on_ranks
@@ -201,3 +203,24 @@ def test_a_pickled_model_is_refused_with_its_cause(tmp_path):
     torch.save(nn.Linear(1, 1), tmp_path / "model.pt")
     with pytest.raises(ValueError, match="holds pickled objects"):
         mh.load(tmp_path / "model.pt", nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("misfit", ["table", "dense", "optimizer"])
+def test_a_file_of_lightning_that_does_not_fit_changes_nothing(misfit, tmp_path):
+    def trained(ids, other=None):
+        table = mh.nn.DynamicEmbedding(3 if other == "table" else 2)
+        model = torch.nn.ModuleList([table, torch.nn.Linear(2, 3 if other == "dense" else 2)])
+        groups = [{"params": part.parameters()} for part in model]
+        optimizer = mh.optim.Adam(groups if other == "optimizer" else model.parameters())
+        model[1](table(torch.tensor(ids))[:, :2]).sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    model, optimizer = trained([1, 2], misfit)
+    saved = {"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
+    torch.save(saved | {"pytorch-lightning_version": "2.6"}, tmp_path / "last.ckpt")
+    model, optimizer = trained([7, 8, 9])
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+    with pytest.raises(ValueError, match="does not fit"):
+        mh.load(tmp_path / "last.ckpt", model, optimizer)
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before)

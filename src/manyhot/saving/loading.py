@@ -1,5 +1,6 @@
 """Read a checkpoint into a model and its optimizers."""
 
+import copy
 import os
 import pickle
 import zipfile
@@ -149,10 +150,18 @@ def _load_trainers_file(
     states = saved.get("optimizer_states", [])[: len(optimizers)]
     if rename or len(states) < len(optimizers):
         raise CheckpointError(f"{path} has {len(states)} optimizers, and takes no rename")
-    loaded = Loaded(*model.load_state_dict(saved["state_dict"], strict=strict))
+    # A state dict loads one entry after another, so one that does not fit leaves a mixture.
+    members = model, *optimizers
+    before = [copy.deepcopy(member.state_dict()) for member in members]
+    try:
+        loaded = Loaded(*model.load_state_dict(saved["state_dict"], strict=strict))
+        for optimizer, state in zip(optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
+    except (RuntimeError, ValueError) as error:
+        for member, state in zip(members, before, strict=True):
+            member.load_state_dict(state)
+        raise CheckpointError(f"{path} does not fit: {error}") from None
     loaded.values = {}
-    for optimizer, state in zip(optimizers, states, strict=True):
-        optimizer.load_state_dict(state)
     return loaded
 
 
