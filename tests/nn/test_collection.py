@@ -279,3 +279,8 @@ def test_a_feature_of_a_frozen_collection_does_not_pretend_to_train():
         with pytest.raises(ValueError, match="whole collection is frozen"):
             own.tables["a"].requires_grad_(True)
         assert own.requires_grad_(True).tables["a"].requires_grad
+
+
+def test_a_plain_layer_refuses_an_lr_scale_that_it_would_ignore():
+    with pytest.raises(AttributeError, match="parameter group"):
+        mh.nn.DynamicEmbedding(2).table.lr_scale = 0.1

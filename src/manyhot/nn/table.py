@@ -60,6 +60,17 @@ class EmbeddingTable(TableView):
         # That of the last `state_dict`, which shows if the copy was taken for the table itself.
         self._canary: Tensor | None = None
 
+    @property
+    def lr_scale(self) -> float:
+        return 1.0
+
+    @lr_scale.setter
+    def lr_scale(self, scale: float) -> None:
+        raise AttributeError(
+            "only a collection's features have an lr_scale; "
+            "give this layer a parameter group with an lr of its own"
+        )
+
     def check_usable(self) -> None:
         if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(
