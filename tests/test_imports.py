@@ -1,9 +1,14 @@
 """Rules for the import graph that import-linter's layers do not state."""
 
 import graphlib
+import re
+from collections import Counter
+from pathlib import Path
 
 import grimp
 import pytest
+
+import manyhot
 
 # Only the deep networks and several ranks need torch, and they import it when they are used.
 WITHOUT_TORCH = "cli", "estimators", "serving", "evaluation", "training", "models"
@@ -41,3 +46,10 @@ def test_no_package_holds_too_many_modules(graph):
         if module.startswith("manyhot"):
             children = graph.find_children(module)
             assert sum(not graph.find_children(child) for child in children) <= MAX_MODULES, module
+
+
+def test_no_class_name_means_two_things():
+    source = "\n".join(path.read_text() for path in Path(manyhot.__file__).parent.rglob("*.py"))
+    names = Counter(re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert len(names) > 100
+    assert [name for name, times in names.items() if times > 1] == []

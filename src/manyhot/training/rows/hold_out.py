@@ -18,6 +18,7 @@ from manyhot.errors import InputError
 from manyhot.ranks import Ranks
 from manyhot.training.options import parse_hold_out
 
+# The share that is held out, up to so many rows. More would only slow each validation.
 SHARE = 0.2
 MAX_ROWS = 50_000
 # Each use of the seed has a number, so that its random numbers are its own.
