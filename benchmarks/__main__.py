@@ -6,6 +6,7 @@ its method.
 
 import argparse
 import ast
+import compileall
 import os
 import platform
 import subprocess
@@ -73,6 +74,8 @@ def main() -> None:
         "BENCHMARKS_GENERATED": str(given.generated.resolve()),
         "PYTHONPATH": os.pathsep.join(import_paths),
     }
+    # As an installation does. Where Python may write no bytecode, each start would pay for this.
+    compileall.compile_dir(ROOT / "src", quiet=1)
     print(describe_machine())
     failed = []
     for script in [given.script] if given.script else scripts_of(given.subject):
