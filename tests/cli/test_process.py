@@ -50,6 +50,8 @@ def test_a_stopped_run_leaves_the_earlier_model(tmp_path, log, stop):
     as_json("train", log, "--label", "click", "--out", tmp_path)
     before = predictions(tmp_path, log)
     arguments = [*MANYHOT, "train", "-", "--from", tmp_path, "--out", tmp_path]
+    # A shell's background job ignores SIGINT, and so would its children.
+    arguments = ["env", "--default-signal=INT", *arguments]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         header, _, rows = log.read_bytes().partition(b"\n")
         process.stdin.write(header + b"\n" + rows * 50)

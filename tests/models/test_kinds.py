@@ -34,10 +34,8 @@ def test_saved_exported_and_pickled_models_predict_as_the_learner_did(tmp_path, 
         model.loss.link(unpickled.scorer.outputs(batch)),
     ):
         np.testing.assert_allclose(found, expected, atol=2e-5)
-    assert (
-        as_json("train", log, "--from", tmp_path / "model", "--out", tmp_path / "next")["model"]
-        == kind
-    )
+    going_on = "--from", tmp_path / "model", "--epochs", 2, "--out", tmp_path / "next"
+    assert as_json("train", log, *going_on)["model"] == kind
 
 
 def test_a_kind_from_a_later_release_is_refused(tmp_path, log):
