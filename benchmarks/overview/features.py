@@ -1,7 +1,6 @@
 """Every public feature on a small and a large input, beside a peer.
 
-The inputs differ from those of the other scripts, and no default was chosen on them. It needs the
-`dev` and `bench` extras.
+The inputs differ from those of the other scripts, and no default was chosen on them.
 """
 
 import argparse
